@@ -1,0 +1,60 @@
+"""How figures are written, and where each one came from."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+Source = Literal["measured", "compiler", "estimate", "rehearsal"]
+
+KIB, MIB, GIB = 2**10, 2**20, 2**30
+
+
+def format_bytes(size: float) -> str:
+    """Three significant digits in powers of 1024, as XLA counts: ``15.7 GiB``."""
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if abs(size) < 1024 or unit == "TiB":
+            break
+        size /= 1024
+    digits = 0 if unit == "B" or abs(size) >= 100 else 1 if abs(size) >= 10 else 2
+    return f"{size:.{digits}f} {unit}"
+
+
+def format_seconds(seconds: float) -> str:
+    if seconds < 0.01:
+        return f"{seconds * 1000:.1f} ms"
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    if seconds < 7200:
+        return f"{seconds / 60:.1f} min"
+    return f"{seconds / 3600:.1f} h"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def join_words(words: Iterable[str]) -> str:
+    *first, last = words
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def join_names(names: Iterable[str]) -> str:
+    return join_words(f"`{name}`" for name in names)
+
+
+def format_ranks(ranks: Iterable[int], world_size: int) -> str:
+    """``all 8 cores``, ``rank 3`` or ``ranks 0-2 and 5``."""
+    ordered = sorted(ranks)
+    if len(ordered) == world_size > 1:
+        return f"all {world_size} cores"
+    runs: list[list[int]] = []
+    for rank in ordered:
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
+    parts: list[str] = []
+    for run in runs:
+        parts += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else map(str, run)
+    return f"rank{'s' if len(ordered) > 1 else ''} {join_words(parts)}"

@@ -1,0 +1,1 @@
+"""How names and values travel between the notebook and the cores."""

@@ -1,0 +1,1 @@
+"""Samples in; a timeline and findings out."""
