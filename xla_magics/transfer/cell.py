@@ -1,0 +1,92 @@
+"""A cell's body as the cores run it, and the source text that their tracebacks quote."""
+
+import ast
+import itertools
+import linecache
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+from xla_magics.errors import XlaMagicsError
+from xla_magics.transfer.names import Names, analyse
+
+_numbers = itertools.count(1)
+_IPYTHON_SYNTAX = re.compile(r"\s*(\w+\s*=\s*)?[%!]")
+
+
+@dataclass(frozen=True)
+class Cell:
+    source: str
+    filename: str
+
+    @classmethod
+    def parse(cls, source: str) -> tuple["Cell", Names]:
+        """Raises XlaMagicsError for a syntax error, before any process starts."""
+        cell = cls(source, f"<tpu cell {next(_numbers)}>")
+        try:
+            tree = ast.parse(cell.text, cell.filename)
+            compile(tree, cell.filename, "exec", dont_inherit=True)
+        except SyntaxError as error:
+            problem = cell._describe(error)
+        else:
+            return cell, analyse(tree)
+        raise XlaMagicsError(problem)
+
+    @property
+    def text(self) -> str:
+        """A first line stands in for the ``%%`` line, so that numbers match the editor's."""
+        return "\n" + self.source
+
+    def compile(self) -> CodeType:
+        return compile(self.text, self.filename, "exec", dont_inherit=True)
+
+    def compile_with_result(self) -> tuple[CodeType, CodeType | None]:
+        """The statements, and apart from them a last expression that is to be shown."""
+        tree = ast.parse(self.text, self.filename)
+        last = tree.body[-1] if tree.body else None
+        if not isinstance(last, ast.Expr) or self.source.rstrip().endswith(";"):
+            return self.compile(), None
+        body = ast.Module(tree.body[:-1], [])
+        return (
+            compile(body, self.filename, "exec", dont_inherit=True),
+            compile(ast.Expression(last.value), self.filename, "eval", dont_inherit=True),
+        )
+
+    def _describe(self, error: SyntaxError) -> str:
+        lines = self.text.splitlines()
+        number = min(error.lineno or 1, len(lines))
+        line = lines[number - 1]
+        if _IPYTHON_SYNTAX.match(line):
+            return (
+                f"cell line {number}: `{line.strip()}` is IPython syntax, and the cores run plain "
+                "Python. Move it to a cell of its own."
+            )
+        caret = " " * ((error.offset or 1) - 1) + "^"
+        return (
+            f"{type(error).__name__} on cell line {number}: {error.msg}\n    {line}\n    {caret}"
+        )
+
+
+@dataclass(frozen=True)
+class Source:
+    filename: str
+    label: str  # what a traceback calls it: Cell In[3]
+    text: str
+
+    def install(self) -> None:
+        # With no modification time, linecache never evicts the entry.
+        lines = self.text.splitlines(keepends=True)
+        linecache.cache[self.filename] = (len(self.text), None, lines, self.filename)
+
+
+def gather_sources(shell: Any, cell: Cell, filenames: Iterable[str]) -> tuple[Source, ...]:
+    """The cell, and the earlier cells that define the functions it uses."""
+    counts = getattr(shell.compile, "_filename_map", {})
+    sources = [Source(cell.filename, "%%tpu_step cell", cell.text)]
+    for filename in filenames:
+        if lines := linecache.getlines(filename):
+            label = f"Cell In[{counts[filename]}]" if filename in counts else filename
+            sources.append(Source(filename, label, "".join(lines)))
+    return tuple(sources)
