@@ -1,0 +1,32 @@
+"""Real messages from public reports, which are kept outside the repository."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from xla_magics.diagnose import explain
+
+FOLDER = Path(__file__).parents[3] / "shared" / "oom"
+if not FOLDER.is_dir():
+    pytest.skip("the collection of public messages is not here", allow_module_level=True)
+
+EXPECTED = json.loads((FOLDER / "expected.json").read_text())
+FIELDS = (
+    "kind",
+    "ambiguous",
+    "used_bytes",
+    "capacity_bytes",
+    "exceeded_bytes",
+    "requested_bytes",
+    "free_bytes",
+)
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_figures(name):
+    expected = EXPECTED[name]
+    found = explain((FOLDER / name).read_bytes()).to_dict()
+    assert {field: found[field] for field in FIELDS} == {field: expected[field] for field in FIELDS}
+    if expected["first_allocation_shape"]:
+        assert found["allocations"][0]["shape"] == expected["first_allocation_shape"]

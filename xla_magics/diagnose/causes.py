@@ -1,0 +1,279 @@
+"""Why a device ran out of memory: one rule per cause, tried from the most specific."""
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+
+from xla_magics.diagnose import sizing
+from xla_magics.diagnose.case import Case
+from xla_magics.diagnose.model import Allocation, Cause
+from xla_magics.diagnose.shapes import Shape, shape_of
+from xla_magics.figures import GIB, format_bytes
+
+
+def device_cause(case: Case) -> Cause:
+    rules = (
+        _sparse_core,
+        _weights_alone,
+        _many_steps,
+        _growth,
+        _large_outputs,
+        _other_process,
+        _fragmentation,
+        _padding,
+        _one_tensor,
+        _mostly_weights,
+        _attention,
+        _many_small_tensors,
+        _full_before_the_step,
+    )
+    return next((cause for rule in rules if (cause := rule(case))), None) or _activations(case)
+
+
+def most_padded(allocations: Sequence[Allocation]) -> tuple[Allocation, Shape, int] | None:
+    """The tensor that loses most to padding, with its shape and the axis to blame."""
+    for allocation in sorted(allocations, key=_padding_of, reverse=True):
+        shape = shape_of(allocation)
+        if _padding_of(allocation) and shape and shape.most_padded_axis is not None:
+            return allocation, shape, shape.most_padded_axis
+    return None
+
+
+def attention_scores(allocations: Sequence[Allocation]) -> list[Allocation]:
+    return [a for a in allocations if (shape := shape_of(a)) and shape.attention_length]
+
+
+def _padding_of(allocation: Allocation) -> int:
+    return max(0, allocation.size_bytes - (allocation.unpadded_bytes or allocation.size_bytes))
+
+
+def _total(allocations: Sequence[Allocation]) -> int:
+    return sum(allocation.size_bytes for allocation in allocations)
+
+
+def _largest_group(allocations: Sequence[Allocation]) -> str:
+    """``12 tensors of `f32[64,512]` take 9 GiB``, for the shape that takes most."""
+    sizes: Counter[str | None] = Counter()
+    for allocation in allocations:
+        sizes[allocation.shape] += allocation.size_bytes
+    shape, size = sizes.most_common(1)[0]
+    count = sum(allocation.shape == shape for allocation in allocations)
+    of_shape = f" of `{shape}`" if shape else ""
+    subject = f"{count} tensors{of_shape} take" if count > 1 else f"A tensor{of_shape} takes"
+    return f"{subject} {format_bytes(size)}"
+
+
+def _sparse_core(case: Case) -> Cause | None:
+    size = case.report.sparse_core_bytes
+    if size is None or size < (case.report.program_bytes or 0):
+        return None
+    return Cause(
+        "embeddings",
+        f"Embeddings. The SparseCore, which holds embedding tables and their look-ups, needs "
+        f"{format_bytes(size)} of the HBM that it shares with the rest of the step.",
+    )
+
+
+def _fixed_part(case: Case) -> str:
+    facts = case.facts
+    if not facts.parameter_bytes:
+        size = format_bytes(case.report.argument_bytes or 0)
+        return f"The step's arguments (weights, optimizer state and inputs) take {size}"
+    weights = f"The weights take {format_bytes(facts.parameter_bytes)}"
+    if not facts.optimizer_bytes:
+        return weights
+    owner = facts.optimizer_name or "the optimizer"
+    return f"{weights} and {owner}'s state {format_bytes(facts.optimizer_bytes)}"
+
+
+def _weights_alone(case: Case) -> Cause | None:
+    if not sizing.no_batch_fits(case.report, case.facts):
+        return None
+    return Cause(
+        "weights",
+        f"Weights and optimizer state. {_fixed_part(case)} before any activation is stored, "
+        "so no batch will fit.",
+    )
+
+
+def _mostly_weights(case: Case) -> Cause | None:
+    fixed, capacity = sizing.fixed_bytes(case.report, case.facts), case.report.capacity_bytes
+    # Training adds a gradient for each weight. The runtime's messages state no capacity, but no
+    # TPU core that is in use has much under 8 GiB.
+    if not fixed or fixed + (case.facts.parameter_bytes or 0) < 0.7 * (capacity or 16 * GIB):
+        return None
+    return Cause(
+        "weights",
+        f"Weights and optimizer state. {_fixed_part(case)}, and gradients come on top. "
+        "That leaves little for activations, so a smaller batch may not be enough.",
+    )
+
+
+def _many_steps(case: Case) -> Cause | None:
+    passes = case.facts.iterations_in_graph or 0
+    # Two passes in a step are ordinary: a GAN, a siamese network.
+    if passes < (2 if (case.facts.accumulation or 1) > 1 else 3):
+        return None
+    return Cause(
+        "many_steps",
+        f"Many steps in one graph. {passes:,} forward passes were traced with no "
+        "`torch_xla.sync()` between them, so XLA tried to run them all as one program.",
+    )
+
+
+def _many_small_tensors(case: Case) -> Cause | None:
+    report = case.report
+    program = report.program_bytes or 0
+    if report.kind != "hbm_compile" or report.ambiguous or not report.allocations:
+        return None
+    largest = max(allocation.size_bytes for allocation in report.allocations)
+    if case.facts.iterations_in_graph or not case.uses_torch or program < 1000 * largest:
+        return None
+    return Cause(
+        "many_steps",
+        f"Probably many steps in one graph. No tensor is over {format_bytes(largest)}, yet the "
+        f"program needs {format_bytes(program)}: that is what a loop with no "
+        "`torch_xla.sync()` looks like.",
+    )
+
+
+def _growth(case: Case) -> Cause | None:
+    # The first steps add the optimizer's state and fill the prefetch queue.
+    readings = [reading for reading in case.facts.memory_by_step if reading[0] > 2]
+    if len(readings) < 4:
+        return None
+    (first_step, first), (last_step, last) = readings[0], readings[-1]
+    rises = sum(after[1] > before[1] for before, after in itertools.pairwise(readings))
+    enough = max(0.25 * first, 0.1 * (case.report.capacity_bytes or 0))
+    if rises < 0.7 * (len(readings) - 1) or last - first < enough:
+        return None
+    source = f" ({case.facts.memory_source})" if case.facts.memory_source else ""
+    return Cause(
+        "growth",
+        f"Memory grows from step to step: {format_bytes(first)} at step {first_step:,}, "
+        f"{format_bytes(last)} at step {last_step:,}{source}. Something keeps each step's "
+        "tensors on the device, often a list of losses or predictions.",
+    )
+
+
+def _large_outputs(case: Case) -> Cause | None:
+    report = case.report
+    outputs = report.output_bytes or 0
+    if outputs < (report.capacity_bytes or 16 * GIB) or outputs < 2 * (report.argument_bytes or 0):
+        return None
+    return Cause(
+        "outputs",
+        f"The step's results. It returns {format_bytes(outputs)}: every tensor that a variable "
+        "still holds at the sync is kept, including new optimizer state.",
+    )
+
+
+def _other_process(case: Case) -> Cause | None:
+    report = case.report
+    capacity, allocated = report.capacity_bytes, report.torch_allocated_bytes
+    if not capacity or allocated is None or report.free_bytes is None:
+        return None
+    ours = allocated + (report.torch_cached_bytes or 0)
+    if capacity - ours - report.free_bytes < 0.4 * capacity:
+        return None
+    return Cause(
+        "other_process",
+        f"Something else holds the GPU. PyTorch has only {format_bytes(ours)} of its "
+        f"{format_bytes(capacity)}; the rest belongs to another process, or to TensorFlow or JAX "
+        "in this one.",
+    )
+
+
+def _fragmentation(case: Case) -> Cause | None:
+    report = case.report
+    requested, free = report.requested_bytes, report.free_bytes
+    cached, lost = report.torch_cached_bytes or 0, report.fragmentation_bytes or 0
+    if requested and cached > max(requested, 0.15 * (report.capacity_bytes or 0)):
+        detail = f"PyTorch holds {format_bytes(cached)} unused, but in pieces that are too small"
+    elif requested and free and free >= requested and not case.on_gpu:
+        detail = f"{format_bytes(free)} is free, but not in one piece"
+        if report.contiguous_bytes is not None:
+            detail += f": the largest is {format_bytes(report.contiguous_bytes)}"
+    elif report.program_bytes and lost > 0.25 * report.program_bytes:
+        detail = f"{format_bytes(lost)} is lost in gaps between the program's tensors"
+    else:
+        return None
+    return Cause("fragmentation", f"Fragmentation. {detail}. This happens close to the limit.")
+
+
+def _padding(case: Case) -> Cause | None:
+    report = case.report
+    whole = report.program_bytes or report.used_bytes or _total(report.allocations)
+    wasted = report.padding_bytes or sum(map(_padding_of, report.allocations))
+    if not wasted or wasted < 0.3 * whole:
+        return None
+    text = f"Padding. {format_bytes(wasted)} holds no data: a TPU stores tensors in 8 x 128 tiles."
+    if worst := most_padded(report.allocations):
+        allocation, shape, axis = worst
+        text += (
+            f" In `{allocation.shape}`, dimension {axis} is padded from {shape.dims[axis]} to "
+            f"{shape.padded_dims[axis]}, so {format_bytes(allocation.unpadded_bytes or 0)} "
+            f"takes {format_bytes(allocation.size_bytes)}."
+        )
+    return Cause("padding", text)
+
+
+def _one_tensor(case: Case) -> Cause | None:
+    report = case.report
+    largest = max(report.allocations, key=lambda a: a.size_bytes, default=None)
+    size = largest.size_bytes if largest else 0
+    if report.form != "program":
+        size = max(size, report.requested_bytes or 0)
+    if size < 0.5 * (report.capacity_bytes or 16 * GIB):
+        return None
+    name = f"`{largest.shape}`" if largest and largest.shape else "It"
+    text = f"One huge tensor. {name} takes {format_bytes(size)} by itself."
+    if largest and attention_scores([largest]):
+        text += " It looks like attention scores, which grow with the square of the length."
+    return Cause("one_tensor", text)
+
+
+def _attention(case: Case) -> Cause | None:
+    scores = attention_scores(case.report.allocations)
+    if not scores or _total(scores) < 0.5 * _total(case.report.allocations):
+        return None
+    return Cause(
+        "attention",
+        f"Activations. {_largest_group(scores)}: by their shape attention scores, which grow "
+        "with the batch and with the square of the sequence length.",
+    )
+
+
+def _full_before_the_step(case: Case) -> Cause | None:
+    report = case.report
+    if report.kind != "hbm_runtime" or report.form == "program":
+        return None
+    if case.facts.parameter_bytes:
+        return Cause(
+            "resident",
+            f"Tensors kept on the device. {_fixed_part(case)}; the rest is prefetched batches, "
+            "the step's results and whatever other variables hold.",
+        )
+    return Cause(
+        "resident",
+        "The core was already full of tensors that outlive a step: weights, optimizer state, "
+        "prefetched batches, or leftovers of an earlier run. If this came while loading the "
+        "model or in the first step, the model is too large, and no batch will fit.",
+    )
+
+
+def _activations(case: Case) -> Cause:
+    report = case.report
+    scaling = "They are kept for the backward pass, and grow with the batch and the input size."
+    if report.form == "program":
+        text = (
+            "Activations. The step compiled, but its working memory does not fit beside the "
+            "weights, optimizer state and batches that are already on the core."
+        )
+    elif report.allocations and report.program_bytes:
+        text = f"Activations. {_largest_group(report.allocations)}. {scaling}"
+    elif report.program_bytes or report.form == "temporaries" or case.facts.parameter_bytes:
+        text = f"Activations. {scaling}"
+    else:
+        text = f"Probably activations: the message does not say what fills the memory. {scaling}"
+    return Cause("activations", text)

@@ -1,0 +1,344 @@
+"""The changes that cure a device's OOM, ranked for its cause."""
+
+from collections.abc import Callable
+
+from xla_magics.diagnose import sizing, snippets
+from xla_magics.diagnose.case import Case
+from xla_magics.diagnose.causes import attention_scores, most_padded
+from xla_magics.diagnose.model import Advice, Cause
+from xla_magics.diagnose.shapes import shape_of
+from xla_magics.figures import format_bytes
+
+_MOST_ADVICE = 5
+
+
+def device_advice(case: Case, cause: Cause) -> tuple[Advice, ...]:
+    rules = _RANKING.get(cause.name, _FOR_ACTIVATIONS)
+    if rules is _FOR_ACTIVATIONS and sizing.size_batch(case.report, case.facts, case.batch) is None:
+        rules = (_input_size, _checkpointing, _precision, _sync, _sharding, _freeze)
+    if cause.name == "weights" and any(c.fits for c in sizing.own_compiled(case.facts)):
+        rules = (_batch, _accumulation, _weights_precision, _optimizer, _sharding)
+    return tuple(advice for rule in rules if (advice := rule(case)))[:_MOST_ADVICE]
+
+
+def _batch(case: Case) -> Advice | None:
+    if not (size := sizing.size_batch(case.report, case.facts, case.batch)):
+        return None
+    if size.batch is None:
+        text = f"Divide the {case.batch_noun} by {size.divisor}."
+        effect = "For the exact number, pass your batch: `%tpu_explain --batch N`."
+    else:
+        name = "per_device_train_batch_size" if case.dialect == "transformers" else None
+        name = name or case.facts.batch_name
+        subject = f"`{name}`, the {case.batch_noun}," if name else f"the {case.batch_noun}"
+        text = f"Set {subject} to {size.batch}."
+        if size.needed_bytes is None:
+            effect = "A rule of thumb: the message gives no total to work from."
+        elif size.source == "compiler":
+            effect = f"Fits: needs {format_bytes(size.needed_bytes)} (compiler)."
+        else:
+            effect = f"Needs about {format_bytes(size.needed_bytes)} (estimate)."
+            if size.needed_bytes > (case.report.capacity_bytes or size.needed_bytes):
+                effect += " That is still too much: add the changes below."
+    code = snippets.set_batch(case, size.batch, size.divisor)
+    return Advice("batch", text, effect, code, size.source, size.batch, None, size.needed_bytes)
+
+
+def _accumulation(case: Case) -> Advice | None:
+    size = sizing.size_batch(case.report, case.facts, case.batch)
+    if not size or size.divisor < 2:
+        return None
+    facts = case.facts
+    before = facts.accumulation or 1
+    steps = size.divisor * before
+    effect = "Keeps the global batch, so the learning rate can stay."
+    if case.batch and size.batch:
+        steps = max(2, round(case.batch * before / size.batch))
+        cores = 1 if facts.spmd else facts.world_size
+        old, new = case.batch * before * (cores or 1), size.batch * steps * (cores or 1)
+        if old != new:
+            noun = "global batch" if cores else "batch of an update"
+            effect = f"The {noun} goes from {old:,} to {new:,}."
+        elif cores:
+            effect = f"Keeps the global batch of {old:,}, so the learning rate can stay."
+    if facts.has_batch_norm:
+        effect += " Batch normalisation will see only the smaller batch."
+    elif facts.has_batch_norm is None and not attention_scores(case.report.allocations):
+        effect += " Batch normalisation, if you use it, sees only the smaller batch."
+    setting = {
+        "lightning": f": `accumulate_grad_batches={steps}`",
+        "transformers": f": `gradient_accumulation_steps={steps}`",
+        "accelerate": f": `gradient_accumulation_steps={steps}`",
+    }.get(case.dialect, "")
+    return Advice(
+        "accumulation",
+        f"With that batch, accumulate gradients over {steps} steps{setting}.",
+        effect,
+        snippets.accumulate(case, size.batch, steps),
+        batch=size.batch,
+        accumulation=steps,
+    )
+
+
+def _precision(case: Case) -> Advice | None:
+    if case.computes_in_half_precision:
+        return None
+    short = "fp16" if case.on_gpu else "bf16"
+    setting = {
+        "lightning": '`precision="16-mixed"`' if case.on_gpu else '`precision="bf16-true"`',
+        "transformers": f"`{short}=True`",
+        "accelerate": f'`mixed_precision="{short}"`',
+        "tensorflow": "a Keras mixed precision policy",
+        "jax": "the layers' `dtype`",
+    }.get(case.dialect, "autocast")
+    known = case.facts.precision or case.report.allocations
+    text = (
+        f"Compute in {'float16' if case.on_gpu else 'bfloat16'}, with {setting}"
+        f"{'' if known else ', unless you already do'}."
+    )
+    code = snippets.mixed_precision(case)
+    if compiled := [c for c in case.facts.compiled if "bfloat16" in c.precision]:
+        fitting = [candidate for candidate in compiled if candidate.fits]
+        best = (
+            max(fitting, key=lambda c: c.batch) if fitting else min(compiled, key=lambda c: c.batch)
+        )
+        effect = (
+            f"With {best.precision}, batch {best.batch} {'fits' if best.fits else 'does not fit'}: "
+            f"needs {format_bytes(best.needed_bytes)} (compiler)."
+        )
+        return Advice(
+            "precision", text, effect, code, "compiler", best.batch, None, best.needed_bytes
+        )
+    if case.on_gpu:
+        effect = "Shrinks activations, not weights. On an A100 or newer, prefer bfloat16."
+    elif setting == "autocast" and attention_scores(case.report.allocations):
+        effect = "Expect little gain here: attention's softmax stays in float32."
+    else:
+        effect = "The gain depends on the model: much for a CNN, a few percent for BERT."
+    return Advice("precision", text, effect, code)
+
+
+def _input_size(case: Case) -> Advice | None:
+    scores = attention_scores(case.report.allocations)
+    images = [s for s in case.facts.input_shapes if len(s) == 4 and min(s[2:]) >= 64 and s[1] <= 4]
+    if images:
+        height, width = images[0][2:]
+        new_height, new_width = (side * 3 // 4 // 32 * 32 for side in (height, width))
+        saving = 1 - new_height * new_width / (height * width)
+        return Advice(
+            "image_size",
+            f"Shrink the images from {height} x {width} to {new_height} x {new_width}.",
+            f"About {saving:.0%} less for activations (estimate), at some cost in accuracy.",
+            snippets.smaller_images(new_height, new_width),
+            "estimate",
+        )
+    if scores and (shape := shape_of(scores[0])) and (length := shape.attention_length):
+        tile = 128 if length >= 512 else 32
+        shorter = length * 3 // 4 // tile * tile
+        return Advice(
+            "sequence_length",
+            f"Shorten the sequences from {length:,} to {shorter:,} tokens (or image patches).",
+            f"Attention scores shrink by {1 - (shorter / length) ** 2:.0%} and other activations "
+            f"by {1 - shorter / length:.0%} (estimate). Longer inputs get cut.",
+            snippets.shorter_sequences(shorter) if case.uses_torch else None,
+            "estimate",
+        )
+    if case.batch == 1:
+        effect = "The batch is already 1, and activations grow with the size of one sample."
+        return Advice("input_size", "Use smaller images or shorter sequences.", effect)
+    return None
+
+
+def _checkpointing(case: Case) -> Advice:
+    tool = {"jax": " (`jax.checkpoint`)", "tensorflow": " (`tf.recompute_grad`)"}
+    return Advice(
+        "checkpointing",
+        f"Recompute activations with gradient checkpointing{tool.get(case.dialect, '')}.",
+        "Keeps only each block's input, and costs a second forward pass. For training only.",
+        snippets.checkpointing(case),
+    )
+
+
+def _sync(case: Case) -> Advice | None:
+    if case.dialect != "torch_xla" or case.facts.iterations_in_graph == 1:
+        return None
+    return _sync_each_iteration(case)
+
+
+def _sync_each_iteration(case: Case) -> Advice:
+    return Advice(
+        "sync",
+        "End every iteration with `torch_xla.sync()`, or iterate through `MpDeviceLoader`.",
+        "The graph then holds one batch. Without it, the whole loop is compiled as one step.",
+        snippets.SYNC,
+    )
+
+
+def _weights_precision(case: Case) -> Advice | None:
+    if case.has_half_precision_weights:
+        return None
+    text = "Store the weights in bfloat16" + ("." if case.facts.precision else ", if they are not.")
+    cost = "Small updates get rounded away, so watch the loss."
+    code = snippets.half_precision_weights(case)
+    if not case.facts.parameter_bytes:
+        return Advice(
+            "precision", text, f"Each float32 weight goes from 4 bytes to 2. {cost}", code
+        )
+    size = format_bytes((sizing.fixed_bytes(case.report, case.facts) or 0) / 2)
+    effect = f"Weights and optimizer state then take about {size} (estimate). {cost}"
+    return Advice("precision", text, effect, code, "estimate")
+
+
+def _optimizer(case: Case) -> Advice | None:
+    facts = case.facts
+    if facts.optimizer_name == "Adafactor" or (facts.optimizer_name and facts.optimizer_bytes == 0):
+        return None
+    code = snippets.lighter_optimizer(case)
+    if not facts.optimizer_bytes:
+        effect = "Adam keeps two more copies of every weight; Adafactor almost none."
+        return Advice("optimizer", "If you train with Adam, use Adafactor.", effect, code)
+    return Advice(
+        "optimizer",
+        f"Use Adafactor in place of {facts.optimizer_name or 'this optimizer'}.",
+        f"Frees nearly {format_bytes(facts.optimizer_bytes)} (estimate). Retune the learning rate.",
+        code,
+        "estimate",
+    )
+
+
+def _sharding(case: Case) -> Advice | None:
+    if case.on_gpu:
+        return None
+    if not case.uses_torch:
+        effect = "Each core then holds a part of the model, not a copy."
+        return Advice("sharding", "Shard the weights over the cores.", effect)
+    text = "Shard the weights and optimizer state over the cores, with `%%tpu_step --spmd`."
+    if case.facts.spmd:
+        text = "Check that every large weight is sharded: the rest are copied to each core."
+    elif case.dialect != "torch_xla":
+        text += " This takes a plain loop."
+    cores = case.facts.world_size if (case.facts.world_size or 0) > 1 else 8
+    fixed = sizing.fixed_bytes(case.report, case.facts)
+    if not fixed or not cores or case.facts.spmd:
+        effect = "Each core then holds a part of the model, not a copy."
+        return Advice("sharding", text, effect, snippets.SHARD)
+    effect = f"Each of {cores} cores then holds about {format_bytes(fixed / cores)} (estimate)."
+    return Advice("sharding", text, effect, snippets.SHARD, "estimate")
+
+
+def _freeze(case: Case) -> Advice:
+    return Advice(
+        "freeze",
+        "Freeze most of the model, or use a smaller one.",
+        "A frozen weight needs no gradient and no optimizer state.",
+        snippets.FREEZE if case.uses_torch else None,
+    )
+
+
+def _padding(case: Case) -> Advice:
+    if not (worst := most_padded(case.report.allocations)):
+        return Advice(
+            "padding",
+            "Give the largest tensors one dimension that is a multiple of 128 and another of 8.",
+            "The message does not show which dimension is padded. Look for one of size 1 to 16.",
+        )
+    allocation, shape, axis = worst
+    size, padded, tile = shape.dims[axis], shape.padded_dims[axis], shape.tiles[axis]
+    origin = f", made by `{allocation.operator}`," if allocation.operator else ""
+    if size > tile:
+        change = f"round it down from {size} to {size // tile * tile}"
+    else:
+        change = f"fold it into another dimension, so that the result is a multiple of {tile}"
+    return Advice(
+        "padding",
+        f"Change dimension {axis} of `{allocation.shape}`{origin} which is padded to {padded}: "
+        f"{change}.",
+        f"Frees up to {format_bytes(allocation.size_bytes * (1 - size / padded))} (estimate). "
+        f"Rounding it up to {padded} costs nothing more, and saves nothing.",
+        source="estimate",
+    )
+
+
+def _find_tensor(case: Case) -> Advice | None:
+    if attention_scores(case.report.allocations):
+        return None
+    return Advice(
+        "tensor",
+        "Find the line that makes this tensor, and compute it in slices.",
+        "Usual suspects: an unintended broadcast ([n, 1] with [n]), one-hot labels, logits over "
+        "a whole vocabulary, or a whole data set moved to the device.",
+    )
+
+
+def _keep_on_host(case: Case) -> Advice:
+    return Advice(
+        "release",
+        "Move what you keep from each step to the host, and delete the rest before the sync.",
+        "A tensor stays on the device for as long as a variable or a list holds it.",
+        snippets.KEEP_ON_HOST if case.uses_torch and not case.on_gpu else None,
+    )
+
+
+def _restart(case: Case) -> Advice | None:
+    if case.facts.restarted:
+        return None
+    return Advice(
+        "restart",
+        "If you ran a model earlier in this session, restart the kernel.",
+        "Old models, and the traceback of an earlier error, keep their tensors on the device.",
+    )
+
+
+def _prefetch(case: Case) -> Advice | None:
+    if case.dialect != "torch_xla":
+        return None
+    return Advice(
+        "prefetch",
+        "Prefetch fewer batches.",
+        "`MpDeviceLoader` keeps up to 16 on the device, which matters for large inputs.",
+        snippets.FEWER_PREFETCHED,
+    )
+
+
+def _allocator(case: Case) -> Advice | None:
+    if case.report.torch_cached_bytes is None:
+        return None
+    return Advice(
+        "allocator",
+        "Restart, and let PyTorch's allocator grow its blocks.",
+        "Makes most of the unused memory usable, with no change to training.",
+        snippets.EXPANDABLE_SEGMENTS,
+    )
+
+
+def _free_the_gpu(case: Case) -> Advice:
+    return Advice(
+        "free_device",
+        "Find the other user of the GPU with `nvidia-smi`, and stop it.",
+        "TensorFlow and JAX take most of a GPU when they start, unless you set "
+        "`TF_FORCE_GPU_ALLOW_GROWTH=true` or `XLA_PYTHON_CLIENT_PREALLOCATE=false`.",
+    )
+
+
+def _embeddings(case: Case) -> Advice:
+    return Advice(
+        "embeddings",
+        "Shrink the embedding tables, or spread them over more chips.",
+        "Rows, width and the limit on ids per partition all count.",
+    )
+
+
+_Rules = tuple[Callable[[Case], Advice | None], ...]
+_FOR_ACTIVATIONS: _Rules = (_batch, _accumulation, _input_size, _precision, _checkpointing, _sync)
+_RANKING: dict[str, _Rules] = {
+    "weights": (_weights_precision, _sharding, _optimizer, _freeze, _batch),
+    "many_steps": (_sync_each_iteration, _batch),
+    "growth": (_keep_on_host, _sync),
+    "outputs": (_keep_on_host, _sharding, _batch, _accumulation),
+    "other_process": (_free_the_gpu,),
+    "fragmentation": (_allocator, _batch, _accumulation, _restart, _precision),
+    "padding": (_padding, _batch, _accumulation, _precision),
+    "one_tensor": (_batch, _accumulation, _input_size, _find_tensor, _precision),
+    "resident": (_restart, _weights_precision, _sharding, _batch, _accumulation, _prefetch),
+    "embeddings": (_embeddings, _batch),
+}

@@ -1,0 +1,152 @@
+"""Put a diagnosis together."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import replace
+
+from xla_magics.diagnose import wording
+from xla_magics.diagnose.case import Case
+from xla_magics.diagnose.causes import device_cause
+from xla_magics.diagnose.clean import printable
+from xla_magics.diagnose.device_advice import device_advice
+from xla_magics.diagnose.facts import CompiledCandidate, RunFacts
+from xla_magics.diagnose.host import host_advice, host_cause
+from xla_magics.diagnose.model import Advice, Cause, Diagnosis, Report
+from xla_magics.diagnose.on_chip import on_chip_advice, on_chip_cause
+from xla_magics.diagnose.parse import parse
+from xla_magics.diagnose.setup_errors import SETUP_ERRORS
+from xla_magics.diagnose.shapes import infer_batch
+from xla_magics.diagnose.source import (
+    UnreadableInput,
+    exception_files,
+    exception_text,
+    relevant_text,
+)
+from xla_magics.figures import Source
+
+_MAX_BATCH = 10**9
+_NOT_RECOGNISED = Cause(
+    "none", "The text holds no out-of-memory message that we know, and no TPU setup error."
+)
+
+
+def explain(
+    source: str | bytes | BaseException,
+    batch: int | None = None,
+    facts: RunFacts | None = None,
+    *,
+    label: str | None = None,
+) -> Diagnosis:
+    """Diagnose an error message, a log or an exception.
+
+    `batch` is the per-core batch that failed, `facts` is what the run knows, and `label` is
+    shown above the result. Raises UnreadableInput, a ValueError, for input that is empty, binary
+    or too large.
+    """
+    if isinstance(source, BaseException):
+        text, files = relevant_text(exception_text(source)), exception_files(source)
+    elif isinstance(source, str | bytes):
+        text, files = relevant_text(source), ""
+    else:
+        raise TypeError(f"Expected text, bytes or an exception, not {type(source).__name__}.")
+    return _diagnose(parse(text, files), printable(text), batch, facts, label)
+
+
+def revise(
+    diagnosis: Diagnosis,
+    *,
+    batch: int | None = None,
+    compiled: Sequence[CompiledCandidate] = (),
+    label: str | None = None,
+) -> Diagnosis:
+    """The same failure, diagnosed again with what has been learnt since."""
+    facts = diagnosis.facts
+    if compiled:
+        facts = facts or RunFacts()
+        latest = {(c.batch, c.precision): c for c in (*facts.compiled, *compiled)}
+        facts = replace(facts, compiled=tuple(latest.values()))
+    if batch is None and not diagnosis.batch_inferred:
+        batch = diagnosis.batch
+    return _diagnose(diagnosis.report, diagnosis.message, batch, facts, label or diagnosis.label)
+
+
+def _diagnose(
+    report: Report, message: str, batch: int | None, facts: RunFacts | None, label: str | None
+) -> Diagnosis:
+    known = facts or RunFacts()
+    report = _with_facts(report, known)
+    stated = known.batch if batch is None else _checked(batch)
+    case = Case(report, known, stated or _batch_in_shapes(report, known))
+    inferred = stated is None and case.batch is not None
+    cause, advice = _cause_and_advice(case)
+    return Diagnosis(
+        kind=report.kind,
+        ambiguous=report.ambiguous,
+        headline=wording.headline(case),
+        used_bytes=report.used_bytes,
+        capacity_bytes=report.capacity_bytes,
+        exceeded_bytes=report.exceeded_bytes,
+        requested_bytes=report.requested_bytes,
+        free_bytes=report.free_bytes,
+        figures_source=_figures_source(report),
+        allocations=report.allocations,
+        batch=case.batch,
+        batch_inferred=inferred,
+        cause_name=cause.name,
+        cause=cause.text,
+        advice=advice,
+        check=wording.compiler_check(case, ran_in_step=facts is not None),
+        notes=tuple(wording.notes(case, inferred)),
+        label=label,
+        message=message,
+        report=report,
+        facts=facts,
+    )
+
+
+def _checked(batch: int) -> int:
+    is_integer = hasattr(batch, "__index__") and not isinstance(batch, bool)
+    if not is_integer or not 1 <= batch <= _MAX_BATCH:
+        raise UnreadableInput(
+            f"The batch must be a whole number from 1 to {_MAX_BATCH:,}, not {batch!r}."
+        )
+    return operator.index(batch)
+
+
+def _with_facts(report: Report, facts: RunFacts) -> Report:
+    if facts.killed_for_memory and report.kind == "none":
+        report = Report("host_ram", "oom_killer")
+    elif facts.killed_for_memory and report.kind == "host_ram":
+        report = replace(report, ambiguous=False)
+    return replace(report, dialect=facts.framework) if facts.framework else report
+
+
+def _batch_in_shapes(report: Report, facts: RunFacts) -> int | None:
+    if report.kind not in ("hbm_compile", "hbm_runtime", "gpu"):
+        return None
+    leading = {shape[0] for shape in facts.input_shapes if shape and shape[0]}
+    return leading.pop() if len(leading) == 1 else infer_batch(report.allocations)
+
+
+def _cause_and_advice(case: Case) -> tuple[Cause, tuple[Advice, ...]]:
+    match case.report.kind:
+        case "none":
+            return _NOT_RECOGNISED, ()
+        case "setup":
+            _, text, advice = SETUP_ERRORS[case.report.form]
+            return Cause(case.report.form, text), advice
+        case "host_ram":
+            return host_cause(case), host_advice(case)
+        case "vmem":
+            return on_chip_cause(case), on_chip_advice(case)
+        case _:
+            cause = device_cause(case)
+            return cause, device_advice(case, cause)
+
+
+def _figures_source(report: Report) -> Source | None:
+    if report.kind in ("none", "setup"):
+        return None
+    if report.form == "xla_cpu" and report.kind == "host_ram":
+        return "rehearsal"
+    return "compiler" if report.kind in ("hbm_compile", "vmem") else "measured"

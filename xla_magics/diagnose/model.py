@@ -1,0 +1,134 @@
+"""What a message says (Report), and what we make of it (Diagnosis)."""
+
+from dataclasses import asdict, dataclass, fields
+from typing import Any, Literal
+
+from xla_magics.diagnose.facts import Framework, RunFacts
+from xla_magics.figures import Source
+
+Kind = Literal["hbm_compile", "hbm_runtime", "vmem", "host_ram", "gpu", "setup", "none"]
+
+# The terms that advice is given in. "torch" is plain PyTorch on a GPU.
+Dialect = Framework | Literal["torch", "tensorflow", "jax"]
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """One of the large tensors that a message lists."""
+
+    size_bytes: int
+    shape: str | None = None  # f32[64,12,512,512]
+    layout: str | None = None  # {3,2,1,0:T(8,128)}
+    unpadded_bytes: int | None = None
+    operator: str | None = None
+    label: str | None = None  # the compiler's name for the instruction
+    source_file: str | None = None
+    source_line: int | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    """The facts in a message. A figure is None where the message is silent."""
+
+    kind: Kind
+    form: str  # which wording of that kind: see signatures.py
+    ambiguous: bool = False
+    dialect: Dialect = "torch_xla"
+    used_bytes: int | None = None
+    capacity_bytes: int | None = None
+    exceeded_bytes: int | None = None
+    requested_bytes: int | None = None
+    free_bytes: int | None = None
+    contiguous_bytes: int | None = None  # the largest free block
+    reserved_bytes: int | None = None
+    program_bytes: int | None = None
+    argument_bytes: int | None = None
+    output_bytes: int | None = None
+    padding_bytes: int | None = None
+    fragmentation_bytes: int | None = None
+    sparse_core_bytes: int | None = None
+    torch_allocated_bytes: int | None = None  # on a GPU: in tensors
+    torch_cached_bytes: int | None = None  # on a GPU: held by PyTorch, but in no tensor
+    space: str | None = None  # vmem or smem
+    operation: str | None = None  # what an on-chip failure was compiling
+    allocations: tuple[Allocation, ...] = ()
+    gaps: tuple[str, ...] = ()  # what damage to the text has cost us
+
+
+@dataclass(frozen=True)
+class Cause:
+    name: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Advice:
+    """One change. `source` says where the figure in `effect` came from, if it has one."""
+
+    action: str
+    text: str
+    effect: str = ""
+    code: str | None = None
+    source: Source | None = None
+    batch: int | None = None
+    accumulation: int | None = None
+    needed_bytes: int | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Diagnosis:
+    """The verdict, the cause and the ranked changes. Shows itself as HTML or as text."""
+
+    kind: Kind
+    ambiguous: bool  # the message makes this kind likely, and does not prove it
+    headline: str
+    used_bytes: int | None
+    capacity_bytes: int | None
+    exceeded_bytes: int | None
+    requested_bytes: int | None
+    free_bytes: int | None
+    figures_source: Source | None
+    allocations: tuple[Allocation, ...]
+    batch: int | None
+    batch_inferred: bool
+    cause_name: str
+    cause: str
+    advice: tuple[Advice, ...]
+    check: str | None  # how to have the compiler check the advice
+    notes: tuple[str, ...]
+    label: str | None
+    message: str
+    report: Report
+    facts: RunFacts | None
+
+    @property
+    def is_oom(self) -> bool:
+        return self.kind not in ("setup", "none")
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values, ready for `json.dumps`."""
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        del values["report"], values["facts"]
+        return values | {
+            "is_oom": self.is_oom,
+            "framework": self.report.dialect,
+            "allocations": [asdict(allocation) for allocation in self.allocations],
+            "advice": [asdict(advice) for advice in self.advice],
+            "notes": list(self.notes),
+            "breakdown": {
+                name: size
+                for name, size in vars(self.report).items()
+                if name.endswith("_bytes") and name not in values
+            },
+        }
+
+    # The views are imported late, so that this package needs only the standard library.
+    def __repr__(self) -> str:
+        from xla_magics.views.diagnosis import diagnosis_text
+
+        return diagnosis_text(self)
+
+    def _repr_html_(self) -> str:
+        from xla_magics.views.diagnosis import diagnosis_html
+
+        return diagnosis_html(self)

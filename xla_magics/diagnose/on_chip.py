@@ -1,0 +1,43 @@
+"""Failures in vmem and smem, the small memories that one operation works in."""
+
+from xla_magics.diagnose.case import Case
+from xla_magics.diagnose.model import Advice, Cause
+
+
+def on_chip_cause(case: Case) -> Cause:
+    report = case.report
+    operation = f"One operation, `{report.operation}`," if report.operation else "One operation"
+    return Cause(
+        "on_chip",
+        f"{operation} needs more {report.space or 'vmem'} than the chip has. This is a small "
+        "scratch memory, separate from HBM, so a smaller batch is usually not the cure.",
+    )
+
+
+def on_chip_advice(case: Case) -> tuple[Advice, ...]:
+    rewrite = Advice(
+        "operation",
+        "Find the operation, and run it on the CPU or in smaller pieces.",
+        "A `cumsum` (`reduce-window` to XLA) is the usual suspect, above all on int64 inside "
+        "`generate`. Try int32.",
+    )
+    blocks = Advice(
+        "block_size",
+        "If you use a Pallas or flash-attention kernel, halve its block sizes.",
+        "Each block is held on the chip, usually twice.",
+    )
+    shorter = Advice(
+        "sequence_length",
+        "Shorten the longest sequence.",
+        "smem holds scalars and index tables, some of which grow with the length.",
+    )
+    upgrade = Advice(
+        "upgrade",
+        "Try a newer libtpu, with the framework version that goes with it.",
+        "In code with no custom kernel, this is a fault of the compiler: report it.",
+    )
+    if case.report.space == "smem":
+        return shorter, blocks, upgrade
+    if case.report.form == "allocation" or case.report.operation == "custom-call":
+        return blocks, rewrite, upgrade
+    return rewrite, blocks, upgrade

@@ -1,0 +1,225 @@
+"""Find the error in a text, and read its figures."""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+
+from xla_magics.diagnose import clean
+from xla_magics.diagnose.allocations import (
+    listed_allocations,
+    refused_allocation,
+    tensorflow_allocation,
+)
+from xla_magics.diagnose.model import Dialect, Kind, Report
+from xla_magics.diagnose.patterns import find_size, pattern
+from xla_magics.diagnose.signatures import Signature, errors_in
+
+_UNPROVEN_FORMS = ("tail", "killed", "died", "worker_killed", "worker_died")
+_GPU_SIGNS = r"device:(?:xla_)?gpu|gpu_\d_bfc|bufferassignment oom"
+_LEAD_IN = 200  # some figures come just before the words that a message is known by
+
+# First match wins. PyTorch/XLA's old runtime logged from TensorFlow's source files.
+_DIALECT_SIGNS: tuple[tuple[Dialect, str], ...] = (
+    ("lightning", r"lightning/(?:pytorch/)?(?:trainer|loops|strategies)/"),
+    ("transformers", r"transformers/trainer(?:_seq2seq)?\.py"),
+    ("accelerate", r"accelerate/(?:accelerator|optimizer|launchers)\.py"),
+    ("torch_xla", r"torch_xla|xla_client/|xrt(?:compile|execute)|aten__|statusor access"),
+    (
+        "jax",
+        r"jaxlib|/jax/|[xj][la][ax]runtimeerror|unfilteredstacktrace|op_name=\"p?(?:jit|map)\(",
+    ),
+    (
+        "tensorflow",
+        r"resourceexhaustederror|__inference_|tensorflow(?:_core)?/python|/job:(?:worker|localhost)"
+        r"|oom when allocating tensor with",
+    ),
+)
+
+
+def parse(text: str, traceback_files: str = "") -> Report:
+    written = clean.plain_lines(text)
+    compact = clean.compact(written)
+    folded = clean.fold_case(compact)
+    if not (errors := errors_in(folded, written)):
+        return Report("none", "none")
+    signature, start, end, has_others = _choose(errors, len(folded))
+    message = folded[start:end]
+    kind = _settle_kind(signature, message)
+    report = Report(kind, signature.form, ambiguous=signature.form in _UNPROVEN_FORMS)
+    if reader := _READERS.get(signature.kind):
+        report = reader(report, message)
+    if kind != "setup" and signature.kind != "host_ram" and not report.allocations:
+        allocations, shuffled = listed_allocations(compact[start:end], written)
+        report = replace(report, allocations=allocations)
+        if shuffled:
+            gap = "Several copies of the report are mixed: operators and source lines are left out."
+            report = replace(report, gaps=(*report.gaps, gap))
+    if has_others:
+        gap = "The text holds more than one out-of-memory error. This is the last."
+        report = replace(report, gaps=(*report.gaps, gap))
+    return replace(report, dialect=_dialect(report, folded + traceback_files.lower()))
+
+
+def _choose(
+    errors: list[tuple[Signature, re.Match[str]]], length: int
+) -> tuple[Signature, int, int, bool]:
+    """The last error, the span of all its copies, and whether a different one came before."""
+    # A copy that was cut off before its figure is no new error.
+    with_figures = {signature for signature, match in errors if any(match.groups())}
+    errors = [error for error in errors if any(error[1].groups()) or error[0] not in with_figures]
+    signature, last = errors[-1]
+    first, floor = last, 0
+    for other, match in reversed(errors):
+        if other != signature or match.groups() != last.groups():
+            floor = match.end()
+            break
+        first = match
+    if floor == 0 and not any(last.groups()):
+        return signature, 0, length, False
+    lead_in = _LEAD_IN if signature.form == "allocation" or floor == 0 else 0
+    return signature, max(floor, first.start() - lead_in), length, floor > 0
+
+
+def _settle_kind(signature: Signature, message: str) -> Kind:
+    """Some wordings are shared by several kinds of memory."""
+    if signature.form == "allocation" and pattern("space=[vsc]mem").search(message):
+        return "vmem"
+    if signature.form == "tensorflow":
+        if device := pattern("device:([cgt]pu).{0,12} by allocator").search(message):
+            kinds: dict[str, Kind] = {"cpu": "host_ram", "gpu": "gpu", "tpu": "hbm_runtime"}
+            return kinds[device[1]]
+    if signature.form in ("buffer", "xla_cpu") and pattern(_GPU_SIGNS).search(message):
+        return "gpu"
+    return signature.kind
+
+
+def _dialect(report: Report, folded: str) -> Dialect:
+    found = next((name for name, signs in _DIALECT_SIGNS if pattern(signs).search(folded)), None)
+    if report.kind != "gpu":
+        return found or "torch_xla"
+    if report.form == "torch" and found in (None, "torch_xla", "jax", "tensorflow"):
+        return "torch"
+    return "torch" if found in (None, "torch_xla") else found
+
+
+def _read_compile(report: Report, message: str) -> Report:
+    if report.form == "allocation":
+        requested = find_size(message, r"\(size=(\d{1,24})\) would exceed")
+        return replace(
+            report,
+            requested_bytes=requested,
+            capacity_bytes=find_size(message, r"would exceed memory \(size=(\d{1,24})\)"),
+            allocations=refused_allocation(message, requested),
+            ambiguous="space=" not in message,
+            space=_space(message),
+        )
+    if report.form == "sparse_core":
+        return replace(
+            report,
+            capacity_bytes=find_size(message, "exceeding available bytes:? SIZE"),
+            program_bytes=find_size(message, "tensorcore hbm usage:? SIZE"),
+            sparse_core_bytes=find_size(message, "sparsecore hbm usage:? SIZE"),
+        )
+    report = replace(
+        _read_totals(report, message),
+        used_bytes=find_size(
+            message,
+            "used SIZE of .{0,16} (?:hbm|[vsc]mem)",
+            "space (?:hbm|[vsc]mem) .? used SIZE",
+            r"hlo temporaries \(SIZE\)",
+            "scoped allocation with size SIZE",
+        ),
+        capacity_bytes=find_size(
+            message,
+            "of SIZE (?:hbm|[vsc]mem)",
+            r"used [\d.]{1,12}[kmgt] of SIZE",
+            r"available hbm \(SIZE\)",
+            "and limit SIZE",
+        ),
+        exceeded_bytes=find_size(message, "(?:hbm|[vsc]mem) (?:capacity|limit) by SIZE"),
+    )
+    if report.kind == "vmem":
+        operation = re.search(r"onstackfor%?([a-z_-]{1,60})", message)
+        return replace(report, space=_space(message), operation=operation and operation[1])
+    if report.used_bytes is None or report.capacity_bytes is None:
+        gap = "The line with the totals (`Used … of … hbm`) is missing or cut: paste it for more."
+        return replace(report, gaps=(gap,))
+    return report
+
+
+def _space(message: str) -> str | None:
+    match = re.search("[vsc]mem", message)
+    return match[0] if match else None
+
+
+def _read_totals(report: Report, message: str) -> Report:
+    """The table that follows a compiler's headline, and some of the runtime's."""
+    table = message.partition("totalhbmusage")[2]
+    padded = find_size(message, r"\) padded \(SIZE\)")
+    unpadded = find_size(message, r"unpadded \(SIZE\)")
+    return replace(
+        report,
+        reserved_bytes=find_size(
+            table.partition("programhbm")[0], r"reserved (?:\([a-z/]{1,40}\))? SIZE"
+        ),
+        program_bytes=find_size(table, "program SIZE")
+        or find_size(message, "program hbm requirement SIZE")
+        or None,
+        argument_bytes=find_size(table, "arguments SIZE"),
+        output_bytes=find_size(message, "output size:? SIZE"),
+        padding_bytes=None if padded is None or unpadded is None else max(0, padded - unpadded),
+        fragmentation_bytes=find_size(message, r"% fragmentation \(SIZE\)"),
+    )
+
+
+def _read_runtime(report: Report, message: str) -> Report:
+    return replace(
+        _read_totals(report, message),
+        requested_bytes=find_size(
+            message,
+            r"request for [\d.]{1,12} [a-z]{1,3} \(SIZE\)",
+            "(?:attempting to (?:allocate|reserve)|request for|could not allocate) SIZE",
+        ),
+        free_bytes=find_size(message, "there are SIZE free", "; SIZE available"),
+        contiguous_bytes=find_size(
+            message, "contiguous region of free memory is SIZE", "and SIZE reservable"
+        ),
+        capacity_bytes=find_size(message, "hbm capacity SIZE"),
+    )
+
+
+def _read_gpu(report: Report, message: str) -> Report:
+    allocated = find_size(
+        message, "; SIZE already allocated", "memory SIZE is allocated", "currently allocated: SIZE"
+    )
+    cached = find_size(message, "and SIZE is reserved by pytorch but unallocated", "; SIZE cached")
+    reserved = find_size(message, "; SIZE reserved in total")
+    if reserved is not None and allocated is not None:
+        cached = max(0, reserved - allocated)
+    return replace(
+        report,
+        requested_bytes=find_size(message, "(?:tried|trying) to allocate SIZE", "requested: SIZE"),
+        capacity_bytes=find_size(
+            message, "; SIZE total capacity", "total capaci?ty of SIZE", "device limit: SIZE"
+        ),
+        free_bytes=find_size(
+            message, "; SIZE free", "of which SIZE is free", r"according to cuda\): SIZE"
+        ),
+        torch_allocated_bytes=allocated,
+        torch_cached_bytes=cached,
+        allocations=tensorflow_allocation(message),
+    )
+
+
+def _read_host(report: Report, message: str) -> Report:
+    requested = find_size(message, "(?:(?:tried|unable) to allocate|memory allocating) SIZE")
+    return replace(report, requested_bytes=requested)
+
+
+_READERS: dict[Kind, Callable[[Report, str], Report]] = {
+    "hbm_compile": _read_compile,
+    "vmem": _read_compile,
+    "hbm_runtime": _read_runtime,
+    "gpu": _read_gpu,
+    "host_ram": _read_host,
+}

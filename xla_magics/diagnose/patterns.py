@@ -1,0 +1,31 @@
+"""Patterns over compact text (see clean.compact), and the sizes that they capture."""
+
+import functools
+import re
+
+# The unit is required, so that a figure which was cut short is not read as a smaller one.
+_SIZE = r"(\d[\d,]{0,24}(?:\.\d{1,12})?(?:e\+\d\d)?\.?(?:[kmgtpe]i?b|[kmgtp]|bytes?|b))"
+_PARTS = re.compile(r"([\d,.]+(?:e\+\d\d)?)\.?([kmgtpe]?)")
+
+
+@functools.cache
+def pattern(phrase: str) -> re.Pattern[str]:
+    """Spaces in `phrase` are only for the reader, and SIZE captures a figure with its unit."""
+    return re.compile(phrase.replace(" ", "").replace("SIZE", _SIZE))
+
+
+def to_bytes(figure: str) -> int:
+    """XLA's and PyTorch's K, M and G are all powers of 1024."""
+    parts = _PARTS.match(figure.lower())
+    assert parts, figure
+    number, unit = parts[1].replace(",", ""), parts[2]
+    scale: int = 1024 ** ("kmgtpe".index(unit) + 1) if unit else 1
+    return int(number) * scale if number.isdigit() else round(float(number) * scale)
+
+
+def find_size(text: str, *phrases: str) -> int | None:
+    """The figure in the first of `phrases` that occurs."""
+    for phrase in phrases:
+        if match := pattern(phrase).search(text):
+            return to_bytes(match[1])
+    return None

@@ -1,0 +1,96 @@
+"""What XLA's shapes and layouts tell: sizes, padding, attention, and the batch."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xla_magics.diagnose.model import Allocation
+
+_SHAPE = re.compile(r"([a-z]+(\d*)\w*)\[([\d,]*)\]")
+_LAYOUT = re.compile(r"\{([\d,]+)(?::T\((\d+(?:,\d+)?)\))?")
+_DEFAULT_TILE = "8,128"
+
+
+@dataclass(frozen=True)
+class Shape:
+    dtype: str
+    item_bytes: float
+    dims: tuple[int, ...]
+    tiles: tuple[int, ...]  # each dimension is stored rounded up to a multiple of its tile
+
+    @classmethod
+    def parse(cls, shape: str | None, layout: str | None = None) -> "Shape | None":
+        if not (match := _SHAPE.fullmatch(shape or "")):
+            return None
+        dims = tuple(int(dim) for dim in match[3].split(",") if dim)
+        tiles = [1] * len(dims)
+        if order := _LAYOUT.match(layout or ""):
+            fastest_first = (int(axis) for axis in order[1].split(",") if axis)
+            tile = reversed((order[2] or _DEFAULT_TILE).split(","))
+            for axis, size in zip(fastest_first, tile, strict=False):
+                if axis < len(dims):
+                    tiles[axis] = max(1, int(size))
+        return cls(match[1], int(match[2] or 8) / 8, dims, tuple(tiles))
+
+    @property
+    def padded_dims(self) -> tuple[int, ...]:
+        return tuple(
+            -(-dim // tile) * tile for dim, tile in zip(self.dims, self.tiles, strict=True)
+        )
+
+    @property
+    def size_bytes(self) -> int:
+        return round(math.prod(self.dims) * self.item_bytes)
+
+    @property
+    def padded_bytes(self) -> int:
+        return round(math.prod(self.padded_dims) * self.item_bytes)
+
+    @property
+    def most_padded_axis(self) -> int | None:
+        growth = [
+            padded / max(1, dim) for dim, padded in zip(self.dims, self.padded_dims, strict=True)
+        ]
+        return growth.index(max(growth)) if growth and max(growth) > 1 else None
+
+    @property
+    def attention_length(self) -> int | None:
+        """The length, if this looks like [batch, heads, length, length], or has the two folded."""
+        if len(self.dims) not in (3, 4, 5) or self.dims[-1] != self.dims[-2] or self.dims[-1] < 128:
+            return None
+        if len(self.dims) == 3:
+            return self.dims[-1] if self.dims[-1] >= 512 else None
+        # Square feature maps look alike, but have more channels than a model has heads, and
+        # the compiler usually stores their channels or their batch innermost.
+        heads = self.dims[-3]
+        is_innermost = 128 in self.tiles[-2:] or max(self.tiles) == 1
+        return self.dims[-1] if is_innermost and 3 < heads <= min(64, self.dims[-1] / 8) else None
+
+
+def shape_of(allocation: Allocation) -> Shape | None:
+    return Shape.parse(allocation.shape, allocation.layout)
+
+
+def infer_batch(allocations: Sequence[Allocation]) -> int | None:
+    """The first dimension that most of the large activations share."""
+    leading: Counter[int] = Counter()
+    shapes = [shape for allocation in allocations if (shape := shape_of(allocation))]
+    for shape in shapes:
+        # Matrices may be weights, and [n, length, length] has the heads folded into n.
+        if len(shape.dims) > 3 or (len(shape.dims) == 3 and not shape.attention_length):
+            leading[shape.dims[0]] += 1
+    if not leading:
+        return None
+    batch, votes = leading.most_common(1)[0]
+    agree = votes >= 2 and votes >= 0.75 * leading.total() and votes >= len(shapes) / 2
+    return batch if agree and 0 < batch <= 4096 else None
+
+
+def mostly_half_precision(allocations: Sequence[Allocation]) -> bool:
+    sizes: Counter[str] = Counter()
+    for allocation in allocations:
+        if shape := shape_of(allocation):
+            sizes[shape.dtype] += allocation.size_bytes
+    return sizes["bf16"] + sizes["f16"] > sizes["f32"]

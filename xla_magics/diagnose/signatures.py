@@ -1,0 +1,152 @@
+"""The wordings by which each kind of failure is recognised."""
+
+import enum
+import functools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from xla_magics.diagnose.model import Kind
+from xla_magics.diagnose.patterns import pattern
+
+
+class Strength(enum.IntEnum):
+    """When a text holds several errors, the strongest is the cause and the rest its effects."""
+
+    NOTHING = 0
+    DEATH = 1  # a process died, and does not say why
+    SETUP = 2
+    FRAGMENT = 3  # part of an OOM message, or its name alone
+    PROOF = 4
+
+
+@dataclass(frozen=True)
+class Signature:
+    kind: Kind
+    form: str
+    phrase: str  # starts with plain words; its groups tell one error from another
+    verbatim: str | None = None  # for short phrases: must also match the text as it was written
+
+    @functools.cached_property
+    def opening(self) -> str:
+        return re.split(r"[(\[\\.]|SIZE|.\?", self.phrase)[0].replace(" ", "")
+
+    def matches(self, compact: str, written: str) -> list[re.Match[str]]:
+        # A substring search is several times faster than a pattern, and nearly always says no.
+        if self.opening not in compact:
+            return []
+        if self.verbatim and not re.search(self.verbatim, written, re.MULTILINE):
+            return []
+        return list(pattern(self.phrase).finditer(compact))
+
+
+_SIGNATURES: dict[Strength, tuple[Signature, ...]] = {
+    Strength.PROOF: (
+        Signature("hbm_compile", "report", "out of memory in memory space hbm (?:.?used SIZE)?"),
+        Signature("vmem", "report", "out of memory in memory space [vsc]mem (?:.?used SIZE)?"),
+        Signature("hbm_compile", "allocation", r"would exceed memory \(size (?:=(\d{1,24})\))?"),
+        Signature("hbm_compile", "temporaries", r"hlo temporaries \(SIZE\) exceeds"),
+        Signature("hbm_compile", "sparse_core", "tensorcore hbm usage:? SIZE"),
+        Signature("hbm_runtime", "buffer", "attempting to allocate SIZE"),
+        Signature("hbm_runtime", "program", "attempting to reserve SIZE"),
+        Signature("hbm_runtime", "buffer", "failed to allocate request for SIZE"),
+        Signature("hbm_runtime", "buffer", "could not allocate SIZE in memory"),
+        Signature("gpu", "torch", "out of memory.? tried to allocate SIZE?"),
+        Signature("gpu", "torch", "would exceed allowed memory"),
+        Signature("gpu", "tensorflow", "oom when allocating tensor"),
+        Signature("gpu", "xla", "out of memory while trying to allocate SIZE?"),
+        Signature("host_ram", "xla_cpu", "out of memory allocating SIZE"),
+        Signature("host_ram", "allocator", "defaultcpuallocator: (?:can'?t|not enough)"),
+        Signature("host_ram", "allocator", "unable to allocate SIZE for an array"),
+        Signature("host_ram", "notebook", "tried to allocate more memory than is available"),
+        Signature("host_ram", "notebook", "crashed after using all available ram"),
+        Signature("host_ram", "shared_memory", "insufficient shared memory"),
+        Signature("host_ram", "shared_memory", "workers are out of shared memory"),
+    ),
+    Strength.FRAGMENT: (
+        Signature("hbm_compile", "report", "exceeded hbm capacity"),
+        Signature("hbm_compile", "report", "compiletimehbmoom"),
+        Signature("hbm_compile", "temporaries", "exceeds available hbm"),
+        Signature("vmem", "report", "exceeded (?:scoped)? [vs]mem (?:capacity|limit)"),
+        Signature("vmem", "report", "scoped allocation with size"),
+        Signature("vmem", "report", "largest program allocations in [vs]mem"),
+        Signature("hbm_runtime", "buffer", "error allocating device buffer"),
+        Signature("hbm_runtime", "buffer", "that was not possible.? there are SIZE free"),
+        Signature("hbm_runtime", "buffer", "runtimebufferallocationfailure"),
+        Signature("hbm_runtime", "program", "runtimeprogramallocationfailure"),
+        Signature("gpu", "torch", "cuda (?:(?:runtime)? error (?::|.2.:))? out of memory"),
+        Signature("gpu", "driver", "cuda_error_out_of_memory"),
+        Signature("gpu", "driver", "_status_alloc_failed"),
+        Signature("gpu", "torch", "outofmemoryerror: (?:allocation on device|hip|xpu)"),
+        Signature("gpu", "torch", "mps backend out of memory"),
+        Signature("gpu", "xla", "_bfc.? ran out of memory trying to allocate SIZE?"),
+        Signature("host_ram", "shared_memory", "killed by signal: bus error"),
+        Signature("host_ram", "shared_memory", "unable to (?:write to file </torch_|allocate sh)"),
+        Signature("host_ram", "allocator", "cannot allocate memory (?!in static tls)"),
+        Signature("host_ram", "allocator", "std::bad_alloc"),
+        Signature(
+            "host_ram",
+            "allocator",
+            "memoryerror",
+            verbatim=r"MemoryError(?<![A-Za-z]MemoryError)(?<!except MemoryError)(?![\w,)])",
+        ),
+        Signature("host_ram", "oom_killer", "out of memory: kill"),
+        Signature("host_ram", "oom_killer", "oomkilled", verbatim=r"OOMKilled(?!\W{1,4}false)"),
+        Signature("host_ram", "oom_killer", "oom-kill", verbatim=r"oom-kill(?::| event)"),
+        Signature("hbm_compile", "report", "total hbm usage >"),
+        Signature("hbm_compile", "report", "program hbm requirement"),
+        Signature("hbm_compile", "report", "largest program allocations in hbm"),
+        Signature("hbm_compile", "tail", "unpadded size: SIZE"),
+    ),
+    Strength.SETUP: (
+        Signature("setup", "preset_variables", r"worker addresses,? got \d"),
+        Signature("setup", "preset_variables", "slice_builder_worker_addresses"),
+        Signature("setup", "nprocs", "unsupported nprocs"),
+        Signature("setup", "initialized", "runtime is already initialized"),
+        Signature("setup", "initialized", "cannot replicate if number of devices"),
+        Signature("setup", "initialized", "initializecomputationclient.{0,2} can only be called"),
+        Signature("setup", "busy", r"open\(/dev/(?:vfio|accel).{0,12}(?:device or|operation not)"),
+        Signature("setup", "busy", "tpu is already in use"),
+        Signature("setup", "busy", "libtpu(?:.so)? (?:is)? already in use"),
+        Signature("setup", "busy", "libtpu multi-process lockfile"),
+        Signature("setup", "versions", "_xlac.{0,80} undefined symbol"),
+        Signature("setup", "libtpu", "unexpected pjrt_.{0,40} size"),
+        Signature("setup", "no_start", "tpu initialization failed"),
+    ),
+    Strength.DEATH: (
+        Signature("host_ram", "worker_killed", "killed by signal: killed"),
+        Signature("host_ram", "worker_died", r"dataloader worker \(pid.{0,80} exited unexpectedly"),
+        Signature("host_ram", "killed", "sigkill"),
+        Signature("host_ram", "killed", "signal", verbatim=r"signal:?\s+9\b"),
+        Signature("host_ram", "killed", "exit (?:code|status)", r"(?:code|status)\W+(?:137|-9)\b"),
+        Signature("host_ram", "killed", "killed", verbatim=r"Killed(?:(?<![^\n]Killed)\s*?$| {3})"),
+        Signature("host_ram", "died", "brokenprocesspool"),
+        Signature("host_ram", "died", "process pool was terminated abruptly"),
+        Signature("host_ram", "died", "kernel (?:appears to have died|died)"),
+    ),
+}  # fmt: skip
+
+
+def strongest_in(compact: str, written: str, above: Strength) -> Strength:
+    for strength, signatures in _SIGNATURES.items():
+        if strength > above and any(sign.matches(compact, written) for sign in signatures):
+            return strength
+    return Strength.NOTHING
+
+
+def errors_in(compact: str, written: str) -> list[tuple[Signature, re.Match[str]]]:
+    """Every proof of an OOM, in order; failing that, the one most telling weaker sign."""
+    for strength, signatures in _SIGNATURES.items():
+        found = _matches(signatures, compact, written)
+        if strength is Strength.PROOF:
+            if proofs := sorted(found, key=lambda error: error[1].start()):
+                return proofs
+        elif first := next(found, None):
+            return [first]
+    return []
+
+
+def _matches(
+    signatures: tuple[Signature, ...], compact: str, written: str
+) -> Iterator[tuple[Signature, re.Match[str]]]:
+    return ((sign, match) for sign in signatures for match in sign.matches(compact, written))

@@ -1,0 +1,106 @@
+"""The batch arithmetic: how much of the memory scales with the batch, and what will fit."""
+
+from dataclasses import dataclass
+
+from xla_magics.diagnose.facts import CompiledCandidate, RunFacts
+from xla_magics.diagnose.model import Report
+from xla_magics.figures import Source
+
+# Aim this far below the limit: a report's total is a lower bound.
+_TARGET_SHARE = 0.85
+# Guesses at the share of a core that weights and optimizer state take, where nothing states it.
+# A report's table at least shows that they are not in its total; a bare headline shows nothing.
+_FIXED_SHARE_WITH_TABLE = 0.15
+_FIXED_SHARE_WITHOUT_TABLE = 0.35
+# Several tensors like the largest are alive at once, beside everything else.
+_ONE_TENSOR_SHARE = 1 / 8
+# Near the limit the compiler already recomputes to save memory, so a small cut saves little.
+_LARGEST_CUT = 0.5
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """What to cut the batch to. `batch` is None when the present batch is unknown."""
+
+    divisor: int
+    batch: int | None = None
+    needed_bytes: int | None = None
+    source: Source | None = None  # None for a rule of thumb, with no figure behind it
+
+
+def fixed_bytes(report: Report, facts: RunFacts) -> int | None:
+    """What a step holds at any batch: weights and optimizer state, or else all its arguments."""
+    if facts.parameter_bytes:
+        return facts.parameter_bytes + (facts.optimizer_bytes or 0)
+    return report.argument_bytes or None
+
+
+def no_batch_fits(report: Report, facts: RunFacts) -> bool:
+    fixed = fixed_bytes(report, facts)
+    if fixed is None or not report.capacity_bytes or any(c.fits for c in own_compiled(facts)):
+        return False
+    return fixed >= 0.95 * report.capacity_bytes
+
+
+def own_compiled(facts: RunFacts) -> list[CompiledCandidate]:
+    """The compiled candidates that are in the run's own precision."""
+    precision = facts.precision or (facts.compiled[0].precision if facts.compiled else None)
+    return [candidate for candidate in facts.compiled if candidate.precision == precision]
+
+
+def size_batch(report: Report, facts: RunFacts, batch: int | None) -> Sizing | None:
+    """A smaller batch that should fit, or None if there is none."""
+    compiled = [c for c in own_compiled(facts) if batch is None or c.batch < batch]
+    if fitting := [candidate for candidate in compiled if candidate.fits]:
+        best = max(fitting, key=lambda candidate: candidate.batch)
+        divisor = -(-(batch or best.batch) // best.batch)
+        return Sizing(divisor, best.batch, best.needed_bytes, "compiler")
+    smallest_failure = min((candidate.batch for candidate in compiled), default=batch)
+    if smallest_failure == 1 or no_batch_fits(report, facts):
+        return None
+
+    share = min(_LARGEST_CUT, _share_that_fits(report, facts))
+    if batch is None or smallest_failure is None:
+        return Sizing(next((d for d in (2, 4, 8, 16, 32) if 1 / d <= share), 64))
+    smaller = _tidy_batch(min(batch * share, smallest_failure * _LARGEST_CUT), batch)
+    needed = None
+    if split := _split(report, facts):
+        needed = round(split[0] + split[1] * smaller / batch)
+    return Sizing(-(-batch // smaller), smaller, needed, None if needed is None else "estimate")
+
+
+def _split(report: Report, facts: RunFacts) -> tuple[float, float] | None:
+    """The bytes that stay and the bytes that scale with the batch, from a compiler's totals."""
+    if report.kind != "hbm_compile" or not report.used_bytes or not report.capacity_bytes:
+        return None
+    fixed: float | None = fixed_bytes(report, facts)
+    if fixed is None:
+        share = _FIXED_SHARE_WITH_TABLE if report.program_bytes else _FIXED_SHARE_WITHOUT_TABLE
+        fixed = share * report.capacity_bytes
+    return fixed, report.program_bytes or max(1, report.used_bytes - (report.argument_bytes or 0))
+
+
+def _share_that_fits(report: Report, facts: RunFacts) -> float:
+    capacity, requested = report.capacity_bytes, report.requested_bytes
+    if capacity and (split := _split(report, facts)):
+        return (_TARGET_SHARE * capacity - split[0]) / split[1]
+    if requested and capacity and (report.form == "allocation" or requested > capacity):
+        return _ONE_TENSOR_SHARE * capacity / requested
+    room = report.contiguous_bytes or report.free_bytes
+    if requested and room and report.form == "program":
+        return _TARGET_SHARE * room / requested
+    return _LARGEST_CUT
+
+
+def _tidy_batch(limit: float, batch: int) -> int:
+    """The largest batch up to `limit` that fills the TPU's tiles of 8 and 128.
+
+    One that divides the old batch is worth a little room: accumulation then restores it exactly.
+    """
+    most = max(1, int(limit))
+    tile = 128 if most >= 256 else 8 if most >= 8 else 1
+    largest = most // tile * tile
+    for smaller in range(largest, largest * 2 // 3 - 1, -tile)[:64]:
+        if smaller and batch % smaller == 0:
+            return smaller
+    return largest

@@ -1,0 +1,300 @@
+"""Code to paste, in each framework's own terms.
+
+Snippets use the names that most notebooks have: `model`, `optimizer`, `loader`, `loss_fn`,
+`dataset`, `device`, and a batch `x, y`.
+"""
+
+from xla_magics.diagnose.case import Case
+
+
+def _lightning(*settings: str) -> str:
+    return f"import lightning as L\n\ntrainer = L.Trainer({', '.join(settings)})  # and your own"
+
+
+def _transformers(*settings: str) -> str:
+    lines = "".join(f"    {setting},\n" for setting in settings)
+    return (
+        "from transformers import TrainingArguments\n\n"
+        f'args = TrainingArguments(  # add these to your own\n    output_dir="out",\n{lines})'
+    )
+
+
+def set_batch(case: Case, batch: int | None, divisor: int) -> str:
+    name = case.batch_name
+    if batch is None:
+        return f"{name} = max(1, {name} // {divisor})  # run once, then rebuild the loader"
+    if case.dialect == "transformers":
+        return _transformers(f"per_device_train_batch_size={batch}")
+    return f"{name} = {batch}  # then rebuild the loader"
+
+
+def accumulate(case: Case, batch: int | None, steps: int) -> str | None:
+    if case.dialect == "lightning":
+        return _lightning(f"accumulate_grad_batches={steps}")
+    if case.dialect == "transformers":
+        size = [f"per_device_train_batch_size={batch}"] if batch else []
+        return _transformers(*size, f"gradient_accumulation_steps={steps}")
+    if case.dialect == "tensorflow":
+        return (
+            "import keras  # version 3\n\n"
+            f"optimizer = keras.optimizers.AdamW(gradient_accumulation_steps={steps})"
+        )
+    if case.dialect == "jax":
+        return f"import optax\n\noptimizer = optax.MultiSteps(optimizer, every_k_schedule={steps})"
+    if case.dialect == "accelerate":
+        return _ACCELERATE_LOOP.format(steps=steps)
+    if case.on_gpu:
+        return _LOOP.format(steps=steps, update="optimizer.step()")
+    update = "xm.optimizer_step(optimizer)  # the only all-reduce"
+    imports = "import torch_xla\nimport torch_xla.core.xla_model as xm\n\n"
+    if case.facts.spmd:
+        update, imports = "optimizer.step()", "import torch_xla\n\n"
+    sync = "\n    torch_xla.sync()  # without it, the micro-batches are one graph and save nothing"
+    return imports + _LOOP.format(steps=steps, update=update) + sync
+
+
+_LOOP = """\
+ACCUMULATE = {steps}
+optimizer.zero_grad()
+for i, (x, y) in enumerate(loader):
+    group = min(ACCUMULATE, len(loader) - i + i % ACCUMULATE)  # the last may be short
+    loss = loss_fn(model(x.to(device)), y.to(device))
+    (loss / group).backward()
+    if i % ACCUMULATE == group - 1:
+        {update}
+        optimizer.zero_grad()"""
+
+_ACCELERATE_LOOP = """\
+from accelerate import Accelerator
+
+accelerator = Accelerator(gradient_accumulation_steps={steps})
+model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+for x, y in loader:
+    with accelerator.accumulate(model):
+        accelerator.backward(loss_fn(model(x), y))
+        optimizer.step()
+        optimizer.zero_grad()"""
+
+
+def mixed_precision(case: Case) -> str | None:
+    # Kaggle's and Colab's GPUs (T4, P100) have no bfloat16.
+    short = "fp16" if case.on_gpu else "bf16"
+    if case.dialect == "lightning":
+        # Lightning refuses bf16-mixed on XLA.
+        return _lightning('precision="16-mixed"' if case.on_gpu else 'precision="bf16-true"')
+    if case.dialect == "transformers":
+        return _transformers(f"{short}=True")
+    if case.dialect == "accelerate":
+        return (
+            "from accelerate import Accelerator\n\n"
+            f'accelerator = Accelerator(mixed_precision="{short}")'
+        )
+    if case.dialect == "tensorflow":
+        policy = "mixed_float16" if case.on_gpu else "mixed_bfloat16"
+        return (
+            "import tensorflow as tf\n\n"
+            f'tf.keras.mixed_precision.set_global_policy("{policy}")  # before building the model'
+        )
+    if case.dialect == "jax":
+        return None
+    return _GPU_AUTOCAST if case.on_gpu else _XLA_AUTOCAST
+
+
+_XLA_AUTOCAST = """\
+import torch
+
+with torch.autocast("xla", dtype=torch.bfloat16):  # the forward pass only
+    loss = loss_fn(model(x), y)
+loss.backward()"""
+
+_GPU_AUTOCAST = """\
+import torch
+
+scaler = torch.amp.GradScaler(device.type)
+for x, y in loader:
+    optimizer.zero_grad()
+    with torch.autocast(device.type, dtype=torch.float16):
+        loss = loss_fn(model(x.to(device)), y.to(device))
+    scaler.scale(loss).backward()
+    scaler.step(optimizer)
+    scaler.update()"""
+
+
+def half_precision_weights(case: Case) -> str | None:
+    if case.dialect == "lightning":
+        return _lightning('precision="bf16-true"')
+    return _BFLOAT16_WEIGHTS if case.uses_torch else None
+
+
+_BFLOAT16_WEIGHTS = """\
+import torch
+
+model = model.to(torch.bfloat16).to(device)  # cast first; create the optimizer afterwards
+x = x.to(torch.bfloat16) if x.is_floating_point() else x  # for each batch"""
+
+
+def lighter_optimizer(case: Case) -> str | None:
+    if case.dialect == "transformers":
+        return _transformers('optim="adafactor"')
+    return _ADAFACTOR if case.uses_torch else None
+
+
+# torch.optim.Adafactor reads values on the host for every parameter, which stalls a TPU.
+_ADAFACTOR = """\
+from transformers.optimization import Adafactor
+
+optimizer = Adafactor(model.parameters(), lr=1e-4, relative_step=False, scale_parameter=False)"""
+
+FREEZE = """\
+import torch
+
+parameters = list(model.parameters())
+for parameter in parameters[: len(parameters) * 3 // 4]:  # all but the last quarter
+    parameter.requires_grad_(False)
+optimizer = torch.optim.AdamW([p for p in parameters if p.requires_grad], lr=1e-4)"""
+
+SHARD = """\
+# In a cell that starts with %%tpu_step --spmd, which provides mesh and device.
+import torch
+import torch_xla
+import torch_xla.distributed.spmd as xs
+
+
+def shard(tensor, axis):
+    xs.mark_sharding(tensor, mesh, tuple("data" if i == axis else None for i in range(tensor.ndim)))
+    return tensor
+
+
+model = model.to(device)
+for weight in model.parameters():
+    if weight.ndim > 1:
+        shard(weight, weight.shape.index(max(weight.shape)))
+optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)  # its state follows the weights
+for x, y in loader:  # one loader, with the global batch and no DistributedSampler
+    optimizer.zero_grad()
+    loss_fn(model(shard(x.to(device), 0)), shard(y.to(device), 0)).backward()
+    optimizer.step()
+    torch_xla.sync()"""
+
+
+def checkpointing(case: Case) -> str | None:
+    if not case.uses_torch:
+        return None
+    if case.on_gpu:
+        return _CHECKPOINT.format(origin="torch.utils.checkpoint import checkpoint")
+    return _CHECKPOINT.format(
+        origin="torch_xla.utils.checkpoint import checkpoint  # torch's own fails on XLA"
+    )
+
+
+_CHECKPOINT = """\
+from functools import partial
+
+from torch import nn
+from {origin}
+
+
+def recompute(forward, x, *args, **kwargs):
+    if not x.requires_grad:  # checkpointing would drop this block's gradients
+        return forward(x, *args, **kwargs)
+    return checkpoint(partial(forward, **kwargs), x, *args, use_reentrant=True)
+
+
+stacks = [m for m in model.modules() if isinstance(m, (nn.ModuleList, nn.Sequential))]
+for block in max(stacks, key=lambda m: len(list(m.parameters()))):  # the repeated blocks
+    block.forward = partial(recompute, block.forward)
+if hasattr(model, "config"):
+    model.config.use_cache = False  # a Hugging Face cache would be filled twice"""
+
+SYNC = """\
+import torch_xla
+
+for x, y in loader:
+    loss = loss_fn(model(x.to(device)), y.to(device))  # the body of your loop
+    torch_xla.sync()  # last in every iteration, in evaluation and accumulation too"""
+
+KEEP_ON_HOST = """\
+import torch_xla.core.xla_model as xm
+
+kept = []  # before the loop
+xm.add_step_closure(lambda value: kept.append(value.cpu()), args=(loss.detach(),))  # inside it"""
+
+FEWER_PREFETCHED = """\
+import torch_xla.distributed.parallel_loader as pl
+
+device_loader = pl.MpDeviceLoader(loader, device, loader_prefetch_size=2, device_prefetch_size=1)"""
+
+EXPANDABLE_SEGMENTS = """\
+import os
+
+os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"  # before the first CUDA call"""
+
+
+def shorter_sequences(length: int) -> str:
+    return (
+        f'tokens = tokenizer(texts, max_length={length}, truncation=True, padding="max_length", '
+        'return_tensors="pt")'
+    )
+
+
+def smaller_images(height: int, width: int) -> str:
+    return (
+        "from torchvision import transforms\n\n"
+        f"resize = transforms.Resize(({height}, {width}))  # in the data set's transform"
+    )
+
+
+def pad_axis(axis: int, size: int) -> str:
+    return (
+        "import torch.nn.functional as F\n\n"
+        f"x = F.pad(x.movedim({axis}, -1), (0, {size} - x.shape[{axis}])).movedim(-1, {axis})"
+    )
+
+
+def loader_workers(case: Case, workers: int) -> str:
+    if case.dialect == "transformers":
+        return _transformers(f"dataloader_num_workers={workers}")
+    return (
+        "from torch.utils.data import DataLoader\n\n"
+        f"loader = DataLoader(dataset, batch_size={case.batch_name}, num_workers={workers})"
+        "  # keep your sampler"
+    )
+
+
+LOAD_ONCE = """\
+import torch_xla.distributed.xla_multiprocessing as xmp
+
+wrapped = xmp.MpModelWrapper(model)  # once, in the notebook
+model = wrapped.to(device)  # on each core: they take turns"""
+
+MEMORY_MAP = """\
+import numpy as np
+
+data = np.load("data.npy", mmap_mode="r")  # saved once with np.save; read as it is used"""
+
+COUNT_OOM_KILLS = """\
+from pathlib import Path
+
+print([line for line in Path("/proc/vmstat").read_text().splitlines() if "oom_kill" in line])"""
+
+CLEAR_PRESETS = """\
+import os
+
+for name in ("TPU_PROCESS_ADDRESSES", "CLOUD_TPU_TASK_ID"):  # before starting the cores
+    os.environ.pop(name, None)"""
+
+LAUNCH = """\
+import torch_xla
+
+
+def main(index):
+    device = torch_xla.device()  # first use of the device: here, never outside
+    print(index, device)
+
+
+torch_xla.launch(main, start_method="fork")  # all cores; there is no nprocs to pass"""
+
+SHOW_VERSIONS = """\
+from importlib.metadata import version
+
+print(version("torch"), version("torch_xla"))  # the first two numbers must agree"""

@@ -1,0 +1,78 @@
+"""The headline and the notes around a cause and its advice."""
+
+from collections.abc import Iterator
+
+from xla_magics.diagnose.case import Case
+from xla_magics.diagnose.setup_errors import SETUP_ERRORS
+from xla_magics.figures import format_bytes, format_ranks, join_names
+
+
+def headline(case: Case) -> str:
+    report, facts = case.report, case.facts
+    if report.kind == "none":
+        return "No out-of-memory error found"
+    if report.kind == "setup":
+        return f"Not out of memory: {SETUP_ERRORS[report.form][0]}"
+    memory = {
+        "vmem": f"on-chip memory ({report.space or 'vmem'})",
+        "host_ram": "shared memory in host RAM" if report.form == "shared_memory" else "host RAM",
+        "gpu": "GPU memory",
+    }.get(report.kind, "TPU memory (HBM)")
+    text = f"{'Likely out' if report.ambiguous else 'Out'} of {memory}"
+    if facts.failed_ranks and (facts.world_size or 0) > 1:
+        text += f" on {format_ranks(facts.failed_ranks, facts.world_size or 0)}"
+    step = f" step {facts.step:,}" if facts.step else ""
+    if report.kind in ("hbm_compile", "vmem"):
+        text += f", while compiling{step}"
+    elif report.form == "program":
+        text += f", while loading{step or ' the compiled step'}"
+    elif step:
+        text += f", in{step}"
+    elif report.kind == "hbm_runtime":
+        text += ", at run time"
+    return text + (f" (cell line {facts.cell_line})" if facts.cell_line else "")
+
+
+def compiler_check(case: Case, ran_in_step: bool) -> str | None:
+    """The offer to replace our estimates with the compiler's figures."""
+    if not case.report.kind.startswith("hbm") or not case.uses_torch or case.facts.compiled:
+        return None
+    command = f"tpu_fit --batch {case.batch_name}"
+    name = "" if case.facts.batch_name else ", with the name of your batch variable"
+    if ran_in_step:
+        return f"Check with the TPU compiler: `%{command}`{name}."
+    return f"Check with the TPU compiler, no TPU needed: put `%%{command}` above your loop{name}."
+
+
+def notes(case: Case, batch_inferred: bool) -> Iterator[str]:
+    report, facts = case.report, case.facts
+    if batch_inferred:
+        yield f"The batch of {case.batch} was inferred from the shapes. If wrong, pass `--batch N`."
+    if report.kind.startswith("hbm"):
+        yield _per_core(case)
+    if report.kind == "host_ram" and facts.host_used_bytes and facts.host_limit_bytes:
+        used, limit = format_bytes(facts.host_used_bytes), format_bytes(facts.host_limit_bytes)
+        yield f"Host RAM reached {used} of {limit} (measured)."
+    yield from report.gaps
+    if facts.lost_names:
+        verb = "is" if len(facts.lost_names) == 1 else "are"
+        lost = f"{join_names(facts.lost_names)} {verb} gone"
+        yield f"The cores were restarted: {lost}. Make the change, and rerun the cell."
+    elif facts.restarted:
+        yield "The cores were restarted, so a rerun has all their memory."
+
+
+def _per_core(case: Case) -> str:
+    if case.facts.spmd:
+        return "With `--spmd` the batch is the global one, split over the cores if you shard it."
+    if not case.uses_torch:
+        return (
+            "The limit is per core: the cores' memory is not pooled. Unless you shard it, each "
+            "holds a whole copy of the model, and more cores do not make that fit."
+        )
+    subject = f"`{case.facts.batch_name}`" if case.facts.batch_name else "The batch"
+    samples = f"{case.batch} samples" if (case.batch or 0) > 1 else "batch"
+    return (
+        f"{subject} is per core: each core holds its own {samples} and a whole copy of the "
+        "model. More cores do not make it fit."
+    )
