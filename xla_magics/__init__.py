@@ -1,1 +1,42 @@
+"""IPython magics for PyTorch on TPUs. Load them with ``%load_ext xla_magics``."""
+
+from typing import TYPE_CHECKING, Any
+
+from xla_magics.diagnose import Diagnosis, explain
+from xla_magics.errors import XlaMagicsError
+from xla_magics.gathering import gather
+
+if TYPE_CHECKING:
+    from xla_magics.results import RunResult
+    from xla_magics.watch.timeline import Sample
+
 __version__ = "0.1.0"
+__all__ = ["Diagnosis", "XlaMagicsError", "explain", "gather", "last_run", "timeline"]
+
+# The extension is imported on demand: the cores and `explain` have no use for IPython.
+
+
+def last_run() -> "RunResult | None":
+    """The closing line of the latest ``%%tpu_step`` as an object, with its findings."""
+    from xla_magics.extension import current_session
+
+    return current_session().last_run
+
+
+def timeline() -> "list[Sample]":
+    """The samples that ``%hbm_watch`` has taken, oldest first."""
+    from xla_magics.extension import current_session
+
+    return current_session().monitor.timeline.samples()
+
+
+def load_ipython_extension(shell: Any) -> None:
+    from xla_magics.extension import Extension
+
+    unload_ipython_extension(shell)
+    Extension(shell).load()
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    if "xla_magics" in shell.meta:
+        shell.meta["xla_magics"].unload()

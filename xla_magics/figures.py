@@ -1,5 +1,6 @@
 """How figures are written, and where each one came from."""
 
+import difflib
 from collections.abc import Iterable
 from typing import Literal
 
@@ -58,3 +59,9 @@ def format_ranks(ranks: Iterable[int], world_size: int) -> str:
     for run in runs:
         parts += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else map(str, run)
     return f"rank{'s' if len(ordered) > 1 else ''} {join_words(parts)}"
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence to append, or nothing."""
+    near = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean `{near[0]}`?" if near else ""

@@ -64,9 +64,7 @@ class Cell:
                 "Python. Move it to a cell of its own."
             )
         caret = " " * ((error.offset or 1) - 1) + "^"
-        return (
-            f"{type(error).__name__} on cell line {number}: {error.msg}\n    {line}\n    {caret}"
-        )
+        return f"{type(error).__name__} on cell line {number}: {error.msg}\n    {line}\n    {caret}"
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,7 @@ class Plan:
     missing: list[str]  # read, but neither side has them
     filenames: set[str]
     modules: set[str]
+    trainable_names: list[str]
     uses: frozenset[str]
     entries: dict[str, _Entry]
     class_digests: dict[type, bytes]
@@ -112,6 +113,7 @@ class Ledger:
             notes=notes,
             missing=[name for name in reads if name not in namespace and name not in owned],
             filenames={filename for c in contents for filename in c.filenames},
+            trainable_names=[name for name in present if survey.of(name).trainables],
             modules=modules | submodules | names.imports,
             uses=frozenset(
                 names.function_reads.union(
@@ -134,12 +136,8 @@ class Ledger:
             for name, holding in inventory.holdings.items():
                 if name not in self.holdings or holding.trained > self.holdings[name].trained:
                     self.holdings[name] = holding
-            for name in inventory.assigned:
-                binding = self.notebook.namespace.get(name, _UNBOUND)
-                if name not in self._entries or self._was_rebound(name):
-                    self._entries[name] = _Entry(binding)
-                self._entries[name].assigned_by = source
-                self._entries[name].uses = plan.uses
+            for name in sorted(inventory.assigned):
+                self._record_assignment(name, source, plan.uses)
         self._entries = {n: entry for n, entry in self._entries.items() if n in self.holdings}
         for name, entry in self._entries.items():
             entry.trained = self.holdings[name].trained
@@ -173,19 +171,31 @@ class Ledger:
                 ):
                     entry.binding, entry.segments = _REBOUND, ()
 
-    def record_restart(self) -> list[str]:
-        """The cores are gone. Returns the names that only they had, the trained ones first."""
-        lost = {
-            name: entry
+    def record_loss(self, plan: Plan, source: str, stores: Iterable[str], trained: bool) -> None:
+        """The cores ran `plan` and cannot report: assume what the cell would have left."""
+        self._entries.update(plan.entries)
+        for name in plan.trainable_names if trained else ():
+            self._entries[name].trained = True
+        for name in stores:
+            self._record_assignment(name, source, plan.uses)
+
+    def losable_names(self) -> list[str]:
+        """What only the cores have, the trained first."""
+        names = (
+            name
             for name, entry in self._entries.items()
             if entry.belongs_to_cores and self.holdings.get(name, Holding("")).kind != "module"
-        }
-        for entry in lost.values():
-            entry.segments = ()
-        self._lost.update(lost)
+        )
+        return sorted(names, key=lambda name: not self._entries[name].trained)
+
+    def record_restart(self) -> list[str]:
+        """The cores are gone. Returns the names that went with them."""
+        lost = self.losable_names()
+        for name in lost:
+            self._lost[name] = dataclasses.replace(self._entries[name], segments=())
         self._entries, self._class_digests, self._taken, self.holdings = {}, {}, {}, {}
         self.notebook.classes.clear()
-        return sorted(lost, key=lambda name: not lost[name].trained)
+        return lost
 
     def is_stale(self, name: str) -> bool:
         """Whether the notebook's value lags behind weights that the cores have trained."""
@@ -206,7 +216,14 @@ class Ledger:
     def assigning_cells(self) -> dict[str, str]:
         """For each name that a cell set on the cores, lost ones too, that cell's source."""
         entries = self._lost | self._entries
-        return {n: e.assigned_by for n, e in entries.items() if e.assigned_by and e.belongs_to_cores}
+        return {
+            n: e.assigned_by for n, e in entries.items() if e.assigned_by and e.belongs_to_cores
+        }
+
+    def _record_assignment(self, name: str, source: str, uses: frozenset[str]) -> None:
+        if name not in self._entries or self._was_rebound(name):
+            self._entries[name] = _Entry(self.notebook.namespace.get(name, _UNBOUND))
+        self._entries[name].assigned_by, self._entries[name].uses = source, uses
 
     def _was_rebound(self, name: str) -> bool:
         return self._entries[name].binding is _REBOUND

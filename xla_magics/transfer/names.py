@@ -21,7 +21,8 @@ class Read:
 @dataclass
 class Names:
     reads: dict[str, Read] = field(default_factory=dict)
-    stores: set[str] = field(default_factory=set)
+    stores: dict[str, None] = field(default_factory=dict)  # in order
+    imported: set[str] = field(default_factory=set)
     certain_stores: set[str] = field(default_factory=set)  # on every path through the code
     function_reads: set[str] = field(default_factory=set)  # by the functions that it defines
     attributes: set[str] = field(default_factory=set)
@@ -84,7 +85,7 @@ class _Flow:
 
     def store(self, names: Iterable[str], assigned: set[str]) -> None:
         for name in names:
-            self.names.stores.add(name)
+            self.names.stores[name] = None
             assigned.add(name)
 
     def block(self, statements: list[ast.stmt], assigned: set[str]) -> set[str]:
@@ -146,4 +147,7 @@ class _Flow:
         if isinstance(node, _DEFINITIONS):
             self.uncalled[node.name] = (node.lineno, later)
         steps = dis.get_instructions(code)
-        self.store([step.argval for step in steps if step.opname == "STORE_NAME"], assigned)
+        stored = [step.argval for step in steps if step.opname == "STORE_NAME"]
+        self.store(stored, assigned)
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            self.names.imported.update(stored)

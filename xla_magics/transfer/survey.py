@@ -53,7 +53,9 @@ class Survey:
                 if cls not in self.classes:
                     self.classes[cls] = self._look(cls, cls)
                 own = self.classes[cls]
-                contents.classes += [other for other in own.classes if other not in contents.classes]
+                contents.classes += [
+                    other for other in own.classes if other not in contents.classes
+                ]
                 contents.globals |= own.globals
                 contents.attributes |= own.attributes
                 contents.filenames |= own.filenames

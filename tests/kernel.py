@@ -1,0 +1,151 @@
+"""A real Jupyter kernel, driven as a notebook would drive it."""
+
+import ast
+import os
+import re
+import sys
+import textwrap
+import time
+from dataclasses import dataclass, field
+
+import psutil
+from jupyter_client import KernelManager
+
+IMPORTS = """
+import os, random, sys, time
+import numpy as np
+import torch, torch_xla, xla_magics
+import torch.nn.functional as F
+import torch_xla.core.xla_model as xm
+import torch_xla.distributed.parallel_loader as pl
+import torch_xla.runtime as xr
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, TensorDataset
+"""
+SESSION = "get_ipython().meta.xla_magics.session"
+
+
+@dataclass
+class Output:
+    messages: list = field(default_factory=list)
+    stdout: str = ""
+    stderr: str = ""
+    error: str | None = None
+    displays: list = field(default_factory=list)
+
+    @property
+    def text(self):
+        shown = (data.get("text/plain", "") for data in self.displays)
+        return "\n".join([self.stdout, self.stderr, *shown, self.error or ""])
+
+    @property
+    def html(self):
+        return "".join(data.get("text/html", "") for data in self.displays)
+
+    def add(self, message):
+        kind, content = message["msg_type"], message["content"]
+        self.messages.append(message)
+        if kind == "stream":
+            setattr(self, content["name"], getattr(self, content["name"]) + content["text"])
+        elif kind in ("display_data", "execute_result"):
+            self.displays.append(content["data"])
+        elif kind == "error":
+            self.error = re.sub(r"\x1b\[[0-9;]*m", "", "\n".join(content["traceback"]))
+
+
+class Kernel:
+    def __init__(self, folder, **environment):
+        self.folder = folder
+        self.manager = KernelManager(transport="ipc", ip=str(folder / "k"))
+        self.manager.kernel_spec.argv[0] = sys.executable
+        self.manager.start_kernel(cwd=str(folder), env={**os.environ, **environment})
+        self.process = psutil.Process(self.manager.provisioner.pid)
+        self.client = self.manager.client()
+        self.client.start_channels()
+        self.client.wait_for_ready(120)
+        self.run("%load_ext xla_magics")
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        started = self.descendants() if self.process.is_running() else []
+        self.client.stop_channels()
+        self.manager.shutdown_kernel()
+        assert not survivors(started, 10)
+
+    def start(self, code):
+        self._id = self.client.execute(textwrap.dedent(code).strip("\n"), stop_on_error=False)
+        self._output = Output()
+
+    def read(self, until=None, timeout=300):
+        """Until the cell ends, or has printed `until`."""
+        deadline = time.monotonic() + timeout
+        while until is None or until not in self._output.text:
+            message = self.client.get_iopub_msg(timeout=max(0, deadline - time.monotonic()))
+            if message["parent_header"].get("msg_id") != self._id:
+                continue
+            self._output.add(message)
+            if message["content"].get("execution_state") == "idle":
+                assert until is None, self._output.text
+                reply = self.client.get_shell_msg(timeout=30)["content"]
+                if reply["status"] == "error" and self._output.error is None:
+                    self._output.error = f"{reply['ename']}: {reply['evalue']}"
+                break
+        return self._output
+
+    def run(self, code):
+        self.start(code)
+        output = self.read()
+        assert output.error is None, output.text
+        return output
+
+    def fail(self, code):
+        self.start(code)
+        output = self.read()
+        assert output.error is not None, output.text
+        return output
+
+    def value(self, expression):
+        return ast.literal_eval(self.run(f"print(repr({expression}))").stdout)
+
+    def step(self, code, flags="", cores=2):
+        return self.run(step_cell(code, flags, cores))
+
+    def failing_step(self, code, flags="", cores=2):
+        return self.fail(step_cell(code, flags, cores))
+
+    def on_cores(self, expression, flags="", cores=2):
+        self.step(f"answer = {expression}", f"--out answer {flags}", cores)
+        return self.value("answer")
+
+    def clear(self):
+        self.run(f"{SESSION}.pool.stop_cores(); {SESSION}.ledger._lost.clear()\n%reset -f")
+        self.run(IMPORTS)
+
+    def core_pids(self):
+        return self.value(f"{SESSION}.pool.pids()")
+
+    def descendants(self):
+        return self.process.children(recursive=True)
+
+    def interrupt(self):
+        self.manager.interrupt_kernel()
+
+
+def step_cell(code, flags="", cores=2):
+    return f"%%tpu_step --cores {cores} {flags}\n" + textwrap.dedent(code).strip("\n")
+
+
+def survivors(processes, seconds):
+    deadline = time.monotonic() + seconds
+    while (alive := list(filter(_is_alive, processes))) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return alive
+
+
+def _is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -1,0 +1,142 @@
+"""One message for a run that went wrong, however many cores saw it."""
+
+import signal
+from dataclasses import dataclass
+
+from xla_magics.cores.group import Process
+from xla_magics.cores.messages import Raised
+from xla_magics.cores.outcome import Outcome
+from xla_magics.figures import format_ranks, join_names, join_words
+
+_MOST_NAMES = 8
+_STDERR_LINES = 6
+
+
+@dataclass(frozen=True)
+class Failure:
+    message: str
+    evidence: str = ""  # the text to diagnose
+    ranks: tuple[int, ...] = ()
+    line: int | None = None
+
+
+def describe_failure(outcome: Outcome, timeout: float | None) -> Failure | None:
+    parts = [*_deaths(outcome), *_errors(outcome)]
+    if outcome.stop_reason:
+        parts.append(_stop(outcome, timeout))
+    elif outcome.deserters() and not outcome.dead and not outcome.xla_failed:
+        parts.append(_deadlock(outcome))
+    elif outcome.xla_failed and not parts:
+        ranks = format_ranks(outcome.xla_failed, outcome.ranks)
+        parts.append(Failure(f"XLA failed on {ranks}. The cell caught the error, too late:"))
+    if not parts:
+        return None
+    lines = [part.message for part in parts]
+    if outcome.xla_failed:
+        lines.append("A failed XLA step destroys its tensors, weights included.")
+    if cut := sorted({*outcome.cut_files, *_files_of_the_dead(outcome)}):
+        lines.append(f"Cut off while being written, so do not load: {join_words(cut)}")
+    return Failure("\n".join(lines), parts[0].evidence, parts[0].ranks, parts[0].line)
+
+
+def describe_loss(names: list[str]) -> str:
+    if not names:
+        return "The cores were restarted; they held nothing of their own."
+    shown = join_names(names[:_MOST_NAMES])
+    if len(names) > _MOST_NAMES:
+        shown = f"{', '.join(f'`{n}`' for n in names[:_MOST_NAMES])} and {len(names) - _MOST_NAMES} more"
+    return f"The cores were restarted. Lost with them: {shown}."
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    name = signal.Signals(-code).name if -code in set(signal.Signals) else "a signal"
+    return f"was killed by {name} (signal {-code})"
+
+
+def _deaths(outcome: Outcome) -> list[Failure]:
+    by_code: dict[int, list[Process]] = {}
+    for process in outcome.dead:
+        by_code.setdefault(process.exit_code or 0, []).append(process)
+    failures = []
+    for code, processes in by_code.items():
+        first, ranks = processes[0], tuple(rank for p in processes for rank in p.ranks)
+        line = outcome.dumped_line(first) if code != -signal.SIGKILL else None
+        how = describe_exit(code).replace("was", "were") if len(ranks) > 1 else describe_exit(code)
+        message = f"{format_ranks(ranks, outcome.ranks).capitalize()} {how}"
+        message += f" at cell line {line}." if line else "."
+        words = [text for text in first.stderr.splitlines() if _says_something(text)]
+        if words:
+            message += " Last on its stderr:\n  " + "\n  ".join(words[-_STDERR_LINES:])
+        evidence = first.stderr
+        if code == -signal.SIGKILL:
+            evidence += f"\nprocess {ranks[0]} terminated with signal SIGKILL"
+        failures.append(Failure(message, evidence, ranks, line))
+    return failures
+
+
+def _says_something(line: str) -> bool:
+    """Not a frame of a native stack trace."""
+    return bool(line.strip()) and not line.startswith(("\t", "    @", "***"))
+
+
+def _files_of_the_dead(outcome: Outcome) -> list[str]:
+    statuses = (outcome.statuses.get(rank) for process in outcome.dead for rank in process.ranks)
+    return [status.saving for status in statuses if status and status.saving]
+
+
+def _errors(outcome: Outcome) -> list[Failure]:
+    alike: dict[object, dict[int, Raised]] = {}
+    for rank, raised in outcome.errors.items():
+        alike.setdefault((raised.kind, raised.place), {})[rank] = raised
+    failures: list[Failure] = []
+    for errors in alike.values():
+        ranks, raised = tuple(sorted(errors)), errors[min(errors)]
+        where = f"{raised.kind} on {format_ranks(ranks, outcome.ranks)}"
+        if raised.kind == "XlaMagicsError" and not raised.place:
+            message = raised.message
+        elif failures:  # the earliest failure is the likely cause; the rest get a line each
+            summary = raised.message.partition("\n")[0][:200]
+            message = f"Also {where}{f' (cell line {raised.line})' * bool(raised.line)}: {summary}"
+        else:
+            differ = len({error.message for error in errors.values()}) > 1
+            message = f"{where}{f' (as rank {ranks[0]} saw it)' * differ}\n{raised.traceback}"
+        failures.append(Failure(message, raised.traceback, ranks, raised.line))
+    return failures
+
+
+def _deadlock(outcome: Outcome) -> Failure:
+    ranks = outcome.deserters()
+    who = format_ranks(ranks, outcome.ranks).capitalize()
+    if outcome.errors:
+        return Failure("The other cores were waiting in a collective, and had to be ended.")
+    return Failure(
+        "\n".join(
+            [
+                f"{who} finished the cell while the others wait in a collective:",
+                *outcome.positions,
+                "Every core must make the same collective calls. Give each the same number of "
+                "batches (DistributedSampler does), and call none under `if rank == 0`.",
+            ]
+        )
+    )
+
+
+def _stop(outcome: Outcome, timeout: float | None) -> Failure:
+    timed_out = outcome.stop_reason == "timeout"
+    lines = [f"Timed out after {timeout:g} s." if timed_out else "Stopped."]
+    steps = {activity.steps for activity in outcome.activities}
+    samples = {activity.weight_sample for activity in outcome.activities}
+    if outcome.was_killed or outcome.deserters():
+        lines[0] += " The cores could not stop at the same step, and had to be ended."
+    elif outcome.ranks > 1 and (len(steps) > 1 or len(samples) > 1):
+        lines[0] += " The cores keep their variables, but their weights are not the same."
+    elif max(steps):
+        equal = ", with equal weights" * (outcome.ranks > 1 and samples != {()})
+        lines[0] += f" Every core stands after step {max(steps)}{equal}, and keeps its variables."
+    else:
+        lines[0] += " The cores keep their variables."
+    if timed_out or outcome.was_killed or outcome.was_forced:
+        lines += ["Where they stood:", *outcome.positions]
+    return Failure("\n".join(lines))

@@ -1,0 +1,225 @@
+"""Sees one run through: relays what the cores say, and ends it when they cannot."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+
+from xla_magics.cores.group import Died, Group
+from xla_magics.cores.interrupts import Presses
+from xla_magics.cores.messages import Display, Finished, Left, Note, Poll, Run, Status, Stop, Text
+from xla_magics.cores.outcome import Outcome
+from xla_magics.cores.relay import Relay
+from xla_magics.events import StopOrder
+from xla_magics.figures import format_ranks, format_seconds, join_words
+
+_POLL_SECONDS = 0.5
+_ANSWER_SECONDS = 1.0
+_DEATH_GRACE = 0.3  # for the other deaths that the same cause brings
+_DEADLOCK_GRACE = 2.0
+_FAILURE_GRACE = 5.0  # for the other cores to reach the same error
+_BOUNDARY_GRACE = 3.0  # for a step boundary to come, before stopping anywhere
+_KILL_GRACE = 10.0
+_STALL_SECONDS = 10.0
+_CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".npy", ".npz", ".pkl", ".tar")
+
+
+class Supervisor:
+    def __init__(
+        self,
+        group: Group,
+        run: Run,
+        relay: Relay,
+        presses: Presses,
+        timeout: float | None,
+        observe: Callable[[Outcome], bool],
+    ) -> None:
+        """`observe` sees the run after each poll, and answers whether it wants memory readings."""
+        assert group.layout
+        self._group, self._run, self._relay = group, run, relay
+        self._presses, self._observe = presses, observe
+        self.outcome = Outcome(group.layout.ranks, run.cell.filename)
+        now = time.monotonic()
+        self._deadline = now + timeout if timeout else math.inf
+        self._next_poll = now + _POLL_SECONDS / 2
+        self._since: dict[str, float] = {}  # when each condition was first seen
+        self._said: set[str] = set()
+        self._firm: StopOrder | None = None
+        self._presses_when_waiting: int | None = None
+        self._last_progress: Any = None
+
+    def supervise(self) -> Outcome:
+        outcome = self.outcome
+        self._group.send(self._run)
+        while len(outcome.over) < outcome.ranks:
+            self._listen(0.05)
+            if time.monotonic() >= self._next_poll:
+                self._poll()
+            if len(outcome.over) < outcome.ranks and self._must_kill():
+                self._kill()
+                break
+        for _ in range(4):  # what C++ wrote last comes through pipes of its own
+            self._listen(0)
+        return outcome
+
+    def _listen(self, seconds: float) -> None:
+        outcome = self.outcome
+        for event in self._group.receive(seconds):
+            if isinstance(event, Text | Display):
+                self._relay.add(event)
+            elif isinstance(event, Note):
+                self._say(event.text)
+            elif isinstance(event, Status):
+                outcome.statuses[event.rank] = event
+            elif isinstance(event, Left):
+                outcome.left[event.rank] = event
+                if event.raised and len(outcome.errors) == 1 and not self._run.independent:
+                    # Held back from the next collective, the others can keep their state.
+                    self._group.send(Stop(StopOrder(max_collectives=event.progress.collectives)))
+            elif isinstance(event, Finished):
+                outcome.finished[event.rank] = event
+            elif isinstance(event, Died):
+                outcome.dead.append(event.process)
+        self._relay.tick()
+
+    def _poll(self) -> None:
+        self._next_poll = time.monotonic() + _POLL_SECONDS
+        if self._firm:  # again, for a core that was somewhere that it could not be interrupted
+            self._group.send(Stop(self._firm), only_if_answering=True)
+        self._group.send(Poll(memory=self._observe(self.outcome)), only_if_answering=True)
+        self._warn_if_stalled()
+
+    def _must_kill(self) -> bool:
+        outcome, together = self.outcome, not self._run.independent
+        if not outcome.stop_reason and (self._presses.count or time.monotonic() > self._deadline):
+            self._stop_at_next_step()
+        all_left = len({*outcome.left, *outcome.over}) == outcome.ranks
+        if together and self._lasted("death", outcome.dead, _DEATH_GRACE):
+            return True
+        if together and self._lasted("xla", outcome.xla_failed, 0 if all_left else _FAILURE_GRACE):
+            return not self._waits_for_checkpoint()
+        if together and self._lasted("deadlock", outcome.deserters(), _DEADLOCK_GRACE):
+            return not self._waits_for_checkpoint()
+        if not (outcome.stop_reason or (together and outcome.errors)):
+            return False
+        if all_left:  # in step, and only compiling or running what is pending
+            return self._lasted(
+                "last step", outcome.stop_reason, _BOUNDARY_GRACE
+            ) and not self._waits("The cores are finishing their last step.")
+        if self._waits_for_checkpoint():
+            return False
+        if (
+            self._presses_when_waiting is not None
+            and self._presses.count > self._presses_when_waiting
+        ):
+            return True
+        grace = _BOUNDARY_GRACE if outcome.stop_reason else _FAILURE_GRACE
+        if self._lasted("ending", True, grace) and not self._firm:
+            self._stop_anywhere()
+        return self._lasted("ending", True, _KILL_GRACE)
+
+    def _lasted(self, name: str, condition: object, seconds: float) -> bool:
+        if not condition:
+            self._since.pop(name, None)
+            return False
+        return time.monotonic() - self._since.setdefault(name, time.monotonic()) >= seconds
+
+    def _stop_at_next_step(self) -> None:
+        outcome = self.outcome
+        outcome.stop_reason = "button" if self._presses.count else "timeout"
+        self._lasted("ending", True, 0)
+        self._refresh(hold=True)
+        outcome.positions = outcome.describe_positions(self._group)
+        furthest = outcome.furthest()
+        if self._run.independent:
+            order = StopOrder(at_boundary=0)
+        elif furthest.collectives:  # the next one is the same point of the program on every core
+            order = StopOrder(after_collective=furthest.collectives)
+        else:
+            order = StopOrder(at_boundary=furthest.boundaries + 1)
+        self._group.send(Stop(order))
+
+    def _stop_anywhere(self) -> None:
+        self._refresh(hold=True)
+        self.outcome.was_forced = True
+        furthest = self.outcome.furthest()
+        if self._run.independent:
+            self._firm = StopOrder(now=True)
+        else:
+            # With no collectives the cores are not replicas in step, and none need catch up.
+            updates = furthest.updates if furthest.collectives else None
+            self._firm = StopOrder(
+                max_collectives=furthest.collectives, max_updates=updates, now=True
+            )
+        self._group.send(Stop(self._firm))
+
+    def _refresh(self, hold: bool = False) -> None:
+        """Fresh statuses; and from a process that does not answer, its stack."""
+        self._group.send(Poll(hold=hold))
+        self._listen_until(lambda: not any(p.unanswered for p in self._group.living))
+        silent = [process for process in self._group.living if process.unanswered]
+        for process in silent:
+            self._group.dump_stacks(process)
+        self._listen_until(lambda: all(map(self.outcome.dumped_line, silent)), 0.3)
+
+    def _listen_until(self, is_done: Callable[[], bool], seconds: float = _ANSWER_SECONDS) -> None:
+        deadline = time.monotonic() + seconds
+        while not is_done() and time.monotonic() < deadline:
+            self._listen(0.02)
+
+    def _waits_for_checkpoint(self) -> bool:
+        files = self._files_being_written()
+        if not files or not self._waits(f"Waiting for {join_words(files)} to be written."):
+            return False
+        self._since.pop("ending", None)  # the graces begin again when it is done
+        return True
+
+    def _waits(self, reason: str) -> bool:
+        """Patience without a limit, until the stop button is pressed once more."""
+        if self._presses_when_waiting is None:
+            self._presses_when_waiting = self._presses.count
+        self._say(f"{reason} Press stop again to end the cores now.")
+        return self._presses.count == self._presses_when_waiting
+
+    def _files_being_written(self) -> list[str]:
+        outcome, files = self.outcome, set()
+        for process in self._group.living:
+            ranks = [rank for rank in process.ranks if rank not in outcome.left]
+            statuses = [outcome.statuses[rank] for rank in ranks if rank in outcome.statuses]
+            files |= {status.saving for status in statuses if status.saving}
+            with contextlib.suppress(psutil.Error):
+                opened = psutil.Process(process.pid).open_files() if ranks else []
+                files |= {f.path for f in opened if f.mode != "r" and f.path.endswith(_CHECKPOINTS)}
+        return sorted(files)
+
+    def _kill(self) -> None:
+        outcome = self.outcome
+        if not outcome.dead:
+            self._refresh()
+        outcome.positions = outcome.describe_positions(self._group)
+        outcome.cut_files = self._files_being_written()
+        outcome.was_killed = True
+        self._group.kill_cores()
+
+    def _warn_if_stalled(self) -> None:
+        outcome = self.outcome
+        progress = [outcome.progress(rank) for rank in range(outcome.ranks)]
+        most = outcome.furthest().collectives
+        behind = [rank for rank, own in enumerate(progress) if own.collectives < most]
+        is_still, self._last_progress = progress == self._last_progress, progress
+        if self._lasted("stall", is_still and behind, _STALL_SECONDS) and "stall" not in self._said:
+            self._said.add("stall")
+            self._refresh()
+            self._say(
+                f"The other cores have waited {format_seconds(_STALL_SECONDS)} for "
+                f"{format_ranks(behind, outcome.ranks)}. It may be slow work, or stuck:\n"
+                + "\n".join(outcome.describe_positions(self._group))
+            )
+
+    def _say(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._relay.note(text)

@@ -1,0 +1,52 @@
+"""What `xla_magics.last_run()` returns."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from xla_magics.diagnose import Diagnosis
+from xla_magics.errors import XlaMagicsError
+from xla_magics.figures import Source, format_bytes, format_seconds, plural
+from xla_magics.watch.findings import Finding
+
+_PEAK_LABELS = {"measured": "of HBM buffers (measured)", "rehearsal": "of tensors (rehearsal)"}
+
+
+@dataclass(frozen=True)
+class RunResult:
+    status: Literal["ok", "failed", "stopped"]
+    cores: int
+    tpu: str | None  # None in a rehearsal
+    seconds: float
+    steps: int
+    seconds_per_step: float | None  # leaving out the steps that compiled
+    compilations: int
+    peak_bytes: int | None  # of the fullest core
+    peak_source: Source | None
+    findings: tuple[Finding, ...] = ()
+    failed_ranks: tuple[int, ...] = ()
+    diagnosis: Diagnosis | None = None
+
+    @property
+    def rehearsal(self) -> bool:
+        return self.tpu is None
+
+    def __str__(self) -> str:
+        parts = [
+            f"{plural(self.cores, 'core')} ({self.tpu or 'CPU rehearsal'})",
+            format_seconds(self.seconds),
+            plural(self.steps, "step"),
+        ]
+        if self.seconds_per_step is not None:
+            parts.append(f"{format_seconds(self.seconds_per_step)} per step")
+        parts.append(plural(self.compilations, "compilation"))
+        if self.peak_bytes is not None and self.peak_source:
+            parts.append(f"peak {format_bytes(self.peak_bytes)} {_PEAK_LABELS[self.peak_source]}")
+        return " · ".join(parts)
+
+
+class StepError(XlaMagicsError):
+    """A `%%tpu_step` that failed or was stopped."""
+
+    def __init__(self, message: str, diagnosis: Diagnosis | None = None) -> None:
+        super().__init__(message)
+        self.diagnosis = diagnosis

@@ -1,0 +1,68 @@
+"""Every collective passes the core's gate, on a TPU and in a rehearsal alike."""
+
+import functools
+from typing import Any
+
+import torch.distributed as dist
+import torch_xla.core.xla_model as xm
+
+from xla_magics.errors import XlaMagicsError
+from xla_magics.runtime import core as cores
+from xla_magics.runtime.patching import wrap
+
+# Each with the position of its `groups` argument.
+_COLLECTIVES = {
+    "all_reduce": 3,
+    "all_gather": 2,
+    "reduce_scatter": 5,
+    "all_to_all": 4,
+    "collective_broadcast": 2,
+    "collective_permute": None,
+    "xla_rendezvous": None,
+}
+_SKIPPED_WHEN_INDEPENDENT = ("reduce_gradients", "broadcast_master_param")
+
+
+def install() -> None:
+    for name in _COLLECTIVES:
+        wrap(xm, name)(functools.partial(_through_gate, name))
+    for name in _SKIPPED_WHEN_INDEPENDENT:
+        wrap(xm, name)(_unless_independent)
+
+    @wrap(xm, "is_master_ordinal")
+    def is_master(original: Any, *args: Any, **kwargs: Any) -> bool:
+        return is_independent() or bool(original(*args, **kwargs))
+
+    @wrap(dist, "init_process_group")
+    def init_once(original: Any, backend: Any = None, *args: Any, **kwargs: Any) -> None:
+        # The cores outlive the cell, and the cell is run again.
+        if not (dist.is_initialized() and backend in (None, dist.get_backend())):
+            original(backend, *args, **kwargs)
+
+
+def is_independent() -> bool:
+    return bool((core := cores.nearest()) and core.independent)
+
+
+def _unless_independent(original: Any, *args: Any, **kwargs: Any) -> Any:
+    return None if is_independent() else original(*args, **kwargs)
+
+
+def _through_gate(name: str, original: Any, *args: Any, **kwargs: Any) -> Any:
+    core = cores.nearest()
+    if core is None or core.probe is None or core.gate.phase == "collective":
+        return original(*args, **kwargs)
+    if core.independent:
+        raise XlaMagicsError(
+            f"xm.{name.removeprefix('xla_')} needs every core, and with --independent each works "
+            "alone. Remove it, and collect the results with --out."
+        )
+    position = _COLLECTIVES[name]
+    groups = args[position] if position and len(args) > position else kwargs.get("groups")
+    if not groups or sum(map(len, groups)) == core.layout.ranks:  # else some cores never call it
+        core.gate.before_collective()
+    with core.gate.during("collective"), core.probe.uncounted():
+        result = original(*args, **kwargs)
+    if name == "collective_broadcast":
+        core.weights.accept_as_unchanged(args[0] if args else kwargs["tensors"])
+    return result

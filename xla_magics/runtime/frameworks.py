@@ -1,0 +1,123 @@
+"""Lets frameworks and older notebooks run in a process that already holds its core."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch_xla.core.xla_model as xm
+import torch_xla.runtime as xr
+import wrapt
+from torch.utils._pytree import tree_map_only
+from torch_xla._internal import pjrt, tpu
+
+from xla_magics.runtime.patching import wrap
+
+_LIGHTNING_PACKAGES = (
+    ("lightning.pytorch", "lightning.fabric"),
+    ("pytorch_lightning", "lightning_fabric"),
+)
+
+
+def install(cores: int, is_independent: Callable[[], bool] = lambda: False) -> None:
+    """`cores` is how many processes or threads run the cell."""
+
+    def devices() -> int:
+        return 1 if is_independent() else cores
+
+    tpu.num_available_devices = devices
+    _accept_older_code()
+    for trainer, fabric in _LIGHTNING_PACKAGES:
+        _on_import(f"{fabric}.accelerators.xla", lambda m: _count_devices_afresh(m, devices))
+        _on_import(f"{fabric}.strategies.launchers.xla", _launch_in_place)
+        _on_import(f"{trainer}.strategies.launchers.xla", _launch_in_place)
+        _on_import(f"{trainer}.plugins.precision.xla", _convert_to_true_precision)
+        _on_import(f"{trainer}.trainer.trainer", lambda m: _adapt_trainer(m, is_independent))
+    _on_import("accelerate.state", _allow_another_precision)
+    _on_import("transformers.training_args", _avoid_fused_optimizer)
+
+
+def _on_import(module: str, adapt: Callable[[Any], None]) -> None:
+    wrapt.register_post_import_hook(adapt, module)
+
+
+def _accept_older_code() -> None:
+    def spawn_in_place(
+        function: Any, nprocs: Any = None, start_method: Any = None, args: Any = ()
+    ) -> None:
+        function(xr.global_ordinal(), *args)
+
+    pjrt.spawn = spawn_in_place  # behind xmp.spawn and torch_xla.launch
+    removed = {
+        "xrt_world_size": lambda defval=1: xr.world_size(),
+        "get_ordinal": lambda defval=0: xr.global_ordinal(),
+        "get_local_ordinal": lambda defval=0: xr.local_ordinal(),
+    }
+    for name, function in removed.items():
+        vars(xm).setdefault(name, function)
+
+
+def _count_devices_afresh(module: Any, devices: Callable[[], int]) -> None:
+    """Lightning caches the count, and --independent changes it from one cell to the next."""
+    module.XLAAccelerator.auto_device_count = staticmethod(devices)
+    module.XLAAccelerator.is_available = staticmethod(lambda: True)
+
+
+def _launch_in_place(module: Any) -> None:
+    def launch(launcher: Any, function: Any, *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    module._XLALauncher.launch = launch
+
+
+def _convert_to_true_precision(module: Any) -> None:
+    """`bf16-true` counts on XLA_USE_BF16, which a process that has started no longer reads."""
+
+    def convert_module(precision: Any, model: Any) -> Any:
+        return model.to(dtype) if (dtype := precision._desired_dtype) != torch.float32 else model
+
+    def convert_input(precision: Any, batch: Any) -> Any:
+        if (dtype := precision._desired_dtype) == torch.float32:
+            return batch
+        return tree_map_only(
+            torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, batch
+        )
+
+    module.XLAPrecision.convert_module = convert_module
+    module.XLAPrecision.convert_input = convert_input
+
+
+def _adapt_trainer(module: Any, is_independent: Callable[[], bool]) -> None:
+    from lightning_utilities.core.rank_zero import rank_zero_only
+
+    @wrap(module.Trainer, "__init__")
+    def build(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        # Known before `fit`, so that only one core logs.
+        rank_zero_only.rank = 0 if is_independent() else xr.global_ordinal()  # type: ignore[attr-defined]
+        if kwargs.pop("tpu_cores", None):
+            kwargs["accelerator"] = "tpu"
+        original(trainer, *args, **kwargs)
+
+
+def _allow_another_precision(module: Any) -> None:
+    """Accelerate keeps its first precision for the life of the process."""
+
+    @wrap(module.AcceleratorState, "__init__")
+    def build(original: Any, state: Any, mixed_precision: Any = None, **kwargs: Any) -> None:
+        state.__dict__ = state._shared_state
+        if kwargs.get("_from_accelerator") and state.initialized:
+            wanted = mixed_precision or module.parse_choice_from_env(
+                "ACCELERATE_MIXED_PRECISION", "no"
+            )
+            if wanted != state._mixed_precision:
+                module.AcceleratorState._reset_state()
+        original(state, mixed_precision, **kwargs)
+
+
+def _avoid_fused_optimizer(module: Any) -> None:
+    """transformers' default optimizer has no XLA kernel; the plain one computes the same."""
+
+    @wrap(module.TrainingArguments, "__post_init__")
+    def check(original: Any, arguments: Any) -> None:
+        if arguments.optim == "adamw_torch_fused":
+            arguments.optim = "adamw_torch"
+        original(arguments)

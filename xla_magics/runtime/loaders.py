@@ -1,0 +1,180 @@
+"""Data loaders on a core: errors surface, waits are timed, and nothing outlives its loop."""
+
+import contextlib
+import itertools
+import os
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import xxhash
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import dataloader
+from torch_xla.distributed import parallel_loader
+
+from xla_magics.runtime import core as cores
+from xla_magics.runtime.core import Core
+from xla_magics.runtime.patching import wrap
+from xla_magics.runtime.seeds import PrivateStream, mix
+
+_HASHED_BATCHES = 4
+_JOIN_SECONDS = 2.0
+
+_feeding = threading.local()  # on a loader's thread, `core` is the core that it feeds
+_open: weakref.WeakKeyDictionary[Any, Core] = weakref.WeakKeyDictionary()
+
+
+def install() -> None:
+    _hook_device_loaders()
+    _hook_data_loaders()
+
+
+def close_all(core: Core) -> None:
+    """A loop that was left early keeps batches on the device, with its threads and workers."""
+    for loader in [loader for loader, owner in list(_open.items()) if owner is core]:
+        _close(loader, core)
+
+
+def _close(loader: Any, core: Core) -> None:
+    if _open.pop(loader, None) is None:
+        return
+    loader._done = True
+    for queues in loader._queues.values():
+        for queue in (queues.queue, queues.cpu_loader_queue):
+            queue.close()
+            queue._items.clear()
+    if cores.current() is core:
+        core.seeds.resume_background()
+        for thread in loader._threads:
+            thread.join(_JOIN_SECONDS)
+        if not any(thread.is_alive() for thread in loader._threads):
+            core.seeds.end_pass()
+
+
+def _hook_device_loaders() -> None:
+    @wrap(parallel_loader.ParallelLoader, "__init__")
+    def start(original: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+        loader._fed_core = core = cores.current()
+        loader._is_first_batch = True
+        if core:
+            _open[loader] = core
+            core.seeds.resume_background()
+        original(loader, *args, **kwargs)
+
+    @wrap(parallel_loader.ParallelLoader, "_loader_worker")
+    def read(original: Any, loader: Any) -> None:
+        _feeding.core = loader._fed_core
+        try:
+            original(loader)
+        except BaseException as error:  # torch_xla lets the thread die, and the epoch just ends
+            loader._exception_queue.put(error)
+
+    @wrap(parallel_loader.ParallelLoader, "next_item")
+    def next_item(original: Any, loader: Any, device: Any) -> Any:
+        if (core := cores.current()) is None:
+            return original(loader, device)
+        core.seeds.resume_background()
+        with _waiting(core, loader._is_first_batch):
+            item = original(loader, device)
+        loader._is_first_batch = False
+        if item is None:
+            _close(loader, core)  # joins the thread, so that its error is there to be raised
+        return item
+
+    @wrap(parallel_loader.MpDeviceLoader, "__iter__")
+    def iterate(original: Any, loader: Any) -> Any:
+        if (core := cores.current()) is None:
+            return original(loader)
+        core.seeds.resume_background()
+        batches = original(loader)
+        weakref.finalize(batches, _close, loader._parallel_loader, core)  # after a `break`
+        return batches
+
+
+def _hook_data_loaders() -> None:
+    @wrap(dataloader._BaseDataLoaderIter, "__init__")
+    def start(original: Any, batches: Any, loader: Any) -> None:
+        original(batches, loader)
+        if core := _core_fed():
+            batches._base_seed = core.seeds.loader_seed(batches._base_seed)  # the workers' seed
+            _feeding.seeds, _feeding.pid = core.seeds, os.getpid()
+            if core.probe and core.probe.activity.loader_workers is None:
+                core.probe.activity.loader_workers = loader.num_workers
+                sampler = loader.batch_sampler
+                core.probe.activity.loader_batch = getattr(sampler, "batch_size", None)
+
+    @wrap(dataloader._DatasetKind, "create_fetcher")
+    def create_fetcher(original: Any, *args: Any) -> Any:
+        if getattr(_feeding, "pid", os.getpid()) != os.getpid():  # in a forked worker
+            _feeding.seeds.seed_pipelines(mix(torch.initial_seed()))
+        return original(*args)
+
+    @wrap(dataloader._SingleProcessDataLoaderIter, "__init__")
+    def start_without_workers(original: Any, batches: Any, loader: Any) -> None:
+        original(batches, loader)
+        if core := _core_fed():
+            batches._dataset_fetcher = _PrivateFetcher(
+                batches._dataset_fetcher, core, batches._base_seed
+            )
+
+    @wrap(dataloader._BaseDataLoaderIter, "__next__")
+    def next_batch(original: Any, batches: Any) -> Any:
+        if core := cores.current():
+            with _waiting(core, batches._num_yielded == 0):
+                batch = original(batches)
+        else:
+            batch = original(batches)
+        if (core := _core_fed()) and (probe := core.probe):
+            hashes = probe.activity.batch_hashes
+            if len(hashes) < _HASHED_BATCHES:
+                hashes.append(_hash_tensors(batch))
+        return batch
+
+
+class _PrivateFetcher:
+    """Only the fetch draws from the core's own stream: samplers must agree across cores."""
+
+    def __init__(self, fetcher: Any, core: Core, seed: int) -> None:
+        self._fetcher, self._core, self._stream = fetcher, core, PrivateStream(seed)
+        self._seeds = itertools.count(seed)
+
+    def fetch(self, indices: Any) -> Any:
+        seeds = self._core.seeds
+        if cores.current():
+            lent = seeds.fetching_here(self._stream, next(self._seeds))
+        else:
+            lent = seeds.fetching_in_background(self._stream)
+        with lent:
+            return self._fetcher.fetch(indices)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._fetcher, name)
+
+
+def _core_fed() -> Core | None:
+    return cores.current() or getattr(_feeding, "core", None)
+
+
+@contextlib.contextmanager
+def _waiting(core: Core, is_first_batch: bool) -> Iterator[None]:
+    probe, started = core.probe, time.perf_counter()
+    if probe is None or core.gate.phase != "running":
+        yield
+        return
+    if probe.activity.loader_line is None:
+        probe.activity.loader_line = probe.line()
+    with core.gate.during("data"):
+        yield
+    if not is_first_batch:  # that one includes starting the workers and filling the queue
+        probe.activity.data_seconds += time.perf_counter() - started
+
+
+def _hash_tensors(batch: Any) -> tuple[int, ...]:
+    leaves = tree_leaves(dict(batch) if hasattr(batch, "keys") else batch)
+    tensors = [t for t in leaves if torch.is_tensor(t) and t.is_cpu and t.layout == torch.strided]
+    flat = (tensor.detach().flatten() for tensor in tensors)
+    samples = (values[:: 1 + len(values) // 1024].tolist() for values in flat)
+    return tuple(xxhash.xxh3_64_intdigest(repr(sample).encode()) for sample in samples)

@@ -1,0 +1,80 @@
+"""The latest sample: a bar for each core and one for the host, as HTML and as text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from xla_magics.events import DeviceMemory
+from xla_magics.figures import format_bytes
+from xla_magics.views.chart import CORE_COLOURS
+from xla_magics.views.html import Rendered, render
+from xla_magics.watch.findings import Finding
+from xla_magics.watch.timeline import Sample, host_warning
+
+_CAPTIONS = {
+    "measured": "HBM buffers in use (measured). The running program's temporaries may come on "
+    "top, so the rest is not free.",
+    "rehearsal": "Live XLA tensors in a CPU rehearsal. These are not HBM figures.",
+}
+_TEXT_BAR = 20
+
+
+@dataclass(frozen=True)
+class Gauge:
+    name: str
+    text: str
+    colour: str
+    used: float = 0  # shares of the bar
+    peak: float = 0
+    temporaries: float = 0
+
+
+def render_gauges(
+    samples: Sequence[Sample],
+    temporaries: tuple[int, str] | None = None,
+    findings: Sequence[Finding] = (),
+    remarks: Sequence[str] = (),
+) -> Rendered:
+    last = samples[-1]
+    ranks = sorted({rank for sample in samples[-60:] for rank in sample.cores})
+    extra = temporaries[0] if temporaries else 0
+    largest = max((max(m.peak or 0, m.used + extra) for m in last.cores.values()), default=0)
+    cores = [_core_gauge(rank, last.cores.get(rank), largest, extra) for rank in ranks]
+    source = next((memory.source for memory in last.cores.values()), None)
+    caption = _CAPTIONS[source] if source else "No reading from a core: they start with %%tpu_step."
+    if temporaries and source:
+        caption += f" Hatched: {format_bytes(extra)} of temporaries (compiler; {temporaries[1]})."
+    host = _host_gauge(last)
+    warnings = [text for text in (host_warning(list(samples)), *remarks) if text]
+    lines = [caption, *map(_as_text, [*cores, host]), *warnings]
+    html = render("gauges.html", caption=caption, cores=cores, host=host, warnings=warnings)
+    return Rendered("\n".join(lines), html + render("findings.html", findings=findings))
+
+
+def _core_gauge(rank: int, memory: DeviceMemory | None, largest: int, temporaries: int) -> Gauge:
+    name, colour = f"core {rank}", CORE_COLOURS[rank % len(CORE_COLOURS)]
+    if memory is None:
+        return Gauge(name, "no reading", colour)
+    text = format_bytes(memory.used) + (f" of {format_bytes(memory.limit)}" if memory.limit else "")
+    if memory.peak is not None:
+        text += f", peak {format_bytes(memory.peak)}"
+    whole = memory.limit or max(largest, 1)
+    used = min(1, memory.used / whole)
+    peak = min(1, (memory.peak or 0) / whole)
+    return Gauge(name, text, colour, used, peak, min(1 - used, temporaries / whole))
+
+
+def _host_gauge(sample: Sample) -> Gauge:
+    text = f"{format_bytes(sample.host_used)} of {format_bytes(sample.host_limit)} (measured)"
+    if shares := sample.host_shares:
+        text += (
+            f": kernel {format_bytes(shares.kernel)}, cores {format_bytes(shares.cores)}, "
+            f"DataLoader workers {format_bytes(shares.workers)}"
+        )
+    if sample.cpu_percent is not None:
+        text += f" · CPU {sample.cpu_percent:.0f}%"
+    return Gauge("host RAM", text, CORE_COLOURS[0], min(1, sample.host_used / sample.host_limit))
+
+
+def _as_text(gauge: Gauge) -> str:
+    filled = round(gauge.used * _TEXT_BAR)
+    return f"{gauge.name:<9}{'█' * filled}{'·' * (_TEXT_BAR - filled)} {gauge.text}"

@@ -1,0 +1,273 @@
+"""Why a run is slow or growing: a function for each finding, over what the cores reported."""
+
+import collections
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from xla_magics.events import Activity, Growth, Shapes
+from xla_magics.figures import KIB, MIB, Source, format_bytes, format_seconds, join_names, plural
+
+# Training, evaluation and a short last batch of each, or a few buckets, stay under these.
+_HEALTHY_SHAPES = 6
+_HEALTHY_COMPILATIONS = 9
+_HEALTHY_ITERATIONS = 19
+_HEALTHY_STEPS_IN_GRAPH = 4
+_BUCKETS = 4
+_LEAST_GRAPHS = 8
+_LEAST_READINGS = 5
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    summary: str
+    evidence: str
+    fix: str
+    line: int | None = None
+
+    @property
+    def title(self) -> str:
+        return self.summary + (f" (cell line {self.line})" if self.line else "")
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What the kernel knows and the cores do not."""
+
+    source: Source = "rehearsal"
+    device_limit: int | None = None
+    host_room: int | None = None
+    cpu_percent: float | None = None
+
+
+def find(cores: Sequence[Activity], surroundings: Surroundings) -> list[Finding]:
+    findings = {kind: check(cores, surroundings) for kind, check in _CHECKS.items()}
+    return [finding for finding in findings.values() if finding]
+
+
+def _recompiling(cores: Sequence[Activity], _: Surroundings) -> Finding | None:
+    core = max(cores, key=lambda activity: activity.compilations)
+    shapes = len(core.shapes_compiled)
+    repeats = max(core.shapes_compiled.values(), default=0)
+    by_shape = shapes > _HEALTHY_SHAPES and (
+        core.last_compiled_graph > core.graphs / 2 or shapes > 2 * _HEALTHY_SHAPES
+    )
+    by_graph = repeats > max(_HEALTHY_COMPILATIONS, core.graphs / 5)
+    if not (by_shape or by_graph) or core.compile_seconds < 0.05 * core.seconds:
+        return None
+    evidence = (
+        f"{plural(core.compilations, 'compilation')} in {plural(core.steps, 'step')} took "
+        f"{format_seconds(core.compile_seconds)} of {format_seconds(core.seconds)}."
+    )
+    if len(cores) > 1:
+        evidence += " Each core compiles its own, and at every step all wait for the slowest."
+    seen = sum((collections.Counter(c.shapes_seen) for c in cores), collections.Counter[Shapes]())
+    if by_shape:
+        first = sorted({inputs[0] for inputs in seen if inputs})
+        examples = ", ".join(str(list(shape)) for shape in first[:: max(1, len(first) // 3)][:4])
+        evidence += f" The input had {len(first)} shapes, such as {examples}."
+        fix = _padding_fix(seen)
+    else:
+        evidence += " The input keeps its shape, so something else changes the graph."
+        fix = (
+            "Keep shapes fixed inside the step: use `torch.where` or a mask in place of boolean "
+            "indexing, and no slice or loop whose size depends on the step."
+        )
+    return Finding("recompiling", "The step keeps recompiling", evidence, fix, core.forward_line)
+
+
+def _padding_fix(seen: collections.Counter[Shapes]) -> str:
+    sizes: dict[int, collections.Counter[int]] = collections.defaultdict(collections.Counter)
+    for inputs, count in seen.items():
+        for dimension, size in enumerate(inputs[0] if inputs else ()):
+            sizes[dimension][size] += count
+    varying = [dimension for dimension, counts in sizes.items() if len(counts) > 2]
+    if not varying or varying == [0]:
+        return "Give every batch the same size: pad short ones, or use `drop_last=True`."
+    fixes = [
+        f"dimension {dimension} up to the next of {bucket_lengths(sizes[dimension])}"
+        for dimension in varying
+        if dimension
+    ]
+    return f"Pad {' and '.join(fixes)}, and use `drop_last=True`."
+
+
+def bucket_lengths(counts: collections.Counter[int]) -> list[int]:
+    """A few multiples of 8 that cover these lengths with the least padding."""
+    step = 8 * math.ceil(max(counts) / 128)  # at most 16 to choose from
+    *shorter, longest = sorted({math.ceil(length / step) * step for length in counts})
+
+    def padded(buckets: list[int]) -> int:
+        return sum(n * next(b for b in buckets if b >= length) for length, n in counts.items())
+
+    choices = itertools.combinations(shorter, min(len(shorter), _BUCKETS - 1))
+    return min(([*choice, longest] for choice in choices), key=padded)
+
+
+def _input_bound(cores: Sequence[Activity], surroundings: Surroundings) -> Finding | None:
+    core = max(cores, key=lambda activity: activity.data_seconds)
+    share = core.data_seconds / max(core.seconds - core.compile_seconds, 1e-9)
+    if share < 0.4 or core.data_seconds < 1 or core.steps < _LEAST_GRAPHS:
+        return None
+    cpu, workers = surroundings.cpu_percent, core.loader_workers or 0
+    evidence = (
+        f"{min(share, 1):.0%} of the time outside compilation "
+        f"({format_seconds(core.data_seconds)}) went on waiting for the next batch, with "
+        f"`num_workers={workers}`."
+    )
+    if cpu is not None:
+        evidence += f" Host CPU was {cpu:.0f}% busy."
+    ahead = "decode and resize once, ahead of time, into an array that all cores share"
+    if cpu is not None and cpu > 85:
+        fix = f"The host's CPU is full, so more workers will not help: {ahead}."
+    else:
+        more = max(4, 2 * workers)
+        fix = f"Use `num_workers={more}, prefetch_factor=4, persistent_workers=True`, or {ahead}."
+    return Finding("input_bound", "The cores wait for data", evidence, fix, core.loader_line)
+
+
+def _growing_graph(cores: Sequence[Activity], _: Surroundings) -> Finding | None:
+    core = max(cores, key=lambda activity: activity.most_iterations_in_graph)
+    count = max(core.most_iterations_in_graph, core.most_steps_in_graph)
+    if count <= _HEALTHY_ITERATIONS and core.most_steps_in_graph <= _HEALTHY_STEPS_IN_GRAPH:
+        return None
+    return Finding(
+        "growing_graph",
+        "Many iterations go into one graph",
+        f"{count} iterations ran with no step boundary. A TPU compiles them as one program, which "
+        "is slow to build and can run out of memory.",
+        "End each iteration with `torch_xla.sync()`, or loop over an `MpDeviceLoader`.",
+        core.unmarked_line,
+    )
+
+
+def _leak(cores: Sequence[Activity], surroundings: Surroundings) -> Finding | None:
+    for core in cores:
+        points = core.growth[-12:]
+        device = _rise([(p.step, p.device_bytes) for p in points], 16 * KIB, MIB)
+        # Each compiled graph takes host memory too, and that is another finding.
+        settled = [p for p in points if p.compilations == points[-1].compilations]
+        host = _rise([(p.step, p.host_bytes) for p in settled], 512 * KIB, 32 * MIB)
+        if device:
+            limit, used = surroundings.device_limit, points[-1].device_bytes or 0
+            evidence = f"Buffers grow by {format_bytes(device)} a step ({surroundings.source})."
+            if limit:
+                steps = plural(int((limit - used) / device), "step")
+                evidence += f" HBM will be full in at most {steps}."
+            return _leak_finding("Device", evidence, points)
+        if host:
+            evidence = f"Each core's process grows by {format_bytes(host)} a step (measured)."
+            if surroundings.host_room:
+                steps = plural(int(surroundings.host_room / host / len(cores)), "step")
+                evidence += f" RAM will be full in about {steps}."
+            return _leak_finding("Host", evidence, settled)
+    return None
+
+
+def _rise(points: list[tuple[int, int | None]], least_rate: int, least_total: int) -> float | None:
+    """Bytes a step, if memory rose at nearly every reading."""
+    known = [(step, size) for step, size in points if size is not None]
+    if len(known) < _LEAST_READINGS:
+        return None
+    rates = sorted((b[1] - a[1]) / (b[0] - a[0]) for a, b in itertools.pairwise(known))
+    total = known[-1][1] - known[0][1]
+    is_steady = rates[len(rates) // 5] >= least_rate and total >= least_total
+    return rates[len(rates) // 2] if is_steady else None
+
+
+def _leak_finding(where: str, evidence: str, points: list[Growth]) -> Finding:
+    first, last = points[0], points[-1]
+    growing = [
+        name
+        for name, length in last.lengths.items()
+        if length - first.lengths.get(name, length) >= (last.step - first.step) / 2
+    ]
+    if growing:
+        evidence += (
+            f" {join_names(growing)} {'gets' if len(growing) == 1 else 'get'} longer with it."
+        )
+    suspect = join_names(growing) if growing else "lists and running totals"
+    fix = (
+        f"Keep numbers in {suspect}, not tensors or batches: take `loss.item()` inside "
+        "`xm.add_step_closure`, and add up `loss.detach()`."
+    )
+    return Finding("leak", f"{where} memory grows with every step", evidence, fix)
+
+
+def _host_sync(cores: Sequence[Activity], _: Surroundings) -> Finding | None:
+    core = max(cores, key=lambda activity: activity.reading_graphs)
+    if core.training_graphs < _LEAST_GRAPHS or core.reading_graphs < 0.8 * core.training_graphs:
+        return None
+    often = f"in {core.reading_graphs} of {plural(core.training_graphs, 'step')}"
+    if core.fallback_operators:
+        operators = join_names(core.fallback_operators)
+        evidence = f"XLA cannot run {operators}, so the step stopped for the CPU {often}."
+        fix = f"Replace {operators} with operations of a fixed shape, or move it to the data set."
+    else:
+        evidence = f"`.item()`, `.cpu()` or a print made the host wait for the device {often}."
+        fix = (
+            "Read it after the step, and only now and then: "
+            "`xm.add_step_closure(lambda loss: print(loss.item()), args=(loss,))`."
+        )
+    return Finding("host_sync", "Every step waits for the host", evidence, fix, core.read_line)
+
+
+def _cores_diverged(cores: Sequence[Activity], _: Surroundings) -> Finding | None:
+    samples = [core.weight_sample for core in cores]
+    if not all(samples):  # they are taken when the cell ends
+        return None
+    rates = sorted({core.learning_rates for core in cores})
+    gaps = [abs(a - b) for sample in samples for a, b in zip(sample, samples[0], strict=False)]
+    gap = max((gap for gap in gaps if not math.isnan(gap)), default=0)
+    if len(rates) > 1:
+        low, high = rates[0][0], rates[-1][0]
+        evidence = f"Their learning rates run from {low:g} to {high:g}."
+        fix = (
+            "Give the scheduler the same metric on every core: "
+            '`metric = xm.mesh_reduce("metric", metric, statistics.mean)`.'
+        )
+    elif gap > 1e-6:
+        evidence = f"A sample of their weights differs by up to {gap:.2g}."
+        fix = (
+            "Use `xm.optimizer_step(optimizer)` in place of `optimizer.step()`, and start from one "
+            "model: `xm.broadcast_master_param(model)`. For a model a core, use `--independent`."
+        )
+    else:
+        return None
+    summary = "The cores trained different models"
+    return Finding("cores_diverged", summary, evidence, fix, cores[0].optimizer_line)
+
+
+def _same_data(cores: Sequence[Activity], _: Surroundings) -> Finding | None:
+    batches = cores[0].batch_hashes
+    if len(cores) < 2 or len(batches) < 2 or not all(core.optimizer_steps for core in cores):
+        return None
+    # One tensor is enough: augmentation makes the images differ, and leaves the labels.
+    columns = [list(zip(*core.batch_hashes, strict=False)) for core in cores]
+    shared = (set(column) for column in zip(*columns, strict=False))
+    if not any(len(same) == 1 and len(set(same.pop())) == len(batches) for same in shared):
+        return None
+    return Finding(
+        "same_data",
+        "Every core trains on the same batches",
+        f"The first {len(batches)} batches were alike on all {len(cores)} cores, so together they "
+        "do the work of one.",
+        "Give the DataLoader `sampler=DistributedSampler(dataset, world_size, rank)`, and call "
+        "`sampler.set_epoch(epoch)` each epoch.",
+        cores[0].loader_line,
+    )
+
+
+_CHECKS: dict[str, Callable[[Sequence[Activity], Surroundings], Finding | None]] = {
+    "recompiling": _recompiling,
+    "input_bound": _input_bound,
+    "growing_graph": _growing_graph,
+    "leak": _leak,
+    "host_sync": _host_sync,
+    "cores_diverged": _cores_diverged,
+    "same_data": _same_data,
+}
+KINDS = tuple(_CHECKS)
+REPLICA_KINDS = frozenset({"cores_diverged", "same_data"})

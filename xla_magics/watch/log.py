@@ -1,0 +1,115 @@
+"""Samples in files: the log that survives a killed kernel, and the CSV export.
+
+A log is JSON Lines. A header line gives the version, and stands again wherever a watch was
+started on the same file.
+"""
+
+import csv
+import dataclasses
+import json
+import os
+from collections.abc import Sequence
+from datetime import datetime, timezone
+from typing import Any
+
+from xla_magics.errors import XlaMagicsError
+from xla_magics.events import DeviceMemory
+from xla_magics.watch.host import HostShares
+from xla_magics.watch.timeline import Sample, Timeline
+
+FORMAT, VERSION = "xla_magics.hbm_watch", 1
+
+
+class Log:
+    def __init__(self, path: str) -> None:
+        self.path = os.path.abspath(path)
+        has_content = os.path.isfile(path) and os.path.getsize(path) > 0
+        if has_content:
+            with open(path, "rb") as file:
+                _check_header(_parse(file.readline(1024)), path)
+        # The line break ends a last line that was cut off.
+        self._write("\n" * has_content + json.dumps({"format": FORMAT, "version": VERSION}))
+
+    def append(self, sample: Sample) -> None:
+        self._write(json.dumps(dataclasses.asdict(sample), separators=(",", ":")))
+
+    def _write(self, line: str) -> None:
+        with open(self.path, "a", encoding="utf-8") as file:
+            file.write(line + "\n")
+
+
+def read_log(path: str) -> list[Sample]:
+    timeline, damaged = Timeline(), None
+    with open(path, "rb") as file:
+        _check_header(_parse(file.readline(1024)), path)
+        for number, line in enumerate(file, start=2):
+            if not line.strip():
+                continue
+            record = _parse(line)
+            if "format" in record:
+                _check_header(record, path)
+                damaged = None
+            elif damaged:
+                raise XlaMagicsError(f"Line {damaged} of {path} is damaged.")
+            else:
+                try:
+                    timeline.add(_sample(record))
+                except (KeyError, TypeError, ValueError, AttributeError):
+                    damaged = number  # which is fine for the last line that a kernel wrote
+    return timeline.samples()
+
+
+def write_csv(samples: Sequence[Sample], path: str) -> None:
+    ranks = sorted({rank for sample in samples for rank in sample.cores})
+    parts = [field.name for field in dataclasses.fields(HostShares)]
+    columns = ["time", "host_used_bytes", "host_limit_bytes"]
+    columns += [f"host_{part}_bytes" for part in parts] + ["cpu_percent", "events", "core_source"]
+    figures = ("used", "peak", "limit")
+    columns += [f"core{rank}_{figure}_bytes" for rank in ranks for figure in figures]
+    with open(path, "w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file)
+        writer.writerow(columns)
+        for sample in samples:
+            writer.writerow(
+                [
+                    datetime.fromtimestamp(sample.time, timezone.utc).isoformat(),
+                    sample.host_used,
+                    sample.host_limit,
+                    *(getattr(sample.host_shares, part, None) for part in parts),
+                    sample.cpu_percent,
+                    " ".join(sample.events),
+                    next((memory.source for memory in sample.cores.values()), None),
+                    *(getattr(sample.cores.get(r), name, None) for r in ranks for name in figures),
+                ]
+            )
+
+
+def _parse(line: bytes) -> dict[str, Any]:
+    try:
+        record = json.loads(line)
+    except ValueError:
+        return {}
+    return record if isinstance(record, dict) else {}
+
+
+def _check_header(record: dict[str, Any], path: str) -> None:
+    if record.get("format") != FORMAT:
+        raise XlaMagicsError(f"{path} is not a log of %hbm_watch. It was left as it is.")
+    if record.get("version") != VERSION:
+        raise XlaMagicsError(
+            f"{path} is a log of version {record.get('version')}, and this release reads version "
+            f"{VERSION}. Upgrade xla_magics."
+        )
+
+
+def _sample(record: dict[str, Any]) -> Sample:
+    shares = record["host_shares"]
+    return Sample(
+        time=float(record["time"]),
+        cores={int(rank): DeviceMemory(**memory) for rank, memory in record["cores"].items()},
+        host_used=int(record["host_used"]),
+        host_limit=int(record["host_limit"]),
+        host_shares=HostShares(**shares) if shares else None,
+        cpu_percent=record["cpu_percent"],
+        events=tuple(record["events"]),
+    )

@@ -1,0 +1,96 @@
+"""Samples over time, in bounded memory, with their peaks kept."""
+
+import dataclasses
+import threading
+from dataclasses import dataclass
+from typing import Literal
+
+from xla_magics.events import DeviceMemory
+from xla_magics.watch.host import HostShares
+
+Event = Literal["cell", "compile", "oom"]
+
+_MOST_SAMPLES = 2400
+_FILLING_SECONDS = 300
+_TREND_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Sample:
+    time: float  # seconds since the epoch
+    cores: dict[int, DeviceMemory]  # a core with no reading is absent
+    host_used: int
+    host_limit: int
+    host_shares: HostShares | None = None
+    cpu_percent: float | None = None
+    events: tuple[Event, ...] = ()  # since the sample before
+
+
+class Timeline:
+    def __init__(self) -> None:
+        self._samples: list[Sample] = []
+        self._lock = threading.Lock()
+
+    def add(self, sample: Sample) -> None:
+        with self._lock:
+            self._samples.append(sample)
+            if len(self._samples) > _MOST_SAMPLES:
+                half = len(self._samples) // 2
+                self._samples[:half] = thin(self._samples[:half], half // 2)
+
+    def samples(self, window: float | None = None) -> list[Sample]:
+        with self._lock:
+            if window is None or not self._samples:
+                return list(self._samples)
+            oldest = self._samples[-1].time - window
+            return [sample for sample in self._samples if sample.time >= oldest]
+
+
+def thin(samples: list[Sample], count: int) -> list[Sample]:
+    """At most `count` samples, evenly spread in time, each with the most that it stands for."""
+    if len(samples) <= count:
+        return samples
+    start, span = samples[0].time, max(samples[-1].time - samples[0].time, 1e-9)
+    groups: dict[int, list[Sample]] = {}
+    for sample in samples:
+        slot = min(count - 1, max(0, int((sample.time - start) / span * count)))
+        groups.setdefault(slot, []).append(sample)
+    return [_merge(group) for group in groups.values()]
+
+
+def _merge(group: list[Sample]) -> Sample:
+    if len(group) == 1:
+        return group[0]
+    cores: dict[int, DeviceMemory] = {}
+    for sample in group:
+        for rank, memory in sample.cores.items():
+            if rank not in cores or memory.used >= cores[rank].used:
+                cores[rank] = memory
+    return dataclasses.replace(
+        max(group, key=lambda sample: sample.host_used),
+        time=group[-1].time,
+        cores=cores,
+        events=tuple(dict.fromkeys(event for sample in group for event in sample.events)),
+    )
+
+
+def host_warning(samples: list[Sample]) -> str | None:
+    if not samples:
+        return None
+    last = samples[-1]
+    share = last.host_used / last.host_limit
+    if share >= 0.9:
+        return f"Host RAM is {share:.0%} full. At the limit, the system kills a core or the kernel."
+    recent = [sample for sample in samples if sample.time >= last.time - _TREND_SECONDS]
+    if len(recent) < 6 or last.time - recent[0].time < _TREND_SECONDS / 3:
+        return None
+    # The slowest third decides, so that loading one big array is no trend.
+    marks = [recent[(len(recent) - 1) * part // 3] for part in range(4)]
+    rate = min(
+        (b.host_used - a.host_used) / max(b.time - a.time, 1e-9)
+        for a, b in zip(marks, marks[1:], strict=False)
+    )
+    if rate <= 0 or (seconds := (last.host_limit - last.host_used) / rate) > _FILLING_SECONDS:
+        return None
+    when = f"about {round(seconds / 60)} min" if seconds >= 60 else "under a minute"
+    return f"Host RAM keeps rising: at this rate it is full in {when}."
