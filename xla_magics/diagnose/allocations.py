@@ -26,8 +26,11 @@ _TENSORFLOW_TYPES = {
 }
 
 
-def listed_allocations(text: str, written: str) -> tuple[tuple[Allocation, ...], bool]:
+def listed_allocations(
+    text: str, written: str, space: str | None
+) -> tuple[tuple[Allocation, ...], bool]:
     """The numbered entries in compact `text`, and whether several copies were shuffled together."""
+    text = _list_for(space or "hbm", text)
     folded = fold_case(text)
     headers = list(pattern(_ENTRY).finditer(folded))
     if not headers:
@@ -66,6 +69,16 @@ def tensorflow_allocation(folded: str) -> tuple[Allocation, ...]:
     name = _TENSORFLOW_TYPES[match[2]] + match[1]
     shape = Shape.parse(name)
     return (Allocation(shape.size_bytes, name),) if shape else ()
+
+
+def _list_for(space: str, text: str) -> str:
+    """A report can have a list for each memory space, each numbered from 1."""
+    titles = list(
+        pattern("largest program allocations in (hbm|[vsc]mem)").finditer(fold_case(text))
+    )
+    start = next((title.end() for title in titles if title[1] == space), 0)
+    others = (title.start() for title in titles if title[1] != space and title.start() >= start)
+    return text[start : next(others, len(text))]
 
 
 def _number(header: re.Match[str]) -> int:

@@ -10,6 +10,9 @@ from xla_magics.diagnose.model import Allocation, Cause
 from xla_magics.diagnose.shapes import Shape, shape_of
 from xla_magics.figures import GIB, format_bytes
 
+# For messages that state no capacity: a core of Kaggle's v3 or v5e.
+_USUAL_CAPACITY = 16 * GIB
+
 
 def device_cause(case: Case) -> Cause:
     rules = (
@@ -98,9 +101,8 @@ def _weights_alone(case: Case) -> Cause | None:
 
 def _mostly_weights(case: Case) -> Cause | None:
     fixed, capacity = sizing.fixed_bytes(case.report, case.facts), case.report.capacity_bytes
-    # Training adds a gradient for each weight. The runtime's messages state no capacity, but no
-    # TPU core that is in use has much under 8 GiB.
-    if not fixed or fixed + (case.facts.parameter_bytes or 0) < 0.7 * (capacity or 16 * GIB):
+    # Training adds a gradient for each weight.
+    if not fixed or fixed + (case.facts.parameter_bytes or 0) < 0.7 * (capacity or _USUAL_CAPACITY):
         return None
     return Cause(
         "weights",
@@ -159,7 +161,9 @@ def _growth(case: Case) -> Cause | None:
 def _large_outputs(case: Case) -> Cause | None:
     report = case.report
     outputs = report.output_bytes or 0
-    if outputs < (report.capacity_bytes or 16 * GIB) or outputs < 2 * (report.argument_bytes or 0):
+    if outputs < (report.capacity_bytes or _USUAL_CAPACITY) or outputs < 2 * (
+        report.argument_bytes or 0
+    ):
         return None
     return Cause(
         "outputs",
@@ -224,7 +228,7 @@ def _one_tensor(case: Case) -> Cause | None:
     size = largest.size_bytes if largest else 0
     if report.form != "program":
         size = max(size, report.requested_bytes or 0)
-    if size < 0.5 * (report.capacity_bytes or 16 * GIB):
+    if size < 0.5 * (report.capacity_bytes or _USUAL_CAPACITY):
         return None
     name = f"`{largest.shape}`" if largest and largest.shape else "It"
     text = f"One huge tensor. {name} takes {format_bytes(size)} by itself."
@@ -250,7 +254,7 @@ def _full_before_the_step(case: Case) -> Cause | None:
         return None
     if case.facts.parameter_bytes:
         return Cause(
-            "resident",
+            "kept_tensors",
             f"Tensors kept on the device. {_fixed_part(case)}; the rest is prefetched batches, "
             "the step's results and whatever other variables hold.",
         )
@@ -264,7 +268,7 @@ def _full_before_the_step(case: Case) -> Cause | None:
 
 def _activations(case: Case) -> Cause:
     report = case.report
-    scaling = "They are kept for the backward pass, and grow with the batch and the input size."
+    scaling = "Activations are the results inside a step, and grow with the batch and input size."
     if report.form == "program":
         text = (
             "Activations. The step compiled, but its working memory does not fit beside the "
@@ -273,7 +277,7 @@ def _activations(case: Case) -> Cause:
     elif report.allocations and report.program_bytes:
         text = f"Activations. {_largest_group(report.allocations)}. {scaling}"
     elif report.program_bytes or report.form == "temporaries" or case.facts.parameter_bytes:
-        text = f"Activations. {scaling}"
+        text = f"Activations. The step's working memory is too large. {scaling}"
     else:
         text = f"Probably activations: the message does not say what fills the memory. {scaling}"
     return Cause("activations", text)

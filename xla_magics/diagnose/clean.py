@@ -30,6 +30,8 @@ _LINE_PREFIX = re.compile(
     )){1,4}""",
     re.VERBOSE | re.MULTILINE,
 )
+# Without white space, an entry's number would join a digit that ends the line before it.
+_BEFORE_ENTRY_NUMBER = re.compile(r"(?<=\d)\s+(?=\d{1,3}\\?\.\s+Size:)")
 _NOISE = re.compile(r"[\s*`\\\u2500-\u257f]+")
 
 
@@ -53,7 +55,7 @@ def compact(text: str) -> str:
 
     Patterns match this form, so it cannot matter where lines were broken or joined.
     """
-    return _NOISE.sub("", text)
+    return _NOISE.sub("", _BEFORE_ENTRY_NUMBER.sub(";", text))
 
 
 def fold_case(text: str) -> str:

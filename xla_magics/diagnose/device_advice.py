@@ -244,17 +244,18 @@ def _padding(case: Case) -> Advice:
         )
     allocation, shape, axis = worst
     size, padded, tile = shape.dims[axis], shape.padded_dims[axis], shape.tiles[axis]
-    origin = f", made by `{allocation.operator}`," if allocation.operator else ""
-    if size > tile:
+    origin = f" (made by `{allocation.operator}`)" if allocation.operator else ""
+    if axis == 0 and size == case.batch:
+        change = f"it is the batch, which is best a multiple of {tile}"
+    elif size > tile:
         change = f"round it down from {size} to {size // tile * tile}"
     else:
         change = f"fold it into another dimension, so that the result is a multiple of {tile}"
     return Advice(
         "padding",
-        f"Change dimension {axis} of `{allocation.shape}`{origin} which is padded to {padded}: "
-        f"{change}.",
+        f"Change dimension {axis} of `{allocation.shape}`{origin}: {change}.",
         f"Frees up to {format_bytes(allocation.size_bytes * (1 - size / padded))} (estimate). "
-        f"Rounding it up to {padded} costs nothing more, and saves nothing.",
+        f"Or use the room: {padded} costs no more than {size}.",
         source="estimate",
     )
 
@@ -340,5 +341,6 @@ _RANKING: dict[str, _Rules] = {
     "padding": (_padding, _batch, _accumulation, _precision),
     "one_tensor": (_batch, _accumulation, _input_size, _find_tensor, _precision),
     "resident": (_restart, _weights_precision, _sharding, _batch, _accumulation, _prefetch),
+    "kept_tensors": (_batch, _accumulation, _keep_on_host, _prefetch, _restart),
     "embeddings": (_embeddings, _batch),
 }

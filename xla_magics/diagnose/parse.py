@@ -49,10 +49,12 @@ def parse(text: str, traceback_files: str = "") -> Report:
     if reader := _READERS.get(signature.kind):
         report = reader(report, message)
     if kind != "setup" and signature.kind != "host_ram" and not report.allocations:
-        allocations, shuffled = listed_allocations(compact[start:end], written)
+        allocations, shuffled = listed_allocations(compact[start:end], written, report.space)
         report = replace(report, allocations=allocations)
         if shuffled:
-            gap = "Several copies of the report are mixed: operators and source lines are left out."
+            gap = (
+                "Copies of the report are mixed: shapes are matched by size, and sources left out."
+            )
             report = replace(report, gaps=(*report.gaps, gap))
     if has_others:
         gap = "The text holds more than one out-of-memory error. This is the last."
@@ -70,7 +72,8 @@ def _choose(
     signature, last = errors[-1]
     first, floor = last, 0
     for other, match in reversed(errors):
-        if other != signature or match.groups() != last.groups():
+        same_form = (other.kind, other.form) == (signature.kind, signature.form)
+        if not same_form or (other == signature and match.groups() != last.groups()):
             floor = match.end()
             break
         first = match
@@ -84,10 +87,10 @@ def _settle_kind(signature: Signature, message: str) -> Kind:
     """Some wordings are shared by several kinds of memory."""
     if signature.form == "allocation" and pattern("space=[vsc]mem").search(message):
         return "vmem"
-    if signature.form == "tensorflow":
-        if device := pattern("device:([cgt]pu).{0,12} by allocator").search(message):
-            kinds: dict[str, Kind] = {"cpu": "host_ram", "gpu": "gpu", "tpu": "hbm_runtime"}
-            return kinds[device[1]]
+    device = pattern("device:([cgt]pu).{0,12} by allocator").search(message)
+    if signature.form == "tensorflow" and device:
+        kinds: dict[str, Kind] = {"cpu": "host_ram", "gpu": "gpu", "tpu": "hbm_runtime"}
+        return kinds[device[1]]
     if signature.form in ("buffer", "xla_cpu") and pattern(_GPU_SIGNS).search(message):
         return "gpu"
     return signature.kind
@@ -111,7 +114,7 @@ def _read_compile(report: Report, message: str) -> Report:
             capacity_bytes=find_size(message, r"would exceed memory \(size=(\d{1,24})\)"),
             allocations=refused_allocation(message, requested),
             ambiguous="space=" not in message,
-            space=_space(message),
+            space=_space(message) if report.kind == "vmem" else None,
         )
     if report.form == "sparse_core":
         return replace(

@@ -5,7 +5,7 @@ import re
 
 # The unit is required, so that a figure which was cut short is not read as a smaller one.
 _SIZE = r"(\d[\d,]{0,24}(?:\.\d{1,12})?(?:e\+\d\d)?\.?(?:[kmgtpe]i?b|[kmgtp]|bytes?|b))"
-_PARTS = re.compile(r"([\d,.]+(?:e\+\d\d)?)\.?([kmgtpe]?)")
+_PARTS = re.compile(r"([\d,]+(?:\.\d+)?(?:e\+\d\d)?)\.?([kmgtpe]?)")
 
 
 @functools.cache

@@ -68,6 +68,7 @@ _SIGNATURES: dict[Strength, tuple[Signature, ...]] = {
         Signature("hbm_compile", "report", "compiletimehbmoom"),
         Signature("hbm_compile", "temporaries", "exceeds available hbm"),
         Signature("vmem", "report", "exceeded (?:scoped)? [vs]mem (?:capacity|limit)"),
+        Signature("vmem", "report", "compiletimescopedvmemoom"),
         Signature("vmem", "report", "scoped allocation with size"),
         Signature("vmem", "report", "largest program allocations in [vs]mem"),
         Signature("hbm_runtime", "buffer", "error allocating device buffer"),
@@ -118,7 +119,8 @@ _SIGNATURES: dict[Strength, tuple[Signature, ...]] = {
         Signature("host_ram", "worker_died", r"dataloader worker \(pid.{0,80} exited unexpectedly"),
         Signature("host_ram", "killed", "sigkill"),
         Signature("host_ram", "killed", "signal", verbatim=r"signal:?\s+9\b"),
-        Signature("host_ram", "killed", "exit (?:code|status)", r"(?:code|status)\W+(?:137|-9)\b"),
+        Signature("host_ram", "killed", "exitcode", r"code\W{1,6}(?:137|-9)\b"),
+        Signature("host_ram", "killed", "exitstatus", r"status\W{1,6}(?:137|-9)\b"),
         Signature("host_ram", "killed", "killed", verbatim=r"Killed(?:(?<![^\n]Killed)\s*?$| {3})"),
         Signature("host_ram", "died", "brokenprocesspool"),
         Signature("host_ram", "died", "process pool was terminated abruptly"),
@@ -126,9 +128,31 @@ _SIGNATURES: dict[Strength, tuple[Signature, ...]] = {
     ),
 }  # fmt: skip
 
+# In a long log, one search for each of these rules out most of the signatures.
+_SHARED_STEMS = (
+    "alloc",
+    "already",
+    "cuda",
+    "exceed",
+    "hbm",
+    "kill",
+    "memory",
+    "ofmemory",
+    "process",
+)
+
+
+@functools.cache
+def _possible_without(stems: tuple[str, ...]) -> dict[Strength, list[Signature]]:
+    return {
+        strength: [sign for sign in signatures if not any(stem in sign.opening for stem in stems)]
+        for strength, signatures in _SIGNATURES.items()
+    }
+
 
 def strongest_in(compact: str, written: str, above: Strength) -> Strength:
-    for strength, signatures in _SIGNATURES.items():
+    absent = tuple(stem for stem in _SHARED_STEMS if stem not in compact)
+    for strength, signatures in _possible_without(absent).items():
         if strength > above and any(sign.matches(compact, written) for sign in signatures):
             return strength
     return Strength.NOTHING

@@ -232,8 +232,8 @@ os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"  # before the
 
 def shorter_sequences(length: int) -> str:
     return (
-        f'tokens = tokenizer(texts, max_length={length}, truncation=True, padding="max_length", '
-        'return_tensors="pt")'
+        f"MAX_LENGTH = {length}\n"
+        'tokens = tokenizer(texts, max_length=MAX_LENGTH, truncation=True, padding="max_length")'
     )
 
 
@@ -241,13 +241,6 @@ def smaller_images(height: int, width: int) -> str:
     return (
         "from torchvision import transforms\n\n"
         f"resize = transforms.Resize(({height}, {width}))  # in the data set's transform"
-    )
-
-
-def pad_axis(axis: int, size: int) -> str:
-    return (
-        "import torch.nn.functional as F\n\n"
-        f"x = F.pad(x.movedim({axis}, -1), (0, {size} - x.shape[{axis}])).movedim(-1, {axis})"
     )
 
 

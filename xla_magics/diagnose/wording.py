@@ -47,7 +47,10 @@ def compiler_check(case: Case, ran_in_step: bool) -> str | None:
 def notes(case: Case, batch_inferred: bool) -> Iterator[str]:
     report, facts = case.report, case.facts
     if batch_inferred:
-        yield f"The batch of {case.batch} was inferred from the shapes. If wrong, pass `--batch N`."
+        yield (
+            f"The batch of {case.batch} was inferred from the shapes. If it is wrong, run "
+            "`%tpu_explain --batch N`."
+        )
     if report.kind.startswith("hbm"):
         yield _per_core(case)
     if report.kind == "host_ram" and facts.host_used_bytes and facts.host_limit_bytes:

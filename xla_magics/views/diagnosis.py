@@ -10,6 +10,7 @@ from xla_magics.views.html import Rendered, render
 _WIDTH = 100
 _MARGIN = " " * 6
 _BAR_CELLS = 20
+_LONG_CODE_LINES = 6
 _TENSOR_ROWS_IN_TEXT = 3
 _MESSAGE_LINES_IN_TEXT = 4
 
@@ -79,7 +80,7 @@ def _advice_lines(diagnosis: Diagnosis) -> list[str]:
     for number, advice in enumerate(diagnosis.advice, start=1):
         lines += _wrap(f"{advice.text} {advice.effect}", f"{number}. ", "   ")
         # Text cannot fold, so long code is shown only for the changes that come first.
-        if advice.code and (number <= 2 or advice.code.count("\n") < 6):
+        if advice.code and (number <= 2 or advice.code.count("\n") < _LONG_CODE_LINES):
             lines += [*textwrap.indent(advice.code, " " * 7).splitlines(), ""]
         elif advice.code:
             lines.append(f"   (Code: `advice[{number - 1}].code`, from `explain()` or `--json`.)")
