@@ -1,0 +1,97 @@
+"""What `%tpu_fit` found. Sizes are bytes on one core."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from xla_magics.diagnose import Diagnosis
+
+
+@dataclass(frozen=True)
+class Split:
+    """The parts of the need. Temporaries are the compiler's; the rest is counted from shapes."""
+
+    weights: int
+    optimizer: int
+    inputs: int  # with the prefetched batches
+    temporaries: int | None  # None where the compiler gave up before it knew
+    other: int  # gradients and other results that outlive the step, padding, the program itself
+    prefetched: int = 0
+    prefetched_batches: int = 0
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One setting of the cell. `fits` is None when it could not be judged: see `problem`."""
+
+    precision: str
+    batch: int | None = None
+    values: dict[str, Any] = field(default_factory=dict)  # of the --try variables
+    as_written: bool = False
+    fits: bool | None = None
+    within_margin: bool = False
+    needed_bytes: int | None = None
+    compiles: bool = False  # otherwise `needed_bytes` is a lower bound
+    split: Split | None = None
+    accumulation: int | None = None  # micro-batches that come nearest to the cell's global batch
+    global_batch: int | None = None
+    message: str = field(default="", repr=False)  # the compiler's, when it ran out of memory
+    problem: str = ""
+
+    @property
+    def label(self) -> str:
+        values = [f"{name}={value!r}" for name, value in self.values.items()]
+        return ", ".join(
+            [*values, self.precision, *([f"batch {self.batch}"] if self.batch else [])]
+        )
+
+
+@dataclass(frozen=True)
+class Recommendation:
+    text: str
+    code: str
+    loop: str = ""  # how to accumulate, for a plain loop that does not yet
+
+
+@dataclass(frozen=True, repr=False)
+class FitResult:
+    """`fits`, `needed_bytes` and `split` are for the cell as written, which is `candidates[0]`."""
+
+    target: str
+    cores: int
+    capacity_bytes: int
+    margin: float
+    libtpu: str
+    candidates: tuple[Candidate, ...]
+    spmd: bool = False
+    batch_name: str | None = None
+    best_batch: int | None = None  # in the cell's own precision, within the margin
+    recommendations: tuple[Recommendation, ...] = ()
+    caveats: tuple[str, ...] = ()  # where a real run may differ from what was compiled
+    notes: tuple[str, ...] = ()
+    diagnosis: Diagnosis | None = None
+    compile_count: int = 0  # the rest came from the cache
+    compile_seconds: float = 0.0
+    seconds: float = 0.0
+
+    @property
+    def fits(self) -> bool:
+        return bool(self.candidates[0].fits)
+
+    @property
+    def needed_bytes(self) -> int | None:
+        return self.candidates[0].needed_bytes
+
+    @property
+    def split(self) -> Split | None:
+        return self.candidates[0].split
+
+    # The views import this module, so they are imported late.
+    def __repr__(self) -> str:
+        from xla_magics.views.fit import fit_text
+
+        return fit_text(self)
+
+    def _repr_html_(self) -> str:
+        from xla_magics.views.fit import fit_html
+
+        return fit_html(self)

@@ -1,0 +1,31 @@
+"""Make one CPU process trace what rank 0 of a TPU would, collectives included."""
+
+from typing import Any
+
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.runtime as xr
+
+
+def become_rank_zero(cores: int, spmd: bool) -> dict[str, Any]:
+    """Returns the names that `%%tpu_step` gives to a cell."""
+    xm.xla_device_hw = lambda device: "TPU"  # or torch_xla.amp.autocast switches itself off
+    if spmd:
+        return _use_spmd(cores)
+    xr._WORLD_SIZE, xr._ORDINAL = cores, 0
+
+    def rendezvous(payload: bytes = b"", ordinals: Any = None, tag: Any = None) -> list[bytes]:
+        torch_xla.sync()
+        return [payload] * cores
+
+    xm.xla_rendezvous = rendezvous
+    return {"device": torch_xla.device(), "rank": 0, "world_size": cores}
+
+
+def _use_spmd(cores: int) -> dict[str, Any]:
+    import torch_xla.distributed.spmd as xs
+
+    xr.use_spmd()
+    mesh = xs.Mesh(list(range(cores)), (cores,), ("fsdp",))
+    xs.set_global_mesh(mesh)
+    return {"device": torch_xla.device(), "rank": 0, "world_size": 1, "mesh": mesh}
