@@ -98,7 +98,8 @@ def main() -> None:
     shell.run_cell(PRELUDE).raise_error()
     rules = RULES[-1:] if args.only_limits else RULES
     for name in [args.split] if args.split else SPLITS:
-        print(f"\n{name}\n| family | model | TPU | failing | largest (next fails) | {' | '.join(rules)} |")
+        titles = ["family", "model", "TPU", "failing", "largest (next fails)", *rules]
+        print(f"\n{name}\n| {' | '.join(titles)} |")
         outcomes = []
         for case in SPLITS[name]:
             outcomes.append(measure(shell, case, args.only_limits))

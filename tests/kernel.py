@@ -32,6 +32,7 @@ class Output:
     stderr: str = ""
     error: str | None = None
     displays: list = field(default_factory=list)
+    _places: dict = field(default_factory=dict)
 
     @property
     def text(self):
@@ -48,7 +49,10 @@ class Output:
         if kind == "stream":
             setattr(self, content["name"], getattr(self, content["name"]) + content["text"])
         elif kind in ("display_data", "execute_result"):
+            self._places[content.get("transient", {}).get("display_id")] = len(self.displays)
             self.displays.append(content["data"])
+        elif kind == "update_display_data" and content["transient"]["display_id"] in self._places:
+            self.displays[self._places[content["transient"]["display_id"]]] = content["data"]
         elif kind == "error":
             self.error = re.sub(r"\x1b\[[0-9;]*m", "", "\n".join(content["traceback"]))
 

@@ -7,6 +7,7 @@ from typing import Any
 from xla_magics.errors import XlaMagicsError
 from xla_magics.hooks import CellHooks
 from xla_magics.magics.explain import ExplainMagics
+from xla_magics.magics.fit import FitMagics
 from xla_magics.magics.step import StepMagics
 from xla_magics.magics.watch import WatchMagics
 from xla_magics.session import Session
@@ -18,7 +19,12 @@ class Extension:
         self.session = session = Session(shell)
         hooks, explain = CellHooks(session), ExplainMagics(shell)
         self._watch = WatchMagics(shell, session)
-        self._magics = [StepMagics(shell, session), self._watch, explain]
+        self._magics = [
+            StepMagics(shell, session),
+            self._watch,
+            explain,
+            FitMagics(shell, session, explain),
+        ]
         self._hooks: list[tuple[str, Callable[[Any], None]]] = [
             ("pre_run_cell", hooks.before_cell),
             ("post_run_cell", hooks.after_cell),

@@ -1,6 +1,7 @@
 """What is checked around every ordinary cell."""
 
 import ast
+import re
 import sys
 from types import FunctionType
 from typing import Any
@@ -10,6 +11,8 @@ from xla_magics.figures import join_names
 from xla_magics.runtime import hardware
 from xla_magics.session import Session
 from xla_magics.transfer.names import Names, analyse, globals_read
+
+_PULL = re.compile(r"(?m)^\s*%tpu_pull (.*)")
 
 
 class CellHooks:
@@ -29,7 +32,8 @@ class CellHooks:
             self._names = analyse(ast.parse(session.shell.transform_cell(info.raw_cell)))
         except (SyntaxError, ValueError, RecursionError):  # IPython reports it
             return
-        if stale := [name for name in self._reads() if session.ledger.is_stale(name)]:
+        pulled = re.findall(r"\w+", " ".join(_PULL.findall(info.raw_cell)))
+        if stale := [n for n in self._reads() if n not in pulled and session.ledger.is_stale(n)]:
             _warn(
                 f"This cell reads the notebook's stale copy of {join_names(stale)}: the trained "
                 f"weights are on the cores. Bring them here with: %tpu_pull {' '.join(stale)}"

@@ -18,7 +18,7 @@ def remarks_on_older_code(cell: Cell, names: Names) -> list[str]:
         switches = [text for text in constants if text in _BFLOAT16_SWITCHES]
         if switches and switches[0] not in os.environ:
             remarks.append(
-                f"{switches[0]!s} is read when a core starts, so setting it here does nothing. Wrap "
-                'the forward pass instead: with torch.autocast("xla", dtype=torch.bfloat16):'
+                f"{switches[0]!s} is read when a core starts, so setting it here does nothing. "
+                'Wrap the forward pass instead: with torch.autocast("xla", dtype=torch.bfloat16):'
             )
     return remarks

@@ -129,8 +129,9 @@ class Step:
             ]
             if needed and pool.layout != self._layout:
                 raise XlaMagicsError(
-                    f"{reason} That needs a restart, and the trained {join_names(needed)} would be "
-                    f"lost. Use the same flags as before, or `%tpu_pull {needed[0]}` and add --fresh."
+                    f"{reason} That needs a restart, and the trained {join_names(needed)} would "
+                    f"be lost. Use the same flags as before, or `%tpu_pull {needed[0]}` and add "
+                    "--fresh."
                 )
             self._relay.note(f"{reason} {describe_loss(pool.stop_cores())}")
         elif pool.layout and (change := pool.outdated()):

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from xla_magics.cores.group import Process
 from xla_magics.cores.messages import Raised
 from xla_magics.cores.outcome import Outcome
-from xla_magics.figures import format_ranks, join_names, join_words
+from xla_magics.figures import format_ranks, join_words
+from xla_magics.processes import describe_exit
 
 _MOST_NAMES = 8
 _STDERR_LINES = 6
@@ -42,17 +43,10 @@ def describe_failure(outcome: Outcome, timeout: float | None) -> Failure | None:
 def describe_loss(names: list[str]) -> str:
     if not names:
         return "The cores were restarted; they held nothing of their own."
-    shown = join_names(names[:_MOST_NAMES])
+    shown = [f"`{name}`" for name in names[:_MOST_NAMES]]
     if len(names) > _MOST_NAMES:
-        shown = f"{', '.join(f'`{n}`' for n in names[:_MOST_NAMES])} and {len(names) - _MOST_NAMES} more"
-    return f"The cores were restarted. Lost with them: {shown}."
-
-
-def describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"exited with code {code}"
-    name = signal.Signals(-code).name if -code in set(signal.Signals) else "a signal"
-    return f"was killed by {name} (signal {-code})"
+        shown.append(f"{len(names) - _MOST_NAMES} more")
+    return f"The cores were restarted. Lost with them: {join_words(shown)}."
 
 
 def _deaths(outcome: Outcome) -> list[Failure]:

@@ -4,7 +4,6 @@ Forking the kernel instead would inherit its autograd and OpenMP threads, and ha
 """
 
 import contextlib
-import ctypes
 import gc
 import importlib
 import os
@@ -18,14 +17,14 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.reduction import recv_handle
 
 from xla_magics.cores.messages import Exited, Fork, Forked, Kill, StartFailed
+from xla_magics.processes import adopt_orphans, die_with_parent
 
 DESCRIPTORS_PER_PROCESS = 4
 _PARENT_CHECK_SECONDS = 0.5
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 def main(descriptor: int, kernel_pid: int) -> None:
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # a dead core's DataLoader workers are ours to reap
+    adopt_orphans()  # a dead core's DataLoader workers are ours to reap
     launcher = Launcher(Connection(descriptor))
     try:
         # End of file is not enough: the kernel's own forks inherit its end of the channel.
@@ -93,17 +92,16 @@ class Launcher:
             return pid
         try:
             os.setpgid(0, 0)
-            _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            die_with_parent(launcher_pid)
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             self._kernel.close()
             others = [fd for own in descriptors if own is not descriptors[index] for fd in own]
             for descriptor in (*others, self._woken, self._wake):
                 os.close(descriptor)
-            if os.getppid() == launcher_pid:
-                from xla_magics.cores import process
+            from xla_magics.cores import process
 
-                process.main(request.layout, index, self._folder, *descriptors[index])
+            process.main(request.layout, index, self._folder, *descriptors[index])
         finally:
             os._exit(1)
 
@@ -139,7 +137,3 @@ def _import_shared(modules: tuple[str, ...]) -> None:
 def _kill_group(pid: int) -> None:
     with contextlib.suppress(ProcessLookupError):
         os.killpg(pid, signal.SIGKILL)
-
-
-def _prctl(option: int, value: int) -> None:
-    ctypes.CDLL(None).prctl(option, int(value), 0, 0, 0)

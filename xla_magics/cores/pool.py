@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from xla_magics.cores.failures import describe_exit, describe_loss
+from xla_magics.cores.failures import describe_loss
 from xla_magics.cores.group import Died, Group
 from xla_magics.cores.interrupts import Presses, counting_presses
 from xla_magics.cores.messages import Poll, Pull, Pulled, StartFailed, Status, Value
@@ -15,6 +15,7 @@ from xla_magics.diagnose import explain
 from xla_magics.errors import XlaMagicsError
 from xla_magics.events import DeviceMemory
 from xla_magics.figures import join_names
+from xla_magics.processes import describe_exit
 from xla_magics.runtime import hardware
 from xla_magics.runtime.hardware import Layout
 from xla_magics.transfer.ledger import Ledger

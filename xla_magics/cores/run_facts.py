@@ -73,11 +73,11 @@ def batch_name(cell: Cell, namespace: Mapping[str, Any], batch: int) -> str | No
             return ast.unparse(node)
     for node in nodes:
         if isinstance(node, ast.Assign) and getattr(node.value, "value", None) == batch:
-            if _BATCH_NAME.search(spelling := ast.unparse(node.targets[0])):
-                return spelling
-        elif isinstance(node, references) and _value(node, namespace) == batch:
-            if _BATCH_NAME.search(spelling := ast.unparse(node)):
-                return spelling
+            node = node.targets[0]
+        elif not isinstance(node, references) or _value(node, namespace) != batch:
+            continue
+        if _BATCH_NAME.search(spelling := ast.unparse(node)):
+            return spelling
     named = (name for name, value in namespace.items() if type(value) is int and value == batch)
     return next(filter(_BATCH_NAME.search, named), None)
 

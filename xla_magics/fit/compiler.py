@@ -19,17 +19,11 @@ import xxhash
 from xla_magics.errors import XlaMagicsError
 from xla_magics.figures import format_bytes
 from xla_magics.fit.cache import Cache
-from xla_magics.fit.host import Host, OutOfRam, describe_exit, end
+from xla_magics.fit.host import Host, OutOfRam, end
 from xla_magics.fit.targets import Target
+from xla_magics.processes import describe_exit
+from xla_magics.runtime.hardware import LIBTPU_FLAGS, LIBTPU_V5_FLAGS
 
-# What importing torch_xla adds to LIBTPU_INIT_ARGS on a TPU (_setup_libtpu_flags).
-_FLAGS = {
-    "xla_tpu_use_enhanced_launch_barrier": "false",
-    "xla_latency_hiding_scheduler_rerun": "1",
-    "xla_tpu_prefer_async_allgather_to_allreduce": "true",
-    "xla_tpu_enable_flash_attention": "false",
-}
-_V5_FLAGS = {"xla_enable_async_all_gather": "true", "xla_enable_async_collective_permute": "true"}
 _OUT_OF_MEMORY = re.compile(
     r"Ran out of memory|would exceed memory|exceeds available HBM|RESOURCE_EXHAUSTED|Hbm ?Oom"
 )
@@ -143,7 +137,7 @@ class Compiler:
         fatal = [line for line in lines if re.match(r"F\d{4} |ERROR", line)]
         return "\n".join(
             [
-                f"The TPU compiler (libtpu {self.version}) crashed with {describe_exit(code)}, "
+                f"The TPU compiler (libtpu {self.version}) crashed: it {describe_exit(code)}, "
                 "so the step was not judged.",
                 *(line[:400] for line in fatal[:2] or lines[-3:]),
             ]
@@ -175,7 +169,6 @@ def _find_libtpu() -> tuple[str, str]:
 
 def _flags(target: Target) -> str:
     users = os.environ.get("LIBTPU_INIT_ARGS", "").split()
-    defaults = _FLAGS | (_V5_FLAGS if target.generation == 5 else {})
-    named = {flag.lstrip("-").partition("=")[0] for flag in users}
-    added = [f"--{name}={value}" for name, value in defaults.items() if name not in named]
-    return " ".join(users + added)
+    defaults = LIBTPU_FLAGS + (LIBTPU_V5_FLAGS if target.generation == 5 else ())
+    named = {flag.partition("=")[0] for flag in users}
+    return " ".join(users + [flag for flag in defaults if flag.partition("=")[0] not in named])

@@ -36,7 +36,7 @@ def plan_for(tried: Sequence[Candidate], global_batch: int | None) -> Candidate 
     """The largest batch that fits, unless one nearly as large keeps the global batch."""
     fitting = [each for each in tried if each.within_margin]
     best = max(fitting, key=lambda each: each.batch or 0, default=None)
-    if best is None or (best.global_batch or 0) > (global_batch or 0) and best.accumulation == 1:
+    if best is None or ((best.global_batch or 0) > (global_batch or 0) and best.accumulation == 1):
         return best
     exact = [
         each
@@ -77,7 +77,8 @@ class Conclusions:
             yield "The step compiles, so on a TPU the error would come when it runs."
         if split and written.compiles and split.prefetched > 0.1 * capacity:
             yield (
-                f"{split.prefetched_batches} prefetched batches take {format_bytes(split.prefetched)}. "
+                f"{split.prefetched_batches} prefetched batches take "
+                f"{format_bytes(split.prefetched)}. "
                 "`MpDeviceLoader(loader, device, device_prefetch_size=1)` keeps 2."
             )
         if request.batch is not None:
@@ -98,8 +99,8 @@ class Conclusions:
             yield f"No batch down to {smallest} fits with the margin in {self._written.precision}."
         elif untried := search.open_batches(self._own):
             yield (
-                f"The search ended after {search.MAX_COMPILES} compiles, so {untried[0]} may fit too. "
-                f"To go on, set `{name}` to {best} and ask again."
+                f"The search ended after {search.MAX_COMPILES} compiles, so {untried[0]} may fit "
+                f"too. To go on, set `{name}` to {best} and ask again."
             )
         if self._capture.resized_loader:
             yield (
@@ -110,7 +111,8 @@ class Conclusions:
     def _recommend(self, plan: Candidate) -> Recommendation:
         assert self._request.batch and plan.batch and plan.accumulation and plan.needed_bytes
         written, name = self._written, self._request.batch.spelling
-        text = f"{plan.precision}, batch {plan.batch} needs {format_bytes(plan.needed_bytes)} (compiler)."
+        need = format_bytes(plan.needed_bytes)
+        text = f"{plan.precision}, batch {plan.batch} needs {need} (compiler)."
         lines = [f"{name} = {plan.batch}"]
         if plan.global_batch == written.global_batch:
             text += f" The global batch stays {plan.global_batch:,}."

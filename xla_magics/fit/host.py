@@ -77,10 +77,6 @@ def end(process: subprocess.Popen[bytes]) -> None:
     process.wait()
 
 
-def describe_exit(code: int) -> str:
-    return f"signal {signal.Signals(-code).name}" if code < 0 else f"exit code {code}"
-
-
 def available_bytes() -> int:
     memory = read_memory()
     return memory.limit - memory.used

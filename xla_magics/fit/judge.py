@@ -45,7 +45,7 @@ class Judge:
             self.batch = batch = self.written.values[variable.spelling]
             if type(batch) is not int or batch < 1:
                 raise XlaMagicsError(
-                    f"`{variable.spelling}` is {batch!r:.60}, but a batch is a whole number above 0."
+                    f"`{variable.spelling}` is {batch!r:.60}, not a whole number above 0."
                 )
 
     def judge(self, batch: int | None, values: dict[str, Any], autocast: bool = False) -> Candidate:
@@ -80,9 +80,10 @@ class Judge:
             other = batch // 2 if batch > 2 else batch + 1
             if self._is_unchanged(self._setting(other, {}, False)):
                 raise XlaMagicsError(
-                    f"Changing `{variable.spelling}` from {batch} to {other} changes no shape in the "
-                    "step. Whatever makes the batches was built before the cell ran, or has fewer "
-                    f"than {other} samples. Move the line that uses `{variable.spelling}` into the cell."
+                    f"Changing `{variable.spelling}` from {batch} to {other} changes no shape in "
+                    "the step. Whatever makes the batches was built before the cell ran, or has "
+                    f"fewer than {other} samples. Move the line that uses `{variable.spelling}` "
+                    "into the cell."
                 )
         for trial in self._request.trials:
             name = trial.variable.spelling
@@ -90,8 +91,8 @@ class Judge:
             settings = [self._setting(batch, {name: value}, False) for value in others]
             if others and all(map(self._is_unchanged, settings)):
                 raise XlaMagicsError(
-                    f"Changing `{name}` changes nothing in the step. Whatever depends on it (a data "
-                    f"set, a transform, the model) was built before the cell ran. Move the line "
+                    f"Changing `{name}` changes nothing in the step. Whatever depends on it (a "
+                    "data set, a transform, the model) was built before the cell ran. Move the line "
                     f"that uses `{name}` into the cell."
                 )
 

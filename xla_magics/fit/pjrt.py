@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from xla_magics.fit import wire
-from xla_magics.fit.lifetime import die_with_parent
 from xla_magics.fit.targets import TARGETS, Target
+from xla_magics.processes import die_with_parent
 
 # Indices into PJRT_Api, read as an array of pointers. Its ABI only ever appends.
 _FUNCTIONS = {

@@ -18,9 +18,9 @@ from xla_magics.errors import XlaMagicsError
 from xla_magics.fit.files import FileGuard
 from xla_magics.fit.graphs import Capture
 from xla_magics.fit.jobs import Setting, Subject
-from xla_magics.fit.lifetime import die_with_parent
 from xla_magics.fit.places import is_users_file
 from xla_magics.fit.variables import Overrides
+from xla_magics.processes import die_with_parent
 from xla_magics.runtime import capture, capture_replicas
 from xla_magics.runtime.capture_loaders import resize_loaders
 from xla_magics.transfer.cell import Cell, Source

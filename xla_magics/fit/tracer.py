@@ -12,8 +12,9 @@ from pathlib import Path
 from xla_magics.errors import XlaMagicsError
 from xla_magics.figures import format_bytes
 from xla_magics.fit.graphs import Capture
-from xla_magics.fit.host import Host, OutOfRam, describe_exit, end
+from xla_magics.fit.host import Host, OutOfRam, end
 from xla_magics.fit.jobs import Setting, Subject
+from xla_magics.processes import describe_exit
 
 
 class Tracer:
@@ -51,20 +52,14 @@ class Tracer:
             except OutOfRam as error:
                 end(self._process)
                 raise XlaMagicsError(
-                    f"Tracing the cell was stopped at {format_bytes(error.used_bytes)} of host RAM, "
-                    "before the machine ran out. The step is not executed, but the weights and one "
-                    "batch are still built in RAM."
+                    f"Tracing the cell was stopped at {format_bytes(error.used_bytes)} of host "
+                    "RAM, before the machine ran out. The step is not executed, but the weights "
+                    "and one batch are still built in RAM."
                 ) from None
             if code != 0:
                 last_words = (self._folder / "log").read_text(errors="replace").splitlines()[-8:]
-                raise XlaMagicsError(
-                    "\n".join(
-                        [
-                            f"The process that traces the cell died ({describe_exit(code)}).",
-                            *last_words,
-                        ]
-                    )
-                )
+                death = f"The process that traces the cell {describe_exit(code)}."
+                raise XlaMagicsError("\n".join([death, *last_words]))
             outcome: Capture | str = pickle.loads((self._folder / "answer").read_bytes())
         if isinstance(outcome, str):
             raise XlaMagicsError(outcome)

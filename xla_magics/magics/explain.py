@@ -1,8 +1,5 @@
 """`%tpu_explain`, and the diagnosis that appears under a cell that ran out of memory."""
 
-# IPython's argument decorators have no annotations.
-# mypy: disable-error-code="untyped-decorator"
-
 import sys
 from collections.abc import Sequence
 

@@ -2,7 +2,7 @@
 
 import keyword
 from argparse import Namespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, line_cell_magic, magics_class
@@ -17,17 +17,17 @@ from xla_magics.fit.result import FitResult
 from xla_magics.fit.run import run
 from xla_magics.fit.targets import TARGETS
 from xla_magics.fit.variables import Variable
+from xla_magics.magics.arguments import unquoted
+from xla_magics.magics.explain import ExplainMagics
+from xla_magics.session import Session
 from xla_magics.views.fit_progress import ProgressDisplay
-
-if TYPE_CHECKING:
-    from xla_magics.session import Session
 
 
 @magics_class
 class FitMagics(Magics):
-    def __init__(self, shell: Any, session: "Session") -> None:
+    def __init__(self, shell: Any, session: Session, explainer: ExplainMagics) -> None:
         super().__init__(shell)
-        self._session = session
+        self._session, self._explainer = session, explainer
 
     @magic_arguments()
     @argument(
@@ -108,14 +108,14 @@ class FitMagics(Magics):
             last = self._session.last_cell
             if last is None:
                 raise UsageError(
-                    "No %%tpu_step cell has run yet. Put %%tpu_fit at the top of your training cell."
+                    "No %%tpu_step cell has run yet. Put %%tpu_fit above your training cell's code."
                 )
             cell, cores, spmd = last.source, cores or last.cores, spmd or last.spmd
         return Request(
             source=cell,
-            target=choose_target(args.tpu and _unquoted(args.tpu)),
-            batch=Variable.parse(_unquoted(args.batch)) if args.batch else None,
-            trials=tuple(Trial.parse(_unquoted(text)) for text in args.trials),
+            target=choose_target(args.tpu and unquoted(args.tpu)),
+            batch=Variable.parse(unquoted(args.batch)) if args.batch else None,
+            trials=tuple(Trial.parse(unquoted(text)) for text in args.trials),
             margin=args.margin / 100,
             single_core=cores == 1,
             spmd=spmd,
@@ -124,17 +124,13 @@ class FitMagics(Magics):
 
     def _share(self, result: FitResult, source: str) -> None:
         """Give the compiler's figures to the watch and to the last diagnosis."""
-        assert self.shell is not None and self.shell.magics_manager is not None
         if result.fits and result.split and result.split.temporaries is not None:
             self._session.set_temporaries(result.split.temporaries, f"compiled for {result.target}")
-        explainer = self.shell.magics_manager.registry.get("ExplainMagics")
-        if explainer is None:
-            return
         last = self._session.last_cell
         if result.diagnosis is not None:
-            explainer.last_diagnosis = result.diagnosis
+            self._explainer.last_diagnosis = result.diagnosis
         elif last is not None and last.source.strip() == source.strip():
-            explainer.add_compiled(compiled_candidates(result.candidates))
+            self._explainer.add_compiled(compiled_candidates(result.candidates))
 
 
 def _check_ranges(args: Namespace) -> None:
@@ -146,7 +142,3 @@ def _check_ranges(args: Namespace) -> None:
             raise UsageError(f"--{flag.replace('_', '-')} must be above 0, not {value:g}.")
     if args.out is not None and (not args.out.isidentifier() or keyword.iskeyword(args.out)):
         raise UsageError(f"--out takes the name of a variable, not `{args.out}`.")
-
-
-def _unquoted(text: str) -> str:
-    return text[1:-1] if text[0] == text[-1] and text[0] in "'\"" else text

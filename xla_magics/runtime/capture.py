@@ -320,15 +320,15 @@ class Recorder:
     # When to stop
 
     def _stop_if_settled(self, step: _Step) -> None:
-        """The first update creates the optimizer's state, so the steps after it are the real ones."""
+        """The first update creates the optimizer's state, so the later steps are the real ones."""
         self._steps_after_update += step.updates_before > 0
         # Which way later steps shard that state is the compiler's choice, made in the first.
         if self._spmd and step.updates:
             self._stop()
-        if step.updates_before and (step.updates or self._steps_after_update >= 2):
-            # A GAN steps two optimizers in turn: each needs its second update.
-            if self._updates >= 2 * len(self._optimizers) or self._accumulation > 2:
-                self._stop()
+        is_later = step.updates_before and (step.updates or self._steps_after_update >= 2)
+        # A GAN steps two optimizers in turn: each needs its second update.
+        if is_later and (self._updates >= 2 * len(self._optimizers) or self._accumulation > 2):
+            self._stop()
         if not self._updates and self._backward_passes > 2 and not _has_optimizer():
             self._stop()
         if self._backward_passes > _MAX_MICRO_BATCHES:
@@ -349,9 +349,9 @@ class Recorder:
             return
         if not self._backward_passes and _has_optimizer():
             raise XlaMagicsError(
-                f"The cell made an optimizer, but ran {_MAX_FORWARD_STEPS} steps without a backward "
-                "pass, so its training step was not reached. Leave out the loop that comes before "
-                "training, or iterate it through `MpDeviceLoader`, which is cut short."
+                f"The cell made an optimizer, but ran {_MAX_FORWARD_STEPS} steps without a "
+                "backward pass, so its training step was not reached. Leave out the loop that "
+                "comes before training, or iterate it through `MpDeviceLoader`, which is cut short."
             )
         self._stop()
 

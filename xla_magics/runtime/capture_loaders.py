@@ -11,7 +11,7 @@ import torch_xla.distributed.parallel_loader as pl
 import torch_xla.utils.utils as xu
 from torch.utils.data import DataLoader
 
-from xla_magics.runtime.capture_tensors import bytes_per_core
+from xla_magics.runtime.memory import bytes_per_core
 
 
 def resize_loaders(old: int, new: int) -> bool:

@@ -1,8 +1,6 @@
 """The device tensors that are alive, and which of them torch_xla would donate to a step."""
 
 import gc
-import math
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +8,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 from torch_xla import _XLAC
+
+from xla_magics.runtime.memory import bytes_per_core
 
 
 @dataclass(frozen=True)
@@ -70,17 +70,6 @@ def live_tensors() -> list[torch.Tensor]:
 def tensor_ids(tensor: torch.Tensor) -> set[int]:
     """The ids under which a tensor's buffer can appear among a graph's arguments."""
     return {_XLAC._xla_get_tensor_id(tensor), _alias_id(tensor)}
-
-
-def bytes_per_core(tensor: torch.Tensor) -> int:
-    size = tensor.numel() * tensor.element_size()
-    if not tensor.is_xla:
-        return 0
-    tiling = re.search(r"devices=\[([\d,]+)\](.*)", _XLAC._get_xla_sharding_spec(tensor))
-    if tiling is None:
-        return size
-    tiles = [int(count) for count in tiling[1].split(",")]
-    return size // math.prod(tiles[:-1] if "last_tile" in tiling[2] else tiles)
 
 
 def total_bytes(tensors: Iterable[torch.Tensor]) -> int:

@@ -1,5 +1,6 @@
 """Lets frameworks and older notebooks run in a process that already holds its core."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -26,6 +27,8 @@ def install(cores: int, is_independent: Callable[[], bool] = lambda: False) -> N
 
     tpu.num_available_devices = devices
     _accept_older_code()
+    for module in ("torch_xla.debug.profiler", "torch_xla.distributed.spmd.xla_sharding"):
+        _on_import(module, _leave_jax_alone)
     for trainer, fabric in _LIGHTNING_PACKAGES:
         _on_import(f"{fabric}.accelerators.xla", lambda m: _count_devices_afresh(m, devices))
         _on_import(f"{fabric}.strategies.launchers.xla", _launch_in_place)
@@ -38,6 +41,11 @@ def install(cores: int, is_independent: Callable[[], bool] = lambda: False) -> N
 
 def _on_import(module: str, adapt: Callable[[Any], None]) -> None:
     wrapt.register_post_import_hook(adapt, module)
+
+
+def _leave_jax_alone(module: Any) -> None:
+    """torch_xla imports JAX on every batch to name a scope, and warns each time if it cannot."""
+    module.maybe_get_jax = lambda: sys.modules.get("jax")
 
 
 def _accept_older_code() -> None:

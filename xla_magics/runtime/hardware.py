@@ -43,18 +43,23 @@ _HOST_EQUIVALENTS = {
     "TPU_CHIPS_PER_PROCESS_BOUNDS": "TPU_CHIPS_PER_HOST_BOUNDS",
     "CLOUD_TPU_TASK_ID": "TPU_WORKER_ID",
 }
-_FLAGS_ADDED_ON_IMPORT = frozenset(
-    {
-        "--xla_cpu_enable_fast_math=false",
-        "--xla_gpu_force_compilation_parallelism=8",
-        "--xla_tpu_use_enhanced_launch_barrier=false",
-        "--xla_latency_hiding_scheduler_rerun=1",
-        "--xla_tpu_prefer_async_allgather_to_allreduce=true",
-        "--xla_tpu_enable_flash_attention=false",
-        "--xla_enable_async_all_gather=true",
-        "--xla_enable_async_collective_permute=true",
-    }
+# What importing torch_xla adds to LIBTPU_INIT_ARGS on a TPU (_setup_libtpu_flags).
+LIBTPU_FLAGS = (
+    "--xla_tpu_use_enhanced_launch_barrier=false",
+    "--xla_latency_hiding_scheduler_rerun=1",
+    "--xla_tpu_prefer_async_allgather_to_allreduce=true",
+    "--xla_tpu_enable_flash_attention=false",
 )
+LIBTPU_V5_FLAGS = (
+    "--xla_enable_async_all_gather=true",
+    "--xla_enable_async_collective_permute=true",
+)
+_FLAGS_ADDED_ON_IMPORT = {
+    "--xla_cpu_enable_fast_math=false",
+    "--xla_gpu_force_compilation_parallelism=8",
+    *LIBTPU_FLAGS,
+    *LIBTPU_V5_FLAGS,
+}
 
 
 @dataclass(frozen=True)

@@ -82,15 +82,18 @@ class Meter:
         own = [t for t in live_tensors() if t.device == self.device and t._base is None]
         if not self._spmd:
             return tensor_bytes(own)
-        return sum(tensor_bytes([tensor]) // _shards(tensor) for tensor in own)
+        return sum(map(bytes_per_core, own))
 
 
-def _shards(tensor: Any) -> int:
-    spec = torch_xla._XLAC._get_xla_sharding_spec(tensor)
-    if not (tiling := _TILING.search(spec)):
-        return 1
-    tiles = [int(count) for count in tiling[1].split(",")]
-    return math.prod(tiles[:-1] if "last_tile_dim_replicate" in spec else tiles)
+def bytes_per_core(tensor: Any) -> int:
+    """Under SPMD, the size of one shard."""
+    if not tensor.is_xla:
+        return 0
+    spec, shards = torch_xla._XLAC._get_xla_sharding_spec(tensor), 1
+    if tiling := _TILING.search(spec):
+        tiles = [int(count) for count in tiling[1].split(",")]
+        shards = math.prod(tiles[:-1] if "last_tile_dim_replicate" in spec else tiles)
+    return tensor_bytes([tensor]) // shards
 
 
 def measure_own_devices() -> dict[int, DeviceMemory]:

@@ -30,7 +30,7 @@ def chart_png(table: Table, capacity: int, margin: float) -> bytes:
     axes.set_yticks(range(len(rows)), [_label(row.candidate) for row in rows], parse_math=False)
     axes.set(xlim=(0, right * 1.22), ylim=(len(rows) - 0.4, -0.6))
     axes.set_xlabel(
-        f"GiB per core (compiler). Line: {format_bytes(capacity)} capacity; band: {margin:.0%} margin",
+        f"GiB per core (compiler). Line: {format_bytes(capacity)}; band: {margin:.0%} margin",
         fontsize=8,
         color=_INK,
     )

@@ -12,7 +12,7 @@ from xla_magics.views.html import Rendered, render
 
 
 class ProgressDisplay:
-    """One display that the result replaces. A terminal cannot do that, and gets a line per result."""
+    """One display that the result replaces. A terminal gets a line per result instead."""
 
     def __init__(self, updates_in_place: bool) -> None:
         self._updates_in_place = updates_in_place

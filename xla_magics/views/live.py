@@ -20,7 +20,7 @@ _WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 class LiveView:
-    """Only sets traits from the sampler's thread: an Output widget would take other cells' prints."""
+    """The sampler's thread only sets traits: an Output widget would take other cells' prints."""
 
     def __init__(self, monitor: Monitor, window: float | None) -> None:
         self._monitor, self.window = monitor, window

@@ -3,9 +3,9 @@
 import platform
 
 from xla_magics import __version__
-from xla_magics.cores.failures import describe_exit
 from xla_magics.cores.pool import Pool
 from xla_magics.figures import format_bytes, format_ranks
+from xla_magics.processes import describe_exit
 from xla_magics.runtime import hardware
 from xla_magics.transfer.ledger import Ledger
 

@@ -1,6 +1,7 @@
 """Samples over time, in bounded memory, with their peaks kept."""
 
 import dataclasses
+import itertools
 import threading
 from dataclasses import dataclass
 from typing import Literal
@@ -88,7 +89,7 @@ def host_warning(samples: list[Sample]) -> str | None:
     marks = [recent[(len(recent) - 1) * part // 3] for part in range(4)]
     rate = min(
         (b.host_used - a.host_used) / max(b.time - a.time, 1e-9)
-        for a, b in zip(marks, marks[1:], strict=False)
+        for a, b in itertools.pairwise(marks)
     )
     if rate <= 0 or (seconds := (last.host_limit - last.host_used) / rate) > _FILLING_SECONDS:
         return None
