@@ -6,7 +6,13 @@ from kernel import Kernel
 # Without these, torch_xla and libtpu ask a cloud metadata service what they run on.
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["PJRT_DEVICE"] = "CPU"
+os.environ["TORCH_WARM_POOL"] = "0"  # so that a kernel's only children are ours
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def empty_compiler_cache(tmp_path_factory):
+    os.environ["XLA_MAGICS_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="module")

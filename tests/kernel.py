@@ -111,13 +111,16 @@ class Kernel:
         return output
 
     def value(self, expression):
-        return ast.literal_eval(self.run(f"print(repr({expression}))").stdout)
+        return ast.literal_eval(self.run(f"print(repr(({expression})))").stdout)
 
     def step(self, code, flags="", cores=2):
         return self.run(step_cell(code, flags, cores))
 
     def failing_step(self, code, flags="", cores=2):
         return self.fail(step_cell(code, flags, cores))
+
+    def fit(self, code, flags=""):
+        return self.run(fit_cell(code, flags))
 
     def on_cores(self, expression, flags="", cores=2):
         self.step(f"answer = {expression}", f"--out answer {flags}", cores)
@@ -139,6 +142,10 @@ class Kernel:
 
 def step_cell(code, flags="", cores=2):
     return f"%%tpu_step --cores {cores} {flags}\n" + textwrap.dedent(code).strip("\n")
+
+
+def fit_cell(code, flags=""):
+    return f"%%tpu_fit --out fit {flags}\n" + textwrap.dedent(code).strip("\n")
 
 
 def survivors(processes, seconds):

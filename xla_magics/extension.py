@@ -6,6 +6,7 @@ from typing import Any
 
 from xla_magics.errors import XlaMagicsError
 from xla_magics.hooks import CellHooks
+from xla_magics.magics.doctor import DoctorMagics
 from xla_magics.magics.explain import ExplainMagics
 from xla_magics.magics.fit import FitMagics
 from xla_magics.magics.step import StepMagics
@@ -24,6 +25,7 @@ class Extension:
             self._watch,
             explain,
             FitMagics(shell, session, explain),
+            DoctorMagics(shell, session),
         ]
         self._hooks: list[tuple[str, Callable[[Any], None]]] = [
             ("pre_run_cell", hooks.before_cell),

@@ -1,7 +1,4 @@
-"""`display`, figures and progress bars on a core, which has no IPython shell.
-
-This module is also the cores' matplotlib back end.
-"""
+"""`display`, figures and progress bars on a core, which has no IPython shell."""
 
 import base64
 import builtins
@@ -31,7 +28,7 @@ _publishers: list[Publish] = []
 def install(publish: Publish) -> None:
     _publishers.append(publish)
     builtins.display = display  # type: ignore[attr-defined]
-    os.environ["MPLBACKEND"] = f"module://{__name__}"
+    os.environ["MPLBACKEND"] = "module://xla_magics.cores.matplotlib_backend"
     if "matplotlib" in sys.modules:
         sys.modules["matplotlib"].use(os.environ["MPLBACKEND"])
     for module in ("IPython.display", "IPython.core.display_functions", "IPython.core.display"):
@@ -75,15 +72,6 @@ def show(*_: Any, **__: Any) -> None:
         for number in pyplot.get_fignums():
             display(pyplot.figure(number))
         pyplot.close("all")
-
-
-def __getattr__(name: str) -> Any:
-    """matplotlib asks its back end for a canvas; importing one any sooner would slow the start."""
-    if name != "FigureCanvas":
-        raise AttributeError(name)
-    from matplotlib.backends.backend_agg import FigureCanvasAgg
-
-    return FigureCanvasAgg
 
 
 def _redirect_ipython(module: Any) -> None:

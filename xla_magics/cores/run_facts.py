@@ -68,9 +68,9 @@ def batch_name(cell: Cell, namespace: Mapping[str, Any], batch: int) -> str | No
     nodes = list(ast.walk(ast.parse(cell.source)))
     references = (ast.Name, ast.Attribute, ast.Subscript)
     passed = [n.value for n in nodes if isinstance(n, ast.keyword) and n.arg in _BATCH_KEYWORDS]
-    for node in passed:
-        if isinstance(node, references) and _value(node, namespace) == batch:
-            return ast.unparse(node)
+    for value in passed:
+        if isinstance(value, references) and _value(value, namespace) == batch:
+            return ast.unparse(value)
     for node in nodes:
         if isinstance(node, ast.Assign) and getattr(node.value, "value", None) == batch:
             node = node.targets[0]

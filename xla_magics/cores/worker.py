@@ -1,6 +1,7 @@
 """Runs a cell on one core, and tidies up after it."""
 
 import os
+import re
 import sys
 import sysconfig
 from typing import Any
@@ -23,6 +24,7 @@ from xla_magics.cores.messages import (
     Status,
     Value,
 )
+from xla_magics.diagnose import explain
 from xla_magics.diagnose.facts import Framework
 from xla_magics.events import Activity
 from xla_magics.runtime import loaders, memory, start
@@ -34,6 +36,7 @@ from xla_magics.transfer.pickling import Pickler
 from xla_magics.transfer.settings import Settings
 
 _INSTALLED = (*{sysconfig.get_path(kind) for kind in ("stdlib", "purelib")}, sys.base_prefix)
+_EXECUTION_ERROR = re.compile(r"Bad StatusOr access: (?!UNIMPLEMENTED|INVALID_ARGUMENT)")
 _FRAMEWORK_CLASSES: dict[tuple[str, str], Framework] = {
     ("lightning", "Trainer"): "lightning",
     ("pytorch_lightning", "Trainer"): "lightning",
@@ -77,16 +80,18 @@ class Worker:
         try:
             self._receive(run)
         except Exception as error:
-            raised = self._describe(error)
-            self._outbox.send(Left(core.rank, core.gate.progress, raised, None, False, Activity()))
-            return Finished(core.rank, Activity(), raised, False, None)
+            refusal = self._describe(error)
+            self._outbox.send(Left(core.rank, core.gate.progress, refusal, None, False, Activity()))
+            return Finished(core.rank, Activity(), refusal, False, None)
 
         identities = {name: id(value) for name, value in namespace.items()}
         peak_before = core.meter.begin_run()
         probe = core.probe = Probe(self._filename, core.meter)
         result, raised, stopped_at = self._execute(run)
         probe.activity.framework = _framework_in(namespace) if raised else None
-        core.xla_failed |= raised is not None and memory.any_destroyed()
+        core.xla_failed |= raised is not None and (
+            _is_xla_failure(raised) or memory.any_destroyed()
+        )
         left = Left(
             core.rank, core.gate.progress, raised, stopped_at, core.xla_failed, probe.snapshot()
         )
@@ -208,6 +213,13 @@ class Worker:
                     files[name] = path, os.path.getmtime(path)
             self._reported_modules = set(modules)
         return files
+
+
+def _is_xla_failure(raised: Raised) -> bool:
+    """A failed execution shows only when something reads one of its results."""
+    diagnosis = explain(raised.traceback)
+    is_oom = diagnosis.kind.startswith(("hbm", "vmem")) or diagnosis.figures_source == "rehearsal"
+    return is_oom or bool(_EXECUTION_ERROR.search(raised.message))
 
 
 def _show(result: Any) -> None:

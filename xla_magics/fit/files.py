@@ -36,7 +36,7 @@ class FileGuard:
         os.chmod = self._guarded(os.chmod, "path", lambda *args, **kwargs: False)
         os.remove = os.unlink = self._removing(os.unlink)
         os.rmdir = self._removing(os.rmdir)
-        shutil.rmtree = self._removing(shutil.rmtree)  # type: ignore[assignment]
+        shutil.rmtree = self._removing(shutil.rmtree)
         os.rename = os.replace = self._moving(os.replace)
         # These two write from native code.
         torch.save = torch.serialization.save = self._saving(torch.save, "f")

@@ -92,8 +92,8 @@ class Judge:
             if others and all(map(self._is_unchanged, settings)):
                 raise XlaMagicsError(
                     f"Changing `{name}` changes nothing in the step. Whatever depends on it (a "
-                    "data set, a transform, the model) was built before the cell ran. Move the line "
-                    f"that uses `{name}` into the cell."
+                    "data set, a transform, the model) was built before the cell ran. Move the "
+                    f"line that uses `{name}` into the cell."
                 )
 
     @property

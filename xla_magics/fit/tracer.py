@@ -15,6 +15,7 @@ from xla_magics.fit.graphs import Capture
 from xla_magics.fit.host import Host, OutOfRam, end
 from xla_magics.fit.jobs import Setting, Subject
 from xla_magics.processes import describe_exit
+from xla_magics.runtime.hardware import QUIET_IMPORT
 
 
 class Tracer:
@@ -72,7 +73,7 @@ class Tracer:
 
 
 def _environment(subject: Subject) -> dict[str, str]:
-    return {
+    return QUIET_IMPORT | {
         "PJRT_DEVICE": "CPU",
         "CPU_NUM_DEVICES": str(subject.cores if subject.spmd else 1),
         "TPU_SKIP_MDS_QUERY": "1",

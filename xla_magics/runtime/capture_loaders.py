@@ -73,7 +73,7 @@ class Loaders:
         pl.ParallelLoader.next_item = lambda loader, device: self._next(loader, device)
         pl.ParallelLoader.close = lambda loader: self._feeds.pop(loader, None)
         make_iterator = DataLoader._get_iterator
-        DataLoader._get_iterator = lambda loader: make_iterator(_with_few_workers(loader))  # type: ignore[method-assign,assignment]
+        DataLoader._get_iterator = lambda loader: make_iterator(_with_few_workers(loader))
 
     @property
     def prefetched_batches(self) -> int:

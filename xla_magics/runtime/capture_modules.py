@@ -52,7 +52,7 @@ class Modules:
         self._scopes.pop()
         enter = functools.partial(self._enter_backward, self._paths[module])
         # What is untagged here was made by this module, or just before it by its caller.
-        nodes = [leaf.grad_fn for leaf in tree_leaves(outputs) if torch.is_tensor(leaf)]
+        nodes: list[Any] = [leaf.grad_fn for leaf in tree_leaves(outputs) if torch.is_tensor(leaf)]
         while nodes:
             node = nodes.pop()
             if node is not None and node.next_functions and "module" not in node.metadata:

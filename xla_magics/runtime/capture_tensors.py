@@ -86,10 +86,10 @@ def _base_of(view: torch.Tensor) -> torch.Tensor:
         probe = torch.empty(0, dtype=view.dtype, device=view.device)
         if mutations:
             torch._functionalize_commit_update(probe)
-            torch._sync(probe)
+            torch._functionalize_sync(probe)
         before = _XLAC._xla_get_tensor_id(probe)
         torch._functionalize_unsafe_set(probe, view)
-        torch._sync(probe)
+        torch._functionalize_sync(probe)
         if _XLAC._xla_get_tensor_id(probe) != before:
             break
     return torch._from_functional_tensor(probe)

@@ -14,6 +14,8 @@ from xla_magics.errors import XlaMagicsError
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 OPEN_FILES = Path("/proc/self/fd")
 REHEARSAL_CORES = 8
+# Otherwise importing torch_xla starts a pool of processes for a compiler that XLA does not use.
+QUIET_IMPORT = {"TORCH_WARM_POOL": "0"}
 
 _GOOGLE = "0x1ae0"
 _GENERATIONS = {
@@ -119,7 +121,7 @@ def choose_layout(tpu: Tpu | None, cores: int | None, spmd: bool = False) -> Lay
 
 
 def core_environment(layout: Layout, notebook: Mapping[str, str]) -> dict[str, str]:
-    environment = dict(notebook)
+    environment = {**QUIET_IMPORT, **notebook}
     if layout.tpu is None:
         environment.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1", GLOO_SOCKET_IFNAME="lo")
         return environment

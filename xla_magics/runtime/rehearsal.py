@@ -151,7 +151,7 @@ class Rehearsal:
         members, values = self._members(groups), _on_host(tensors)
         self._agree(call, values, members)
         options = dist.AllreduceOptions()
-        options.reduceOp = _OPERATIONS[kind]  # type: ignore[assignment]
+        options.reduceOp = _OPERATIONS[kind]
         for dtype in sorted({value.dtype for value in values}, key=str):
             indices = [index for index, value in enumerate(values) if value.dtype == dtype]
             flat = torch.cat([values[index].flatten() for index in indices])
@@ -208,7 +208,18 @@ class Rehearsal:
     def _connect_to(self, members: tuple[int, ...]) -> Any:
         store = dist.PrefixStore(f"rehearsal{members}", self._store)
         store.set_timeout(_PATIENCE)
-        return dist.ProcessGroupGloo(store, members.index(self._rank), len(members), _PATIENCE)
+        with _without_native_stdout():  # where gloo announces each connection
+            return dist.ProcessGroupGloo(store, members.index(self._rank), len(members), _PATIENCE)
+
+
+@contextlib.contextmanager
+def _without_native_stdout() -> Iterator[None]:
+    with open(os.dup(1), "wb") as saved, open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+        try:
+            yield
+        finally:
+            os.dup2(saved.fileno(), 1)
 
 
 @contextlib.contextmanager

@@ -48,9 +48,7 @@ class PrivateStream:
 
     def leave(self) -> None:
         if self._shared is not None:
-            if (
-                torch.initial_seed() == self._seed
-            ):  # else the user has seeded since, and that stands
+            if torch.initial_seed() == self._seed:  # else the user's own seed stands
                 self._own = RandomState.capture()
                 self._shared.restore()
             self._shared = None
@@ -165,7 +163,7 @@ def install(seeds_here: Callable[[], Seeds | None], shares_process: bool) -> Non
             wrap(torch, name)(functools.partial(_draw_from_own_generator, seeds_here))
         for name in _DRAWING_METHODS:
             wrap(torch.Tensor, name)(functools.partial(_draw_from_own_generator, seeds_here))
-        torch.utils.data.dataset.randperm = torch.randperm  # type: ignore[attr-defined]
+        torch.utils.data.dataset.randperm = torch.randperm
     for name in ("uniform_", "normal_"):
         wrap(torch.nn.Parameter, name)(_initialise_on_host)
 
@@ -182,8 +180,8 @@ def _draw_from_own_generator(
     seeds_here: Callable[[], Seeds | None], original: Any, *args: Any, **kwargs: Any
 ) -> Any:
     seeds = seeds_here()
-    first = args[0] if args else None
-    device = first.device if torch.is_tensor(first) else kwargs.get("device")  # type: ignore[union-attr]
+    first: Any = args[0] if args else None
+    device = first.device if torch.is_tensor(first) else kwargs.get("device")
     on_host = torch.device(device or torch.get_default_device()).type == "cpu"
     if seeds and on_host and kwargs.get("generator") in (None, torch.default_generator):
         kwargs["generator"] = seeds.generator

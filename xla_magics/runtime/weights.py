@@ -80,7 +80,7 @@ class Weights:
 
     def inventory(self, assigned: Iterable[str]) -> tuple[Inventory, list[str]]:
         """What the core holds, and the trained models that changed again without an optimizer."""
-        holdings, taken, changed_again = {}, {}, set()
+        holdings, taken, changed_again = {}, dict[str, bool](), set()
         for name, value in self._user_names():
             parts = trainables_in(value)
             for part in parts:

@@ -170,7 +170,7 @@ def class_key(side: Side, cls: type) -> str:
 
 def loaded_submodules(modules: Iterable[str], attributes: Collection[str]) -> set[str]:
     """`import a.b` binds only `a`, so follow the attributes that the code uses."""
-    found, waiting = set(), list(modules)
+    found, waiting = set[str](), list(modules)
     while waiting:
         parent = waiting.pop()
         children = {f"{parent}.{name}" for name in attributes} & sys.modules.keys()

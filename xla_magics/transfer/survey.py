@@ -103,7 +103,7 @@ class Survey:
     def _look(self, value: Any, own_class: type | None) -> Contents:
         pickler = NotebookPickler(self._notebook, lambda cls: cls is own_class)
         pickler.dump(value)
-        digests = map(buffers.digest, [pickler.file.getvalue(), *pickler.buffers])
+        digests = map(buffers.digest, [memoryview(pickler.file.getvalue()), *pickler.buffers])
         return Contents(
             digest=buffers.digest(b"".join(digests)),
             parts={key: part for key, (_, part) in pickler.memo.copy().items() if _is_state(part)},

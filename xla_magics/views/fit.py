@@ -111,7 +111,10 @@ def _diagnosis(result: FitResult) -> Diagnosis | None:
         headline="Why it does not fit" if result.needed_bytes else diagnosis.headline,
         advice=tuple(advice for advice in diagnosis.advice if advice.action not in covered),
         check=diagnosis.check and "To compile these, add `--batch NAME` or `--try NAME=a,b`.",
-        **dict.fromkeys(["used_bytes", "capacity_bytes", "exceeded_bytes", "requested_bytes"]),
+        used_bytes=None,
+        capacity_bytes=None,
+        exceeded_bytes=None,
+        requested_bytes=None,
     )
 
 
@@ -120,9 +123,8 @@ def _table(result: FitResult) -> Table | None:
 
 
 def _chart(result: FitResult, table: Table) -> str:
-    from xla_magics.views.fit_chart import (
-        chart_png,
-    )  # loading the extension must not load matplotlib
+    # Loading the extension must not load matplotlib.
+    from xla_magics.views.fit_chart import chart_png
 
     return base64.b64encode(chart_png(table, result.capacity_bytes, result.margin)).decode()
 

@@ -1,0 +1,93 @@
+"""Weights and splits agree across cores; dropout and augmentation do not."""
+
+import pytest
+from kernel import IMPORTS, Kernel
+
+NOISE = """
+class Noise(Dataset):
+    def __len__(self):
+        return 4
+    def __getitem__(self, index):
+        return torch.tensor([torch.rand(()).item(), np.random.rand(), random.random()])
+"""
+FOLDS = """
+folds, masks = [], []
+for fold in range(2):
+    model = nn.Linear(4, 4).to(device)
+    folds.append(model.weight.tolist())
+    for x in pl.MpDeviceLoader(DataLoader(Noise(), 2), device):
+        masks.append(F.dropout(torch.ones(64, device=device)).tolist())
+"""
+
+
+def test_every_fold_starts_equal_on_all_cores_and_dropout_differs(nb):
+    nb.run(NOISE)
+    nb.step(FOLDS, "--out folds,masks")
+    folds, masks = nb.value("folds, masks")
+    assert folds[0] == folds[1]
+    assert folds[0][0] != folds[0][1]
+    assert all(a != b for a, b in zip(*masks, strict=True))
+
+
+def test_a_seed_in_the_notebook_repeats_the_run_and_no_seed_does_not(nb):
+    nb.run(NOISE)
+    runs = []
+    for setup in ("torch.manual_seed(1)", "torch.manual_seed(1)", "pass"):
+        nb.run(setup)
+        nb.step(FOLDS, "--out folds,masks")
+        runs.append(nb.value("folds, masks"))
+    assert runs[0] == runs[1]
+    assert runs[2][0] != runs[1][0] and runs[2][1] != runs[1][1]
+
+
+def test_a_seed_in_the_cell_leaves_dropout_different(nb):
+    nb.step("torch.manual_seed(0)\nmask = F.dropout(torch.ones(64, device=device))", "--out mask")
+    assert not nb.value("torch.equal(*mask)")
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("wrap", ["{}", "pl.MpDeviceLoader({}, device)"])
+def test_augmentation_differs_by_core_and_by_epoch(nb, workers, wrap):
+    nb.run(NOISE)
+    loader = wrap.format(f"DataLoader(Noise(), 2, num_workers={workers})")
+    nb.step(
+        f"""
+        drawn = [v for _ in range(2) for batch in {loader} for v in batch.cpu().flatten().tolist()]
+        split = torch.utils.data.random_split(range(50), [25, 25])[0].indices
+        """,
+        "--out drawn,split",
+    )
+    drawn, split = nb.value("drawn, split")
+    assert len({*drawn[0], *drawn[1]}) == 2 * 2 * 4 * 3
+    assert split[0] == split[1]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_albumentations_pipeline_from_the_notebook_differs_by_core(nb, workers):
+    nb.run("""
+        import albumentations as A
+        pipeline = A.Compose([A.RandomBrightnessContrast(p=1)], seed=3)
+        class Images(Dataset):
+            def __len__(self):
+                return 4
+            def __getitem__(self, index):
+                return pipeline(image=np.full((4, 4, 3), 0.5, np.float32))["image"].mean()
+    """)
+    drawn = nb.on_cores(f"[x.item() for x in DataLoader(Images(), num_workers={workers})]")
+    assert len({*drawn[0], *drawn[1]}) == 8
+
+
+def test_two_devices_in_one_process_keep_their_own_names_and_seeds(tmp_path):
+    with Kernel(tmp_path, XLA_MAGICS_THREADS="1") as nb:
+        nb.run(IMPORTS + NOISE + "class Who:\n    def am_i(self):\n        return rank")
+        nb.step(FOLDS + "who = Who().am_i(), os.getpid(), str(device)", "--out folds,masks,who")
+        folds, masks, who = nb.value("folds, masks, who")
+        pid = who[0][1]
+        assert who == [(0, pid, "xla:0"), (1, pid, "xla:1")]
+        assert folds[0] == folds[1] and masks[0] != masks[1]
+        output = nb.step("print('I am', rank)", "--show all")
+        assert "[rank 0] I am 0" in output.stdout and "[rank 1] I am 1" in output.stdout
+        assert "ZeroDivisionError on rank 1" in nb.failing_step("1 / (rank - 1)").error
+        stopped = nb.failing_step("while True:\n    time.sleep(0.01)", "--timeout 1")
+        assert "keep their variables" in stopped.error
+        assert nb.on_cores("who[0]") == [0, 1]
