@@ -12,7 +12,7 @@ KIB, MIB, GIB = 2**10, 2**20, 2**30
 def format_bytes(size: float) -> str:
     """Three significant digits in powers of 1024, as XLA counts: ``15.7 GiB``."""
     for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
-        if abs(size) < 1024 or unit == "TiB":
+        if abs(size) < 1023.5 or unit == "TiB":
             break
         size /= 1024
     digits = 0 if unit == "B" or abs(size) >= 100 else 1 if abs(size) >= 10 else 2

@@ -106,7 +106,8 @@ for step in range(99):
 
 def test_a_loader_built_in_the_notebook_follows_the_batch(shell):
     shell.run_cell("BATCH = 4\nloader = DataLoader(torch.ones(999, 128), BATCH)")
-    cell = "for x in pl.MpDeviceLoader(loader, device):\n    nn.Linear(128, 1).to(device)(x).sum().backward()"
+    cell = "model = nn.Linear(128, 1).to(device)\n"
+    cell += "for x in pl.MpDeviceLoader(loader, device):\n    model(x).sum().backward()"
     request = Request(cell, TARGETS["v5e-1"], Variable.parse("BATCH"))
     with open_judge(shell, request, {}, Host()) as judge:
         judge.start()

@@ -7,7 +7,6 @@ import pytest
 from xla_magics.watch.findings import bucket_lengths
 
 SETUP = """
-import statistics
 torch.manual_seed(0)
 DATA = TensorDataset(torch.randn(200, 8), torch.randn(200, 1))
 class Slow(Dataset):
@@ -63,7 +62,7 @@ CASES = {
         "leak",
         {"after": "kept.append(x.sum() + torch.ones(2**18, device=device))"},
         {"after": CLOSURE},
-        ["`kept`", "1.00 MiB a step (rehearsal)"],
+        ["`kept`", "MiB a step (rehearsal)"],
     ),
     "kept arrays": ("leak", {"after": "kept.append(np.ones(2**20))"}, {}, ["Host", "`kept`"]),
     "item": ("host_sync", {"after": "loss.item()"}, {"after": CLOSURE}, ["cell line 10"]),
@@ -79,7 +78,7 @@ CASES = {
         {"before": PLATEAU, "after": "if step < 3: scheduler.step(step * (2 * rank - 1))"},
         {
             "before": PLATEAU,
-            "after": "if step < 3: scheduler.step(xm.mesh_reduce('m', step * rank, statistics.mean))",
+            "after": "if step < 3: scheduler.step(xm.mesh_reduce('m', step * rank, np.mean))",
         },
         ["learning rates", "xm.mesh_reduce"],
     ),

@@ -1,5 +1,6 @@
 """Runs a cell on one core, and tidies up after it."""
 
+import gc
 import os
 import re
 import sys
@@ -98,7 +99,7 @@ class Worker:
         self._outbox.send(left)
         try:
             if not core.xla_failed:
-                self._finish_step(probe)
+                self._finish_step(probe, raised is not None or stopped_at is not None)
                 if core.rank == 0 or run.independent or run.show_all:
                     _show(result)
         except Exception as error:
@@ -165,9 +166,11 @@ class Worker:
                 return None, None, raised.line or 0  # Lightning turns an interrupt into an exit
             return None, raised, None
 
-    def _finish_step(self, probe: Probe) -> None:
+    def _finish_step(self, probe: Probe, ended_early: bool) -> None:
         """Collectives are lazy: no rank may read a weight until all have launched the step."""
         loaders.close_all(self.core)
+        if ended_early:
+            gc.collect()  # a traceback's frames hold tensors, and loaders with their workers
         torch_xla.sync()
         try:
             xm.wait_device_ops()

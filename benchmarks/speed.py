@@ -1,0 +1,201 @@
+"""`%%tpu_step` and `%hbm_watch` beside their peers, in real kernels. Run it on an idle machine.
+
+python benchmarks/speed.py [cells|steps|sharing|growth|watch ...]
+"""
+
+import json
+import statistics
+import sys
+import time
+import tracemalloc
+
+from harness import IMPORTS, SESSION, notebook, row, seconds, step_cell
+
+from xla_magics.events import DeviceMemory
+from xla_magics.figures import GIB, MIB, format_bytes, format_seconds
+from xla_magics.watch.timeline import Sample, Timeline
+
+ENGINES = """
+import ipyparallel
+cluster = ipyparallel.Cluster(n=8, engine_timeout=300, controller_location="127.0.0.1")
+client = cluster.start_and_connect_sync()
+client[:].execute("import torch_xla", block=True)
+"""
+MODEL = """
+def timed_loop(device, width, steps):
+    model = nn.Sequential(
+        nn.Conv2d(1, width, 3), nn.ReLU(), nn.Conv2d(width, width, 3), nn.ReLU(),
+        nn.Flatten(), nn.Linear(width * 16, 10),
+    ).to(device)
+    optimizer = torch.optim.AdamW(model.parameters())
+    data = TensorDataset(torch.ones(16 * steps, 1, 8, 8), torch.ones(16 * steps, dtype=int))
+    for step, (x, y) in enumerate(pl.MpDeviceLoader(DataLoader(data, 16), device)):
+        if step == 5:
+            start = time.perf_counter()
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        xm.optimizer_step(optimizer)
+    xm.wait_device_ops()
+    print("per step", (time.perf_counter() - start) / (steps - 5))
+"""
+# The cores skip torch_xla's search for JAX at every batch. That must not hide their overhead.
+PLAIN = "torch_xla.debug.profiler.maybe_get_jax = lambda: None\n%unload_ext xla_magics"
+ROUNDS = 21
+
+
+def compare(what, ours, theirs, target):
+    row(what, format_seconds(ours), format_seconds(theirs), f"{ours / theirs:.3f}", target)
+
+
+def cells():
+    with notebook() as nb:
+        cold = seconds(nb, step_cell("pass", cores=8))
+        rerun = seconds(nb, step_cell("x = 1", cores=8), repeats=50)
+    with notebook() as nb:
+        their_cold = seconds(nb, ENGINES)
+        their_rerun = seconds(nb, "%%px\nx = 1", repeats=50)
+        nb.run("client.close(); cluster.stop_cluster_sync()")
+    compare("rerun on 8 cores; `%%px` on 8 engines", rerun, their_rerun, "0.333")
+    compare("first cell; starting 8 engines and importing torch_xla", cold, their_cold, "0.2")
+
+
+def step_time(nb, cell):
+    return float(nb.run(cell).stdout.partition("per step")[2].split()[0])
+
+
+def compare_in_turns(what, ours, theirs):
+    """In turns, so that the machine's drift reaches both alike."""
+    pairs = [(ours(), theirs()) for _ in range(ROUNDS)]
+    low, ratio, high = statistics.quantiles([a / b for a, b in pairs])
+    times = (format_seconds(statistics.median(column)) for column in zip(*pairs, strict=True))
+    row(what, *times, f"{ratio:.3f} (quartiles {low:.2f}, {high:.2f})", "1.02")
+
+
+def steps():
+    with notebook() as ours, notebook() as plain:
+        ours.run(IMPORTS + MODEL)
+        plain.run(IMPORTS + MODEL + PLAIN)
+        for name, size in (("a tiny step", "16, 400"), ("a larger step", "384, 60")):
+            cell = f"timed_loop(torch_xla.device(), {size})"
+            compare_in_turns(
+                f"{name} on 1 core; the same loop in a plain kernel",
+                lambda cell=cell: step_time(ours, step_cell(cell, cores=1)),
+                lambda cell=cell: step_time(plain, cell),
+            )
+
+
+def total_pss(nb):
+    return sum(process.memory_full_info().pss for process in (nb.process, *nb.descendants()))
+
+
+def sharing():
+    for kind, make, copy in (
+        ("array", "np.random.rand(2**27)", "big.copy()"),
+        ("tensor", "torch.rand(2**28)", "big.clone()"),
+    ):
+        with notebook() as nb:
+            nb.run(f"{IMPORTS}\nbig = {make}")
+            nb.step("torch.ones(2**20).sum(), np.ones(9).sum();", cores=8)
+            before = total_pss(nb)
+            nb.step("big.sum();", cores=8)
+            added = total_pss(nb) - before
+            row(
+                f"more PSS after 8 cores read a 1 GiB {kind}",
+                format_bytes(added),
+                "",
+                "",
+                "1.25 GiB",
+            )
+            idle = seconds(nb, step_cell("pass", cores=8), 9)
+            check = seconds(nb, step_cell("len(big);", cores=8), 9) - idle
+            compare(
+                f"checking that {kind} for changes; one copy",
+                check,
+                seconds(nb, f"{copy};", 9),
+                "0.5",
+            )
+            assert total_pss(nb) - before - added < GIB / 10, "it was sent again"
+
+
+def growth():
+    def footprint(nb):
+        family = [nb.process, *nb.descendants()]
+        return total_pss(nb), sum(p.num_threads() for p in family), sum(p.num_fds() for p in family)
+
+    cell = step_cell("x = xm.all_reduce('sum', torch.ones(9, device=device)).cpu()", "--out x", 8)
+    with notebook() as nb:
+        nb.run(IMPORTS)
+        seconds(nb, cell, 50)
+        before = footprint(nb)
+        seconds(nb, cell, 200)
+        after = footprint(nb)
+    memory, threads, files = (b - a for a, b in zip(before, after, strict=True))
+    change = f"{memory / MIB:+.1f} MiB of {format_bytes(before[0])}, {threads:+} threads, {files:+} files"
+    row("200 cells on 8 cores, after 50 to warm up", change, "", "", "no growth")
+
+
+def watch():
+    with notebook() as nb:
+        nb.run(IMPORTS + MODEL)
+
+        def train(line):
+            nb.run(line)
+            return step_time(nb, step_cell("timed_loop(device, 16, 600)", cores=1))
+
+        compare_in_turns(
+            "a tiny step with the watch; without it",
+            lambda: train("%hbm_watch"),
+            lambda: train("%hbm_watch stop"),
+        )
+    with notebook() as nb:
+        nb.run(IMPORTS)
+        nb.step("model = nn.Linear(999, 999).to(device)", cores=8)
+        unwatched, _ = busy_minute(nb)
+        nb.run("%hbm_watch")
+        watched, traffic = busy_minute(nb)
+        assert nb.value(f"{SESSION}.monitor.problem") is None
+    row(
+        "the watch's CPU, 8 cores, all processes",
+        f"{watched - unwatched:.1%} of a core",
+        "",
+        "",
+        "5%",
+    )
+    row("the watch's traffic", f"{traffic / 1000:.0f} kB/s", "", "", "100 kB/s")
+    twelve_hours()
+
+
+def busy_minute(nb):
+    """The share of a CPU core, and the bytes a second sent to the browser, while a cell sleeps."""
+    family = [nb.process, *nb.descendants()]
+    nb.start(step_cell("time.sleep(65)", cores=8))
+    cpu, sent, start = -sum(sum(p.cpu_times()[:2]) for p in family), 0, time.monotonic()
+    while True:
+        message = nb.client.get_iopub_msg(timeout=90)
+        sent += len(json.dumps(message["content"])) + sum(map(len, message["buffers"]))
+        if message["content"].get("execution_state") == "idle":
+            nb.client.get_shell_msg(timeout=30)
+            cpu += sum(sum(p.cpu_times()[:2]) for p in family)
+            return cpu / (time.monotonic() - start), sent / (time.monotonic() - start)
+
+
+def twelve_hours():
+    tracemalloc.start()
+    timeline, sizes = Timeline(), []
+    for second in range(12 * 3600):
+        used = 9 * GIB if second == 100 else GIB + second
+        cores = {rank: DeviceMemory(used, None, None, "rehearsal") for rank in range(8)}
+        timeline.add(Sample(second, cores, GIB, 2 * GIB))
+        if second in (3600 - 1, 12 * 3600 - 1):
+            sizes.append(format_bytes(tracemalloc.get_traced_memory()[1]))
+    tracemalloc.stop()
+    assert max(sample.cores[0].used for sample in timeline.samples()) == 9 * GIB
+    row("the timeline's most, in 12 simulated hours; in the first", *sizes[::-1], "", "bounded")
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (cells, steps, sharing, growth, watch)}
+    row("Ours; the peer", "Ours", "Peer", "Ratio", "Target")
+    row(*["---"] * 5)
+    for name in sys.argv[1:] or parts:
+        parts[name]()
