@@ -21,7 +21,9 @@ def save(name, result):
         file.write(torch_xla._XLAC._get_xla_tensors_hlo_proto([result]))
 x = torch.ones(128).to("xla")
 save("small", x + 1)
-save("huge", x.expand(2**30, 128) + 1)
+parts = [x.expand(3 * 2**22, 128) + number for number in range(18)]  # 6 GiB each
+torch_xla._XLAC._xla_optimization_barrier_(parts)  # so that all exist at once
+save("huge", sum(parts).sum())
 """
 
 

@@ -31,7 +31,7 @@ for epoch in range(10**6):
         print(loss, loss.item())
 """
 IMAGE, TOKENS = "torch.zeros(3, 32, 32)", "torch.ones(16, dtype=torch.long)"
-BERT = "transformers.BertConfig(99, 32, 1, 2, 32)"
+BERT = "transformers.BertConfig(hidden_size=24, num_hidden_layers=1, intermediate_size=32)"
 MODELS = {
     "timm": ("timm.create_model('test_resnet')", IMAGE, "model(x).mean()"),
     "transformers": (f"transformers.BertForMaskedLM({BERT})", TOKENS, "model(x, labels=x).loss"),

@@ -3,7 +3,7 @@
 import pytest
 from kernel import fit_cell
 
-STEP = "nn.Linear(2, 2).to(device)(torch.ones(2, 2).to(device)).sum().backward()"
+STEP = "model = nn.Linear(2, 2).to(device); model(torch.ones(2, 2).to(device)).sum().backward()"
 
 
 @pytest.mark.parametrize(

@@ -51,11 +51,12 @@ FRAMEWORKS = {
         layer = nn.Linear(4, 1)
         start = layer.weight.tolist()
         optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
-        layer, optimizer, loader = accelerator.prepare(layer, optimizer, DataLoader(DATA, 4))
+        model = nn.Sequential(layer)
+        model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(DATA, 4))
         for x, y in loader:
             seen.extend(x[:, 0].tolist())
             optimizer.zero_grad()
-            accelerator.backward(F.mse_loss(layer(x), y))
+            accelerator.backward(F.mse_loss(model(x), y))
             optimizer.step()
         """,
         ("no", "bf16"),

@@ -47,6 +47,12 @@ FAULTS = {
     "execution": (HUGE_RESULT, ["Out of memory allocating", "Lost with them", "`model`"], False),
     "loader": (BAD_DATA.format(0), ["KeyError", "no such image"], True),
     "loader's worker": (BAD_DATA.format(1), ["KeyError", "no such image"], True),
+    "loader that cannot start": (
+        "sampler = type('Sampler', (), {'__iter__': lambda _: 1 / 0})()\n"
+        "next(iter(pl.MpDeviceLoader(DataLoader([1], sampler=sampler, num_workers=1), device)))",
+        ["ZeroDivisionError"],
+        True,
+    ),
     "one raises while the other waits": (
         f"if rank:\n    time.sleep(1)\n    raise ValueError('mine')\n{REDUCE}",
         ["ValueError on rank 1", "mine", "waiting in a collective"],

@@ -14,7 +14,7 @@ from xla_magics.watch.host import read_memory
 
 _RESERVE_BYTES = 1 * GIB
 _TYPICAL_COMPILE_BYTES = 4 * GIB
-_POLL_SECONDS = 0.25
+_POLL_SECONDS = 0.1
 
 
 class Cancelled(Exception):

@@ -24,4 +24,5 @@ def become_rank_zero(cores: int, spmd: bool) -> dict[str, Any]:
         return [payload] * cores
 
     xm.xla_rendezvous = rendezvous
+    xm.collective_broadcast = lambda *args, **kwargs: None  # callers read the real values back
     return {"device": torch_xla.device(), "rank": 0, "world_size": cores}

@@ -1,5 +1,6 @@
 """Lets frameworks and older notebooks run in a process that already holds its core."""
 
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -33,9 +34,11 @@ def install(cores: int, is_independent: Callable[[], bool] = lambda: False) -> N
         _on_import(f"{fabric}.accelerators.xla", lambda m: _count_devices_afresh(m, devices))
         _on_import(f"{fabric}.strategies.launchers.xla", _launch_in_place)
         _on_import(f"{trainer}.strategies.launchers.xla", _launch_in_place)
+        _on_import(f"{trainer}.strategies.xla", _stay_launched)
         _on_import(f"{trainer}.plugins.precision.xla", _convert_to_true_precision)
         _on_import(f"{trainer}.trainer.trainer", lambda m: _adapt_trainer(m, is_independent))
     _on_import("accelerate.state", _allow_another_precision)
+    _on_import("accelerate.accelerator", _autocast_on_a_tpu_too)
     _on_import("transformers.training_args", _avoid_fused_optimizer)
 
 
@@ -77,6 +80,15 @@ def _launch_in_place(module: Any) -> None:
     module._XLALauncher.launch = launch
 
 
+def _stay_launched(module: Any) -> None:
+    """After `fit`, Lightning believes that it is back in one process, whose rank is 0."""
+
+    @wrap(module.XLAStrategy, "teardown")
+    def teardown(original: Any, strategy: Any) -> None:
+        original(strategy)
+        strategy._launched = True
+
+
 def _convert_to_true_precision(module: Any) -> None:
     """`bf16-true` counts on XLA_USE_BF16, which a process that has started no longer reads."""
 
@@ -111,14 +123,17 @@ def _allow_another_precision(module: Any) -> None:
 
     @wrap(module.AcceleratorState, "__init__")
     def build(original: Any, state: Any, mixed_precision: Any = None, **kwargs: Any) -> None:
-        state.__dict__ = state._shared_state
-        if kwargs.get("_from_accelerator") and state.initialized:
-            wanted = mixed_precision or module.parse_choice_from_env(
-                "ACCELERATE_MIXED_PRECISION", "no"
-            )
-            if wanted != state._mixed_precision:
+        present = state._shared_state.get("_mixed_precision")
+        if kwargs.get("_from_accelerator") and present is not None:
+            wanted = mixed_precision or os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+            if wanted != present:
                 module.AcceleratorState._reset_state()
         original(state, mixed_precision, **kwargs)
+
+
+def _autocast_on_a_tpu_too(module: Any) -> None:
+    """On a TPU, Accelerate leaves bf16 to XLA_USE_BF16, which a started process no longer reads."""
+    module.is_bf16_available = lambda ignore_tpu=False: True
 
 
 def _avoid_fused_optimizer(module: Any) -> None:

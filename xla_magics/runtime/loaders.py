@@ -5,6 +5,7 @@ import itertools
 import os
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -70,7 +71,10 @@ def _hook_device_loaders() -> None:
         try:
             original(loader)
         except BaseException as error:  # torch_xla lets the thread die, and the epoch just ends
+            traceback.clear_frames(error.__traceback__)  # they hold the workers
             loader._exception_queue.put(error)
+            for queues in loader._queues.values():  # left open when the loader fails to start
+                queues.cpu_loader_queue.close_write()
 
     @wrap(parallel_loader.ParallelLoader, "next_item")
     def next_item(original: Any, loader: Any, device: Any) -> Any:
