@@ -35,11 +35,12 @@ block[0, 0].item()
 answer = read().used - before
 del block
 """
-# The square is a temporary that no fusion can avoid; the input and the result are small.
+# The barrier keeps the compiler from fusing the square away. The input and the result are small.
 _SQUARE = """
 rows = torch.ones(side, 128).to(device)
 square = rows @ rows.T
-total = (square @ square).sum()
+xm.optimization_barrier_([square])
+total = square.sum()
 del square
 torch_xla.sync()
 """

@@ -71,7 +71,7 @@ def name_origins(report: str, origins: Sequence[Origin], labels: Mapping[str, st
         path = filter(None, [origin.module + " (backward)" * origin.backward, origin.operator])
         file = labels.get(origin.file, origin.file)
         place = f' source_file="{file}" source_line={origin.line}' if file else ""
-        return f'Operator: op_type="{origin.operator}" op_name="{"/".join(path)}"{place}'
+        return f'Operator: op_name="{"/".join(path)}"{place}'
 
     return _NUMBERED_OPERATOR.sub(describe, report)
 

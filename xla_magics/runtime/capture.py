@@ -67,6 +67,7 @@ class _Step:
     donors: list[int]
     holdings: Holdings
     input_shapes: tuple[tuple[int, ...], ...]
+    reads_data: bool  # a graph that only builds or converts the model does not
     backward_passes: int
     updates: bool
     work: frozenset[object]  # the lines that called backward(), and the optimizers that stepped
@@ -242,7 +243,7 @@ class Recorder:
 
     def _record(self, boundary: Boundary, is_read: bool) -> _Step:
         key = _XLAC._get_graph_hash(boundary.results)
-        holdings, input_shapes = self._count(boundary)
+        holdings, input_shapes, reads_data = self._count(boundary)
         step = self._steps.get(key)
         if step is None:
             step = self._steps[key] = _Step(
@@ -250,6 +251,7 @@ class Recorder:
                 donors=boundary.donors,
                 holdings=holdings,
                 input_shapes=input_shapes,
+                reads_data=reads_data,
                 backward_passes=self._backward_passes - self._synced_passes,
                 updates=self._updates > self._synced_updates,
                 work=frozenset(self._work),
@@ -272,7 +274,7 @@ class Recorder:
         self._mark_step(device, [], wait=False, reset_scope=False)
         self._weight_ids = None
 
-    def _count(self, boundary: Boundary) -> tuple[Holdings, tuple[tuple[int, ...], ...]]:
+    def _count(self, boundary: Boundary) -> tuple[Holdings, tuple[tuple[int, ...], ...], bool]:
         weights = self._weights()
         gradients = [
             weight.grad for weight in weights if weight.is_leaf and weight.grad is not None
@@ -285,12 +287,13 @@ class Recorder:
             if torch.is_tensor(value) and value.is_xla
         ]
         owned = set().union(*map(tensor_ids, [*weights, *gradients, *state]))
-        inputs = [
+        data = [
             tensor
             for number, tensor in zip(boundary.argument_ids, boundary.arguments, strict=True)
-            # A placeholder is the result of an earlier step.
-            if number not in owned and tensor.dim() > 0 and not _XLAC._is_placecholder(tensor)
+            if number not in owned and tensor.dim() > 0
         ]
+        # A placeholder is the result of an earlier step.
+        inputs = [tensor for tensor in data if not _XLAC._is_placecholder(tensor)]
         holdings = Holdings(
             weights=total_bytes(weights),
             optimizer=total_bytes(state),
@@ -302,7 +305,7 @@ class Recorder:
             untouched=boundary.untouched_bytes + self._loaders.prefetched_bytes,
         )
         largest = sorted(inputs, key=torch.numel, reverse=True)[:4]
-        return holdings, tuple(tuple(tensor.shape) for tensor in largest)
+        return holdings, tuple(tuple(tensor.shape) for tensor in largest), bool(data)
 
     def _weights(self) -> list[torch.Tensor]:
         found: list[torch.Tensor] = [
@@ -376,7 +379,7 @@ class Recorder:
         if trains:
             # Reads before the first backward pass are parts of the first step.
             steps = [step for step in steps if not step.is_read or step.repeats > 2]
-        elif not any(step.holdings.inputs or self._modules.roots for step in steps):
+        elif not any(step.reads_data or self._modules.roots for step in steps):
             raise XlaMagicsError(
                 "The cell ran no step on `device`, so there is nothing to judge. "
                 "Include the forward and backward pass, with the model and the batch on `device`."
