@@ -56,6 +56,16 @@ def test_the_cause_decides_the_first_advice(text, facts, cause, first_action):
     assert (found.cause_name, found.advice[0].action) == (cause, first_action)
 
 
+@pytest.mark.parametrize("batch", [128, 64])
+def test_a_batch_that_is_padded_to_128_is_cut_until_that_saves_memory(batch):
+    # libtpu needs 20 GiB for these tensors at a batch of 128, 64 and 32, and 12.3 GiB at 16.
+    shape, unpadded = f"f32[{batch},32,512,512]{{0,1,3,2:T(8,128)}}", batch / 32
+    entries = "".join(messages.entry(n, "4.00G", shape, f"{unpadded:.2f}G") for n in range(1, 6))
+    first = explain(messages.report(20.0, entries, unpadded=5 * unpadded), batch).advice[0]
+    assert first.batch == 16 and first.needed_bytes == pytest.approx(12.3 * GIB, rel=0.05)
+    assert "padded to 128" in first.effect
+
+
 def test_the_run_is_quoted():
     found = explain(messages.ATTENTION, facts=STEP)
     assert found.headline.endswith("on all 8 cores, while compiling step 1 (cell line 9)")

@@ -6,7 +6,7 @@ from xla_magics.diagnose import sizing, snippets
 from xla_magics.diagnose.case import Case
 from xla_magics.diagnose.causes import attention_scores, most_padded
 from xla_magics.diagnose.model import Advice, Cause
-from xla_magics.diagnose.shapes import shape_of
+from xla_magics.diagnose.shapes import is_feature_map, shape_of
 from xla_magics.figures import format_bytes
 
 _MOST_ADVICE = 5
@@ -18,7 +18,15 @@ def device_advice(case: Case, cause: Cause) -> tuple[Advice, ...]:
         rules = (_input_size, _checkpointing, _precision, _sync, _sharding, _freeze)
     if cause.name == "weights" and any(c.fits for c in sizing.own_compiled(case.facts)):
         rules = (_batch, _accumulation, _weights_precision, _optimizer, _sharding)
+    if cause.name == "padding" and _pads_feature_map(case):
+        rules = (_batch, _accumulation, _padding, _input_size, _precision)
     return tuple(advice for rule in rules if (advice := rule(case)))[:_MOST_ADVICE]
+
+
+def _pads_feature_map(case: Case) -> bool:
+    """Its channels are the model's design, so the batch is the easier change."""
+    worst = most_padded(case.report.allocations)
+    return bool(worst and case.batch and is_feature_map(worst[1], case.batch) and worst[2] < 2)
 
 
 def _batch(case: Case) -> Advice | None:
@@ -40,6 +48,8 @@ def _batch(case: Case) -> Advice | None:
             effect = f"Needs about {format_bytes(size.needed_bytes)} (estimate)."
             if size.needed_bytes > (case.report.capacity_bytes or size.needed_bytes):
                 effect += " That is still too much: add the changes below."
+        if size.is_padded:
+            effect += " A smaller cut saves little: these tensors' batch is padded to 128."
     code = snippets.set_batch(case, size.batch, size.divisor)
     return Advice("batch", text, effect, code, size.source, size.batch, None, size.needed_bytes)
 
@@ -235,7 +245,7 @@ def _freeze(case: Case) -> Advice:
     )
 
 
-def _padding(case: Case) -> Advice:
+def _padding(case: Case) -> Advice | None:
     if not (worst := most_padded(case.report.allocations)):
         return Advice(
             "padding",
@@ -246,16 +256,16 @@ def _padding(case: Case) -> Advice:
     size, padded, tile = shape.dims[axis], shape.padded_dims[axis], shape.tiles[axis]
     origin = f" (made by `{allocation.operator}`)" if allocation.operator else ""
     if axis == 0 and size == case.batch:
-        change = f"it is the batch, which is best a multiple of {tile}"
-    elif size > tile:
+        return None  # the advice on the batch allows for its padding
+    if size > tile:
         change = f"round it down from {size} to {size // tile * tile}"
     else:
         change = f"fold it into another dimension, so that the result is a multiple of {tile}"
     return Advice(
         "padding",
         f"Change dimension {axis} of `{allocation.shape}`{origin}: {change}.",
-        f"Frees up to {format_bytes(allocation.size_bytes * (1 - size / padded))} (estimate). "
-        f"Or use the room: {padded} costs no more than {size}.",
+        f"Frees up to {format_bytes(allocation.size_bytes * (1 - size / padded))} (estimate): "
+        f"{size} takes as much room as {padded}.",
         source="estimate",
     )
 

@@ -11,6 +11,7 @@ from xla_magics.diagnose.model import Allocation
 _SHAPE = re.compile(r"([a-z]+(\d*)\w*)\[([\d,]*)\]")
 _LAYOUT = re.compile(r"\{([\d,]+)(?::T\((\d+(?:,\d+)?)\))?")
 _DEFAULT_TILE = "8,128"
+_LANES = 128
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,37 @@ def infer_batch(allocations: Sequence[Allocation]) -> int | None:
     batch, votes = leading.most_common(1)[0]
     agree = votes >= 2 and votes >= 0.75 * leading.total() and votes >= len(shapes) / 2
     return batch if agree and 0 < batch <= 4096 else None
+
+
+def share_after_cut(allocations: Sequence[Allocation], batch: int, smaller: int) -> float:
+    """How much of the activations is left at a smaller batch.
+
+    A TPU stores a feature map with either its batch or its channels rounded up to 128. With few
+    channels it chooses the batch, and then a cut from 128 to 32 can save nothing.
+    """
+    shapes = [(each.size_bytes, shape_of(each)) for each in allocations]
+    maps = [shape for _, shape in shapes if shape and is_feature_map(shape, batch)]
+    padded = next((shape for shape in maps if shape.tiles[0] == _LANES), None)
+    if padded is None:
+        return smaller / batch
+    axis = next((axis for axis in (1, -1) if padded.tiles[axis] > 1), 1)
+    left = 0.0
+    for size, shape in shapes:
+        if shape and is_feature_map(shape, batch):
+            channels = shape.dims[axis]
+            area = min(_tiled(smaller, channels), _tiled(channels, smaller))
+            left += min(size, shape.size_bytes * area / (batch * channels))
+        else:
+            left += size * smaller / batch
+    return max(smaller / batch, left / max(1, sum(size for size, _ in shapes)))
+
+
+def is_feature_map(shape: Shape, batch: int) -> bool:
+    return len(shape.dims) > 3 and shape.dims[0] == batch and 0 not in shape.dims
+
+
+def _tiled(rows: int, columns: int) -> int:
+    return (rows if rows < 8 else -(-rows // 8) * 8) * -(-columns // _LANES) * _LANES
 
 
 def mostly_half_precision(allocations: Sequence[Allocation]) -> bool:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from xla_magics.diagnose.facts import CompiledCandidate, RunFacts
 from xla_magics.diagnose.model import Report
+from xla_magics.diagnose.shapes import share_after_cut
 from xla_magics.figures import Source
 
 # Aim this far below the limit: a report's total is a lower bound.
@@ -26,6 +27,7 @@ class Sizing:
     batch: int | None = None
     needed_bytes: int | None = None
     source: Source | None = None  # None for a rule of thumb, with no figure behind it
+    is_padded: bool = False  # the cut is deeper than the excess suggests, because of the tiling
 
 
 def fixed_bytes(report: Report, facts: RunFacts) -> int | None:
@@ -59,14 +61,18 @@ def size_batch(report: Report, facts: RunFacts, batch: int | None) -> Sizing | N
     if smallest_failure == 1 or no_batch_fits(report, facts):
         return None
 
-    share = min(_LARGEST_CUT, _share_that_fits(report, facts))
+    share = _share_that_fits(report, facts)
     if batch is None or smallest_failure is None:
         return Sizing(next((d for d in (2, 4, 8, 16, 32) if 1 / d <= share), 64))
-    smaller = _tidy_batch(min(batch * share, smallest_failure * _LARGEST_CUT), batch)
-    needed = None
-    if split := _split(report, facts):
-        needed = round(split[0] + split[1] * smaller / batch)
-    return Sizing(-(-batch // smaller), smaller, needed, None if needed is None else "estimate")
+    limit = int(min(batch * share, smallest_failure * _LARGEST_CUT))
+    while limit > 1 and share_after_cut(report.allocations, batch, limit) > share:
+        limit -= max(1, limit // 32)
+    smaller = _tidy_batch(limit, batch)
+    left = share_after_cut(report.allocations, batch, smaller)
+    split = _split(report, facts)
+    needed = round(split[0] + split[1] * left) if split else None
+    source: Source | None = "estimate" if split else None
+    return Sizing(-(-batch // smaller), smaller, needed, source, left > 1.5 * smaller / batch)
 
 
 def _split(report: Report, facts: RunFacts) -> tuple[float, float] | None:
@@ -92,12 +98,12 @@ def _share_that_fits(report: Report, facts: RunFacts) -> float:
     return _LARGEST_CUT
 
 
-def _tidy_batch(limit: float, batch: int) -> int:
+def _tidy_batch(limit: int, batch: int) -> int:
     """The largest batch up to `limit` that fills the TPU's tiles of 8 and 128.
 
     One that divides the old batch is worth a little room: accumulation then restores it exactly.
     """
-    most = max(1, int(limit))
+    most = max(1, limit)
     tile = 128 if most >= 256 else 8 if most >= 8 else 1
     largest = most // tile * tile
     for smaller in range(largest, largest * 2 // 3 - 1, -tile)[:64]:
