@@ -130,7 +130,8 @@ def growth():
         seconds(nb, cell, 200)
         after = footprint(nb)
     memory, threads, files = (b - a for a, b in zip(before, after, strict=True))
-    change = f"{memory / MIB:+.1f} MiB of {format_bytes(before[0])}, {threads:+} threads, {files:+} files"
+    change = f"{memory / MIB:+.1f} MiB of {format_bytes(before[0])}"
+    change += f", {threads:+} threads, {files:+} files"
     row("200 cells on 8 cores, after 50 to warm up", change, "", "", "no growth")
 
 

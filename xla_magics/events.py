@@ -76,9 +76,11 @@ class Activity:
     training_graphs: int = 0
     reading_graphs: int = 0  # training graphs during which the host read a device value
     read_line: int | None = None
+    read_function: str | None = None  # where a library reads, not the notebook
     fallback_operators: tuple[str, ...] = ()
 
-    data_seconds: float = 0.0
+    setup_seconds: float | None = None  # until the first batch came
+    data_seconds: float = 0.0  # of waiting for the later ones
     loader_batch: int | None = None
     loader_workers: int | None = None
     loader_line: int | None = None

@@ -96,7 +96,9 @@ def test_the_chart_moves_while_a_cell_runs(tmp_path):
         expect(step.locator(".jp-InputPrompt")).to_have_text("[*]:")
         for theme in ("Light", "Dark"):
             command(page, "apputils:change-theme", {"theme": f"JupyterLab {theme}"})
-            page.wait_for_selector(f"body[data-jp-theme-name='JupyterLab {theme}']")
+            page.wait_for_selector(
+                f"body[data-jp-theme-name='JupyterLab {theme}']", state="attached"
+            )
             page.wait_for_selector("#jupyterlab-splash", state="detached")
             picture = pictures / f"hbm_watch_{theme.lower()}.png"
             page.locator(".jp-CodeCell").first.screenshot(path=picture)

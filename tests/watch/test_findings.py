@@ -13,11 +13,13 @@ class Slow(Dataset):
     def __len__(self):
         return 200
     def __getitem__(self, index):
-        time.sleep(0.02)
+        time.sleep(0.04)
         return DATA[index]
 def shard(data=DATA, batch=4, **options):
     sampler = DistributedSampler(data, world_size, rank)
     return DataLoader(data, batch, sampler=sampler, **options)
+with open("helper.py", "w") as file:
+    file.write("def check(loss): assert loss < 1e9")
 def on_device(loader):
     return pl.MpDeviceLoader(loader, device)
 """
@@ -57,6 +59,12 @@ CASES = {
         {"batches": "on_device(shard(TensorDataset(*DATA[:])))"},
         ["num_workers=0", "Host CPU", "cell line 5"],
     ),
+    "slow data in short epochs": (
+        "input_bound",
+        {"batches": "(b for _ in range(3) for b in on_device(shard(Slow(), 20)))"},
+        {"batches": "(b for _ in range(3) for b in on_device(shard(DATA, 20)))"},
+        ["num_workers=0"],
+    ),
     "no boundary": ("growing_graph", UNMARKED, UNMARKED | {"after": "torch_xla.sync()"}, ["25 it"]),
     "kept tensors": (
         "leak",
@@ -66,6 +74,12 @@ CASES = {
     ),
     "kept arrays": ("leak", {"after": "kept.append(np.ones(2**20))"}, {}, ["Host", "`kept`"]),
     "item": ("host_sync", {"after": "loss.item()"}, {"after": CLOSURE}, ["cell line 10"]),
+    "a library reads": (
+        "host_sync",
+        {"before": "from helper import check", "after": "check(loss)"},
+        {},
+        ["`helper.check` read a value", "cell line 10"],
+    ),
     "fallback": (
         "host_sync",
         {"x": "x * x.median()"},

@@ -59,7 +59,6 @@ def _hook_device_loaders() -> None:
     @wrap(parallel_loader.ParallelLoader, "__init__")
     def start(original: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
         loader._fed_core = core = cores.current()
-        loader._is_first_batch = True
         if core:
             _open[loader] = core
             core.seeds.resume_background()
@@ -81,9 +80,8 @@ def _hook_device_loaders() -> None:
         if (core := cores.current()) is None:
             return original(loader, device)
         core.seeds.resume_background()
-        with _waiting(core, loader._is_first_batch):
+        with _waiting(core):
             item = original(loader, device)
-        loader._is_first_batch = False
         if item is None:
             _close(loader, core)  # joins the thread, so that its error is there to be raised
         return item
@@ -127,7 +125,7 @@ def _hook_data_loaders() -> None:
     @wrap(dataloader._BaseDataLoaderIter, "__next__")
     def next_batch(original: Any, batches: Any) -> Any:
         if core := cores.current():
-            with _waiting(core, batches._num_yielded == 0):
+            with _waiting(core):
                 batch = original(batches)
         else:
             batch = original(batches)
@@ -163,7 +161,7 @@ def _core_fed() -> Core | None:
 
 
 @contextlib.contextmanager
-def _waiting(core: Core, is_first_batch: bool) -> Iterator[None]:
+def _waiting(core: Core) -> Iterator[None]:
     probe, started = core.probe, time.perf_counter()
     if probe is None or core.gate.phase != "running":
         yield
@@ -172,8 +170,7 @@ def _waiting(core: Core, is_first_batch: bool) -> Iterator[None]:
         probe.activity.loader_line = probe.line()
     with core.gate.during("data"):
         yield
-    if not is_first_batch:  # that one includes starting the workers and filling the queue
-        probe.activity.data_seconds += time.perf_counter() - started
+    probe.waited_for_batch(time.perf_counter() - started)
 
 
 def _hash_tensors(batch: Any) -> tuple[int, ...]:

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import copy
-import sys
 import time
 from collections.abc import Iterator
 from types import FrameType
@@ -17,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 from xla_magics.events import Activity, Growth, Shapes
 from xla_magics.runtime.frames import cell_line, notebook_frames
 from xla_magics.runtime.memory import Meter, tensor_bytes
+from xla_magics.runtime.reads import ReadFinder, count_reads, counter
 from xla_magics.runtime.weights import optimizer_state, optimizer_weights
 
 _MOST_SHAPES = 512
@@ -27,21 +27,12 @@ _TRACE_AFTER_READS = 3
 _SCALAR_READ = "aten::_local_scalar_dense"
 
 
-def _counter(name: str) -> int:
-    return metrics.counter_value(name) or 0
-
-
 def _compile_seconds() -> float:
     return float((metrics.metric_data("CompileTime") or (0, 0))[1]) / 1e9
 
 
 def _fallbacks() -> dict[str, int]:
-    return {name: _counter(name) for name in metrics.executed_fallback_ops()}
-
-
-def _reads() -> int:
-    """Copies to the host: `.item()` and fallbacks, then `.cpu()` and printing."""
-    return _counter("xla::_to_cpu") + _counter("xla::_to_copy") - _counter("xla::_copy_from")
+    return {name: counter(name) for name in metrics.executed_fallback_ops()}
 
 
 class Probe:
@@ -52,10 +43,10 @@ class Probe:
         self._filename, self._meter = filename, meter
         self._process = psutil.Process()
         self._started = self._graph_started = time.perf_counter()
-        self._compiles, self._compile_time = _counter("UncachedCompile"), _compile_seconds()
-        self._executions = self._compiles + _counter("CachedCompile")
+        self._compiles, self._compile_time = counter("UncachedCompile"), _compile_seconds()
+        self._executions = self._compiles + counter("CachedCompile")
         self._fallbacks_before = _fallbacks()
-        self._reads = _reads()
+        self._reads = count_reads()
         self._timed = {True: [0.0, 0], False: [0.0, 0]}  # by "is training": seconds and steps
         self._next_growth_step, self._growth_stride = 3, 2
         self._seen_optimizers: set[int] = set()
@@ -64,7 +55,7 @@ class Probe:
         self._hook: Any = None
         self._reads_at_forward = 0
         self._backwards_in_step = 0
-        self._traced: tuple[int | None, int] | None = None
+        self._read_finder = ReadFinder(filename, self._on_read_found)
         self._begin_graph()
 
     def line(self) -> int | None:
@@ -83,12 +74,20 @@ class Probe:
     @contextlib.contextmanager
     def uncounted(self) -> Iterator[None]:
         """For our own syncs and reads, and those of step closures."""
-        compiles, reads = _counter("UncachedCompile"), _reads()
+        compiles, reads = counter("UncachedCompile"), count_reads()
+        was_paused, self._read_finder.is_paused = self._read_finder.is_paused, True
         try:
             yield
         finally:
-            self._own_compiles += _counter("UncachedCompile") - compiles
-            self._own_reads += _reads() - reads
+            self._read_finder.is_paused = was_paused
+            self._own_compiles += counter("UncachedCompile") - compiles
+            self._own_reads += count_reads() - reads
+
+    def waited_for_batch(self, seconds: float) -> None:
+        if self.activity.setup_seconds is None:
+            self.activity.setup_seconds = time.perf_counter() - self._started
+        else:
+            self.activity.data_seconds += seconds
 
     def backward(self) -> None:
         self._backwards += 1
@@ -131,8 +130,8 @@ class Probe:
 
     def boundary(self) -> None:
         activity, now = self.activity, time.perf_counter()
-        compiles = _counter("UncachedCompile")
-        executions = compiles + _counter("CachedCompile")
+        compiles = counter("UncachedCompile")
+        executions = compiles + counter("CachedCompile")
         is_training = bool(self._backwards or activity.steps_in_graph)
         if executions != self._executions:
             activity.graphs += 1
@@ -147,7 +146,7 @@ class Probe:
             timed = self._timed[bool(is_training and activity.optimizer_steps)]
             timed[0] += now - self._graph_started
             timed[1] += activity.steps_in_graph if activity.optimizer_steps else 1
-        reads = _reads()
+        reads = count_reads()
         if is_training:
             activity.training_graphs += 1
             self._note_reads(reads - self._reads - self._own_reads)
@@ -164,7 +163,7 @@ class Probe:
 
     def close(self) -> None:
         self._stop_watching_forward()
-        self._stop_tracing()
+        self._read_finder.stop()
         self.activity.seconds = time.perf_counter() - self._started
 
     def _begin_graph(self) -> None:
@@ -212,7 +211,7 @@ class Probe:
             self._stop_watching_forward()
             return
         # With no backward pass to count, stay on. Reading each result ends its graph too.
-        reads = _reads()
+        reads = count_reads()
         self._forwards = 1 + (self._forwards if reads == self._reads_at_forward else 0)
         self._reads_at_forward = reads
         self._count_iteration(self._forwards)
@@ -229,14 +228,14 @@ class Probe:
             activity.precision = "bfloat16 autocast"
 
     def _note_reads(self, reads: int) -> None:
-        self._stop_tracing()
+        self._read_finder.stop()
         if reads <= 0:
             return
         activity = self.activity
         activity.reading_graphs += 1
         if activity.reading_graphs == _TRACE_AFTER_READS:
             self._fallbacks_before = _fallbacks()
-            self._start_tracing()
+            self._read_finder.start()
         elif activity.reading_graphs == 2 * _TRACE_AFTER_READS:
             activity.fallback_operators = tuple(
                 name
@@ -245,29 +244,8 @@ class Probe:
                 and name != _SCALAR_READ
             )
 
-    def _start_tracing(self) -> None:
-        """Follow the cell line by line for one step, to see which line reads."""
-        if sys.gettrace() is None:
-            self._traced = self.line(), _reads()
-            self._own_reads = 0
-            sys.settrace(self._trace)
-            for frame in notebook_frames():
-                frame.f_trace = self._trace
-
-    def _stop_tracing(self) -> None:
-        if self._traced is not None:
-            self._traced = None
-            sys.settrace(None)
-
-    def _trace(self, frame: FrameType, event: str, _: Any) -> Any:
-        if self._traced is None or frame.f_code.co_filename != self._filename:
-            return None
-        line, before = self._traced
-        reads = _reads() - self._own_reads
-        if reads > before and self.activity.read_line is None:
-            self.activity.read_line = line
-        self._traced = frame.f_lineno, reads
-        return self._trace
+    def _on_read_found(self, line: int | None, function: str | None) -> None:
+        self.activity.read_line, self.activity.read_function = line, function
 
     def _note_growth(self) -> None:
         activity = self.activity

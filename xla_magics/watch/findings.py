@@ -17,6 +17,12 @@ _HEALTHY_STEPS_IN_GRAPH = 4
 _BUCKETS = 4
 _LEAST_GRAPHS = 8
 _LEAST_READINGS = 5
+_LIBRARY_FIXES = {
+    "transformers.masking_utils": (
+        "It checks the attention mask for padding, unless the mask has 4 dimensions. For an "
+        "encoder, pass `attention_mask=(1.0 - mask[:, None, None].float()) * -1e9`."
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -108,12 +114,13 @@ def bucket_lengths(counts: collections.Counter[int]) -> list[int]:
 
 def _input_bound(cores: Sequence[Activity], surroundings: Surroundings) -> Finding | None:
     core = max(cores, key=lambda activity: activity.data_seconds)
-    share = core.data_seconds / max(core.seconds - core.compile_seconds, 1e-9)
+    looping = core.seconds - (core.setup_seconds or 0) - core.compile_seconds
+    share = core.data_seconds / max(looping, 1e-9)
     if share < 0.4 or core.data_seconds < 1 or core.steps < _LEAST_GRAPHS:
         return None
     cpu, workers = surroundings.cpu_percent, core.loader_workers or 0
     evidence = (
-        f"{min(share, 1):.0%} of the time outside compilation "
+        f"{min(share, 1):.0%} of the time outside set-up and compilation "
         f"({format_seconds(core.data_seconds)}) went on waiting for the next batch, with "
         f"`num_workers={workers}`."
     )
@@ -205,6 +212,12 @@ def _host_sync(cores: Sequence[Activity], _: Surroundings) -> Finding | None:
         operators = join_names(core.fallback_operators)
         evidence = f"XLA cannot run {operators}, so the step stopped for the CPU {often}."
         fix = f"Replace {operators} with operations of a fixed shape, or move it to the data set."
+    elif core.read_function:
+        evidence = f"`{core.read_function}` read a value, so the host waited {often}."
+        fix = _LIBRARY_FIXES.get(
+            core.read_function.rpartition(".")[0],
+            "Look for a setting that switches off that function's check or logging.",
+        )
     else:
         evidence = f"`.item()`, `.cpu()` or a print made the host wait for the device {often}."
         fix = (
