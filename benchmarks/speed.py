@@ -39,7 +39,7 @@ def timed_loop(device, width, steps):
     print("per step", (time.perf_counter() - start) / (steps - 5))
 """
 # The cores skip torch_xla's search for JAX at every batch. That must not hide their overhead.
-PLAIN = "torch_xla.debug.profiler.maybe_get_jax = lambda: None\n%unload_ext xla_magics"
+PLAIN = "torch_xla.debug.profiler.maybe_get_jax = lambda **_: None\n%unload_ext xla_magics"
 ROUNDS = 21
 
 
@@ -175,7 +175,6 @@ def busy_minute(nb):
         message = nb.client.get_iopub_msg(timeout=90)
         sent += len(json.dumps(message["content"])) + sum(map(len, message["buffers"]))
         if message["content"].get("execution_state") == "idle":
-            nb.client.get_shell_msg(timeout=30)
             cpu += sum(sum(p.cpu_times()[:2]) for p in family)
             return cpu / (time.monotonic() - start), sent / (time.monotonic() - start)
 

@@ -92,11 +92,17 @@ class Kernel:
             self._output.add(message)
             if message["content"].get("execution_state") == "idle":
                 assert until is None, self._output.text
-                reply = self.client.get_shell_msg(timeout=30)["content"]
+                reply = self._reply()
                 if reply["status"] == "error" and self._output.error is None:
                     self._output.error = f"{reply['ename']}: {reply['evalue']}"
                 break
         return self._output
+
+    def _reply(self):
+        while True:  # a kernel that was slow to start answers several requests for its info
+            reply = self.client.get_shell_msg(timeout=30)
+            if reply["parent_header"]["msg_id"] == self._id:
+                return reply["content"]
 
     def run(self, code):
         self.start(code)

@@ -48,7 +48,7 @@ def _on_import(module: str, adapt: Callable[[Any], None]) -> None:
 
 def _leave_jax_alone(module: Any) -> None:
     """torch_xla imports JAX on every batch to name a scope, and warns each time if it cannot."""
-    module.maybe_get_jax = lambda: sys.modules.get("jax")
+    module.maybe_get_jax = lambda **_: sys.modules.get("jax")
 
 
 def _accept_older_code() -> None:
