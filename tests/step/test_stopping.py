@@ -42,6 +42,20 @@ def test_stopping_at_random_moments_leaves_equal_weights(nb):
         assert states[0] == states[1] == states[2]
 
 
+def test_a_run_that_follows_the_last_report_at_once_can_still_be_interrupted(nb):
+    nb.step("""
+        outbox = sys.stdout._outbox
+        class SlowToReturn:
+            def send(self, message, send=outbox._kernel.send):
+                send(message)
+                time.sleep(0.5 * (type(message).__name__ == "Finished"))
+        outbox._kernel = SlowToReturn()
+    """)
+    assert (
+        "The cores keep their variables" in nb.failing_step("time.sleep(99)", "--timeout 1").error
+    )
+
+
 def test_a_timeout_shows_where_each_core_stood(nb):
     error = nb.failing_step(
         "kept = 1\nif rank:\n    time.sleep(600)\ntime.sleep(600)", "--timeout 1"

@@ -42,9 +42,10 @@ class Outbox:
         return core.rank if (core := cores.current()) else self._rank
 
     def send(self, message: Any = None) -> None:
-        core = cores.current()
-        if core:
-            core.gate.protection += 1  # half a message would garble the channel
+        # Kept, because the kernel may answer with the next run, and its new gate, at once.
+        gate = core.gate if (core := cores.current()) else None
+        if gate:
+            gate.protection += 1  # half a message would garble the channel
         try:
             with self._lock:
                 waiting, self._waiting, self._size = self._waiting, [], 0
@@ -53,8 +54,8 @@ class Outbox:
                 if message is not None:
                     self._kernel.send(message)
         finally:
-            if core:
-                core.gate.protection -= 1
+            if gate:
+                gate.protection -= 1
 
     def flush(self) -> None:
         if self._waiting:

@@ -185,6 +185,7 @@ class Ledger:
             name
             for name, entry in self._entries.items()
             if entry.belongs_to_cores and self.holdings.get(name, Holding("")).kind != "module"
+            if name != "_"
         )
         return sorted(names, key=lambda name: not self._entries[name].trained)
 
