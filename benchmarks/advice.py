@@ -23,7 +23,7 @@ from xla_magics.fit.targets import TARGETS
 from xla_magics.fit.variables import Variable
 
 SPLITS = {"tune": TUNE, "held-out": HELD_OUT}
-RULES = ("advice", "advice from the first line", "halve it")
+RULES = ("advice", "halve it")
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,6 @@ def measure(shell: InteractiveShell, case: Case, only_limits: bool) -> Outcome:
         picks = {"halve it": failing // 2}
         if not only_limits:
             picks["advice"] = first_advice(message, failing)
-            picks["advice from the first line"] = first_advice(message.splitlines()[0], failing)
         verdicts = {rule: (batch, bool(batch and at(batch).fits)) for rule, batch in picks.items()}
     largest = max(each.batch for each in judge.finished if each.fits)
     too_large = min(each.batch for each in judge.finished if each.batch > largest)

@@ -1,4 +1,4 @@
-"""Training cells that do not fit, in one half to tune the advice on and one to score it.
+"""Training cells that do not fit, some to tune the advice on and others to score it.
 
 Compile time grows with depth and memory does not need it, so the models are shallow and wide, or
 take large inputs.
@@ -133,13 +133,19 @@ TUNE = [
     Case("CNN", "v5e-8", "cnn(32, 4)", "images(512)", 128),
     Case("U-Net", "v5e-8", "UNet([16, 32], 'nearest')", "masks(512)", 256),
     Case("BERT", "v3-8", "bert(1536, 2, 512, 250002)", "tokens(512)", 128),
-]
-
-HELD_OUT = [
     Case("BERT", "v3-8", "bert(768, 4, 512)", "tokens(512)", 256),
     Case("GPT", "v5e-8", "gpt(1024, 2, 512, 128256)", "tokens(512)", 48),
     Case("CNN", "v3-8", "cnn(48, 4)", "images(384)", 256, autocast=True),
     Case("ViT", "v5e-8", "vit(640, 16, 1024, 2)", "images(640)", 96),
     Case("U-Net", "v3-8", "UNet([16, 32], 'bilinear')", "masks(768)", 128),
     Case("GPT", "v3-8", "gpt(1536, 3, 1024, 50257)", "tokens(1024)", 32),
+]
+
+# A case that has influenced the estimates moves to TUNE, and a new one takes its place.
+HELD_OUT = [
+    Case("BERT", "v5e-8", "bert(768, 2, 2048)", "tokens(2048)", 64),
+    Case("CNN", "v5e-8", "cnn(64, 3)", "images(448)", 192),
+    Case("GPT", "v5e-8", "gpt(768, 2, 2048, 32000)", "tokens(2048)", 32),
+    Case("U-Net", "v3-8", "UNet([32, 64], 'nearest')", "masks(512)", 128),
+    Case("ViT", "v3-8", "vit(448, 14, 1024, 2)", "images(448)", 192),
 ]

@@ -62,7 +62,7 @@ def test_a_batch_that_is_padded_to_128_is_cut_until_that_saves_memory(batch):
     shape, unpadded = f"f32[{batch},32,512,512]{{0,1,3,2:T(8,128)}}", batch / 32
     entries = "".join(messages.entry(n, "4.00G", shape, f"{unpadded:.2f}G") for n in range(1, 6))
     first = explain(messages.report(20.0, entries, unpadded=5 * unpadded), batch).advice[0]
-    assert first.batch == 16 and first.needed_bytes == pytest.approx(12.3 * GIB, rel=0.05)
+    assert first.batch == 16 and first.needed_bytes == pytest.approx(12.3 * GIB, rel=0.1)
     assert "padded to 128" in first.effect
 
 

@@ -8,11 +8,11 @@ from xla_magics.diagnose.shapes import share_after_cut
 from xla_magics.figures import Source
 
 # Aim this far below the limit: a report's total is a lower bound.
-_TARGET_SHARE = 0.85
+_TARGET_SHARE = 0.88
 # Guesses at the share of a core that weights and optimizer state take, where nothing states it.
 # A report's table at least shows that they are not in its total; a bare headline shows nothing.
-_FIXED_SHARE_WITH_TABLE = 0.15
-_FIXED_SHARE_WITHOUT_TABLE = 0.35
+_FIXED_SHARE_WITH_TABLE = 0.07
+_FIXED_SHARE_WITHOUT_TABLE = 0.38
 # Several tensors like the largest are alive at once, beside everything else.
 _ONE_TENSOR_SHARE = 1 / 8
 # Near the limit the compiler already recomputes to save memory, so a small cut saves little.
@@ -61,14 +61,12 @@ def size_batch(report: Report, facts: RunFacts, batch: int | None) -> Sizing | N
     if smallest_failure == 1 or no_batch_fits(report, facts):
         return None
 
-    share = _share_that_fits(report, facts)
+    share = min(_LARGEST_CUT, _share_that_fits(report, facts))
     if batch is None or smallest_failure is None:
         return Sizing(next((d for d in (2, 4, 8, 16, 32) if 1 / d <= share), 64))
-    limit = int(min(batch * share, smallest_failure * _LARGEST_CUT))
-    while limit > 1 and share_after_cut(report.allocations, batch, limit) > share:
-        limit -= max(1, limit // 32)
-    smaller = _tidy_batch(limit, batch)
-    left = share_after_cut(report.allocations, batch, smaller)
+    smaller = _tidy_batch(int(min(batch * share, smallest_failure * _LARGEST_CUT)), batch)
+    while (left := share_after_cut(report.allocations, batch, smaller)) > share and smaller > 1:
+        smaller = _tidy_batch(smaller - 1 - smaller // 256, batch)
     split = _split(report, facts)
     needed = round(split[0] + split[1] * left) if split else None
     source: Source | None = "estimate" if split else None
