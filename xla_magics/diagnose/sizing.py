@@ -17,6 +17,7 @@ _FIXED_SHARE_WITHOUT_TABLE = 0.38
 _ONE_TENSOR_SHARE = 1 / 8
 # Near the limit the compiler already recomputes to save memory, so a small cut saves little.
 _LARGEST_CUT = 0.5
+_MOST_LEFT = 0.6  # of the activations, where padding keeps them from shrinking with the batch
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ def size_batch(report: Report, facts: RunFacts, batch: int | None) -> Sizing | N
     if smallest_failure == 1 or no_batch_fits(report, facts):
         return None
 
-    share = min(_LARGEST_CUT, _share_that_fits(report, facts))
+    share = min(_MOST_LEFT, _share_that_fits(report, facts))
     if batch is None or smallest_failure is None:
         return Sizing(next((d for d in (2, 4, 8, 16, 32) if 1 / d <= share), 64))
     smaller = _tidy_batch(int(min(batch * share, smallest_failure * _LARGEST_CUT)), batch)
