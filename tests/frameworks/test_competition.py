@@ -108,7 +108,9 @@ def test_spmd_runs_once_over_all_cores_and_matches_plain_torch(nb):
             optimizer.step()
         torch.testing.assert_close(model.weight, alone.weight)
     """)
-    assert "8 CPU devices" in output.stdout and "jax" not in output.stderr.lower()
+    assert "8 CPU devices" in output.stdout
+    # XLA's own log, in torch_xla 2.9, announces the end of its partitioner.
+    assert [line for line in output.stderr.splitlines() if "GSPMD" not in line] == []
     assert len(used) == 8 and 2**19 <= used[0] < 2**22
     nb.run("%tpu_fit --out fit")
     assert nb.value("fit.spmd, fit.fits, fit.split.weights") == (True, True, 2**19 + 2048 * 4)
