@@ -106,3 +106,17 @@ def test_a_terminal_gets_text():
     code = "%load_ext xla_magics\n%hbm_watch"
     output = subprocess.check_output([sys.executable, "-m", "IPython", "-c", code], text=True)
     assert "host RAM" in output and "(measured)" in output
+
+
+def test_tensors_are_only_looked_at_by_the_thread_that_changes_them(nb):
+    nb.run("%hbm_watch --interval 0.1")
+    nb.step("""
+        import threading
+        from xla_magics.runtime import memory
+        threads, original = [], memory.live_tensors
+        memory.live_tensors = lambda: threads.append(threading.current_thread().name) or original()
+        time.sleep(3)
+    """)
+    nb.run("%hbm_watch stop")
+    for threads in nb.on_cores("threads"):
+        assert len(threads) > 2 and set(threads) == {"MainThread"}

@@ -71,7 +71,7 @@ class Worker:
             core.gate.progress,
             cell_line(self._filename, sys._current_frames()[core.thread]),
             probe.snapshot() if probe else Activity(),
-            core.meter.read() if poll and poll.memory else None,
+            core.meter.peek(is_busy=probe is not None) if poll and poll.memory else None,
             core.saving,
             answers_poll=poll is not None,
         )
@@ -90,8 +90,9 @@ class Worker:
         probe = core.probe = Probe(self._filename, core.meter)
         result, raised, stopped_at = self._execute(run)
         probe.activity.framework = _framework_in(namespace) if raised else None
+        is_alone = core.layout.ranks == core.layout.processes  # else tensors may be in use
         core.xla_failed |= raised is not None and (
-            _is_xla_failure(raised) or memory.any_destroyed()
+            _is_xla_failure(raised) or (is_alone and memory.any_destroyed())
         )
         left = Left(
             core.rank, core.gate.progress, raised, stopped_at, core.xla_failed, probe.snapshot()

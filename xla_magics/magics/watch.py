@@ -12,6 +12,7 @@ from IPython.display import Image, display
 from xla_magics.errors import XlaMagicsError
 from xla_magics.figures import plural
 from xla_magics.magics.arguments import seconds, unquoted
+from xla_magics.runtime.hardware import kernel_runtime_started
 from xla_magics.session import Session
 from xla_magics.watch.log import Log, read_log, write_csv
 from xla_magics.watch.timeline import host_warning
@@ -78,7 +79,7 @@ class WatchMagics(Magics):
             self._session.last_run is not self._seen_run,
             self._session.last_run,
         )
-        if ran_cores:
+        if ran_cores or kernel_runtime_started():
             self._monitor.sample()
         if self._view:
             self._view.save_still()

@@ -79,7 +79,7 @@ def _hook_step_boundaries() -> None:
         if core is None or core.probe is None:
             original(*args, **kwargs)
             return
-        with core.meter.not_counting, core.gate.during("sync"):
+        with core.gate.during("sync"):
             try:
                 original(*args, **kwargs)
             except Exception:

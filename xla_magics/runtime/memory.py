@@ -1,8 +1,10 @@
 """Memory readings from inside the process that holds a device."""
 
+import contextlib
 import gc
 import math
 import re
+import signal
 import threading
 from collections.abc import Iterable
 from typing import Any
@@ -13,6 +15,7 @@ import torch_xla.core.xla_model as xm
 
 from xla_magics.events import DeviceMemory
 
+_COUNT_NOW = signal.SIGURG
 _TILING = re.compile(r"devices=\[([\d,]+)\]")
 
 
@@ -21,7 +24,11 @@ def tensor_bytes(tensors: Iterable[Any]) -> int:
 
 
 def live_tensors() -> list[Any]:
-    """Every XLA tensor that Python can reach, with its gradient."""
+    """Every XLA tensor that Python can reach, with its gradient.
+
+    Only for the thread that uses them: torch changes tensors without the GIL, and looking at one
+    meanwhile corrupts the heap.
+    """
     # One C call: gc.get_objects would also hand over tuples that other threads are still building.
     kinds = (torch.Tensor, torch.nn.Parameter)
     found = [t for t in gc.get_referrers(*kinds) if type(t) in kinds and t.is_xla]
@@ -56,27 +63,40 @@ class Meter:
         self.device, self._on_tpu, self._spmd = device, on_tpu, spmd
         self._last: DeviceMemory | None = None
         self.run_peak = 0
-        # Counting keeps tensors alive for a moment, which must not add outputs to a graph.
-        self.not_counting = threading.RLock()
+        self._counts_on_signal = (
+            not on_tpu and threading.current_thread() is threading.main_thread()
+        )
+        if self._counts_on_signal:
+            signal.signal(_COUNT_NOW, self._on_signal)
+            signal.siginterrupt(_COUNT_NOW, False)
 
     def begin_run(self) -> int | None:
         """Returns the peak so far."""
         self.run_peak = 0
         return self._last.peak if self._last else None
 
+    def peek(self, is_busy: bool) -> DeviceMemory | None:
+        """From another thread. A rehearsal gives its last count, and asks the core for the next."""
+        if self._on_tpu:
+            return self.read()
+        if is_busy and self._counts_on_signal:
+            signal.pthread_kill(threading.main_thread().ident or 0, _COUNT_NOW)
+        return self._last
+
     def read(self) -> DeviceMemory | None:
         if self._on_tpu:
             self._last = measure_tpu(self.device)
-        elif self.not_counting.acquire(blocking=False):
-            try:
-                used = self._count()
-            finally:
-                self.not_counting.release()
+        else:
+            used = self._count()
             peak = max(used, self._last.peak or 0) if self._last else used
             self._last = DeviceMemory(used, peak, None, "rehearsal")
         if self._last:
             self.run_peak = max(self.run_peak, self._last.used)
         return self._last
+
+    def _on_signal(self, *_: Any) -> None:
+        with contextlib.suppress(RuntimeError):  # it would surface in the user's code
+            self.read()
 
     def _count(self) -> int:
         own = [t for t in live_tensors() if t.device == self.device and t._base is None]

@@ -235,10 +235,8 @@ def _on_host(tensors: list[Any]) -> list[Any]:
         return []
     if not all(tensor.is_xla for tensor in tensors):
         raise RuntimeError("A collective takes XLA tensors: move them with .to(device)")
-    core = cores.nearest()
-    with core.meter.not_counting if core else contextlib.nullcontext():
-        # All live tensors, or the step's next sync would compute the forward pass again.
-        cores.step_marker(str(tensors[0].device), [], wait=False, reset_scope=False)
+    # All live tensors, or the step's next sync would compute the forward pass again.
+    cores.step_marker(str(tensors[0].device), [], wait=False, reset_scope=False)
     return [tensor.detach().cpu() for tensor in tensors]
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import threading
 
 from xla_magics.cores.pool import Pool
 from xla_magics.events import DeviceMemory
@@ -13,6 +14,7 @@ class Devices:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._service: MetricsService | None = None
+        self._counted: dict[int, DeviceMemory] = {}
         self._has_tpu = hardware.attached_tpu() is not None
         if self._has_tpu:
             with contextlib.suppress(ImportError):
@@ -36,4 +38,6 @@ class Devices:
 
         if sys.modules["torch_xla"].runtime.device_type() == "TPU":
             return memory.measure_own_devices()
-        return memory.count_own_devices()
+        if threading.current_thread() is threading.main_thread():  # so no cell is using them
+            self._counted = memory.count_own_devices()
+        return self._counted
