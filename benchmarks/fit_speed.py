@@ -2,7 +2,7 @@
 
     python benchmarks/fit_speed.py
 
-It starts from an empty cache, and takes about ten minutes and 4 GiB of RAM.
+It starts from an empty cache, and takes about fifteen minutes and 4 GiB of RAM.
 """
 
 import subprocess
