@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import secrets
 import shutil
 import socket
@@ -66,6 +67,18 @@ def command(page, name, arguments=None):
     page.evaluate("([n, a]) => { jupyterapp.commands.execute(n, a) }", [name, arguments or {}])
 
 
+def run_all_cells(page):
+    """JupyterLab drops the command while its session is starting, even if the kernel is idle."""
+    page.wait_for_function("jupyterapp.shell.currentWidget?.sessionContext?.isReady")
+    prompt = page.locator(".jp-CodeCell .jp-InputPrompt").first
+    for _ in range(12):
+        command(page, "notebook:run-all-cells")
+        with contextlib.suppress(AssertionError):
+            expect(prompt).to_contain_text(re.compile(r"[*\d]"), timeout=10_000)
+            return
+    pytest.fail("JupyterLab never ran the cells")
+
+
 def wait_for_new_charts(page, count):
     for _ in range(count):
         shown = page.locator(CHART).get_attribute("src")
@@ -86,7 +99,7 @@ def test_the_chart_moves_while_a_cell_runs(tmp_path):
         page.goto(url)
         page.wait_for_selector(".jp-Notebook-ExecutionIndicator[data-status=idle]", timeout=120_000)
         page.evaluate("jupyterapp.shell.collapseLeft()")
-        command(page, "notebook:run-all-cells")
+        run_all_cells(page)
         gauges, step = page.locator(".xla-watch"), page.locator(".jp-CodeCell").nth(1)
         expect(gauges).to_contain_text("core 7", timeout=120_000)
         wait_for_new_charts(page, 3)
