@@ -14,13 +14,13 @@ from dataclasses import dataclass
 from advice_cases import HELD_OUT, PRELUDE, TUNE, Case
 from IPython.core.interactiveshell import InteractiveShell
 
+from xla_magics.base.figures import GIB
+from xla_magics.base.targets import TARGETS
 from xla_magics.diagnose import explain
-from xla_magics.figures import GIB
-from xla_magics.fit.host import Host
+from xla_magics.fit.budget import Budget
 from xla_magics.fit.request import Request
 from xla_magics.fit.run import open_judge
-from xla_magics.fit.targets import TARGETS
-from xla_magics.fit.variables import Variable
+from xla_magics.protocol.variables import Variable
 
 SPLITS = {"tune": TUNE, "held-out": HELD_OUT}
 RULES = ("advice", "halve it")
@@ -37,7 +37,7 @@ class Outcome:
 def measure(shell: InteractiveShell, case: Case, only_limits: bool) -> Outcome:
     shell.user_ns["BATCH"] = case.batch
     request = Request(case.cell, TARGETS[case.target], Variable.parse("BATCH"))
-    with open_judge(shell, request, {}, Host(ram_limit=11 * GIB, jobs=1)) as judge:
+    with open_judge(shell, request, {}, Budget(ram_limit=11 * GIB, jobs=1)) as judge:
         judge.start()
 
         @functools.cache

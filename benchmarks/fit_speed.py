@@ -12,7 +12,7 @@ import time
 
 from harness import IMPORTS, fit_cell, notebook, row, seconds
 
-from xla_magics.figures import GIB
+from xla_magics.base.figures import GIB
 
 CELL = """
 model = {model}.to(device).train()

@@ -11,8 +11,8 @@ import tracemalloc
 
 from harness import IMPORTS, SESSION, notebook, row, seconds, step_cell
 
-from xla_magics.events import DeviceMemory
-from xla_magics.figures import GIB, MIB, format_bytes, format_seconds
+from xla_magics.base.figures import GIB, MIB, format_bytes, format_seconds
+from xla_magics.protocol.events import DeviceMemory
 from xla_magics.watch.timeline import Sample, Timeline
 
 ENGINES = """

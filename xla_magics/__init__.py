@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from xla_magics.base.installation import __version__ as __version__
 from xla_magics.diagnose import Diagnosis, explain
 from xla_magics.errors import XlaMagicsError
 from xla_magics.gathering import gather
@@ -10,7 +11,6 @@ if TYPE_CHECKING:
     from xla_magics.results import RunResult
     from xla_magics.watch.timeline import Sample
 
-__version__ = "0.1.0"
 __all__ = ["Diagnosis", "XlaMagicsError", "explain", "gather", "last_run", "timeline"]
 
 # The extension is imported on demand: the cores and `explain` have no use for IPython.
@@ -18,20 +18,20 @@ __all__ = ["Diagnosis", "XlaMagicsError", "explain", "gather", "last_run", "time
 
 def last_run() -> "RunResult | None":
     """The closing line of the latest ``%%tpu_step`` as an object, with its findings."""
-    from xla_magics.extension import current_session
+    from xla_magics.notebook.extension import current_session
 
     return current_session().last_run
 
 
 def timeline() -> "list[Sample]":
     """The samples that ``%hbm_watch`` has taken, oldest first."""
-    from xla_magics.extension import current_session
+    from xla_magics.notebook.extension import current_session
 
     return current_session().monitor.timeline.samples()
 
 
 def load_ipython_extension(shell: Any) -> None:
-    from xla_magics.extension import Extension
+    from xla_magics.notebook.extension import Extension
 
     unload_ipython_extension(shell)
     Extension(shell).load()

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import pickle
 import sys
 from collections.abc import Sized
 from typing import Any
@@ -18,14 +17,15 @@ def gather(predictions: Any, source: Any) -> Any:
     `source` is the loader or its DistributedSampler; if that does not shuffle, the data set or
     its length will do.
     """
-    runtime = sys.modules.get("xla_magics.runtime.core")
-    core = runtime.current() if runtime else None
+    from xla_magics.runtime import current_core  # late, so that `explain` needs no cloudpickle
+
+    core = current_core()
     if core is None:
         by_rank = predictions
         if not isinstance(by_rank, list | tuple) or not by_rank:
             raise XlaMagicsError("In the notebook, gather takes the list by rank that --out makes.")
     else:
-        by_rank = _exchange(predictions) if core.layout.ranks > 1 else [predictions]
+        by_rank = core.exchange(predictions) if core.layout.ranks > 1 else [predictions]
     length, shards = _shards(source, len(by_rank))
     rows = [
         _rows(own, len(shard), rank)
@@ -42,18 +42,6 @@ def gather(predictions: Any, source: Any) -> Any:
         )
     order, joined = [places[index] for index in range(length)], _join(rows)
     return [joined[place] for place in order] if isinstance(joined, list) else joined[order]
-
-
-def _exchange(predictions: Any) -> list[Any]:
-    import torch_xla
-    import torch_xla.core.xla_model as xm
-
-    from xla_magics.transfer.pickling import Pickler
-
-    torch_xla.sync()
-    pickler = Pickler({})
-    pickler.dump(predictions)
-    return [pickle.loads(part) for part in xm.rendezvous("gather", pickler.file.getvalue())]
 
 
 def _shards(source: Any, world_size: int) -> tuple[int, list[list[int]]]:

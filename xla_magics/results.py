@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from xla_magics.base.figures import Source, format_bytes, format_seconds, plural
 from xla_magics.diagnose import Diagnosis
 from xla_magics.errors import XlaMagicsError
-from xla_magics.figures import Source, format_bytes, format_seconds, plural
 from xla_magics.watch.findings import Finding
 
 _PEAK_LABELS = {"measured": "of HBM buffers (measured)", "rehearsal": "of tensors (rehearsal)"}
@@ -47,6 +47,8 @@ class RunResult:
 class StepError(XlaMagicsError):
     """A `%%tpu_step` that failed or was stopped."""
 
-    def __init__(self, message: str, diagnosis: Diagnosis | None = None) -> None:
-        super().__init__(message)
+    def __init__(
+        self, message: str, diagnosis: Diagnosis | None = None, interrupted: bool = False
+    ) -> None:
+        super().__init__(message, interrupted=interrupted)
         self.diagnosis = diagnosis

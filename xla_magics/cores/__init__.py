@@ -1,1 +1,1 @@
-"""Start, feed, watch and stop the processes that hold the cores."""
+"""The kernel's handle on the cores: it starts, feeds, watches and stops them."""

@@ -1,13 +1,17 @@
 """One message for a run that went wrong, however many cores saw it."""
 
 import signal
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from xla_magics.base.figures import format_ranks, join_words
+from xla_magics.base.frameworks import Framework
+from xla_magics.base.processes import describe_exit
 from xla_magics.cores.group import Process
-from xla_magics.cores.messages import Raised
 from xla_magics.cores.outcome import Outcome
-from xla_magics.figures import format_ranks, join_words
-from xla_magics.processes import describe_exit
+from xla_magics.diagnose.clean import printable
+from xla_magics.diagnose.model import Report
+from xla_magics.diagnose.parse import parse
+from xla_magics.protocol.messages import Raised
 
 _MOST_NAMES = 8
 _STDERR_LINES = 6
@@ -16,9 +20,10 @@ _STDERR_LINES = 6
 @dataclass(frozen=True)
 class Failure:
     message: str
-    evidence: str = ""  # the text to diagnose
+    evidence: tuple[Report, str] | None = None  # what to diagnose, and the text to show with it
     ranks: tuple[int, ...] = ()
     line: int | None = None
+    framework: Framework | None = None
 
 
 def describe_failure(outcome: Outcome, timeout: float | None) -> Failure | None:
@@ -37,7 +42,7 @@ def describe_failure(outcome: Outcome, timeout: float | None) -> Failure | None:
         lines.append("A failed XLA step destroys its tensors, weights included.")
     if cut := sorted({*outcome.cut_files, *_files_of_the_dead(outcome)}):
         lines.append(f"Cut off while being written, so do not load: {join_words(cut)}")
-    return Failure("\n".join(lines), parts[0].evidence, parts[0].ranks, parts[0].line)
+    return replace(parts[0], message="\n".join(lines))
 
 
 def describe_loss(names: list[str]) -> str:
@@ -63,10 +68,10 @@ def _deaths(outcome: Outcome) -> list[Failure]:
         words = [text for text in first.stderr.splitlines() if _says_something(text)]
         if words:
             message += " Last on its stderr:\n  " + "\n  ".join(words[-_STDERR_LINES:])
-        evidence = first.stderr
-        if code == -signal.SIGKILL:
-            evidence += f"\nprocess {ranks[0]} terminated with signal SIGKILL"
-        failures.append(Failure(message, evidence, ranks, line))
+        report = parse(first.stderr)
+        if code == -signal.SIGKILL and report.kind == "none":
+            report = Report("host_ram", "killed", ambiguous=True)
+        failures.append(Failure(message, (report, printable(first.stderr) or message), ranks, line))
     return failures
 
 
@@ -96,7 +101,8 @@ def _errors(outcome: Outcome) -> list[Failure]:
         else:
             differ = len({error.message for error in errors.values()}) > 1
             message = f"{where}{f' (as rank {ranks[0]} saw it)' * differ}\n{raised.traceback}"
-        failures.append(Failure(message, raised.traceback, ranks, raised.line))
+        evidence = raised.report, printable(raised.traceback)
+        failures.append(Failure(message, evidence, ranks, raised.line, raised.framework))
     return failures
 
 
@@ -121,7 +127,7 @@ def _stop(outcome: Outcome, timeout: float | None) -> Failure:
     timed_out = outcome.stop_reason == "timeout"
     lines = [f"Timed out after {timeout:g} s." if timed_out else "Stopped."]
     steps = {activity.steps for activity in outcome.activities}
-    samples = {activity.weight_sample for activity in outcome.activities}
+    samples = {activity.model.weight_sample for activity in outcome.activities}
     if outcome.was_killed or outcome.deserters():
         lines[0] += " The cores could not stop at the same step, and had to be ended."
     elif outcome.ranks > 1 and (len(steps) > 1 or len(samples) > 1):

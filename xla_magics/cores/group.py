@@ -7,7 +7,6 @@ import select
 import signal
 import socket
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -15,16 +14,13 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
 from typing import Any
 
-from xla_magics.cores.messages import Exited, Fork, Forked, Kill, Poll, Ready, Status, Text
-from xla_magics.figures import KIB
-from xla_magics.runtime.hardware import Layout
+from xla_magics.base.figures import KIB
+from xla_magics.base.hardware import Layout
+from xla_magics.base.processes import start_child
+from xla_magics.protocol.messages import Exited, Fork, Forked, Kill, Poll, Ready, Status, Text
 
 _KEPT_STDERR = 256 * KIB  # an abort leaves its reason only there
 _EXIT_SECONDS = 5.0
-_LAUNCH = (
-    "import sys; sys.path[:] = sys.argv[3:]; from xla_magics.cores.launcher import main; "
-    "main(int(sys.argv[1]), int(sys.argv[2]))"
-)
 
 
 @dataclass(eq=False)
@@ -56,15 +52,9 @@ class Group:
         self._readers: dict[int, Callable[[], list[Any]]] = {}
         ours, theirs = socket.socketpair()
         with theirs:
-            arguments = [str(theirs.fileno()), str(os.getpid()), *map(str, sys.path)]
-            self.launcher = subprocess.Popen(
-                [sys.executable, "-u", "-c", _LAUNCH, *arguments],
-                env=self.environment,
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.PIPE,
-                start_new_session=True,  # the stop button signals the kernel's whole group
+            end = theirs.fileno()
+            self.launcher = start_child(
+                "launcher", end, self.environment, pass_fds=[end], stderr=subprocess.PIPE
             )
         self._channel = Connection(ours.detach())
         assert self.launcher.stderr
@@ -74,10 +64,6 @@ class Group:
     @property
     def living(self) -> list[Process]:
         return [process for process in self.processes if process.exit_code is None]
-
-    @property
-    def has_launcher(self) -> bool:
-        return self.launcher.poll() is None
 
     def fork(self, layout: Layout, preload: tuple[str, ...]) -> None:
         self.layout = layout

@@ -4,25 +4,26 @@ import re
 from dataclasses import dataclass, field
 from typing import Literal
 
+from xla_magics.base.figures import format_ranks
+from xla_magics.base.hardware import Layout
 from xla_magics.cores.group import Group, Process
-from xla_magics.cores.messages import Finished, Left, Raised, Status
-from xla_magics.events import Activity, Progress
-from xla_magics.figures import format_ranks
+from xla_magics.protocol.events import Activity, Progress
+from xla_magics.protocol.messages import Finished, Left, Raised, Status
 
 _PLACES = {
-    "idle": "is receiving the cell",
-    "running": "is",
+    "idle": "receiving the cell",
+    "running": "",
     "collective": "waits in a collective",
-    "sync": "is compiling or running a step",
+    "sync": "compiling or running a step",
     "data": "waits for data",
-    "saving": "is saving",
+    "saving": "saving",
     "finishing": "has left the cell",
 }
 
 
 @dataclass
 class Outcome:
-    ranks: int
+    layout: Layout
     filename: str
     statuses: dict[int, Status] = field(default_factory=dict)
     left: dict[int, Left] = field(default_factory=dict)  # in the order of leaving
@@ -35,19 +36,25 @@ class Outcome:
     cut_files: list[str] = field(default_factory=list)
 
     @property
+    def ranks(self) -> int:
+        return self.layout.ranks
+
+    @property
     def over(self) -> set[int]:
         return {*self.finished, *(rank for process in self.dead for rank in process.ranks)}
 
     @property
+    def _reports(self) -> list[Left | Finished]:
+        return [*self.left.values(), *self.finished.values()]
+
+    @property
     def errors(self) -> dict[int, Raised]:
         """The earliest first, without those that only follow from another core's death."""
-        reports: list[Left | Finished] = [*self.left.values(), *self.finished.values()]
-        return {r.rank: r.raised for r in reports if r.raised and not r.raised.is_effect}
+        return {r.rank: r.raised for r in self._reports if r.raised and not r.raised.is_effect}
 
     @property
     def xla_failed(self) -> list[int]:
-        reports: list[Left | Finished] = [*self.left.values(), *self.finished.values()]
-        return sorted({report.rank for report in reports if report.xla_failed})
+        return sorted({report.rank for report in self._reports if report.xla_failed})
 
     def progress(self, rank: int) -> Progress:
         report = self.left.get(rank) or self.statuses.get(rank)
@@ -79,7 +86,7 @@ class Outcome:
             for rank in process.ranks:
                 places.setdefault(self._position(rank, process), []).append(rank)
         return [
-            f"  {format_ranks(ranks, self.ranks)}: {place.removeprefix('is ')}"
+            f"  {format_ranks(ranks, self.ranks)}: {place.lstrip()}"
             for place, ranks in places.items()
         ]
 
@@ -90,11 +97,11 @@ class Outcome:
         if rank in self.left:
             place, line = _PLACES["finishing"], None
         elif process.unanswered and self.dumped_line(process):
-            place, line = "is inside a C++ call", self.dumped_line(process)
+            place, line = "inside a C++ call", self.dumped_line(process)
         elif status:
             place, line = _PLACES[status.phase], status.line
         else:
-            place, line = "is not answering", None
+            place, line = "not answering", None
         return (
             place
             + (f" at cell line {line}" if line else "")

@@ -4,12 +4,13 @@ import collections
 import re
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 from IPython.display import clear_output, publish_display_data
 
-from xla_magics.cores.messages import Display, Text
-from xla_magics.figures import KIB, plural
+from xla_magics.base.figures import KIB, plural
+from xla_magics.protocol.messages import Display, Text
 
 _FLUSH_SECONDS = 0.1
 _TAIL_SECONDS = 5.0
@@ -26,12 +27,12 @@ _NATIVE_FRAME = re.compile(
 class _Allowance:
     """A burst, and then a steady rate."""
 
-    def __init__(self, burst: float, per_second: float) -> None:
-        self._burst, self._per_second = burst, per_second
-        self._left, self._time = burst, time.monotonic()
+    def __init__(self, burst: float, per_second: float, clock: Callable[[], float]) -> None:
+        self._burst, self._per_second, self._clock = burst, per_second, clock
+        self._left, self._time = burst, self._clock()
 
     def take(self, amount: float) -> bool:
-        now = time.monotonic()
+        now = self._clock()
         self._left = min(self._burst, self._left + (now - self._time) * self._per_second)
         self._time = now
         if amount > self._left:
@@ -73,16 +74,16 @@ def _as_seen(line: str) -> str:
 
 
 class Relay:
-    def __init__(self, show_all: bool) -> None:
-        self._show_all = show_all
+    def __init__(self, show_all: bool, clock: Callable[[], float] = time.monotonic) -> None:
+        self._show_all, self._clock = show_all, clock
         self._hidden: dict[int, _Excerpt] = {}
         self._unfinished: dict[tuple[int, str], str] = {}
         self._waiting: list[tuple[str, list[str]]] = []
-        self._text_allowance = _Allowance(256 * KIB, 4 * KIB)
-        self._display_allowance = _Allowance(200, 2)
+        self._text_allowance = _Allowance(256 * KIB, 4 * KIB, clock)
+        self._display_allowance = _Allowance(200, 2, clock)
         self._flood: _Excerpt | None = None
         self._skipped_displays = 0
-        self._flushed = self._flood_shown = time.monotonic()
+        self._flushed = self._flood_shown = self._clock()
         self._stream, self._is_mid_line = "stdout", False
 
     def add(self, event: Text | Display) -> None:
@@ -100,11 +101,11 @@ class Relay:
         self._write("stderr", text + "\n")
 
     def tick(self) -> None:
-        if time.monotonic() - self._flushed > _FLUSH_SECONDS:
+        if self._clock() - self._flushed > _FLUSH_SECONDS:
             self.flush()
 
     def flush(self) -> None:
-        self._flushed = time.monotonic()
+        self._flushed = self._clock()
         waiting, self._waiting = self._waiting, []
         for stream, parts in waiting:
             self._show(stream, _OVERWRITTEN.sub(r"\1", _NATIVE_FRAME.sub("", "".join(parts))))
@@ -146,7 +147,7 @@ class Relay:
             if shown == len(lines):
                 return
             text = "".join(lines[shown:])
-            self._flood, self._flood_shown = _Excerpt(0, _TAIL_LINES), time.monotonic()
+            self._flood, self._flood_shown = _Excerpt(0, _TAIL_LINES), self._clock()
         self._flood.add(text)
 
     def _end_flood(self) -> None:
@@ -170,7 +171,7 @@ class Relay:
             options: dict[str, Any] = {"update": True} if event.update else {}
             if event.display_id:
                 options["transient"] = {"display_id": f"{event.display_id}-{event.rank}"}
-            publish_display_data(event.data, **options)
+            publish_display_data(event.data, event.metadata, **options)
             self._is_mid_line = False
 
     def _end_line(self) -> None:

@@ -8,13 +8,13 @@ from typing import Any
 
 import psutil
 
+from xla_magics.base.figures import format_ranks, format_seconds, join_words
 from xla_magics.cores.group import Died, Group
 from xla_magics.cores.interrupts import Presses
-from xla_magics.cores.messages import Display, Finished, Left, Note, Poll, Run, Status, Stop, Text
 from xla_magics.cores.outcome import Outcome
 from xla_magics.cores.relay import Relay
-from xla_magics.events import StopOrder
-from xla_magics.figures import format_ranks, format_seconds, join_words
+from xla_magics.protocol.events import StopOrder
+from xla_magics.protocol.messages import Display, Finished, Left, Note, Poll, Run, Status, Text
 
 _POLL_SECONDS = 0.5
 _ANSWER_SECONDS = 1.0
@@ -36,13 +36,14 @@ class Supervisor:
         presses: Presses,
         timeout: float | None,
         observe: Callable[[Outcome], bool],
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """`observe` sees the run after each poll, and answers whether it wants memory readings."""
         assert group.layout
         self._group, self._run, self._relay = group, run, relay
-        self._presses, self._observe = presses, observe
-        self.outcome = Outcome(group.layout.ranks, run.cell.filename)
-        now = time.monotonic()
+        self._presses, self._observe, self._clock = presses, observe, clock
+        self.outcome = Outcome(group.layout, run.cell.filename)
+        now = self._clock()
         self._deadline = now + timeout if timeout else math.inf
         self._next_poll = now + _POLL_SECONDS / 2
         self._since: dict[str, float] = {}  # when each condition was first seen
@@ -56,7 +57,7 @@ class Supervisor:
         self._group.send(self._run)
         while len(outcome.over) < outcome.ranks:
             self._listen(0.05)
-            if time.monotonic() >= self._next_poll:
+            if self._clock() >= self._next_poll:
                 self._poll()
             if len(outcome.over) < outcome.ranks and self._must_kill():
                 self._kill()
@@ -78,7 +79,7 @@ class Supervisor:
                 outcome.left[event.rank] = event
                 if event.raised and len(outcome.errors) == 1 and not self._run.independent:
                     # Held back from the next collective, the others can keep their state.
-                    self._group.send(Stop(StopOrder(max_collectives=event.progress.collectives)))
+                    self._group.send(StopOrder(max_collectives=event.progress.collectives))
             elif isinstance(event, Finished):
                 outcome.finished[event.rank] = event
             elif isinstance(event, Died):
@@ -86,15 +87,15 @@ class Supervisor:
         self._relay.tick()
 
     def _poll(self) -> None:
-        self._next_poll = time.monotonic() + _POLL_SECONDS
+        self._next_poll = self._clock() + _POLL_SECONDS
         if self._firm:  # again, for a core that was somewhere that it could not be interrupted
-            self._group.send(Stop(self._firm), only_if_answering=True)
+            self._group.send(self._firm, only_if_answering=True)
         self._group.send(Poll(memory=self._observe(self.outcome)), only_if_answering=True)
         self._warn_if_stalled()
 
     def _must_kill(self) -> bool:
         outcome, together = self.outcome, not self._run.independent
-        if not outcome.stop_reason and (self._presses.count or time.monotonic() > self._deadline):
+        if not outcome.stop_reason and (self._presses.count or self._clock() > self._deadline):
             self._stop_at_next_step()
         all_left = len({*outcome.left, *outcome.over}) == outcome.ranks
         if together and self._lasted("death", outcome.dead, _DEATH_GRACE):
@@ -125,7 +126,7 @@ class Supervisor:
         if not condition:
             self._since.pop(name, None)
             return False
-        return time.monotonic() - self._since.setdefault(name, time.monotonic()) >= seconds
+        return self._clock() - self._since.setdefault(name, self._clock()) >= seconds
 
     def _stop_at_next_step(self) -> None:
         outcome = self.outcome
@@ -140,7 +141,7 @@ class Supervisor:
             order = StopOrder(after_collective=furthest.collectives)
         else:
             order = StopOrder(at_boundary=furthest.boundaries + 1)
-        self._group.send(Stop(order))
+        self._group.send(order)
 
     def _stop_anywhere(self) -> None:
         self._refresh(hold=True)
@@ -154,7 +155,7 @@ class Supervisor:
             self._firm = StopOrder(
                 max_collectives=furthest.collectives, max_updates=updates, now=True
             )
-        self._group.send(Stop(self._firm))
+        self._group.send(self._firm)
 
     def _refresh(self, hold: bool = False) -> None:
         """Fresh statuses; and from a process that does not answer, its stack."""
@@ -166,8 +167,8 @@ class Supervisor:
         self._listen_until(lambda: all(map(self.outcome.dumped_line, silent)), 0.3)
 
     def _listen_until(self, is_done: Callable[[], bool], seconds: float = _ANSWER_SECONDS) -> None:
-        deadline = time.monotonic() + seconds
-        while not is_done() and time.monotonic() < deadline:
+        deadline = self._clock() + seconds
+        while not is_done() and self._clock() < deadline:
             self._listen(0.02)
 
     def _waits_for_checkpoint(self) -> bool:

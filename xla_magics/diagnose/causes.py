@@ -4,11 +4,11 @@ import itertools
 from collections import Counter
 from collections.abc import Sequence
 
+from xla_magics.base.figures import GIB, format_bytes
 from xla_magics.diagnose import sizing
 from xla_magics.diagnose.case import Case
 from xla_magics.diagnose.model import Allocation, Cause
 from xla_magics.diagnose.shapes import Shape, shape_of
-from xla_magics.figures import GIB, format_bytes
 
 # For messages that state no capacity: a core of Kaggle's v3 or v5e.
 _USUAL_CAPACITY = 16 * GIB

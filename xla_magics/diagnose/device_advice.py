@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 
+from xla_magics.base.figures import format_bytes
+from xla_magics.base.frameworks import FRAMEWORKS
 from xla_magics.diagnose import sizing, snippets
 from xla_magics.diagnose.case import Case
 from xla_magics.diagnose.causes import attention_scores, most_padded
 from xla_magics.diagnose.model import Advice, Cause
 from xla_magics.diagnose.shapes import is_feature_map, shape_of
-from xla_magics.figures import format_bytes
 
 _MOST_ADVICE = 5
 
@@ -63,9 +64,11 @@ def _accumulation(case: Case) -> Advice | None:
     steps = size.divisor * before
     effect = "Keeps the global batch, so the learning rate can stay."
     if case.batch and size.batch:
-        steps = max(2, round(case.batch * before / size.batch))
         cores = 1 if facts.spmd else facts.world_size
-        old, new = case.batch * before * (cores or 1), size.batch * steps * (cores or 1)
+        steps, new = sizing.keep_global_batch(case.batch, before, size.batch, cores or 1)
+        old = case.batch * before * (cores or 1)
+        if steps == before:
+            return None
         if old != new:
             noun = "global batch" if cores else "batch of an update"
             effect = f"The {noun} goes from {old:,} to {new:,}."
@@ -75,11 +78,8 @@ def _accumulation(case: Case) -> Advice | None:
         effect += " Batch normalisation will see only the smaller batch."
     elif facts.has_batch_norm is None and not attention_scores(case.report.allocations):
         effect += " Batch normalisation, if you use it, sees only the smaller batch."
-    setting = {
-        "lightning": f": `accumulate_grad_batches={steps}`",
-        "transformers": f": `gradient_accumulation_steps={steps}`",
-        "accelerate": f": `gradient_accumulation_steps={steps}`",
-    }.get(case.dialect, "")
+    settings = (terms.accumulation for name, terms in FRAMEWORKS.items() if name == case.dialect)
+    setting = next((f": `{name}={steps}`" for name in settings), "")
     return Advice(
         "accumulation",
         f"With that batch, accumulate gradients over {steps} steps{setting}.",
@@ -93,14 +93,9 @@ def _accumulation(case: Case) -> Advice | None:
 def _precision(case: Case) -> Advice | None:
     if case.computes_in_half_precision:
         return None
-    short = "fp16" if case.on_gpu else "bf16"
-    setting = {
-        "lightning": '`precision="16-mixed"`' if case.on_gpu else '`precision="bf16-true"`',
-        "transformers": f"`{short}=True`",
-        "accelerate": f'`mixed_precision="{short}"`',
-        "tensorflow": "a Keras mixed precision policy",
-        "jax": "the layers' `dtype`",
-    }.get(case.dialect, "autocast")
+    others = {"tensorflow": "a Keras mixed precision policy", "jax": "the layers' `dtype`"}
+    own = snippets.precision_setting(case)
+    setting = f"`{own}`" if own else others.get(case.dialect, "autocast")
     known = case.facts.precision or case.report.allocations
     text = (
         f"Compute in {'float16' if case.on_gpu else 'bfloat16'}, with {setting}"
@@ -191,9 +186,8 @@ def _weights_precision(case: Case) -> Advice | None:
     cost = "Small updates get rounded away, so watch the loss."
     code = snippets.half_precision_weights(case)
     if not case.facts.parameter_bytes:
-        return Advice(
-            "precision", text, f"Each float32 weight goes from 4 bytes to 2. {cost}", code
-        )
+        effect = f"Each float32 weight goes from 4 bytes to 2. {cost}"
+        return Advice("precision", text, effect, code)
     size = format_bytes((sizing.fixed_bytes(case.report, case.facts) or 0) / 2)
     effect = f"Weights and optimizer state then take about {size} (estimate). {cost}"
     return Advice("precision", text, effect, code, "estimate")
@@ -219,8 +213,8 @@ def _optimizer(case: Case) -> Advice | None:
 def _sharding(case: Case) -> Advice | None:
     if case.on_gpu:
         return None
+    effect = "Each core then holds a part of the model, not a copy."
     if not case.uses_torch:
-        effect = "Each core then holds a part of the model, not a copy."
         return Advice("sharding", "Shard the weights over the cores.", effect)
     text = "Shard the weights and optimizer state over the cores, with `%%tpu_step --spmd`."
     if case.facts.spmd:
@@ -230,7 +224,6 @@ def _sharding(case: Case) -> Advice | None:
     cores = case.facts.world_size if (case.facts.world_size or 0) > 1 else 8
     fixed = sizing.fixed_bytes(case.report, case.facts)
     if not fixed or not cores or case.facts.spmd:
-        effect = "Each core then holds a part of the model, not a copy."
         return Advice("sharding", text, effect, snippets.SHARD)
     effect = f"Each of {cores} cores then holds about {format_bytes(fixed / cores)} (estimate)."
     return Advice("sharding", text, effect, snippets.SHARD, "estimate")

@@ -2,15 +2,16 @@
 
 import operator
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 
+from xla_magics.base.figures import Source
 from xla_magics.diagnose import wording
 from xla_magics.diagnose.case import Case
 from xla_magics.diagnose.causes import device_cause
 from xla_magics.diagnose.clean import printable
 from xla_magics.diagnose.device_advice import device_advice
 from xla_magics.diagnose.facts import CompiledCandidate, RunFacts
-from xla_magics.diagnose.host import host_advice, host_cause
+from xla_magics.diagnose.host_ram import host_advice, host_cause
 from xla_magics.diagnose.model import Advice, Cause, Diagnosis, Report
 from xla_magics.diagnose.on_chip import on_chip_advice, on_chip_cause
 from xla_magics.diagnose.parse import parse
@@ -22,9 +23,9 @@ from xla_magics.diagnose.source import (
     exception_text,
     relevant_text,
 )
-from xla_magics.figures import Source
 
 _MAX_BATCH = 10**9
+_FROM_THE_REPORT = {f.name for f in fields(Report)} & {f.name for f in fields(Diagnosis)}
 _NOT_RECOGNISED = Cause(
     "none", "The text holds no out-of-memory message that we know, and no TPU setup error."
 )
@@ -43,13 +44,18 @@ def explain(
     shown above the result. Raises UnreadableInput, a ValueError, for input that is empty, binary
     or too large.
     """
+    return diagnose(*read_error(source), batch, facts, label)
+
+
+def read_error(source: str | bytes | BaseException) -> tuple[Report, str]:
+    """What a message says, and the text that says it."""
     if isinstance(source, BaseException):
         text, files = relevant_text(exception_text(source)), exception_files(source)
     elif isinstance(source, str | bytes):
         text, files = relevant_text(source), ""
     else:
         raise TypeError(f"Expected text, bytes or an exception, not {type(source).__name__}.")
-    return _diagnose(parse(text, files), printable(text), batch, facts, label)
+    return parse(text, files), printable(text)
 
 
 def revise(
@@ -67,12 +73,17 @@ def revise(
         facts = replace(facts, compiled=tuple(latest.values()))
     if batch is None and not diagnosis.batch_inferred:
         batch = diagnosis.batch
-    return _diagnose(diagnosis.report, diagnosis.message, batch, facts, label or diagnosis.label)
+    return diagnose(diagnosis.report, diagnosis.message, batch, facts, label or diagnosis.label)
 
 
-def _diagnose(
-    report: Report, message: str, batch: int | None, facts: RunFacts | None, label: str | None
+def diagnose(
+    report: Report,
+    message: str,
+    batch: int | None = None,
+    facts: RunFacts | None = None,
+    label: str | None = None,
 ) -> Diagnosis:
+    """`message` is only shown."""
     known = facts or RunFacts()
     report = _with_facts(report, known)
     stated = known.batch if batch is None else _checked(batch)
@@ -80,16 +91,9 @@ def _diagnose(
     inferred = stated is None and case.batch is not None
     cause, advice = _cause_and_advice(case)
     return Diagnosis(
-        kind=report.kind,
-        ambiguous=report.ambiguous,
+        **{name: getattr(report, name) for name in _FROM_THE_REPORT},
         headline=wording.headline(case),
-        used_bytes=report.used_bytes,
-        capacity_bytes=report.capacity_bytes,
-        exceeded_bytes=report.exceeded_bytes,
-        requested_bytes=report.requested_bytes,
-        free_bytes=report.free_bytes,
         figures_source=_figures_source(report),
-        allocations=report.allocations,
         batch=case.batch,
         batch_inferred=inferred,
         cause_name=cause.name,

@@ -1,11 +1,9 @@
 """What a run knows that its error message does not."""
 
 from dataclasses import dataclass
-from typing import Literal
 
-from xla_magics.figures import Source
-
-Framework = Literal["torch_xla", "lightning", "transformers", "accelerate"]
+from xla_magics.base.figures import Source
+from xla_magics.base.frameworks import Framework
 
 
 @dataclass(frozen=True)

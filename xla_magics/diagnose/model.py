@@ -3,8 +3,9 @@
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal
 
-from xla_magics.diagnose.facts import Framework, RunFacts
-from xla_magics.figures import Source
+from xla_magics.base.figures import Source
+from xla_magics.base.frameworks import Framework
+from xla_magics.diagnose.facts import RunFacts
 
 Kind = Literal["hbm_compile", "hbm_runtime", "vmem", "host_ram", "gpu", "setup", "none"]
 
@@ -53,6 +54,10 @@ class Report:
     operation: str | None = None  # what an on-chip failure was compiling
     allocations: tuple[Allocation, ...] = ()
     gaps: tuple[str, ...] = ()  # what damage to the text has cost us
+
+    @property
+    def is_xla_oom(self) -> bool:
+        return self.kind in ("hbm_compile", "hbm_runtime", "vmem") or self.form == "xla_cpu"
 
 
 @dataclass(frozen=True)

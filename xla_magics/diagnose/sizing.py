@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from xla_magics.base.figures import Source
 from xla_magics.diagnose.facts import CompiledCandidate, RunFacts
 from xla_magics.diagnose.model import Report
 from xla_magics.diagnose.shapes import share_after_cut
-from xla_magics.figures import Source
 
 # Aim this far below the limit: a report's total is a lower bound.
 _TARGET_SHARE = 0.88
@@ -72,6 +72,12 @@ def size_batch(report: Report, facts: RunFacts, batch: int | None) -> Sizing | N
     needed = round(split[0] + split[1] * left) if split else None
     source: Source | None = "estimate" if split else None
     return Sizing(-(-batch // smaller), smaller, needed, source, left > 1.5 * smaller / batch)
+
+
+def keep_global_batch(batch: int, steps: int, new_batch: int, cores: int) -> tuple[int, int]:
+    """The accumulation that comes nearest to the old global batch, and the global batch then."""
+    new_steps = max(1, round(batch * steps / new_batch))
+    return new_steps, new_batch * new_steps * cores
 
 
 def _split(report: Report, facts: RunFacts) -> tuple[float, float] | None:

@@ -28,7 +28,7 @@ def set_batch(case: Case, batch: int | None, divisor: int) -> str:
     return f"{name} = {batch}  # then rebuild the loader"
 
 
-def accumulate(case: Case, batch: int | None, steps: int) -> str | None:
+def accumulate(case: Case, batch: int | None, steps: int) -> str:
     if case.dialect == "lightning":
         return _lightning(f"accumulate_grad_batches={steps}")
     if case.dialect == "transformers":
@@ -45,9 +45,13 @@ def accumulate(case: Case, batch: int | None, steps: int) -> str | None:
         return _ACCELERATE_LOOP.format(steps=steps)
     if case.on_gpu:
         return _LOOP.format(steps=steps, update="optimizer.step()")
+    return accumulating_loop(steps, case.facts.spmd)
+
+
+def accumulating_loop(steps: int, spmd: bool) -> str:
     update = "xm.optimizer_step(optimizer)  # the only all-reduce"
     imports = "import torch_xla\nimport torch_xla.core.xla_model as xm\n\n"
-    if case.facts.spmd:
+    if spmd:
         update, imports = "optimizer.step()", "import torch_xla\n\n"
     sync = "\n    torch_xla.sync()  # without it, the micro-batches are one graph and save nothing"
     return imports + _LOOP.format(steps=steps, update=update) + sync
@@ -76,19 +80,24 @@ for x, y in loader:
         optimizer.zero_grad()"""
 
 
+def precision_setting(case: Case) -> str | None:
+    # Kaggle's and Colab's GPUs (T4, P100) have no bfloat16. Lightning refuses bf16-mixed on XLA.
+    short, lightning = ("fp16", "16-mixed") if case.on_gpu else ("bf16", "bf16-true")
+    return {
+        "lightning": f'precision="{lightning}"',
+        "transformers": f"{short}=True",
+        "accelerate": f'mixed_precision="{short}"',
+    }.get(case.dialect)
+
+
 def mixed_precision(case: Case) -> str | None:
-    # Kaggle's and Colab's GPUs (T4, P100) have no bfloat16.
-    short = "fp16" if case.on_gpu else "bf16"
+    setting = precision_setting(case) or ""
     if case.dialect == "lightning":
-        # Lightning refuses bf16-mixed on XLA.
-        return _lightning('precision="16-mixed"' if case.on_gpu else 'precision="bf16-true"')
+        return _lightning(setting)
     if case.dialect == "transformers":
-        return _transformers(f"{short}=True")
+        return _transformers(setting)
     if case.dialect == "accelerate":
-        return (
-            "from accelerate import Accelerator\n\n"
-            f'accelerator = Accelerator(mixed_precision="{short}")'
-        )
+        return f"from accelerate import Accelerator\n\naccelerator = Accelerator({setting})"
     if case.dialect == "tensorflow":
         policy = "mixed_float16" if case.on_gpu else "mixed_bfloat16"
         return (
@@ -180,10 +189,9 @@ for x, y in loader:  # one loader, with the global batch and no DistributedSampl
 def checkpointing(case: Case) -> str | None:
     if not case.uses_torch:
         return None
-    if case.on_gpu:
-        return _CHECKPOINT.format(origin="torch.utils.checkpoint import checkpoint")
+    on_xla = "torch_xla.utils.checkpoint import checkpoint  # torch's own fails on XLA"
     return _CHECKPOINT.format(
-        origin="torch_xla.utils.checkpoint import checkpoint  # torch's own fails on XLA"
+        origin="torch.utils.checkpoint import checkpoint" if case.on_gpu else on_xla
     )
 
 
@@ -258,7 +266,7 @@ LOAD_ONCE = """\
 import torch_xla.distributed.xla_multiprocessing as xmp
 
 wrapped = xmp.MpModelWrapper(model)  # once, in the notebook
-model = wrapped.to(device)  # on each core: they take turns"""
+model = wrapped.to(device)  # on each core, in turns; create the optimizer afterwards"""
 
 MEMORY_MAP = """\
 import numpy as np

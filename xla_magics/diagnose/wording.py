@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from xla_magics.base.figures import format_bytes, format_ranks, join_names
 from xla_magics.diagnose.case import Case
 from xla_magics.diagnose.setup_errors import SETUP_ERRORS
-from xla_magics.figures import format_bytes, format_ranks, join_names
 
 
 def headline(case: Case) -> str:

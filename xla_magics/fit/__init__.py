@@ -1,1 +1,1 @@
-"""Capture a cell's step without running it, compile it for a TPU, and search for what fits."""
+"""The kernel's side of `%%tpu_fit`: have a cell traced and compiled, and search for what fits."""

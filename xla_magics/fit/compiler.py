@@ -7,7 +7,6 @@ import json
 import os
 import re
 import subprocess
-import sys
 import tempfile
 import time
 from dataclasses import dataclass
@@ -16,13 +15,13 @@ from typing import Any
 
 import xxhash
 
+from xla_magics.base.figures import format_bytes
+from xla_magics.base.hardware import LIBTPU_FLAGS, LIBTPU_V5_FLAGS
+from xla_magics.base.processes import describe_exit, end_child, start_child
+from xla_magics.base.targets import Target
 from xla_magics.errors import XlaMagicsError
-from xla_magics.figures import format_bytes
+from xla_magics.fit.budget import Budget, OutOfRam
 from xla_magics.fit.cache import Cache
-from xla_magics.fit.host import Host, OutOfRam, end
-from xla_magics.fit.targets import Target
-from xla_magics.processes import describe_exit
-from xla_magics.runtime.hardware import LIBTPU_FLAGS, LIBTPU_V5_FLAGS
 
 _OUT_OF_MEMORY = re.compile(
     r"Ran out of memory|would exceed memory|exceeds available HBM|RESOURCE_EXHAUSTED|Hbm ?Oom"
@@ -57,10 +56,10 @@ class Compiled:
 
 
 class Compiler:
-    def __init__(self, target: Target, cores: int, sharded: bool, host: Host) -> None:
+    def __init__(self, target: Target, cores: int, sharded: bool, budget: Budget) -> None:
         self._library, self.version = _find_libtpu()
         self._target = target
-        self._host = host
+        self._budget = budget
         self._cache = Cache()
         self._job = {"target": target.name, "cores": cores, "sharded": sharded}
         self._flags = _flags(target)
@@ -80,13 +79,13 @@ class Compiler:
 
     def _run_within_ram(self, hlo: bytes, alone: bool = False) -> dict[str, Any]:
         try:
-            with self._host.slot(alone):
+            with self._budget.slot(alone):
                 return self._run(hlo)
         except OutOfRam as error:
             used, try_alone = error.used_bytes, error.had_company and not alone
         if try_alone:
             return self._run_within_ram(hlo, alone=True)
-        limit = self._host.ram_limit
+        limit = self._budget.ram_limit
         why = "over `--max-ram`" if limit and used > limit else "before the machine ran out"
         raise CompileFailed(
             f"The compiler was stopped at {format_bytes(used)} of host RAM, {why}. That says "
@@ -99,21 +98,14 @@ class Compiler:
         with tempfile.TemporaryDirectory(prefix="tpu_fit-") as name:
             folder = Path(name)
             (folder / "graph.pb").write_bytes(hlo)
-            job = self._job | {"library": self._library, "parent": os.getpid()}
+            job = self._job | {"library": self._library}
             (folder / "job.json").write_text(json.dumps(job))
             with open(folder / "log", "wb") as log:
-                process = subprocess.Popen(
-                    [sys.executable, "-m", "xla_magics.fit.pjrt", name],
-                    env=self._environment(folder),
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    start_new_session=True,
-                )
+                process = start_child("pjrt", folder, self._environment(folder), stderr=log)
             try:
-                self._host.watch(process.pid, lambda timeout: _has_ended(process, timeout))
+                self._budget.watch(process.pid, lambda timeout: _has_ended(process, timeout))
             finally:
-                end(process)
+                end_child(process)
             if not (folder / "answer.json").exists():
                 raise CompileFailed(self._describe_crash(process.returncode, folder / "log"))
             answer: dict[str, Any] = json.loads((folder / "answer.json").read_text())

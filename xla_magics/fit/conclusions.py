@@ -2,21 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 
-from xla_magics.diagnose import CompiledCandidate, Diagnosis, RunFacts, explain, snippets
-from xla_magics.diagnose.case import Case
-from xla_magics.diagnose.model import Report
-from xla_magics.figures import format_bytes
+from xla_magics.base.figures import format_bytes
+from xla_magics.base.frameworks import FRAMEWORKS
+from xla_magics.diagnose import CompiledCandidate, Diagnosis, RunFacts, snippets
+from xla_magics.diagnose.diagnosis import diagnose
 from xla_magics.fit import search
-from xla_magics.fit.graphs import AUTOCAST, Capture
 from xla_magics.fit.request import Request
 from xla_magics.fit.result import Candidate, Recommendation
+from xla_magics.protocol.graphs import AUTOCAST, Capture
 
-_ACCUMULATION_LINES = {
-    "torch_xla": "ACCUMULATE = {}  # batches per optimizer step",
-    "lightning": "accumulate_grad_batches = {}  # pass it to Trainer",
-    "transformers": "gradient_accumulation_steps = {}  # pass it to TrainingArguments",
-    "accelerate": "gradient_accumulation_steps = {}  # pass it to Accelerator",
-}
 _AUTOCAST_LINE = """\
 with torch.autocast("xla", dtype=torch.bfloat16):
     ...  # the forward pass and the loss, but not backward()"""
@@ -52,11 +46,13 @@ class Conclusions:
         self._capture = capture
         self._candidates = candidates
         self._written = candidates[0]
-        self._own = self._track(self._written)
+        like = self._written.precision, self._written.values
+        self._own = [each for each in candidates if (each.precision, each.values) == like]
         self.best_batch = search.best_of(self._own) if request.batch else None
 
     def diagnosis(self) -> Diagnosis | None:
-        return None if self._written.fits else explain(self._written.message, facts=self._facts())
+        report, message = self._written.report, self._written.message
+        return diagnose(report, message, facts=self._facts()) if report else None
 
     def recommendations(self) -> Iterator[Recommendation]:
         if self._request.batch is None:
@@ -124,11 +120,13 @@ class Conclusions:
         loop = ""
         steps, framework = plan.accumulation, self._capture.framework
         if steps != self._capture.accumulation:
-            lines.append(_ACCUMULATION_LINES[framework].format(steps))
+            if terms := FRAMEWORKS.get(framework):
+                lines.append(f"{terms.accumulation} = {steps}  # pass it to {terms.settings}")
+            else:
+                lines.append(f"ACCUMULATE = {steps}  # batches per optimizer step")
             text += self._cost_of_accumulating(plan.needed_bytes)
             if framework == "torch_xla" and self._capture.accumulation == 1:
-                case = Case(Report("hbm_compile", ""), self._facts(), plan.batch)
-                loop = snippets.accumulate(case, plan.batch, steps) or ""
+                loop = snippets.accumulating_loop(steps, self._request.spmd)
         if plan.precision == AUTOCAST != written.precision:
             lines.append(_AUTOCAST_LINE)
         return Recommendation(f"In {text}", "\n".join(lines), loop)
@@ -145,13 +143,6 @@ class Conclusions:
         if self._capture.has_batch_norm:
             text += " Batch normalisation will see only the smaller batch."
         return text
-
-    def _track(self, like: Candidate) -> list[Candidate]:
-        return [
-            each
-            for each in self._candidates
-            if (each.precision, each.values) == (like.precision, like.values)
-        ]
 
     def _facts(self) -> RunFacts:
         request, capture, split = self._request, self._capture, self._written.split

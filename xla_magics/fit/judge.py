@@ -5,16 +5,16 @@ import threading
 import time
 from typing import Any
 
+from xla_magics.base.figures import MIB
+from xla_magics.diagnose.sizing import keep_global_batch
 from xla_magics.errors import XlaMagicsError
-from xla_magics.figures import MIB
-from xla_magics.fit import hlo
 from xla_magics.fit.compiler import Compiler
-from xla_magics.fit.graphs import AUTOCAST, Capture
-from xla_magics.fit.jobs import Setting, Subject
-from xla_magics.fit.need import Need, describe_overflow, need_of
+from xla_magics.fit.need import with_need
 from xla_magics.fit.request import Request
 from xla_magics.fit.result import Candidate
 from xla_magics.fit.tracer import Tracer
+from xla_magics.protocol.graphs import AUTOCAST, Capture
+from xla_magics.protocol.jobs import Setting, Subject
 
 _NEGLIGIBLE_BYTES = 16 * MIB
 
@@ -113,7 +113,7 @@ class Judge:
         return Setting(tuple(changes), autocast)
 
     def _trace(self, setting: Setting) -> Capture:
-        with self._lock:
+        with self._lock:  # runs take turns: each holds the model in RAM
             key = repr(setting)
             if key not in self._captures:
                 self._captures[key] = self._tracer.trace(setting)
@@ -132,45 +132,26 @@ class Judge:
             raise XlaMagicsError(f"The loader gave only {max(now):,} samples, not {batch:,}.")
 
     def _with_need(self, candidate: Candidate, capture: Capture) -> Candidate:
-        capacity = self._request.target.capacity_bytes
-        need = self._largest_need(capture)
-        fits, memory = need.fits(capacity), need.compiled.memory
-        message = hlo.name_origins(need.compiled.report, need.graph.origins, self._labels)
-        if memory is not None and not fits:
-            message = describe_overflow(memory, need.graph.holdings.untouched, capacity)
-        return dataclasses.replace(
-            candidate,
-            precision=capture.precision,
-            fits=fits,
-            within_margin=need.fits(self._request.limit),
-            needed_bytes=need.total,
-            compiles=memory is not None,
-            split=need.split,
-            message=message,
-        )
-
-    def _largest_need(self, capture: Capture) -> Need:
-        largest: Need | None = None
+        """That of the graph that needs most."""
+        capacity, most = self._request.target.capacity_bytes, 0
+        largest = candidate = dataclasses.replace(candidate, precision=capture.precision)
         for graph in sorted(capture.graphs, key=lambda graph: -graph.unfused_bytes):
             at_most = 2 * graph.unfused_bytes + graph.holdings.untouched  # doubled for padding
-            if largest and (
-                at_most < (largest.total or 0) or graph.unfused_bytes < _NEGLIGIBLE_BYTES
-            ):
+            if largest.fits and (at_most < most or graph.unfused_bytes < _NEGLIGIBLE_BYTES):
                 continue
             compiled = self._compiler.compile(graph.hlo)
             if not compiled.cached:
                 self.compile_seconds.append(compiled.seconds)
-            need = need_of(graph, compiled)
-            if not need.fits(self._request.target.capacity_bytes):
-                return need
-            if largest is None or (need.total or 0) > (largest.total or 0):
-                largest = need
-        assert largest is not None
-        return largest
+            judged = with_need(candidate, graph, compiled, capacity, self._labels)
+            if not judged.fits:
+                return judged
+            if not largest.fits or (judged.needed_bytes or 0) > most:
+                largest, most = judged, judged.needed_bytes or 0
+        return dataclasses.replace(largest, within_margin=most <= self._request.limit)
 
     def _accumulation(self, batch: int | None) -> dict[str, Any]:
         if batch is None or self.batch is None:
             return {}
-        steps = max(1, round(self.batch * self.written.accumulation / batch))
         copies = 1 if self._request.spmd else self._request.cores
-        return {"accumulation": steps, "global_batch": batch * steps * copies}
+        steps, total = keep_global_batch(self.batch, self.written.accumulation, batch, copies)
+        return {"accumulation": steps, "global_batch": total}

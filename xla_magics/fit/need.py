@@ -1,70 +1,55 @@
 """From the compiler's answer about one graph to what a core must hold while it runs."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import replace
 
-from xla_magics.diagnose.parse import parse
-from xla_magics.fit.compiler import Compiled, Memory
-from xla_magics.fit.graphs import Graph, Holdings
-from xla_magics.fit.result import Split
-
-
-@dataclass(frozen=True)
-class Need:
-    total: int | None  # None when the memory that ran out is not HBM
-    split: Split | None
-    graph: Graph
-    compiled: Compiled
-
-    def fits(self, capacity: int) -> bool:
-        """Compiling is not fitting: the compiler checks neither outputs nor bystanders."""
-        return self.compiled.memory is not None and (self.total or 0) <= capacity
+from xla_magics.diagnose.diagnosis import read_error
+from xla_magics.diagnose.model import Report
+from xla_magics.fit.compiler import Compiled
+from xla_magics.fit.result import Candidate, Split
+from xla_magics.protocol import hlo
+from xla_magics.protocol.graphs import Graph
 
 
-def need_of(graph: Graph, compiled: Compiled) -> Need:
-    held = graph.holdings
+def with_need(
+    candidate: Candidate, graph: Graph, compiled: Compiled, capacity: int, labels: Mapping[str, str]
+) -> Candidate:
+    """Compiling is not fitting: the compiler checks neither outputs nor bystanders."""
+    held, memory = graph.holdings, compiled.memory
+    lasting = held.weights + held.optimizer + held.inputs
     temporaries: int | None
-    if compiled.memory is not None:
-        temporaries = compiled.memory.temporaries
-        total = compiled.memory.total + held.untouched
+    if memory is not None:
+        temporaries, total = memory.temporaries, memory.total + held.untouched
+        candidate = replace(candidate, fits=total <= capacity, compiles=True)
+        if total > capacity:
+            message = "The compiler gave no error: this step compiles, and would fail when it runs."
+            report = Report(
+                "hbm_compile",
+                "report",
+                used_bytes=total,
+                capacity_bytes=capacity,
+                exceeded_bytes=total - capacity,
+                program_bytes=memory.temporaries + memory.code or None,
+                argument_bytes=memory.arguments,
+                output_bytes=memory.outputs,
+            )
+            candidate = replace(candidate, report=report, message=message)
     else:
-        report = parse(compiled.report, "")
+        report, message = read_error(hlo.name_origins(compiled.report, graph.origins, labels))
+        candidate = replace(candidate, fits=False, report=report, message=message)
         used = report.used_bytes or report.requested_bytes
         if not report.kind.startswith("hbm") or used is None:
-            return Need(None, None, graph, compiled)
+            return candidate
         temporaries = report.program_bytes or (None if report.argument_bytes else used)
         # A report leaves the arguments out when the temporaries alone are too many.
-        total = used + (held.untouched if report.argument_bytes else _lasting(held))
+        total = used + (held.untouched if report.argument_bytes else lasting)
     split = Split(
         weights=held.weights,
         optimizer=held.optimizer,
         inputs=held.inputs,
         temporaries=temporaries,
-        other=max(0, total - _lasting(held) - (temporaries or 0)),
+        other=max(0, total - lasting - (temporaries or 0)),
         prefetched=held.prefetched,
         prefetched_batches=held.prefetched_batches,
     )
-    return Need(total, split, graph, compiled)
-
-
-def describe_overflow(memory: Memory, untouched: int, capacity: int) -> str:
-    """For a step that compiles and cannot fit, in the terms that a diagnosis reads."""
-    total = memory.total + untouched
-    return (
-        "Written by %tpu_fit from the compiler's memory analysis: this step compiles, and would "
-        "fail when it runs.\n\n"
-        f"Ran out of memory in memory space hbm. Used {_size(total)} of {_size(capacity)} hbm. "
-        f"Exceeded hbm capacity by {_size(total - capacity)}.\n\n"
-        f"Total hbm usage >= {_size(total)}:\n"
-        f"    program    {_size(memory.temporaries + memory.code)}\n"
-        f"    arguments  {_size(memory.arguments)}\n\n"
-        f"Output size {_size(memory.outputs)}; shares {_size(memory.aliased)} with arguments.\n"
-        f"Other tensors on the core: {_size(untouched)}."
-    )
-
-
-def _lasting(held: Holdings) -> int:
-    return held.weights + held.optimizer + held.inputs
-
-
-def _size(size: int) -> str:
-    return f"{size / 2**30:.2f}G" if size >= 2**30 else f"{size / 2**20:.2f}M"
+    return replace(candidate, needed_bytes=total, split=split)

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from xla_magics.base.figures import join_names
+from xla_magics.base.hardware import attached_tpu
+from xla_magics.base.targets import DEFAULT_TARGET, Target, find_target
 from xla_magics.errors import XlaMagicsError
-from xla_magics.figures import join_names
-from xla_magics.fit.jobs import Subject
-from xla_magics.fit.targets import DEFAULT_TARGET, Target, find_target
-from xla_magics.fit.variables import Variable
-from xla_magics.runtime.hardware import attached_tpu
+from xla_magics.protocol.jobs import Subject
+from xla_magics.protocol.variables import Variable
 from xla_magics.transfer.cell import Cell
 from xla_magics.transfer.snapshot import Snapshot
 

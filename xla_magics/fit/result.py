@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from xla_magics.diagnose import Diagnosis
+from xla_magics.diagnose.model import Report
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Candidate:
     global_batch: int | None = None
     message: str = field(default="", repr=False)  # the compiler's, when it ran out of memory
     problem: str = ""
+    report: Report | None = field(default=None, repr=False)  # of a step that does not fit
 
     @property
     def label(self) -> str:

@@ -8,22 +8,22 @@ from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any
 
+from xla_magics.base.installation import check_installation
 from xla_magics.fit import search
+from xla_magics.fit.budget import Budget
 from xla_magics.fit.compiler import Compiler
 from xla_magics.fit.conclusions import Conclusions
-from xla_magics.fit.graphs import FLOAT32
-from xla_magics.fit.host import Host
 from xla_magics.fit.judge import Judge
 from xla_magics.fit.request import Request, make_subject
 from xla_magics.fit.result import Candidate, FitResult
 from xla_magics.fit.tracer import Tracer
-from xla_magics.runtime.hardware import check_installation
+from xla_magics.protocol.graphs import FLOAT32
 
 _PROGRESS_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
-class Progress:
+class FitProgress:
     request: Request
     finished: tuple[Candidate, ...]
     running: tuple[tuple[str, str, float], ...]  # what, its stage, and for how many seconds
@@ -31,12 +31,15 @@ class Progress:
 
 @contextlib.contextmanager
 def open_judge(
-    shell: Any, request: Request, core_only: Mapping[str, str], host: Host
+    shell: Any, request: Request, core_only: Mapping[str, str], budget: Budget
 ) -> Iterator[Judge]:
     check_installation()
-    compiler = Compiler(request.target, request.cores, request.spmd, host)
+    compiler = Compiler(request.target, request.cores, request.spmd, budget)
     subject = make_subject(shell, request, core_only)
-    with contextlib.closing(subject.snapshot), contextlib.closing(Tracer(subject, host)) as tracer:
+    with (
+        contextlib.closing(subject.snapshot),
+        contextlib.closing(Tracer(subject, budget)) as tracer,
+    ):
         yield Judge(request, subject, tracer, compiler)
 
 
@@ -44,15 +47,15 @@ def run(
     shell: Any,
     request: Request,
     core_only: Mapping[str, str],
-    host: Host,
-    show: Callable[[Progress], None],
+    budget: Budget,
+    show: Callable[[FitProgress], None],
 ) -> FitResult:
     """`show` is called on this thread, which is also the one that the stop button reaches."""
     started = time.monotonic()
-    with open_judge(shell, request, core_only, host) as judge, contextlib.ExitStack() as stack:
-        pool = ThreadPoolExecutor(host.jobs + 1, "tpu_fit")
+    with open_judge(shell, request, core_only, budget) as judge, contextlib.ExitStack() as stack:
+        pool = ThreadPoolExecutor(budget.jobs + 1, "tpu_fit")
         stack.callback(pool.shutdown, cancel_futures=True)
-        stack.callback(host.cancelled.set)  # runs first, so that the shutdown is quick
+        stack.callback(budget.cancelled.set)  # runs first, so that the shutdown is quick
 
         def finish(futures: Sequence[Future[Any]]) -> None:
             while True:
@@ -66,7 +69,7 @@ def run(
                     (what, stage, now - since)
                     for what, (stage, since) in judge.running.copy().items()
                 ]
-                show(Progress(request, tuple(judge.finished), tuple(running)))
+                show(FitProgress(request, tuple(judge.finished), tuple(running)))
 
         finish([pool.submit(judge.start)])
         own, *others = _tracks(request, judge)

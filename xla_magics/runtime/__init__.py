@@ -1,1 +1,60 @@
-"""The code that touches torch_xla. The kernel imports only `hardware` from here."""
+"""All that touches torch_xla, behind these calls and the `Core` and `Recorder` that they give.
+
+Importing this imports neither torch nor torch_xla, so the kernel may.
+"""
+
+import importlib
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from xla_magics.base.hardware import Layout
+from xla_magics.protocol.events import DeviceMemory
+from xla_magics.protocol.jobs import Setting, Subject
+
+if TYPE_CHECKING:
+    from xla_magics.runtime.core import Core as Core
+    from xla_magics.runtime.tracing.recorder import Recorder
+
+_cores: dict[int, "Core"] = {}  # by thread
+os.register_at_fork(after_in_child=_cores.clear)  # a DataLoader worker is no core
+
+
+def load(tracing: bool = False) -> Any:
+    """The slow imports, for a process that is about to fork. They take no device."""
+    return importlib.import_module(".tracing.recorder" if tracing else ".startup", __name__)
+
+
+def is_started() -> bool:
+    torch_xla: Any = sys.modules.get("torch_xla")  # which another thread may be importing
+    return hasattr(torch_xla, "sync") and torch_xla._XLAC._xla_runtime_is_initialized()
+
+
+def start(layout: Layout, index: int, folder: str, serve: "Callable[[Core], None]") -> None:
+    """Call `serve` on the thread of each device that process `index` holds."""
+    load().start(layout, index, folder, lambda core: serve(_cores.setdefault(core.thread, core)))
+
+
+def current_core() -> "Core | None":
+    """The core whose thread this is."""
+    return _cores.get(threading.get_ident())
+
+
+def nearest_core() -> "Core | None":
+    """Also from autograd's thread, where DistributedDataParallel calls its collectives."""
+    return current_core() or (next(iter(_cores.values())) if len(_cores) == 1 else None)
+
+
+def trace(subject: Subject, setting: Setting) -> "Recorder":
+    """Make this process rank 0 of a TPU that runs nothing."""
+    recorder: Recorder = load(tracing=True).Recorder(subject, setting)
+    return recorder
+
+
+def read_own_memory(is_idle: bool) -> dict[int, DeviceMemory] | None:
+    """For a kernel that has started XLA itself. None where only an idle one could tell."""
+    from xla_magics.runtime.memory import read_own_devices
+
+    return read_own_devices(is_idle)

@@ -6,9 +6,9 @@ from typing import Any
 import torch.distributed as dist
 import torch_xla.core.xla_model as xm
 
+from xla_magics.base.patching import wrap
 from xla_magics.errors import XlaMagicsError
-from xla_magics.runtime import core as cores
-from xla_magics.runtime.patching import wrap
+from xla_magics.runtime import nearest_core
 
 # Each with the position of its `groups` argument.
 _COLLECTIVES = {
@@ -20,14 +20,12 @@ _COLLECTIVES = {
     "collective_permute": None,
     "xla_rendezvous": None,
 }
-_SKIPPED_WHEN_INDEPENDENT = ("reduce_gradients", "broadcast_master_param")
 
 
 def install() -> None:
     for name in _COLLECTIVES:
         wrap(xm, name)(functools.partial(_through_gate, name))
-    for name in _SKIPPED_WHEN_INDEPENDENT:
-        wrap(xm, name)(_unless_independent)
+    wrap(xm, "reduce_gradients", "broadcast_master_param")(_unless_independent)
 
     @wrap(xm, "is_master_ordinal")
     def is_master(original: Any, *args: Any, **kwargs: Any) -> bool:
@@ -41,7 +39,7 @@ def install() -> None:
 
 
 def is_independent() -> bool:
-    return bool((core := cores.nearest()) and core.independent)
+    return bool((core := nearest_core()) and core.independent)
 
 
 def _unless_independent(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -49,7 +47,7 @@ def _unless_independent(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _through_gate(name: str, original: Any, *args: Any, **kwargs: Any) -> Any:
-    core = cores.nearest()
+    core = nearest_core()
     if core is None or core.probe is None or core.gate.phase == "collective":
         return original(*args, **kwargs)
     if core.independent:

@@ -1,52 +1,115 @@
-"""One device, and the hooks that tie torch's and torch_xla's calls to it."""
+"""One device, and the state of the run on it."""
 
-import os
+import dataclasses
+import gc
+import pickle
+import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
-from xla_magics.figures import join_names
+from xla_magics.base.figures import join_names
+from xla_magics.base.hardware import Layout
+from xla_magics.protocol.events import Activity
+from xla_magics.protocol.messages import Finished, Raised, Run
+from xla_magics.runtime import loaders, memory
 from xla_magics.runtime.gate import Gate
-from xla_magics.runtime.hardware import Layout
-from xla_magics.runtime.memory import Meter
-from xla_magics.runtime.patching import wrap
-from xla_magics.runtime.probes import Probe
+from xla_magics.runtime.given import given_names
+from xla_magics.runtime.probes.probe import Probe
 from xla_magics.runtime.seeds import Seeds
 from xla_magics.runtime.weights import Weights
-from xla_magics.transfer.pickling import Side
+from xla_magics.transfer.pickling import Pickler, Side
+from xla_magics.transfer.snapshot import new_main_module
 
-step_marker = torch_xla._XLAC._xla_step_marker  # as it is before `install`, so never counted
-
-_cores: dict[int, "Core"] = {}  # by thread
-os.register_at_fork(after_in_child=_cores.clear)  # a DataLoader worker is no core
+_EXECUTION_ERROR = re.compile(r"Bad StatusOr access: (?!UNIMPLEMENTED|INVALID_ARGUMENT)")
 
 
 class Core:
     """Made on the thread that holds the device."""
 
-    def __init__(self, rank: int, layout: Layout, side: Side) -> None:
-        self.rank, self.layout, self.side = rank, layout, side
+    def __init__(self, rank: int, layout: Layout, folder: str) -> None:
+        self.rank, self.layout, self.main = rank, layout, new_main_module()
+        self.side = Side(vars(self.main), folder)
         self.device = torch_xla.device()
         self.thread = threading.get_ident()
-        self.meter = Meter(self.device, layout.tpu is not None, layout.spmd)
-        self.seeds = Seeds(rank, self.device, layout.ranks > layout.processes)
-        self.weights = Weights(side)
+        self.meter = memory.Meter(self.device, layout.tpu is not None)
+        self.seeds = Seeds(rank, self.device, layout.is_threaded)
+        self.weights = Weights(self.side)
         self.gate = Gate()
         self.probe: Probe | None = None
-        self.independent = False
-        self.xla_failed = False
+        self.independent = self.xla_failed = False
         self.saving: str | None = None
         self.note: Callable[[str], None] = print
         self.announce: Callable[[], None] = lambda: None
-        _cores[self.thread] = self
+
+    def expect_run(self) -> None:
+        """On the listening thread, so that a stop that follows at once finds the new gate."""
+        self.gate = Gate()
+
+    def begin_run(self, run: Run) -> None:
+        arrival, namespace = run.parcel.unpack(self.side), self.side.namespace
+        self.weights.begin_run()
+        self.weights.receive(arrival.trainables)
+        self.seeds.begin_run(run.random_state, arrival.pipelines)
+        self.independent = run.independent
+        lacks_mesh = self.layout.spmd and "mesh" not in namespace
+        namespace.update(given_names(self.rank, self.layout.ranks, lacks_mesh))
+        self._peak_before = self.meter.begin_run()
+        self.probe = Probe(run.cell.filename, self.meter)
+
+    def activity(self) -> Activity:
+        return probe.snapshot() if (probe := self.probe) else Activity()
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every core's value, by rank, with its tensors on the CPU."""
+        torch_xla.sync()
+        (pickler := Pickler({})).dump(value)
+        return [pickle.loads(part) for part in xm.rendezvous("gather", pickler.file.getvalue())]
+
+    def note_error(self, raised: Raised) -> None:
+        """A failed execution shows only when something reads one of its results."""
+        self.xla_failed |= (
+            raised.report.is_xla_oom
+            or bool(_EXECUTION_ERROR.search(raised.message))
+            or (not self.layout.is_threaded and memory.any_destroyed())  # else they may be in use
+        )
+
+    def finish_step(self, ended_early: bool) -> None:
+        """Collectives are lazy: no rank may read a weight until all have launched the step."""
+        assert self.probe
+        loaders.close_all(self)
+        if ended_early:
+            gc.collect()  # a traceback's frames hold tensors, and loaders with their workers
+        torch_xla.sync()
+        try:
+            xm.wait_device_ops()
+            self.probe.model.sample_weights()  # a failed execution may only show on a read
+        except Exception:
+            self.xla_failed = True
+            raise
+
+    def end_run(self, raised: Raised | None, assigned: Iterable[str]) -> Finished:
+        assert self.probe
+        self.probe.close()
+        report = Finished(self.rank, self.probe.snapshot(), raised, self.xla_failed, None)
+        self.probe, self.gate.phase = None, "idle"
+        if self.xla_failed:
+            return report
+        inventory, changed_again = self.weights.inventory(assigned)
+        self.note_continuation(changed_again)
+        reading = self.meter.read()
+        # The runtime's peak cannot be reset, so it is this cell's only if it rose.
+        peak = reading.peak if reading and reading.peak != self._peak_before else None
+        return dataclasses.replace(
+            report,
+            inventory=inventory,
+            random_state=self.seeds.end_run() if self.rank == 0 else None,
+            memory=reading,
+            peak_bytes=peak or self.meter.run_peak,
+        )
 
     def note_continuation(self, names: list[str]) -> None:
         if names:
@@ -54,103 +117,3 @@ class Core:
                 f"This run continues from the trained weights in {join_names(names)}. "
                 "For a new fold, build the model again."
             )
-
-
-def current() -> Core | None:
-    """The core whose thread this is."""
-    return _cores.get(threading.get_ident())
-
-
-def nearest() -> Core | None:
-    """Also from autograd's thread, where DistributedDataParallel calls its collectives."""
-    return current() or (next(iter(_cores.values())) if len(_cores) == 1 else None)
-
-
-def install() -> None:
-    _hook_step_boundaries()
-    _hook_training()
-    _hook_saving()
-
-
-def _hook_step_boundaries() -> None:
-    @wrap(torch_xla._XLAC, "_xla_step_marker")
-    def mark_step(original: Any, *args: Any, **kwargs: Any) -> None:
-        core = current()
-        if core is None or core.probe is None:
-            original(*args, **kwargs)
-            return
-        with core.gate.during("sync"):
-            try:
-                original(*args, **kwargs)
-            except Exception:
-                core.xla_failed = True  # even if the cell catches it, the step's tensors are gone
-                raise
-        core.probe.boundary()
-
-    @wrap(xm, "_run_step_closures")
-    def run_closures(original: Any) -> Any:
-        core = current()
-        if core is None or core.probe is None:
-            return original()
-        with core.probe.uncounted():
-            context = original()
-        if core.gate.phase == "running":
-            core.gate.after_boundary()
-        return context
-
-
-def _hook_training() -> None:
-    first_steps: set[int] = set()
-
-    def before_update(optimizer: Any, *_: Any) -> None:
-        if (core := current()) and core.probe:
-            core.gate.before_update()
-            core.gate.protection += 1
-            if core.probe.update(optimizer):
-                first_steps.add(id(optimizer))
-                core.note_continuation(core.weights.first_update(optimizer))
-
-    def after_update(optimizer: Any, *_: Any) -> None:
-        if (core := current()) and core.probe:
-            core.gate.protection -= 1
-            if id(optimizer) in first_steps:
-                first_steps.remove(id(optimizer))
-                core.probe.describe_optimizer(optimizer)
-
-    register_optimizer_step_pre_hook(before_update)
-    register_optimizer_step_post_hook(after_update)
-
-    @wrap(torch.autograd, "backward")
-    def backward(original: Any, tensors: Any, *args: Any, **kwargs: Any) -> None:
-        if (core := current()) and core.probe and getattr(tensors, "is_xla", False):
-            core.probe.backward()
-        original(tensors, *args, **kwargs)
-
-    @wrap(torch.nn.Module, "_apply")
-    def convert(original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
-        before = dict(module._parameters)
-        result = original(module, *args, **kwargs)
-        if core := current():
-            for name, old in before.items():
-                if (new := module._parameters.get(name)) is not old:
-                    core.weights.follow_move(old, new)
-        return result
-
-
-def _hook_saving() -> None:
-    def save(original: Any, *args: Any, **kwargs: Any) -> Any:
-        core = current()
-        if core is None or core.gate.phase != "running":
-            return original(*args, **kwargs)
-        target = args[1] if len(args) > 1 else kwargs.get("f", kwargs.get("file_or_path"))
-        path = target if isinstance(target, str | os.PathLike) else getattr(target, "name", None)
-        with core.gate.during("saving"):
-            core.saving = os.path.abspath(path) if isinstance(path, str | os.PathLike) else None
-            try:
-                core.announce()  # now, because writing may not let the status thread run
-                return original(*args, **kwargs)
-            finally:
-                core.saving = None
-
-    wrap(torch, "save")(save)
-    wrap(xm, "save")(save)

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
-import wrapt
 from torch.utils._pytree import tree_map_only
 from torch_xla._internal import pjrt, tpu
+from wrapt import register_post_import_hook
 
-from xla_magics.runtime.patching import wrap
+from xla_magics.base.patching import replace, wrap
 
 _LIGHTNING_PACKAGES = (
     ("lightning.pytorch", "lightning.fabric"),
@@ -26,29 +26,31 @@ def install(cores: int, is_independent: Callable[[], bool] = lambda: False) -> N
     def devices() -> int:
         return 1 if is_independent() else cores
 
-    tpu.num_available_devices = devices
+    replace(tpu, num_available_devices=devices)
     _accept_older_code()
-    for module in ("torch_xla.debug.profiler", "torch_xla.distributed.spmd.xla_sharding"):
-        _on_import(module, _leave_jax_alone)
+    adapters: dict[str, Callable[[Any], None]] = {
+        "torch_xla.debug.profiler": _leave_jax_alone,
+        "torch_xla.distributed.spmd.xla_sharding": _leave_jax_alone,
+        "accelerate.state": _allow_another_precision,
+        "accelerate.accelerator": _autocast_on_a_tpu_too,
+        "transformers.training_args": _avoid_fused_optimizer,
+    }
     for trainer, fabric in _LIGHTNING_PACKAGES:
-        _on_import(f"{fabric}.accelerators.xla", lambda m: _count_devices_afresh(m, devices))
-        _on_import(f"{fabric}.strategies.launchers.xla", _launch_in_place)
-        _on_import(f"{trainer}.strategies.launchers.xla", _launch_in_place)
-        _on_import(f"{trainer}.strategies.xla", _stay_launched)
-        _on_import(f"{trainer}.plugins.precision.xla", _convert_to_true_precision)
-        _on_import(f"{trainer}.trainer.trainer", lambda m: _adapt_trainer(m, is_independent))
-    _on_import("accelerate.state", _allow_another_precision)
-    _on_import("accelerate.accelerator", _autocast_on_a_tpu_too)
-    _on_import("transformers.training_args", _avoid_fused_optimizer)
-
-
-def _on_import(module: str, adapt: Callable[[Any], None]) -> None:
-    wrapt.register_post_import_hook(adapt, module)
+        adapters |= {
+            f"{fabric}.accelerators.xla": lambda m: _count_devices_afresh(m, devices),
+            f"{fabric}.strategies.launchers.xla": _launch_in_place,
+            f"{trainer}.strategies.launchers.xla": _launch_in_place,
+            f"{trainer}.strategies.xla": _stay_launched,
+            f"{trainer}.plugins.precision.xla": _convert_to_true_precision,
+            f"{trainer}.trainer.trainer": lambda m: _adapt_trainer(m, is_independent),
+        }
+    for module, adapt in adapters.items():
+        register_post_import_hook(adapt, module)
 
 
 def _leave_jax_alone(module: Any) -> None:
     """torch_xla imports JAX on every batch to name a scope, and warns each time if it cannot."""
-    module.maybe_get_jax = lambda **_: sys.modules.get("jax")
+    replace(module, maybe_get_jax=lambda **_: sys.modules.get("jax"))
 
 
 def _accept_older_code() -> None:
@@ -57,7 +59,7 @@ def _accept_older_code() -> None:
     ) -> None:
         function(xr.global_ordinal(), *args)
 
-    pjrt.spawn = spawn_in_place  # behind xmp.spawn and torch_xla.launch
+    replace(pjrt, spawn=spawn_in_place)  # behind xmp.spawn and torch_xla.launch
     removed = {
         "xrt_world_size": lambda defval=1: xr.world_size(),
         "get_ordinal": lambda defval=0: xr.global_ordinal(),
@@ -69,15 +71,15 @@ def _accept_older_code() -> None:
 
 def _count_devices_afresh(module: Any, devices: Callable[[], int]) -> None:
     """Lightning caches the count, and --independent changes it from one cell to the next."""
-    module.XLAAccelerator.auto_device_count = staticmethod(devices)
-    module.XLAAccelerator.is_available = staticmethod(lambda: True)
+    replace(module.XLAAccelerator, auto_device_count=staticmethod(devices))
+    replace(module.XLAAccelerator, is_available=staticmethod(lambda: True))
 
 
 def _launch_in_place(module: Any) -> None:
     def launch(launcher: Any, function: Any, *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
-    module._XLALauncher.launch = launch
+    replace(module._XLALauncher, launch=launch)
 
 
 def _stay_launched(module: Any) -> None:
@@ -86,7 +88,7 @@ def _stay_launched(module: Any) -> None:
     @wrap(module.XLAStrategy, "teardown")
     def teardown(original: Any, strategy: Any) -> None:
         original(strategy)
-        strategy._launched = True
+        replace(strategy, _launched=True)
 
 
 def _convert_to_true_precision(module: Any) -> None:
@@ -102,8 +104,7 @@ def _convert_to_true_precision(module: Any) -> None:
             torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, batch
         )
 
-    module.XLAPrecision.convert_module = convert_module
-    module.XLAPrecision.convert_input = convert_input
+    replace(module.XLAPrecision, convert_module=convert_module, convert_input=convert_input)
 
 
 def _adapt_trainer(module: Any, is_independent: Callable[[], bool]) -> None:
@@ -133,7 +134,7 @@ def _allow_another_precision(module: Any) -> None:
 
 def _autocast_on_a_tpu_too(module: Any) -> None:
     """On a TPU, Accelerate leaves bf16 to XLA_USE_BF16, which a started process no longer reads."""
-    module.is_bf16_available = lambda ignore_tpu=False: True
+    replace(module, is_bf16_available=lambda ignore_tpu=False: True)
 
 
 def _avoid_fused_optimizer(module: Any) -> None:

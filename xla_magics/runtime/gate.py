@@ -2,53 +2,40 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 
-from xla_magics.events import Phase, Progress, StopOrder
+from xla_magics.protocol.events import Phase, Progress, StopOrder, Stopped
 
 _HOLD_SECONDS = 3.0  # a core whose kernel has gone quiet carries on
-
-
-class Stopped(KeyboardInterrupt):
-    """Users' own ``except KeyboardInterrupt`` clauses work on the cores as well."""
 
 
 class Gate:
     """Counts what one core begins. The kernel holds all gates, reads them, then gives an order."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.progress = Progress()
         self.phase: Phase = "idle"
         self.was_stopped = False
         self.protection = 0  # above zero, an interrupt would leave something half done
         self._order = StopOrder()
-        self._held = False
+        self._clock, self._held_until = clock, 0.0
         self._changed = threading.Condition()
 
     def hold(self) -> None:
         with self._changed:
-            self._held = True
+            self._held_until = self._clock() + _HOLD_SECONDS
 
     def give(self, order: StopOrder) -> None:
         with self._changed:
-            self._order, self._held = order, False
+            self._order, self._held_until = order, 0.0
             self._changed.notify_all()
 
     def before_collective(self) -> None:
-        with self._changed:
-            self._wait()
-            collectives, updates, boundaries = self.progress
-            if self._order.max_collectives is not None:
-                self._stop_if(collectives >= self._order.max_collectives)
-            self.progress = Progress(collectives + 1, updates, boundaries)
+        self._begin("collectives")
 
     def before_update(self) -> None:
-        with self._changed:
-            self._wait()
-            collectives, updates, boundaries = self.progress
-            if self._order.max_updates is not None:
-                self._stop_if(updates >= self._order.max_updates)
-            self.progress = Progress(collectives, updates + 1, boundaries)
+        self._begin("updates")
 
     def after_boundary(self) -> None:
         with self._changed:
@@ -79,6 +66,13 @@ class Gate:
         finally:
             self.phase = outer
 
+    def _begin(self, what: str) -> None:
+        with self._changed:
+            self._wait()
+            count, most = getattr(self.progress, what), getattr(self._order, f"max_{what}")
+            self._stop_if(most is not None and count >= most)
+            self.progress = self.progress._replace(**{what: count + 1})
+
     def _has_caught_up(self) -> bool:
         order = self._order
         return (
@@ -88,8 +82,8 @@ class Gate:
         )
 
     def _wait(self) -> None:
-        if self._held and not self._changed.wait_for(lambda: not self._held, _HOLD_SECONDS):
-            self._held = False
+        while (left := self._held_until - self._clock()) > 0:
+            self._changed.wait(left)
 
     def _stop_if(self, condition: bool) -> None:
         if condition:

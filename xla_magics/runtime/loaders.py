@@ -8,7 +8,7 @@ import time
 import traceback
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import xxhash
@@ -16,16 +16,19 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import dataloader
 from torch_xla.distributed import parallel_loader
 
-from xla_magics.runtime import core as cores
-from xla_magics.runtime.core import Core
-from xla_magics.runtime.patching import wrap
+from xla_magics.base.patching import replace, wrap
+from xla_magics.base.places import cell_line
+from xla_magics.runtime import current_core
 from xla_magics.runtime.seeds import PrivateStream, mix
+
+if TYPE_CHECKING:
+    from xla_magics.runtime.core import Core
 
 _HASHED_BATCHES = 4
 _JOIN_SECONDS = 2.0
 
 _feeding = threading.local()  # on a loader's thread, `core` is the core that it feeds
-_open: weakref.WeakKeyDictionary[Any, Core] = weakref.WeakKeyDictionary()
+_open: weakref.WeakKeyDictionary[Any, "Core"] = weakref.WeakKeyDictionary()
 
 
 def install() -> None:
@@ -33,21 +36,21 @@ def install() -> None:
     _hook_data_loaders()
 
 
-def close_all(core: Core) -> None:
+def close_all(core: "Core") -> None:
     """A loop that was left early keeps batches on the device, with its threads and workers."""
     for loader in [loader for loader, owner in list(_open.items()) if owner is core]:
         _close(loader, core)
 
 
-def _close(loader: Any, core: Core) -> None:
+def _close(loader: Any, core: "Core") -> None:
     if _open.pop(loader, None) is None:
         return
-    loader._done = True
+    replace(loader, _done=True)
     for queues in loader._queues.values():
         for queue in (queues.queue, queues.cpu_loader_queue):
             queue.close()
             queue._items.clear()
-    if cores.current() is core:
+    if current_core() is core:
         core.seeds.resume_background()
         for thread in loader._threads:
             thread.join(_JOIN_SECONDS)
@@ -58,7 +61,7 @@ def _close(loader: Any, core: Core) -> None:
 def _hook_device_loaders() -> None:
     @wrap(parallel_loader.ParallelLoader, "__init__")
     def start(original: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
-        loader._fed_core = core = cores.current()
+        loader._fed_core = core = current_core()
         if core:
             _open[loader] = core
             core.seeds.resume_background()
@@ -77,7 +80,7 @@ def _hook_device_loaders() -> None:
 
     @wrap(parallel_loader.ParallelLoader, "next_item")
     def next_item(original: Any, loader: Any, device: Any) -> Any:
-        if (core := cores.current()) is None:
+        if (core := current_core()) is None:
             return original(loader, device)
         core.seeds.resume_background()
         with _waiting(core):
@@ -88,7 +91,7 @@ def _hook_device_loaders() -> None:
 
     @wrap(parallel_loader.MpDeviceLoader, "__iter__")
     def iterate(original: Any, loader: Any) -> Any:
-        if (core := cores.current()) is None:
+        if (core := current_core()) is None:
             return original(loader)
         core.seeds.resume_background()
         batches = original(loader)
@@ -101,12 +104,11 @@ def _hook_data_loaders() -> None:
     def start(original: Any, batches: Any, loader: Any) -> None:
         original(batches, loader)
         if core := _core_fed():
-            batches._base_seed = core.seeds.loader_seed(batches._base_seed)  # the workers' seed
+            replace(batches, _base_seed=mix(batches._base_seed, core.rank))  # the workers' seed
             _feeding.seeds, _feeding.pid = core.seeds, os.getpid()
-            if core.probe and core.probe.activity.loader_workers is None:
-                core.probe.activity.loader_workers = loader.num_workers
-                sampler = loader.batch_sampler
-                core.probe.activity.loader_batch = getattr(sampler, "batch_size", None)
+            if core.probe and (loading := core.probe.activity.loading).workers is None:
+                loading.workers = loader.num_workers
+                loading.batch = getattr(loader.batch_sampler, "batch_size", None)
 
     @wrap(dataloader._DatasetKind, "create_fetcher")
     def create_fetcher(original: Any, *args: Any) -> Any:
@@ -118,19 +120,18 @@ def _hook_data_loaders() -> None:
     def start_without_workers(original: Any, batches: Any, loader: Any) -> None:
         original(batches, loader)
         if core := _core_fed():
-            batches._dataset_fetcher = _PrivateFetcher(
-                batches._dataset_fetcher, core, batches._base_seed
-            )
+            fetcher = _PrivateFetcher(batches._dataset_fetcher, core, batches._base_seed)
+            replace(batches, _dataset_fetcher=fetcher)
 
     @wrap(dataloader._BaseDataLoaderIter, "__next__")
     def next_batch(original: Any, batches: Any) -> Any:
-        if core := cores.current():
+        if core := current_core():
             with _waiting(core):
                 batch = original(batches)
         else:
             batch = original(batches)
         if (core := _core_fed()) and (probe := core.probe):
-            hashes = probe.activity.batch_hashes
+            hashes = probe.activity.loading.batch_hashes
             if len(hashes) < _HASHED_BATCHES:
                 hashes.append(_hash_tensors(batch))
         return batch
@@ -139,13 +140,13 @@ def _hook_data_loaders() -> None:
 class _PrivateFetcher:
     """Only the fetch draws from the core's own stream: samplers must agree across cores."""
 
-    def __init__(self, fetcher: Any, core: Core, seed: int) -> None:
+    def __init__(self, fetcher: Any, core: "Core", seed: int) -> None:
         self._fetcher, self._core, self._stream = fetcher, core, PrivateStream(seed)
         self._seeds = itertools.count(seed)
 
     def fetch(self, indices: Any) -> Any:
         seeds = self._core.seeds
-        if cores.current():
+        if current_core():
             lent = seeds.fetching_here(self._stream, next(self._seeds))
         else:
             lent = seeds.fetching_in_background(self._stream)
@@ -156,18 +157,18 @@ class _PrivateFetcher:
         return getattr(self._fetcher, name)
 
 
-def _core_fed() -> Core | None:
-    return cores.current() or getattr(_feeding, "core", None)
+def _core_fed() -> "Core | None":
+    return current_core() or getattr(_feeding, "core", None)
 
 
 @contextlib.contextmanager
-def _waiting(core: Core) -> Iterator[None]:
+def _waiting(core: "Core") -> Iterator[None]:
     probe, started = core.probe, time.perf_counter()
     if probe is None or core.gate.phase != "running":
         yield
         return
-    if probe.activity.loader_line is None:
-        probe.activity.loader_line = probe.line()
+    if probe.activity.loading.line is None:
+        probe.activity.loading.line = cell_line(probe.filename)
     with core.gate.during("data"):
         yield
     probe.waited_for_batch(time.perf_counter() - started)

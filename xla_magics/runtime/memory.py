@@ -13,7 +13,7 @@ import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
 
-from xla_magics.events import DeviceMemory
+from xla_magics.protocol.events import DeviceMemory
 
 _COUNT_NOW = signal.SIGURG
 _TILING = re.compile(r"devices=\[([\d,]+)\]")
@@ -59,8 +59,8 @@ def measure_tpu(device: Any) -> DeviceMemory | None:
 class Meter:
     """One core's memory: the TPU runtime's figures, or in a rehearsal its live tensors."""
 
-    def __init__(self, device: Any, on_tpu: bool, spmd: bool) -> None:
-        self.device, self._on_tpu, self._spmd = device, on_tpu, spmd
+    def __init__(self, device: Any, on_tpu: bool) -> None:
+        self.device, self._on_tpu = device, on_tpu
         self._last: DeviceMemory | None = None
         self.run_peak = 0
         self._counts_on_signal = (
@@ -87,7 +87,7 @@ class Meter:
         if self._on_tpu:
             self._last = measure_tpu(self.device)
         else:
-            used = self._count()
+            used = _count(self.device)
             peak = max(used, self._last.peak or 0) if self._last else used
             self._last = DeviceMemory(used, peak, None, "rehearsal")
         if self._last:
@@ -98,11 +98,9 @@ class Meter:
         with contextlib.suppress(RuntimeError):  # it would surface in the user's code
             self.read()
 
-    def _count(self) -> int:
-        own = [t for t in live_tensors() if t.device == self.device and t._base is None]
-        if not self._spmd:
-            return tensor_bytes(own)
-        return sum(map(bytes_per_core, own))
+
+def _count(device: Any) -> int:
+    return sum(bytes_per_core(t) for t in live_tensors() if t.device == device and t._base is None)
 
 
 def bytes_per_core(tensor: Any) -> int:
@@ -116,16 +114,12 @@ def bytes_per_core(tensor: Any) -> int:
     return tensor_bytes([tensor]) // shards
 
 
-def measure_own_devices() -> dict[int, DeviceMemory]:
-    """For a kernel that holds the TPU itself."""
-    readings = enumerate(map(measure_tpu, xm.get_xla_supported_devices()))
-    return {index: reading for index, reading in readings if reading}
-
-
-def count_own_devices() -> dict[int, DeviceMemory]:
-    """For a kernel that runs XLA on the CPU itself."""
-    sizes = [0] * len(xm.get_xla_supported_devices())
-    for tensor in live_tensors():
-        if tensor._base is None:
-            sizes[tensor.device.index] += tensor_bytes([tensor])
-    return {index: DeviceMemory(size, None, None, "rehearsal") for index, size in enumerate(sizes)}
+def read_own_devices(is_idle: bool) -> dict[int, DeviceMemory] | None:
+    devices = map(torch.device, xm.get_xla_supported_devices())
+    if torch_xla.runtime.device_type() == "TPU":
+        return {index: found for index, found in enumerate(map(measure_tpu, devices)) if found}
+    if not is_idle:
+        return None
+    return {
+        device.index: DeviceMemory(_count(device), None, None, "rehearsal") for device in devices
+    }

@@ -18,8 +18,9 @@ import torch_xla.runtime as xr
 import xxhash
 from torch_xla._internal import rendezvous
 
+from xla_magics.base.patching import replace
 from xla_magics.errors import XlaMagicsError
-from xla_magics.runtime import core as cores
+from xla_magics.protocol.events import PeerLostError
 
 _PATIENCE = datetime.timedelta(days=1)  # the kernel, not gloo, decides that a core has stalled
 _OPERATIONS = {
@@ -39,12 +40,9 @@ _CARRIERS = {
 }
 _NAMES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "collective_permute")
 _CALLS = (*_NAMES, "rendezvous")
+_step_marker = torch_xla._XLAC._xla_step_marker  # as it is before our hook, so never counted
 
 Groups = Sequence[Sequence[int]] | None
-
-
-class PeerLostError(Exception):
-    """Another core has died: an effect, never the cause."""
 
 
 def install(rank: int, world_size: int, folder: str) -> None:
@@ -53,15 +51,13 @@ def install(rank: int, world_size: int, folder: str) -> None:
         PJRT_LOCAL_PROCESS_COUNT=str(world_size),
         LOCAL_RANK=str(rank),  # where Accelerate looks for it off a TPU
     )
-    xr._ORDINAL, xr._WORLD_SIZE = rank, world_size
-    xr.process_index = lambda: rank
-    for name in ("process_count", "global_device_count", "global_runtime_device_count"):
-        setattr(xr, name, lambda: world_size)
+    counts = ("process_count", "global_device_count", "global_runtime_device_count")
+    replace(xr, _ORDINAL=rank, _WORLD_SIZE=world_size, process_index=lambda: rank)
+    replace(xr, **dict.fromkeys(counts, lambda: world_size))
     store = dist.FileStore(os.path.join(folder, "store"), world_size)
-    rendezvous._store = dist.PrefixStore("user", store)  # in place of a TCP port
+    replace(rendezvous, _store=dist.PrefixStore("user", store))  # in place of a TCP port
     rehearsal = Rehearsal(rank, world_size, store)
-    for name in (*_NAMES, "xla_rendezvous"):
-        setattr(xm, name, getattr(rehearsal, name))
+    replace(xm, **{name: getattr(rehearsal, name) for name in (*_NAMES, "xla_rendezvous")})
 
 
 class Rehearsal:
@@ -236,7 +232,7 @@ def _on_host(tensors: list[Any]) -> list[Any]:
     if not all(tensor.is_xla for tensor in tensors):
         raise RuntimeError("A collective takes XLA tensors: move them with .to(device)")
     # All live tensors, or the step's next sync would compute the forward pass again.
-    cores.step_marker(str(tensors[0].device), [], wait=False, reset_scope=False)
+    _step_marker(str(tensors[0].device), [], wait=False, reset_scope=False)
     return [tensor.detach().cpu() for tensor in tensors]
 
 

@@ -13,7 +13,7 @@ import torch
 import torch_xla
 import xxhash
 
-from xla_magics.runtime.patching import wrap
+from xla_magics.base.patching import replace, wrap
 from xla_magics.transfer.random_state import RandomState
 
 _DRAWING_FUNCTIONS = ("rand", "randn", "randint", "randperm", "normal", "multinomial", "bernoulli")
@@ -55,10 +55,10 @@ class PrivateStream:
 
 
 class Seeds:
-    def __init__(self, rank: int, device: Any, shares_process: bool) -> None:
+    def __init__(self, rank: int, device: Any, is_threaded: bool) -> None:
         self._rank, self._device = rank, device
         # Two device threads would interleave their draws from the process's generator.
-        self.generator = torch.Generator() if shares_process else None
+        self.generator = torch.Generator() if is_threaded else None
         self._pipelines: list[weakref.ref[Any]] = []
         self._in_background: list[PrivateStream] = []
         self._fetching = threading.Lock()
@@ -94,9 +94,6 @@ class Seeds:
         for reference in self._pipelines:
             if (pipeline := reference()) is not None:
                 pipeline.set_random_state(*generators)
-
-    def loader_seed(self, shared_seed: int) -> int:
-        return mix(shared_seed, self._rank)
 
     @contextlib.contextmanager
     def fetching_here(self, stream: PrivateStream, seed: int) -> Iterator[None]:
@@ -141,7 +138,7 @@ class Seeds:
         self.resume_background()
 
 
-def install(seeds_here: Callable[[], Seeds | None], shares_process: bool) -> None:
+def install(seeds_here: Callable[[], Seeds | None], is_threaded: bool) -> None:
     """`seeds_here` answers only on a core's own thread, in the core's own process."""
 
     @wrap(torch, "manual_seed")
@@ -158,14 +155,12 @@ def install(seeds_here: Callable[[], Seeds | None], shares_process: bool) -> Non
 
     torch.nn.modules.module.register_module_parameter_registration_hook(on_new_parameter)
 
-    if shares_process:
-        for name in _DRAWING_FUNCTIONS:
-            wrap(torch, name)(functools.partial(_draw_from_own_generator, seeds_here))
-        for name in _DRAWING_METHODS:
-            wrap(torch.Tensor, name)(functools.partial(_draw_from_own_generator, seeds_here))
-        torch.utils.data.dataset.randperm = torch.randperm
-    for name in ("uniform_", "normal_"):
-        wrap(torch.nn.Parameter, name)(_initialise_on_host)
+    if is_threaded:
+        draw = functools.partial(_draw_from_own_generator, seeds_here)
+        wrap(torch, *_DRAWING_FUNCTIONS)(draw)
+        wrap(torch.Tensor, *_DRAWING_METHODS)(draw)
+        replace(torch.utils.data.dataset, randperm=torch.randperm)
+    wrap(torch.nn.Parameter, "uniform_", "normal_")(_initialise_on_host)
 
 
 def _initialise_on_host(original: Any, weight: Any, *args: Any, **kwargs: Any) -> Any:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import xxhash
 
-from xla_magics.figures import MIB
+from xla_magics.base.figures import MIB
 
 _CHUNK = 32 * MIB
 _ALIGNMENT = 64

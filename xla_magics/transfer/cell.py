@@ -68,7 +68,7 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceFile:
     filename: str
     label: str  # what a traceback calls it: Cell In[3]
     text: str
@@ -79,12 +79,12 @@ class Source:
         linecache.cache[self.filename] = (len(self.text), None, lines, self.filename)
 
 
-def gather_sources(shell: Any, cell: Cell, filenames: Iterable[str]) -> tuple[Source, ...]:
+def gather_sources(shell: Any, cell: Cell, filenames: Iterable[str]) -> tuple[SourceFile, ...]:
     """The cell, and the earlier cells that define the functions it uses."""
     counts = getattr(shell.compile, "_filename_map", {})
-    sources = [Source(cell.filename, "%%tpu_step cell", cell.text)]
+    sources = [SourceFile(cell.filename, "%%tpu_step cell", cell.text)]
     for filename in filenames:
         if lines := linecache.getlines(filename):
             label = f"Cell In[{counts[filename]}]" if filename in counts else filename
-            sources.append(Source(filename, label, "".join(lines)))
+            sources.append(SourceFile(filename, label, "".join(lines)))
     return tuple(sources)

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from xla_magics.figures import join_names
+from xla_magics.base.figures import join_names
 from xla_magics.transfer.buffers import Segment
 from xla_magics.transfer.names import Names
 from xla_magics.transfer.parcel import Parcel, pack

@@ -18,22 +18,14 @@ from typing import Any
 
 import cloudpickle
 
-from xla_magics.figures import KIB
+from xla_magics.base.figures import KIB
 from xla_magics.transfer import tensors
 from xla_magics.transfer.names import globals_read, nested_code
 
 _SHARED_BUFFER_BYTES = 64 * KIB
 _CACHED_FUNCTION = type(functools.lru_cache(len))
 _LOCK_HOLDERS = ("MpModelWrapper", "MpSerialExecutor")
-_FUNCTION_ATTRIBUTES = (
-    "__name__",
-    "__qualname__",
-    "__module__",
-    "__doc__",
-    "__defaults__",
-    "__kwdefaults__",
-    "__annotations__",
-)
+_FUNCTION_ATTRIBUTES = (*functools.WRAPPER_ASSIGNMENTS, "__defaults__", "__kwdefaults__")
 
 
 @dataclass

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from xla_magics.transfer.buffers import Segment
-from xla_magics.transfer.cell import Cell, Source, gather_sources
+from xla_magics.transfer.cell import Cell, SourceFile, gather_sources
 from xla_magics.transfer.ledger import Ledger
 from xla_magics.transfer.parcel import Parcel
 from xla_magics.transfer.pickling import Side
@@ -27,10 +27,9 @@ def new_main_module() -> types.ModuleType:
 class Snapshot:
     """Picklable. Its big buffers stay in the kernel's shared memory until `close`."""
 
-    cell: Cell
     missing: list[str]  # names that the cell reads and the notebook lacks
     parcel: Parcel
-    sources: tuple[Source, ...]
+    sources: tuple[SourceFile, ...]
     settings: Settings
     segments: set[Segment]
 
@@ -40,7 +39,7 @@ class Snapshot:
         plan = Ledger(shell.user_ns).plan(names, GIVEN)
         missing = [name for name in plan.missing if not hasattr(builtins, name)]
         sources = gather_sources(shell, cell, plan.filenames)
-        return cls(cell, missing, plan.parcel, sources, Settings.capture(), plan.segments)
+        return cls(missing, plan.parcel, sources, Settings.capture(), plan.segments)
 
     def restore(self) -> dict[str, Any]:
         """Become the notebook: returns the namespace of a new `__main__`."""

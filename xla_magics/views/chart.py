@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from PIL import Image
 
-from xla_magics.figures import GIB, KIB, MIB
+from xla_magics.base.figures import GIB, KIB, MIB
 from xla_magics.watch.timeline import Sample, thin
 
 # On a transparent ground, these stand out from both a white and a near-black page.
@@ -96,35 +96,18 @@ class Chart:
             self._line(("solid", rank), device, color=style["color"], linewidth=0.7)
             self._line(rank, device, label=f"core {rank}", linestyle=dashes, markersize=5, **style)
         if frame.temporaries:
-            label = "+ temporaries\n(compiler)"
-            self._line(
-                "temporaries", device, color=_INK, linestyle="-.", linewidth=1.2, label=label
-            )
+            style = {"color": _INK, "linestyle": "-.", "label": "+ temporaries\n(compiler)"}
+            self._line("temporaries", device, linewidth=1.2, **style)
         self._line("ram", ram, color=CORE_COLOURS[0])
         self._line("cpu", cpu, color=CORE_COLOURS[2], linewidth=1.2)
         for axes, limit in ((device, frame.device_limit), (ram, frame.host_limit)):
             if limit:
                 axes.axhline(limit, color=_RED, linestyle="--", linewidth=1)
-                axes.text(
-                    0.005,
-                    limit,
-                    "limit",
-                    color=_RED,
-                    fontsize=8,
-                    va="top",
-                    transform=axes.get_yaxis_transform(),
-                )
+                place = axes.get_yaxis_transform()
+                axes.text(0.005, limit, "limit", color=_RED, fontsize=8, va="top", transform=place)
+        along_top = {"linestyle": "", "markersize": 7, "transform": device.get_xaxis_transform()}
         marks = [
-            self._line(
-                event,
-                device,
-                color=colour,
-                marker=marker,
-                linestyle="",
-                label=label,
-                markersize=7,
-                transform=device.get_xaxis_transform(),
-            )
+            self._line(event, device, color=colour, marker=marker, label=label, **along_top)
             for event, (colour, marker, label) in _EVENTS.items()
         ]
         cores = [line for key, line in self._lines.items() if key in (*frame.ranks, "temporaries")]
@@ -165,27 +148,13 @@ class Chart:
         return self._lines[key]
 
     def _legend(self, lines: list[Line2D], **place: Any) -> None:
-        handles = [
-            Line2D(
-                [],
-                [],
-                color=line.get_color(),
-                marker=line.get_marker(),
-                markersize=5,
-                label=line.get_label(),
-                linestyle="-." if line.get_marker() == "None" else "",
-            )
-            for line in lines
-        ]
+        handles = [Line2D([], [], markersize=5, label=line.get_label()) for line in lines]
+        for handle, line in zip(handles, lines, strict=True):
+            dashes = "-." if line.get_marker() == "None" else ""
+            handle.set(color=line.get_color(), marker=line.get_marker(), linestyle=dashes)
         if handles:
-            self._figure.legend(
-                handles=handles,
-                frameon=False,
-                labelcolor=_INK,
-                fontsize=9,
-                labelspacing=0.3,
-                **place,
-            )
+            place.update(frameon=False, labelcolor=_INK, fontsize=9, labelspacing=0.3)
+            self._figure.legend(handles=handles, **place)
 
     def _set_data(self, points: list[Sample], frame: _Frame) -> None:
         times = [point.time - points[-1].time for point in points]

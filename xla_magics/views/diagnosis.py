@@ -3,12 +3,11 @@
 import textwrap
 from dataclasses import dataclass
 
+from xla_magics.base.figures import format_bytes, join_words
 from xla_magics.diagnose import Allocation, Diagnosis
-from xla_magics.figures import format_bytes, join_words
-from xla_magics.views.html import Rendered, render
+from xla_magics.views.html import render
+from xla_magics.views.text import join_blocks, section, wrap
 
-_WIDTH = 100
-_MARGIN = " " * 6
 _BAR_CELLS = 20
 _LONG_CODE_LINES = 6
 _TENSOR_ROWS_IN_TEXT = 3
@@ -24,10 +23,6 @@ class _TensorRow:
     size_bytes: int
     padding_bytes: int
     origin: str
-
-
-def render_diagnosis(diagnosis: Diagnosis) -> Rendered:
-    return Rendered(diagnosis_text(diagnosis), diagnosis_html(diagnosis))
 
 
 def diagnosis_html(diagnosis: Diagnosis) -> str:
@@ -49,48 +44,32 @@ def diagnosis_text(diagnosis: Diagnosis) -> str:
     if (share := _share_that_fits(diagnosis)) is not None:
         filled = min(_BAR_CELLS - 1, max(1, round(share * _BAR_CELLS)))
         lines.append(f"  {'█' * filled}{'▒' * (_BAR_CELLS - filled)}")
-    lines += _section("Why", _wrap(diagnosis.cause))
-    lines += _section("Try", _advice_lines(diagnosis))
-    lines += _section("Note", [line for note in diagnosis.notes for line in _wrap(note)])
-    lines += _section("Held", _memory_lines(diagnosis))
-    lines += _section("From", _message_lines(diagnosis.message))
-    return "\n".join(lines)
-
-
-def _section(title: str, lines: list[str]) -> list[str]:
-    if not lines:
-        return []
-    first, *rest = lines
-    return ["", title.ljust(len(_MARGIN)) + first, *((_MARGIN + line).rstrip() for line in rest)]
-
-
-def _wrap(text: str, first: str = "", rest: str = "") -> list[str]:
-    return textwrap.wrap(
-        text,
-        _WIDTH - len(_MARGIN),
-        initial_indent=first,
-        subsequent_indent=rest,
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
+    sections = {
+        "Why": wrap(diagnosis.cause),
+        "Try": _advice_lines(diagnosis),
+        "Note": wrap("\n".join(diagnosis.notes)),
+        "Held": _memory_lines(diagnosis),
+        "From": _message_lines(diagnosis.message),
+    }
+    return join_blocks([lines, *map(section, sections, sections.values())])
 
 
 def _advice_lines(diagnosis: Diagnosis) -> list[str]:
     lines: list[str] = []
     for number, advice in enumerate(diagnosis.advice, start=1):
-        lines += _wrap(f"{advice.text} {advice.effect}", f"{number}. ", "   ")
+        lines += wrap(f"{advice.text} {advice.effect}", f"{number}. ", "   ")
         # Text cannot fold, so long code is shown only for the changes that come first.
         if advice.code and (number <= 2 or advice.code.count("\n") < _LONG_CODE_LINES):
             lines += [*textwrap.indent(advice.code, " " * 7).splitlines(), ""]
         elif advice.code:
             lines.append(f"   (Code: `advice[{number - 1}].code`, from `explain()` or `--json`.)")
     if diagnosis.check:
-        lines += _wrap(diagnosis.check)
+        lines += wrap(diagnosis.check)
     return lines[:-1] if lines and not lines[-1] else lines
 
 
 def _memory_lines(diagnosis: Diagnosis) -> list[str]:
-    lines = _wrap(_breakdown(diagnosis))
+    lines = wrap(_breakdown(diagnosis))
     for row in _tensor_rows(diagnosis.allocations)[:_TENSOR_ROWS_IN_TEXT]:
         size = format_bytes(row.size_bytes)
         lines.append(f"{size:>9}  {row.count} x {row.shape}  {row.origin}".rstrip())
@@ -101,10 +80,10 @@ def _message_lines(message: str) -> list[str]:
     """The lines about memory, or else the last ones. The whole message is in `.message`."""
     lines = list(dict.fromkeys(filter(None, map(str.strip, message.splitlines()))))
     if len(lines) <= _MESSAGE_LINES_IN_TEXT:
-        return [part for line in lines for part in _wrap(line[:1000])]
+        return [part for line in lines for part in wrap(line[:1000])]
     words = ("out of memory", "exhausted", "allocate", "error:", "exception:")
     telling = [line for line in lines if any(word in line.lower() for word in words)] or lines
-    shown = [part for line in telling[-2:] for part in _wrap(line[:400])]
+    shown = [part for line in telling[-2:] for part in wrap(line[:400])]
     return [*shown, "(The whole text: `message`, from `explain()` or `--json`.)"]
 
 

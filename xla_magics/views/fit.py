@@ -6,15 +6,13 @@ import textwrap
 
 from markupsafe import Markup
 
+from xla_magics.base.figures import format_bytes, format_seconds, plural
 from xla_magics.diagnose import Diagnosis
-from xla_magics.figures import format_bytes, format_seconds, plural
 from xla_magics.fit.result import FitResult
 from xla_magics.views.diagnosis import diagnosis_html, diagnosis_text
 from xla_magics.views.fit_table import COLOURS, Table, make_table, need_in_words, verdict_of
 from xla_magics.views.html import render
-
-_WIDTH = 100
-_MARGIN = " " * 6
+from xla_magics.views.text import join_blocks, section, wrap
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,17 +23,16 @@ class _Part:
 
 
 def fit_text(result: FitResult) -> str:
-    blocks = [[_headline(result), *_wrap(_figures(result), "  ")]]
+    blocks = [[_headline(result), *wrap(_figures(result), "  ")]]
     if parts := _parts(result):
         listed = ", ".join(f"{part.name} {format_bytes(part.size)}" for part in parts)
-        blocks[0] += _wrap(f"{listed[0].upper()}{listed[1:]}.", "  ")
-    blocks.append(_section("But", [line for each in result.caveats for line in _wrap(each)]))
+        blocks[0] += wrap(f"{listed[0].upper()}{listed[1:]}.", "  ")
+    blocks.append(section("But", wrap("\n".join(result.caveats))))
     if diagnosis := _diagnosis(result):
         blocks.append(diagnosis_text(diagnosis).splitlines())
-    if table := _table(result):
-        blocks.append(table.lines())
-    notes = [*result.notes, _provenance(result)]
-    blocks.append(_section("Note", [line for note in notes for line in _wrap(note)]))
+    if len(result.candidates) > 1:
+        blocks.append(make_table(result.candidates, result.batch_name).lines())
+    blocks.append(section("Note", wrap("\n".join([*result.notes, _provenance(result)]))))
     for number, recommendation in enumerate(result.recommendations):
         code = textwrap.indent(recommendation.code, "    ").splitlines()
         if recommendation.loop and number == 0:
@@ -43,12 +40,13 @@ def fit_text(result: FitResult) -> str:
                 "A loop that accumulates:",
                 *textwrap.indent(recommendation.loop, "    ").splitlines(),
             ]
-        blocks.append(_section("Or" if number else "Paste", [*_wrap(recommendation.text), *code]))
-    return "\n\n".join("\n".join(block) for block in blocks if block)
+        blocks.append(section("Or" if number else "Paste", [*wrap(recommendation.text), *code]))
+    return join_blocks(blocks)
 
 
 def fit_html(result: FitResult) -> str:
-    table, diagnosis = _table(result), _diagnosis(result)
+    table = make_table(result.candidates, result.batch_name) if result.candidates[1:] else None
+    diagnosis = _diagnosis(result)
     return render(
         "fit.html",
         result=result,
@@ -118,10 +116,6 @@ def _diagnosis(result: FitResult) -> Diagnosis | None:
     )
 
 
-def _table(result: FitResult) -> Table | None:
-    return make_table(result.candidates, result.batch_name) if len(result.candidates) > 1 else None
-
-
 def _chart(result: FitResult, table: Table) -> str:
     # Loading the extension must not load matplotlib.
     from xla_magics.views.fit_chart import chart_png
@@ -136,23 +130,3 @@ def _provenance(result: FitResult) -> str:
         f"{format_seconds(result.seconds)}. Weights, optimizer state and inputs are counted from "
         "their shapes."
     )
-
-
-def _wrap(text: str, indent: str = "") -> list[str]:
-    width = _WIDTH - len(_MARGIN)
-    return [
-        line
-        for paragraph in text.splitlines()
-        for line in textwrap.wrap(
-            paragraph,
-            width,
-            initial_indent=indent,
-            subsequent_indent=indent,
-            break_on_hyphens=False,
-        )
-    ]
-
-
-def _section(title: str, lines: list[str]) -> list[str]:
-    margins = [title.ljust(len(_MARGIN)), *[_MARGIN] * len(lines)]
-    return [(margin + line).rstrip() for margin, line in zip(margins, lines, strict=False)]

@@ -5,7 +5,7 @@ import io
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
-from xla_magics.figures import GIB, format_bytes
+from xla_magics.base.figures import GIB, format_bytes
 from xla_magics.fit.result import Candidate
 from xla_magics.views.fit_table import COLOURS, Table, need_in_words
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from xla_magics.figures import format_bytes
+from xla_magics.base.figures import format_bytes
 from xla_magics.fit.result import Candidate
 
 COLOURS = {

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from xla_magics.events import DeviceMemory
-from xla_magics.figures import format_bytes
+from xla_magics.base.figures import format_bytes
+from xla_magics.protocol.events import DeviceMemory
 from xla_magics.views.chart import CORE_COLOURS
 from xla_magics.views.html import Rendered, render
 from xla_magics.watch.findings import Finding

@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup, escape
 
-from xla_magics.figures import format_bytes, format_seconds
+from xla_magics.base.figures import format_bytes, format_seconds
 
 
 @dataclass(frozen=True)

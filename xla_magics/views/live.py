@@ -17,6 +17,7 @@ from xla_magics.watch.timeline import Sample
 
 _DRAWING_CPU_SHARE = 0.025
 _WIDGET = "application/vnd.jupyter.widget-view+json"
+_WIDGET_VERSION = {"version_major": 2, "version_minor": 0}
 
 
 class LiveView:
@@ -83,11 +84,7 @@ class LiveView:
             "image/png": base64.b64encode(self._image.value).decode(),
         }
         if live:
-            bundle[_WIDGET] = {
-                "model_id": self._box.model_id,
-                "version_major": 2,
-                "version_minor": 0,
-            }
+            bundle[_WIDGET] = {"model_id": self._box.model_id, **_WIDGET_VERSION}
         return bundle
 
 

@@ -4,7 +4,7 @@ import re
 import textwrap
 from collections.abc import Mapping, Sequence
 
-from xla_magics.figures import format_ranks
+from xla_magics.base.figures import format_ranks
 from xla_magics.views.html import Rendered, render
 from xla_magics.watch.findings import Finding
 

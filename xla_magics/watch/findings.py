@@ -6,8 +6,16 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from xla_magics.events import Activity, Growth, Shapes
-from xla_magics.figures import KIB, MIB, Source, format_bytes, format_seconds, join_names, plural
+from xla_magics.base.figures import (
+    KIB,
+    MIB,
+    Source,
+    format_bytes,
+    format_seconds,
+    join_names,
+    plural,
+)
+from xla_magics.protocol.events import Activity, Growth, Shapes
 
 # Training, evaluation and a short last batch of each, or a few buckets, stay under these.
 _HEALTHY_SHAPES = 6
@@ -54,22 +62,24 @@ def find(cores: Sequence[Activity], surroundings: Surroundings) -> list[Finding]
 
 
 def _recompiling(cores: Sequence[Activity], _: Surroundings) -> Finding | None:
-    core = max(cores, key=lambda activity: activity.compilations)
-    shapes = len(core.shapes_compiled)
-    repeats = max(core.shapes_compiled.values(), default=0)
+    core = max(cores, key=lambda activity: activity.compiles.count)
+    shapes = len(core.compiles.shapes_compiled)
+    repeats = max(core.compiles.shapes_compiled.values(), default=0)
     by_shape = shapes > _HEALTHY_SHAPES and (
-        core.last_compiled_graph > core.graphs / 2 or shapes > 2 * _HEALTHY_SHAPES
+        core.compiles.last_graph > core.graphs / 2 or shapes > 2 * _HEALTHY_SHAPES
     )
     by_graph = repeats > max(_HEALTHY_COMPILATIONS, core.graphs / 5)
-    if not (by_shape or by_graph) or core.compile_seconds < 0.05 * core.seconds:
+    if not (by_shape or by_graph) or core.compiles.seconds < 0.05 * core.seconds:
         return None
     evidence = (
-        f"{plural(core.compilations, 'compilation')} in {plural(core.steps, 'step')} took "
-        f"{format_seconds(core.compile_seconds)} of {format_seconds(core.seconds)}."
+        f"{plural(core.compiles.count, 'compilation')} in {plural(core.steps, 'step')} took "
+        f"{format_seconds(core.compiles.seconds)} of {format_seconds(core.seconds)}."
     )
     if len(cores) > 1:
         evidence += " Each core compiles its own, and at every step all wait for the slowest."
-    seen = sum((collections.Counter(c.shapes_seen) for c in cores), collections.Counter[Shapes]())
+    seen = sum(
+        (collections.Counter(c.compiles.shapes_seen) for c in cores), collections.Counter[Shapes]()
+    )
     if by_shape:
         first = sorted({inputs[0] for inputs in seen if inputs})
         examples = ", ".join(str(list(shape)) for shape in first[:: max(1, len(first) // 3)][:4])
@@ -81,7 +91,7 @@ def _recompiling(cores: Sequence[Activity], _: Surroundings) -> Finding | None:
             "Keep shapes fixed inside the step: use `torch.where` or a mask in place of boolean "
             "indexing, and no slice or loop whose size depends on the step."
         )
-    return Finding("recompiling", "The step keeps recompiling", evidence, fix, core.forward_line)
+    return Finding("recompiling", "The step keeps recompiling", evidence, fix, core.model.line)
 
 
 def _padding_fix(seen: collections.Counter[Shapes]) -> str:
@@ -113,15 +123,15 @@ def bucket_lengths(counts: collections.Counter[int]) -> list[int]:
 
 
 def _input_bound(cores: Sequence[Activity], surroundings: Surroundings) -> Finding | None:
-    core = max(cores, key=lambda activity: activity.data_seconds)
-    looping = core.seconds - (core.setup_seconds or 0) - core.compile_seconds
-    share = core.data_seconds / max(looping, 1e-9)
-    if share < 0.4 or core.data_seconds < 1 or core.steps < _LEAST_GRAPHS:
+    core = max(cores, key=lambda activity: activity.loading.wait_seconds)
+    looping = core.seconds - (core.loading.setup_seconds or 0) - core.compiles.seconds
+    share = core.loading.wait_seconds / max(looping, 1e-9)
+    if share < 0.4 or core.loading.wait_seconds < 1 or core.steps < _LEAST_GRAPHS:
         return None
-    cpu, workers = surroundings.cpu_percent, core.loader_workers or 0
+    cpu, workers = surroundings.cpu_percent, core.loading.workers or 0
     evidence = (
         f"{min(share, 1):.0%} of the time outside set-up and compilation "
-        f"({format_seconds(core.data_seconds)}) went on waiting for the next batch, with "
+        f"({format_seconds(core.loading.wait_seconds)}) went on waiting for the next batch, with "
         f"`num_workers={workers}`."
     )
     if cpu is not None:
@@ -132,13 +142,13 @@ def _input_bound(cores: Sequence[Activity], surroundings: Surroundings) -> Findi
     else:
         more = max(4, 2 * workers)
         fix = f"Use `num_workers={more}, prefetch_factor=4, persistent_workers=True`, or {ahead}."
-    return Finding("input_bound", "The cores wait for data", evidence, fix, core.loader_line)
+    return Finding("input_bound", "The cores wait for data", evidence, fix, core.loading.line)
 
 
 def _growing_graph(cores: Sequence[Activity], _: Surroundings) -> Finding | None:
-    core = max(cores, key=lambda activity: activity.most_iterations_in_graph)
-    count = max(core.most_iterations_in_graph, core.most_steps_in_graph)
-    if count <= _HEALTHY_ITERATIONS and core.most_steps_in_graph <= _HEALTHY_STEPS_IN_GRAPH:
+    core = max(cores, key=lambda activity: activity.unsynced.most_iterations)
+    count = max(core.unsynced.most_iterations, core.unsynced.most_steps)
+    if count <= _HEALTHY_ITERATIONS and core.unsynced.most_steps <= _HEALTHY_STEPS_IN_GRAPH:
         return None
     return Finding(
         "growing_graph",
@@ -146,7 +156,7 @@ def _growing_graph(cores: Sequence[Activity], _: Surroundings) -> Finding | None
         f"{count} iterations ran with no step boundary. A TPU compiles them as one program, which "
         "is slow to build and can run out of memory.",
         "End each iteration with `torch_xla.sync()`, or loop over an `MpDeviceLoader`.",
-        core.unmarked_line,
+        core.unsynced.line,
     )
 
 
@@ -204,18 +214,21 @@ def _leak_finding(where: str, evidence: str, points: list[Growth]) -> Finding:
 
 
 def _host_sync(cores: Sequence[Activity], _: Surroundings) -> Finding | None:
-    core = max(cores, key=lambda activity: activity.reading_graphs)
-    if core.training_graphs < _LEAST_GRAPHS or core.reading_graphs < 0.8 * core.training_graphs:
+    core = max(cores, key=lambda activity: activity.reads.reading_graphs)
+    if (
+        core.reads.training_graphs < _LEAST_GRAPHS
+        or core.reads.reading_graphs < 0.8 * core.reads.training_graphs
+    ):
         return None
-    often = f"in {core.reading_graphs} of {plural(core.training_graphs, 'step')}"
-    if core.fallback_operators:
-        operators = join_names(core.fallback_operators)
+    often = f"in {core.reads.reading_graphs} of {plural(core.reads.training_graphs, 'step')}"
+    if core.reads.fallback_operators:
+        operators = join_names(core.reads.fallback_operators)
         evidence = f"XLA cannot run {operators}, so the step stopped for the CPU {often}."
         fix = f"Replace {operators} with operations of a fixed shape, or move it to the data set."
-    elif core.read_function:
-        evidence = f"`{core.read_function}` read a value, so the host waited {often}."
+    elif core.reads.function:
+        evidence = f"`{core.reads.function}` read a value, so the host waited {often}."
         fix = _LIBRARY_FIXES.get(
-            core.read_function.rpartition(".")[0],
+            core.reads.function.rpartition(".")[0],
             "Look for a setting that switches off that function's check or logging.",
         )
     else:
@@ -224,14 +237,14 @@ def _host_sync(cores: Sequence[Activity], _: Surroundings) -> Finding | None:
             "Read it after the step, and only now and then: "
             "`xm.add_step_closure(lambda loss: print(loss.item()), args=(loss,))`."
         )
-    return Finding("host_sync", "Every step waits for the host", evidence, fix, core.read_line)
+    return Finding("host_sync", "Every step waits for the host", evidence, fix, core.reads.line)
 
 
 def _cores_diverged(cores: Sequence[Activity], _: Surroundings) -> Finding | None:
-    samples = [core.weight_sample for core in cores]
+    samples = [core.model.weight_sample for core in cores]
     if not all(samples):  # they are taken when the cell ends
         return None
-    rates = sorted({core.learning_rates for core in cores})
+    rates = sorted({core.updates.learning_rates for core in cores})
     gaps = [abs(a - b) for sample in samples for a, b in zip(sample, samples[0], strict=False)]
     gap = max((gap for gap in gaps if not math.isnan(gap)), default=0)
     if len(rates) > 1:
@@ -250,15 +263,15 @@ def _cores_diverged(cores: Sequence[Activity], _: Surroundings) -> Finding | Non
     else:
         return None
     summary = "The cores trained different models"
-    return Finding("cores_diverged", summary, evidence, fix, cores[0].optimizer_line)
+    return Finding("cores_diverged", summary, evidence, fix, cores[0].updates.line)
 
 
 def _same_data(cores: Sequence[Activity], _: Surroundings) -> Finding | None:
-    batches = cores[0].batch_hashes
+    batches = cores[0].loading.batch_hashes
     if len(cores) < 2 or len(batches) < 2 or not all(core.optimizer_steps for core in cores):
         return None
     # One tensor is enough: augmentation makes the images differ, and leaves the labels.
-    columns = [list(zip(*core.batch_hashes, strict=False)) for core in cores]
+    columns = [list(zip(*core.loading.batch_hashes, strict=False)) for core in cores]
     shared = (set(column) for column in zip(*columns, strict=False))
     if not any(len(same) == 1 and len(set(same.pop())) == len(batches) for same in shared):
         return None
@@ -269,7 +282,7 @@ def _same_data(cores: Sequence[Activity], _: Surroundings) -> Finding | None:
         "do the work of one.",
         "Give the DataLoader `sampler=DistributedSampler(dataset, world_size, rank)`, and call "
         "`sampler.set_epoch(epoch)` each epoch.",
-        cores[0].loader_line,
+        cores[0].loading.line,
     )
 
 

@@ -13,8 +13,8 @@ from datetime import datetime, timezone
 from typing import Any
 
 from xla_magics.errors import XlaMagicsError
-from xla_magics.events import DeviceMemory
-from xla_magics.watch.host import HostShares
+from xla_magics.protocol.events import DeviceMemory
+from xla_magics.watch.host_load import HostShares
 from xla_magics.watch.timeline import Sample, Timeline
 
 FORMAT, VERSION = "xla_magics.hbm_watch", 1

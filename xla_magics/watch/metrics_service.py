@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from xla_magics.events import DeviceMemory
+from xla_magics.protocol.events import DeviceMemory
 
 _DEFAULT_PORT = "8431"
 _USED, _TOTAL = "tpu.runtime.hbm.memory.usage.bytes", "tpu.runtime.hbm.memory.total.bytes"

@@ -5,16 +5,16 @@ import threading
 import time
 from collections.abc import Callable
 
+from xla_magics.base.host_memory import read_memory
 from xla_magics.cores.pool import Pool
-from xla_magics.events import DeviceMemory
-from xla_magics.watch import host
+from xla_magics.protocol.events import DeviceMemory
 from xla_magics.watch.devices import Devices
 from xla_magics.watch.findings import Finding, Surroundings
-from xla_magics.watch.host import CpuMeter, HostShares
+from xla_magics.watch.host_load import CpuMeter, HostShares, read_shares
 from xla_magics.watch.log import Log
 from xla_magics.watch.timeline import Event, Sample, Timeline
 
-DEFAULT_INTERVAL = 1.0
+_DEFAULT_INTERVAL = 1.0
 _SHARES_CPU_SHARE = 0.005
 _OLDEST_READING = 1.5  # seconds; a core that has been silent for longer leaves a gap
 
@@ -23,12 +23,12 @@ class Monitor:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self.timeline = Timeline()
-        self.interval = DEFAULT_INTERVAL
-        self.log: Log | None = None
+        self._interval = _DEFAULT_INTERVAL
+        self._log: Log | None = None
         self.findings: tuple[Finding, ...] = ()
         self.temporaries: tuple[int, str] | None = None
         self.problem: str | None = None
-        self.on_sample: Callable[[], None] = lambda: None
+        self._on_sample: Callable[[], None] = lambda: None
         self._thread: threading.Thread | None = None
         self._devices: Devices | None = None
         self._stopping = threading.Event()
@@ -43,7 +43,9 @@ class Monitor:
     def is_running(self) -> bool:
         return self._thread is not None
 
-    def start(self) -> None:
+    def start(self, interval: float | None, log: Log | None) -> None:
+        """Or go on, with whichever of these is given."""
+        self._interval, self._log, self.problem = interval or self._interval, log or self._log, None
         if self._thread is None:
             self._devices = Devices(self._pool)
             self._stopping.clear()
@@ -51,12 +53,20 @@ class Monitor:
             self.sample()
             self._thread.start()
 
+    def after_each_sample(self, call: Callable[[], None]) -> None:
+        self._on_sample = call
+
+    def show_temporaries(self, size: int, label: str) -> None:
+        """The compiler's figure, to draw above the buffers."""
+        self.temporaries = size, label
+
     def stop(self) -> None:
         if self._thread and self._devices:
             self._stopping.set()
             self._thread.join()
             self._devices.close()
-        self._thread = self._devices = self.log = None
+        self._thread = self._devices = self._log = None
+        self._on_sample = lambda: None
 
     def mark(self, event: Event) -> None:
         if self.is_running and event not in self._events:
@@ -65,17 +75,18 @@ class Monitor:
     def begin_run(self) -> None:
         self._compilations, self.findings, self._run_cpu = 0, (), CpuMeter()
 
-    def note_compilations(self, count: int) -> None:
-        if count > self._compilations:
-            self._compilations = count
+    def note_run(self, findings: tuple[Finding, ...], compilations: int) -> None:
+        self.findings = findings
+        if compilations > self._compilations:
+            self._compilations = compilations
             self.mark("compile")
 
     def surroundings(self, device: DeviceMemory | None) -> Surroundings:
-        memory, layout = host.read_memory(), self._pool.layout
+        layout = self._pool.layout
         return Surroundings(
             "measured" if layout and layout.tpu else "rehearsal",
             device.limit if device else None,
-            memory.limit - memory.used,
+            read_memory().free,
             self._run_cpu.read(restart=False),
         )
 
@@ -88,37 +99,35 @@ class Monitor:
         with self._sampling:
             if self._devices is None:
                 return
-            cores, memory = self._devices.read(_OLDEST_READING), host.read_memory()
+            cores, memory = self._devices.read(_OLDEST_READING), read_memory()
             events = tuple(self._events.popleft() for _ in range(len(self._events)))
             shares, cpu = self._read_shares(), self._cpu.read()
             sample = Sample(time.time(), cores, memory.used, memory.limit, shares, cpu, events)
             self.timeline.add(sample)
-            if log := self.log:
+            if log := self._log:
                 try:
                     log.append(sample)
                 except OSError as error:
-                    self.log, self.problem = None, f"The log has stopped: {error}"
+                    self._log, self.problem = None, f"The log has stopped: {error}"
 
     def _read_shares(self) -> HostShares | None:
         if time.monotonic() >= self._next_shares:
             started, group = time.thread_time(), self._pool.group
-            self._shares = host.read_shares(
-                self._pool.pids(), group.launcher.pid if group else None
-            )
+            self._shares = read_shares(self._pool.pids(), group.launcher.pid if group else None)
             cost = time.thread_time() - started
             self._next_shares = time.monotonic() + cost / _SHARES_CPU_SHARE
         return self._shares
 
     def _run(self) -> None:
-        deadline = time.monotonic() + self.interval
+        deadline = time.monotonic() + self._interval
         # Short waits, so that a new --interval applies at once.
         while not self._stopping.wait(min(0.5, max(0, deadline - time.monotonic()))):
-            deadline = min(deadline, time.monotonic() + self.interval)
+            deadline = min(deadline, time.monotonic() + self._interval)
             if time.monotonic() < deadline:
                 continue
             try:
                 self.sample()
-                self.on_sample()
+                self._on_sample()
             except Exception as error:
                 self.problem = f"A reading failed: {type(error).__name__}: {error}"
-            deadline = max(deadline + self.interval, time.monotonic() + self.interval / 2)
+            deadline = max(deadline + self._interval, time.monotonic() + self._interval / 2)

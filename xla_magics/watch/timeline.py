@@ -6,8 +6,8 @@ import threading
 from dataclasses import dataclass
 from typing import Literal
 
-from xla_magics.events import DeviceMemory
-from xla_magics.watch.host import HostShares
+from xla_magics.protocol.events import DeviceMemory
+from xla_magics.watch.host_load import HostShares
 
 Event = Literal["cell", "compile", "oom"]
 

@@ -1,0 +1,86 @@
+"""The demo notebooks run in a real kernel, and show what they say they show.
+
+With SAVE_DEMOS=1, each is saved with its new outputs.
+"""
+
+import os
+import re
+from pathlib import Path
+
+import nbclient
+import nbformat
+import pytest
+
+DEMOS = Path(__file__).parents[2] / "demo_notebooks"
+NAMES = sorted(path.stem for path in DEMOS.glob("*.ipynb"))
+WIDGET = "application/vnd.jupyter.widget-view+json"
+
+# Patterns for what each one prints or displays, in order.
+SHOWN = {
+    "quickstart": [
+        r"(?s)core 0.*core 7.*host RAM",
+        r"8 cores \(CPU rehearsal\).*88 steps",
+        r"Test accuracy: (9[5-9]|100)\.",
+        r"recorded message",
+        r"(?s)24\.6 GiB.*batch.*accumulate.*bfloat16",
+    ],
+    "lightning_batch_is_per_core": [
+        r"(?s)Does not fit.*accumulate_grad_batches.*per core",
+        r"Fits on a v5e-8",
+        r"8 cores \(CPU rehearsal\).*5 steps",
+    ],
+    "slow_input_and_host_ram": [r"\[input_bound\]", r"(?s)cores are stopped(?!.*input_bound)"],
+    "xlmr_padding_buckets": [
+        r"(?s)\[recompiling\].*up to the next of(?!.*recompiling)",
+        r"From \d+ compilations to [1-4]\n",
+    ],
+    "large_images_on_v3": [
+        r"Does not fit on a v3-8",
+        r"(?s)bfloat16 autocast.*CFG\.batch_size = \d+.*ACCUMULATE = \d",
+        r"Fits on a v3-8",
+    ],
+    "k_folds_and_submission": [
+        r"(?s)\[cores_diverged\](?!.*cores_diverged)",
+        r"\[rank 4\] accuracy 9",
+        r"Out-of-fold accuracy: 9[5-9]",
+    ],
+}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_saved_demo_can_be_read_without_running_it(name):
+    text = (DEMOS / f"{name}.ipynb").read_text()
+    check_outputs(name, nbformat.reads(text, as_version=4))
+    assert WIDGET not in text and "site-packages" not in text
+
+
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("name", NAMES)
+def test_demo(name, tmp_path):
+    notebook = nbformat.read(DEMOS / f"{name}.ipynb", as_version=4)
+    options = {"record_timing": False, "store_widget_state": False, "coalesce_streams": True}
+    nbclient.execute(notebook, cwd=tmp_path, **options)
+    check_outputs(name, notebook)
+    if name == "k_folds_and_submission":
+        assert len((tmp_path / "submission.csv").read_text().splitlines()) == 1 + 297
+    if os.environ.get("SAVE_DEMOS"):
+        for output in outputs_of(notebook):
+            output.get("data", {}).pop(WIDGET, None)  # with no kernel, it would hide the picture
+        nbformat.write(notebook, DEMOS / f"{name}.ipynb")
+
+
+def outputs_of(notebook):
+    return [output for cell in notebook.cells for output in cell.get("outputs", ())]
+
+
+def check_outputs(name, notebook):
+    outputs = outputs_of(notebook)
+    text = "\n".join(each.get("text") or each.data.get("text/plain", "") for each in outputs)
+    print(text)
+    position = 0
+    for pattern in SHOWN[name]:
+        found = re.compile(pattern).search(text, position)
+        assert found, pattern
+        position = found.start()
+    if name == "quickstart":
+        assert "image/png" in outputs[0].data

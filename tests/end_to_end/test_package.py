@@ -1,0 +1,92 @@
+"""Installed outside the checkout, as users install it."""
+
+import json
+import os
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+MESSAGE = "Ran out of memory in memory space hbm. Used 24.61G of 15.98G hbm."
+
+
+def run(*command, folder, **options):
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def install(folder, requirement, *flags):
+    venv.create(folder / "env")
+    python = folder / "env/bin/python"
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        python,
+        "install",
+        *flags,
+        requirement,
+        folder=folder,
+    )
+    return python
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", ROOT, folder=folder)
+    return next(folder.glob("*.whl"))
+
+
+def test_without_torch_explain_works_and_a_step_says_what_is_missing(wheel, tmp_path):
+    python = install(tmp_path, wheel, "--no-compile")
+    assert not [*tmp_path.glob("env/lib/*/site-packages/*torch*"), *tmp_path.glob("**/libtpu*")]
+    answer = run(python, "-m", "xla_magics", "explain", "--json", folder=tmp_path, input=MESSAGE)
+    assert json.loads(answer)["kind"] == "hbm_compile"
+    cells = (
+        "shell = __import__('IPython').InteractiveShell.instance()\n"
+        "shell.run_cell('%load_ext xla_magics')\n"
+        f"shell.run_cell('%%tpu_explain\\n{MESSAGE}')\n"
+        "shell.run_cell('%%tpu_step\\npass')"
+    )
+    shown = run(python, "-c", cells, folder=tmp_path)
+    assert "Out of TPU memory" in shown and "torch is not installed" in shown
+
+
+def test_every_child_finds_its_libraries_on_the_notebook_s_path(tmp_path):
+    venv.create(tmp_path / "env")
+    cell = (
+        "import torch\ntorch.nn.Linear(2, 2).to(device)(torch.ones(2).to(device)).sum().backward()"
+    )
+    script = (
+        f"import sys; sys.path += {[str(ROOT), sysconfig.get_path('purelib')]}\n"
+        "shell = __import__('IPython').InteractiveShell.instance()\n"
+        "shell.run_cell('%load_ext xla_magics')\n"
+        f"shell.run_cell_magic('tpu_step', '--cores 1', {cell!r})\n"
+        "shell.run_line_magic('tpu_fit', '')"
+    )
+    assert "Fits on" in run(tmp_path / "env/bin/python", "-I", "-c", script, folder=tmp_path)
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
+def test_installed_from_a_git_url_it_runs_the_quick_start(tmp_path):
+    python = install(tmp_path, f"git+{ROOT.as_uri()}", "--no-deps")
+    # The rest comes from here. Its link to the checkout is in a .pth file, which is not followed.
+    [packages] = tmp_path.glob("env/lib/*/site-packages")
+    (packages / "others.pth").write_text(sysconfig.get_path("purelib"))
+    where = run(python, "-c", "import xla_magics; print(xla_magics.__file__)", folder=tmp_path)
+    assert where.startswith(str(packages))
+    quickstart = ROOT / "demo_notebooks/quickstart.ipynb"
+    script = (
+        "import nbclient, nbformat, sys\n"
+        "print(nbformat.writes(nbclient.execute(nbformat.read(sys.argv[1], 4))))"
+    )
+    path = {"PATH": f"{python.parent}:{os.environ['PATH']}"}
+    saved = run(python, "-c", script, quickstart, folder=tmp_path, env=os.environ | path)
+    assert "Test accuracy: 9" in saved and "image/png" in saved

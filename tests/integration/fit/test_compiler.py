@@ -1,0 +1,75 @@
+"""The compiler process, its targets and its cache."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from xla_magics import XlaMagicsError, explain
+from xla_magics.base.targets import TARGETS
+from xla_magics.fit.budget import Budget
+from xla_magics.fit.compiler import Compiler
+from xla_magics.protocol import hlo
+
+TRACE = """
+import sys, torch, torch_xla
+def save(name, result):
+    with open(f"{sys.argv[1]}/{name}", "wb") as file:
+        file.write(torch_xla._XLAC._get_xla_tensors_hlo_proto([result]))
+x = torch.ones(128).to("xla")
+save("small", x + 1)
+parts = [x.expand(3 * 2**22, 128) + number for number in range(18)]  # 6 GiB each
+torch_xla._XLAC._xla_optimization_barrier_(parts)  # so that all exist at once
+save("huge", sum(parts).sum())
+"""
+
+
+@pytest.fixture(scope="module")
+def graphs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("graphs")
+    subprocess.run([sys.executable, "-c", TRACE, folder], check=True)
+    return {path.name: hlo.prepare(path.read_bytes()).hlo for path in folder.iterdir()}
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XLA_MAGICS_CACHE", str(tmp_path))
+
+
+def compiler(name="v5e-1", budget=None):
+    return Compiler(TARGETS[name], TARGETS[name].cores, False, budget or Budget())
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_the_capacity_is_the_compiler_s_own(graphs, name):
+    stated = explain(compiler(name).compile(graphs["huge"]).report).capacity_bytes
+    assert stated == pytest.approx(TARGETS[name].capacity_bytes, rel=0.001)
+
+
+def test_a_damaged_cache_is_only_a_miss(graphs):
+    first = compiler().compile(graphs["small"])
+    assert not first.cached and compiler().compile(graphs["small"]).cached
+    assert not compiler("v6e-1").compile(graphs["small"]).cached
+    for entry in Path(os.environ["XLA_MAGICS_CACHE"]).glob("fit/*"):
+        entry.write_bytes(entry.read_bytes().replace(b"512", b"513"))
+    again = compiler().compile(graphs["small"])
+    assert not again.cached and again.memory == first.memory
+
+
+def test_a_compile_is_stopped_before_it_takes_too_much_ram(graphs):
+    before = psutil.Process().children()
+    with pytest.raises(XlaMagicsError, match=r"stopped at .* of host RAM"):
+        compiler(budget=Budget(ram_limit=2**20)).compile(graphs["small"])
+    assert psutil.Process().children() == before
+
+
+def test_a_missing_library_and_a_crash_are_messages(graphs, tmp_path, monkeypatch):
+    monkeypatch.setenv("TPU_LIBRARY_PATH", str(tmp_path / "libtpu.so"))
+    with pytest.raises(XlaMagicsError, match="pip install libtpu"):
+        compiler()
+    (tmp_path / "libtpu.so").write_text("not a library")
+    with pytest.raises(XlaMagicsError, match=r"crashed.*not judged"):
+        compiler().compile(graphs["small"])

@@ -1,0 +1,99 @@
+"""`%%tpu_fit` with the real TPU compiler, on graphs that compile in seconds."""
+
+import pytest
+
+GIB = 2**30
+WIDE = """
+class Wide(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(128, 1024), nn.Linear(1024, 128)
+    def forward(self, x):
+        hidden = self.up(x)
+        scores = (hidden @ hidden.transpose(1, 2)).softmax(-1)
+        return self.down(scores @ hidden)
+"""
+TRAIN = """
+model = Wide().to(device)
+optimizer = torch.optim.AdamW(model.parameters())
+while True:
+    optimizer.zero_grad()
+    loss = model(torch.randn({batch}, {length}, 128, device=device)).square().mean()
+    loss.backward()
+    xm.optimizer_step(optimizer, barrier=True)
+"""
+WEIGHT_BYTES = 4 * (2 * 128 * 1024 + 1024 + 128)
+
+
+def test_a_step_that_fits_is_split_into_its_parts_and_a_repeat_compiles_nothing(nb):
+    nb.run(WIDE)
+    output = nb.fit(TRAIN.format(batch=8, length=2048))
+    assert "Fits on a v5e-8" in output.text and "(compiler)" in output.text
+    assert nb.value("fit.fits, fit.capacity_bytes, fit.compile_count") == (True, 16909336576, 1)
+    assert nb.value("fit.split.weights, fit.split.optimizer") == (WEIGHT_BYTES, 2 * WEIGHT_BYTES)
+    assert (
+        8 * 2048**2 * 4 <= nb.value("fit.split.temporaries") <= nb.value("fit.needed_bytes") < GIB
+    )
+    needed = nb.value("fit.needed_bytes")
+    nb.fit("# moved down a line" + TRAIN.format(batch=8, length=2048))
+    assert nb.value("fit.compile_count, fit.needed_bytes") == (0, needed)
+    assert nb.descendants() == [] and nb.value("'model' in vars()") is False
+
+
+def test_a_step_of_100_gib_is_judged_and_traced_to_the_user_s_line(nb):
+    nb.run(WIDE)
+    output = nb.fit(TRAIN.format(batch=192, length=4096), "--tpu v3-8")
+    assert nb.value("fit.fits, fit.diagnosis.kind") == (False, "hbm_compile")
+    assert "Does not fit on a v3-8" in output.text and "attention" in output.text
+    largest = nb.value("vars(fit.diagnosis.allocations[0])")
+    assert "[192,4096,4096]" in largest["shape"] and "Wide" in largest["operator"]
+    assert largest["source_line"] in (7, 8)
+
+
+@pytest.mark.parametrize(("update", "fits"), [("y = x + 1", False), ("x += 1", True)])
+def test_compiling_is_not_fitting_unless_the_input_is_donated(nb, update, fits):
+    nb.fit(f"x = torch.ones(40960, 65536, device=device)\ntorch_xla.sync()\n{update}")
+    assert nb.value("fit.fits, fit.candidates[0].compiles") == (fits, True)
+    assert nb.value("fit.needed_bytes") / GIB == pytest.approx(10 if fits else 20, abs=0.1)
+    assert fits or nb.value("fit.diagnosis.used_bytes == fit.needed_bytes")
+
+
+def test_the_recommended_batch_fits_and_half_as_much_again_does_not(nb):
+    nb.run(WIDE + "class CFG:\n    batch_size = 256")
+    cell = TRAIN.format(batch="CFG.batch_size", length=4096)
+    output = nb.fit(cell, "--batch CFG.batch_size")
+    best = nb.value("fit.best_batch")
+    precisions = nb.value("[each.precision for each in fit.candidates]")
+    assert {precisions.count(each) for each in ("float32", "bfloat16 autocast")} <= {2, 3, 4, 5}
+    assert "CFG.batch_size = " in output.text and "ACCUMULATE = " in output.text
+    assert "<img" in output.html and nb.value("CFG.batch_size") == 256
+    assert "(compiler)" in nb.run("%tpu_explain").text.partition("Try")[2]
+    nb.run(f"CFG.batch_size = {best}")
+    nb.fit(cell, f"--try CFG.batch_size={best * 3 // 2}")
+    assert nb.value("[each.fits for each in fit.candidates]") == [True, False]
+
+
+def test_try_changes_a_value_that_the_cell_assigns(nb):
+    nb.run(WIDE)
+    cell = "FLAGS = {'length': 2048}" + TRAIN.format(batch=8, length="FLAGS['length']")
+    nb.fit(cell, "--try FLAGS['length']=2048,32768")
+    assert nb.value("[(each.values, each.fits) for each in fit.candidates]") == [
+        ({"FLAGS['length']": 2048}, True),
+        ({"FLAGS['length']": 32768}, False),
+    ]
+
+
+def test_the_last_step_is_judged_with_what_only_the_cores_hold_and_they_are_left_alone(nb):
+    nb.step("model = nn.Linear(8, 8).to(device)\noptimizer = torch.optim.SGD(model.parameters())")
+    nb.step("""
+        for x in pl.MpDeviceLoader(DataLoader(torch.ones(80, 8), 2), device):
+            model(x).sum().backward()
+            xm.optimizer_step(optimizer)
+    """)
+    weights = nb.on_cores("model.weight.tolist()")
+    nb.step("model(torch.ones(2, 8).to(device)).sum().backward()\nxm.reduce_gradients(optimizer)")
+    nb.run("%hbm_watch\n%tpu_fit --out fit")
+    assert nb.value("fit.fits, fit.split.weights") == (True, 4 * 72)
+    assert "temporaries (compiler" in nb.run("%hbm_watch").text
+    nb.run("%hbm_watch stop")
+    assert nb.on_cores("model.weight.tolist()") == weights

@@ -1,0 +1,73 @@
+"""What the cores print and display."""
+
+from kernel import step_cell
+
+
+def test_output_streams_before_the_cell_ends(nb):
+    nb.start(step_cell("print('early')\nwhile not os.path.exists('go'):\n    time.sleep(0.05)"))
+    nb.read(until="early")
+    (nb.folder / "go").touch()
+    assert nb.read().error is None
+
+
+def test_other_ranks_are_folded_and_stay_text(nb):
+    output = nb.step("print(f'<b>rank {rank}</b>')")
+    assert "<b>rank 0</b>" in output.stdout and "rank 1" not in output.stdout
+    assert "<details" in output.html and "&lt;b&gt;rank 1&lt;/b&gt;" in output.html
+
+
+def test_show_all_prefixes_whole_lines(nb):
+    lines = nb.step("print('a', end='')\nprint(rank)", "--show all").stdout.splitlines()
+    assert {"[rank 0] a0", "[rank 1] a1"} <= set(lines)
+
+
+def test_the_last_expression_and_figures_are_shown(nb):
+    assert [d["text/plain"] for d in nb.step("rank + 41").displays] == ["41"]
+    assert nb.step("rank + 41;").displays == []
+    nb.run("import matplotlib.pyplot as plt")
+    output = nb.step("plt.plot([1, 2])\nplt.show()")
+    assert sum("image/png" in data for data in output.displays) == 1
+
+
+def test_a_value_is_formatted_as_ipython_formats_it(nb):
+    nb.run("""
+        class Card:
+            def _repr_mimebundle_(self, **_):
+                return {"text/html": "<i>card</i>", "application/json": {"a": 1}}
+    """)
+    [card] = nb.step("Card()").displays
+    assert (card["text/html"], card["application/json"]) == ("<i>card</i>", {"a": 1})
+    [image] = nb.step(
+        "from PIL import Image\ndisplay(Image.new('L', (1, 1))) if not rank else None"
+    ).displays
+    assert image["image/png"].startswith("iVBOR")
+
+
+def test_progress_bars_are_text(nb):
+    nb.run("from tqdm.auto import tqdm\nfrom tqdm.notebook import trange")
+    output = nb.step("for _ in tqdm(range(3)): pass\nfor _ in trange(5): pass")
+    assert "3/3" in output.stderr and "5/5" in output.stderr and "\r" in output.stderr
+
+
+def test_native_output_and_the_notebook_s_loggers_are_captured(nb):
+    nb.run("""
+        import logging
+        log = logging.getLogger("mine")
+        log.setLevel(logging.INFO)
+        log.addHandler(handler := logging.StreamHandler())
+        handler.setFormatter(logging.Formatter("LOG %(message)s"))
+    """)
+    output = nb.step("""
+        import ctypes
+        ctypes.CDLL(None).puts(b"from C")
+        log.info("from a logger")
+    """)
+    assert "from C" in output.stdout
+    assert output.stderr.count("LOG from a logger") == 1
+
+
+def test_a_flood_is_capped_and_its_end_is_shown(nb):
+    output = nb.step("for i in range(300_000):\n    print('line', i)")
+    assert len(output.text) + len(output.html) < 600_000 and len(output.messages) < 500
+    assert "line 0\n" in output.stdout and "line 299999" in output.stdout
+    assert "lines not shown" in output.stdout

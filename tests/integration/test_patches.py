@@ -1,0 +1,38 @@
+"""patches.txt lists all that we change in other libraries. CI checks it on every locked version."""
+
+import importlib.util
+from pathlib import Path
+
+from kernel import IMPORTS, Kernel
+
+LISTED = set(Path(__file__).with_name("patches.txt").read_text().splitlines())
+TOUCH_EVERYTHING = """
+import importlib.util
+import IPython.display, torch_xla.distributed.spmd
+if importlib.util.find_spec("lightning"):
+    import accelerate, lightning, tqdm.notebook, transformers.training_args
+list(pl.MpDeviceLoader(DataLoader([1]), device))
+"""
+TARGETS = "sorted(sys.modules['xla_magics.base.patching'].targets)"
+ON_A_CORE = """
+from xla_magics.runtime.probes import counters
+counters.check(device)
+if importlib.util.find_spec("lightning"):
+    lightning.Trainer(accelerator="tpu", logger=False).strategy.teardown()
+"""
+OPTIONAL = ("accelerate", "lightning", "safetensors", "tqdm", "transformers")
+
+
+def test_every_patch_finds_its_target_and_is_listed(tmp_path):
+    with Kernel(tmp_path) as nb:
+        nb.run(IMPORTS)
+        nb.step(TOUCH_EVERYTHING + ON_A_CORE)
+        found = set(nb.on_cores(TARGETS)[0])
+        nb.run("os.environ['XLA_MAGICS_THREADS'] = '1'")
+        found |= set(nb.on_cores(TARGETS, "--fresh")[0])
+        report = f"\nopen('traced', 'w').write('\\n'.join({TARGETS}))"
+        assert "ran no step" in nb.fail(f"%%tpu_fit{TOUCH_EVERYTHING}{report}").text
+    found |= set((tmp_path / "traced").read_text().splitlines())
+    absent = tuple(name for name in OPTIONAL if not importlib.util.find_spec(name))
+    (Path("/tmp") / "found.txt").write_text("\n".join(sorted(found)) + "\n")
+    assert found == {target for target in LISTED if not target.startswith(absent)}

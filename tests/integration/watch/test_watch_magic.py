@@ -1,0 +1,122 @@
+"""`%hbm_watch` in a kernel, in a saved notebook and in a terminal."""
+
+import csv
+import subprocess
+import sys
+
+import nbclient
+import nbformat
+import pytest
+from kernel import IMPORTS, Kernel
+
+SAMPLERS = "[t.name for t in __import__('threading').enumerate()].count('hbm_watch')"
+ALLOCATE = "block = torch.ones((rank + 1) * 2**20).to(device)\ntime.sleep(1.5)"
+LATEST = "{r: (m.used, m.limit, m.source) for r, m in xla_magics.timeline()[-1].cores.items()}"
+
+
+@pytest.fixture
+def watched(nb):
+    nb.run("%hbm_watch --interval 0.2")
+    yield nb
+    nb.run("%hbm_watch stop")
+    assert nb.value(SAMPLERS) == 0
+
+
+def test_it_follows_the_cores_through_a_restart_with_a_gap(watched):
+    watched.step(ALLOCATE)
+    assert watched.value(LATEST) == {0: (2**22, None, "rehearsal"), 1: (2**23, None, "rehearsal")}
+    watched.run("%tpu_reset\ntime.sleep(1)")
+    assert watched.value(LATEST) == {}
+    watched.step(ALLOCATE)
+    assert len(watched.value(LATEST)) == 2
+
+
+def test_it_moves_during_a_cell_and_writes_into_none(watched):
+    watched.run("count = len(xla_magics.timeline())")
+    output = watched.run("time.sleep(2)")
+    assert output.text.strip() == ""
+    assert watched.value("len(xla_magics.timeline()) - count") >= 3
+
+
+def test_a_second_watch_adds_no_sampler(watched):
+    watched.run("%hbm_watch --window 60")
+    assert any("image/png" in data for data in watched.step("pass", "--watch").displays)
+    assert watched.value(SAMPLERS) == 1
+
+
+def test_it_saves_a_table_and_a_picture_with_marks(watched):
+    watched.step(f"{ALLOCATE}\nblock += 1\ntorch_xla.sync()\ntime.sleep(1)")
+    watched.fail("raise MemoryError")
+    watched.run("time.sleep(0.6)\n%hbm_watch save 'my run.csv'\n%hbm_watch save run.png")
+    with open(watched.folder / "my run.csv") as file:
+        rows = list(csv.DictReader(file))
+    assert (rows[-1]["core1_used_bytes"], rows[-1]["core_source"]) == (str(2**23), "rehearsal")
+    assert {"cell", "compile", "oom"} <= {e for row in rows for e in row["events"].split()}
+    assert (watched.folder / "run.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_shared_pages_count_once(watched):
+    watched.run("big = np.ones(2**26)")
+    watched.step("big.sum()", cores=4)
+    watched.run("from xla_magics.watch.host_load import read_shares")
+    cores = watched.value(f"read_shares({watched.core_pids()}, None).cores")
+    assert 2**29 < cores < 3 * 2**29
+
+
+@pytest.mark.parametrize(
+    ("line", "phrase"),
+    [
+        ("save", "one file"),
+        ("save x.txt", ".csv or a .png"),
+        ("save absent/x.csv", "No such file"),
+        ("show absent.jsonl", "No such file"),
+        ("--interval 0", "above 0"),
+        ("--log .", "Is a directory"),
+        ("start", "invalid choice"),
+    ],
+)
+def test_bad_input(watched, line, phrase):
+    assert phrase in watched.fail(f"%hbm_watch {line}").text
+
+
+def test_the_log_outlives_a_killed_kernel(tmp_path, nb):
+    with Kernel(tmp_path) as doomed:
+        doomed.run("%hbm_watch --interval 0.1 --log memory.jsonl\nimport time; time.sleep(1)")
+        doomed.process.kill()
+    output = nb.run(f"%hbm_watch show {tmp_path}/memory.jsonl")
+    assert "A replay" in output.stdout and "image/png" in output.displays[-1]
+
+
+def test_a_kernel_that_holds_the_device_is_read_but_never_started(new_kernel):
+    new_kernel.run(f"{IMPORTS}\n%hbm_watch --interval 0.1\ntime.sleep(0.5)")
+    assert not new_kernel.value("torch_xla._XLAC._xla_runtime_is_initialized()")
+    new_kernel.run("block = torch.ones(2**20).to('xla')\ntime.sleep(1)")
+    assert new_kernel.value(LATEST) == {0: (2**22, None, "rehearsal")}
+
+
+def test_a_saved_notebook_holds_the_latest_chart(tmp_path):
+    cells = ["%load_ext xla_magics", "%hbm_watch", "%%tpu_step --cores 2\npass"]
+    notebook = nbformat.v4.new_notebook(cells=[*map(nbformat.v4.new_code_cell, cells)])
+    nbclient.execute(notebook, cwd=tmp_path)
+    [output] = notebook.cells[1].outputs
+    assert output.data["image/png"] and "core 1" in output.data["text/plain"]
+
+
+def test_a_terminal_gets_text():
+    code = "%load_ext xla_magics\n%hbm_watch"
+    output = subprocess.check_output([sys.executable, "-m", "IPython", "-c", code], text=True)
+    assert "host RAM" in output and "(measured)" in output
+
+
+def test_tensors_are_only_looked_at_by_the_thread_that_changes_them(nb):
+    nb.run("%hbm_watch --interval 0.1")
+    nb.step("""
+        import threading
+        from xla_magics.runtime import memory
+        threads, original = [], memory.live_tensors
+        memory.live_tensors = lambda: threads.append(threading.current_thread().name) or original()
+        time.sleep(3)
+    """)
+    nb.run("%hbm_watch stop")
+    for threads in nb.on_cores("threads"):
+        assert len(threads) > 2 and set(threads) == {"MainThread"}

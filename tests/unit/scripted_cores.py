@@ -1,0 +1,88 @@
+"""Cores that say what a test tells them to, at the times that it sets."""
+
+import os
+from types import SimpleNamespace
+
+from clock import Clock
+
+from xla_magics.base.hardware import Layout
+from xla_magics.cores.failures import describe_failure
+from xla_magics.cores.group import Process
+from xla_magics.cores.interrupts import Presses
+from xla_magics.cores.supervisor import Supervisor
+from xla_magics.diagnose.model import Report
+from xla_magics.protocol.events import Activity, Progress, StopOrder
+from xla_magics.protocol.messages import Finished, Left, Poll, Raised, Status
+
+ERROR = Raised("KeyError", "'x'", "KeyError: 'x'", (("cell", 3),), 3, Report("none", "none"), None)
+
+
+class ScriptedCores:
+    """In place of a `Group` of two. Time passes only while the supervisor listens."""
+
+    def __init__(self):
+        self.clock, self.presses, self.layout = Clock(), Presses(), Layout(2, 2)
+        self.processes = [Process(None, {}, os.getpid(), [rank]) for rank in range(2)]
+        self.states = [{"phase": "running", "progress": Progress(), "line": 2} for _ in range(2)]
+        self.orders, self.notes, self.killed_at = [], [], None
+        self._script, self._said = [], []
+
+    def at(self, seconds, action, *args, **kwargs):
+        self._script.append((seconds, lambda: action(*args, **kwargs)))
+
+    def stand(self, rank, **state):
+        self.states[rank].update(state)
+
+    def press(self):
+        self.presses.count += 1
+
+    def say(self, event):
+        self._said.append(event)
+
+    def leave(self, rank, raised=None, xla_failed=False):
+        self.stand(rank, phase="finishing")
+        self.say(Left(rank, self.states[rank]["progress"], raised, None, xla_failed, Activity()))
+
+    def finish(self, rank, raised=None, xla_failed=False):
+        self.leave(rank, raised, xla_failed)
+        self.say(Finished(rank, Activity(), raised, xla_failed, None))
+
+    def supervise(self, timeout=None, independent=False):
+        """The failure's message, or None."""
+        run = SimpleNamespace(cell=SimpleNamespace(filename="cell"), independent=independent)
+        relay = SimpleNamespace(add=self.notes.append, note=self.notes.append, tick=lambda: None)
+        supervisor = Supervisor(self, run, relay, self.presses, timeout, bool, self.clock)
+        failure = describe_failure(supervisor.supervise(), timeout)
+        return failure and failure.message
+
+    # What the supervisor calls
+
+    @property
+    def living(self):
+        return [process for process in self.processes if process.exit_code is None]
+
+    def send(self, message, only_if_answering=False):
+        if isinstance(message, StopOrder):
+            self.orders.append((round(self.clock.now), message))
+        elif isinstance(message, Poll):
+            for process in self.living:
+                process.unanswered = 1
+            rest = {"activity": Activity(), "memory": None, "saving": None, "answers_poll": True}
+            self._said += [Status(rank, **rest | state) for rank, state in enumerate(self.states)]
+
+    def receive(self, timeout):
+        self.clock.now += timeout
+        assert self.clock.now < 2000, "the supervisor waits for ever"
+        for due in [step for step in self._script if step[0] <= self.clock.now]:
+            self._script.remove(due)
+            due[1]()
+        said, self._said = self._said, []
+        for process in self.processes:
+            process.unanswered = 0
+        return said
+
+    def dump_stacks(self, process):
+        pass
+
+    def kill_cores(self):
+        self.killed_at = round(self.clock.now)

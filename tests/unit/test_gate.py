@@ -1,0 +1,81 @@
+"""Where a core stops, for each order that the kernel can give."""
+
+import threading
+
+import pytest
+from clock import Clock
+
+from xla_magics.protocol.events import Progress, StopOrder, Stopped
+from xla_magics.runtime.gate import Gate
+
+
+@pytest.fixture
+def clock():
+    return Clock()
+
+
+@pytest.fixture
+def gate(clock):
+    gate = Gate(clock)
+    gate.phase = "running"
+    return gate
+
+
+def train(gate, steps):
+    for _ in range(steps):
+        gate.before_collective()
+        gate.before_update()
+        gate.after_boundary()
+
+
+@pytest.mark.parametrize(
+    ("order", "stands_at"),
+    [
+        (StopOrder(after_collective=2), Progress(3, 3, 3)),
+        (StopOrder(at_boundary=4), Progress(4, 4, 4)),
+        (StopOrder(max_collectives=3), Progress(3, 3, 3)),
+        (StopOrder(max_updates=2), Progress(3, 2, 2)),
+        (StopOrder(max_collectives=3, max_updates=3, now=True), Progress(3, 3, 3)),
+    ],
+)
+def test_an_order_stops_the_core_at_its_place_and_only_once(gate, order, stands_at):
+    train(gate, 1)
+    gate.give(order)
+    with pytest.raises(Stopped):
+        train(gate, 9)
+    assert gate.progress == stands_at and gate.was_stopped
+    train(gate, 1)  # as a handler that saves would
+    assert gate.progress.collectives == stands_at.collectives + 1
+
+
+def test_a_held_core_waits_for_the_order(gate):
+    gate.hold()
+    core = threading.Thread(target=gate.before_collective)
+    core.start()
+    core.join(0.05)
+    assert core.is_alive() and gate.progress == Progress()
+    gate.give(StopOrder())
+    core.join()
+    assert gate.progress.collectives == 1
+
+
+def test_a_held_core_goes_on_when_the_kernel_has_gone_quiet(gate, clock):
+    gate.hold()
+    clock.now += 3
+    train(gate, 1)
+    assert gate.progress == Progress(1, 1, 1)
+
+
+def test_an_interrupt_waits_for_a_safe_place(gate):
+    assert not gate.claim_interrupt()
+    gate.give(StopOrder(max_collectives=1, now=True))
+    assert not gate.claim_interrupt()  # behind the others
+    gate.before_collective()
+    with gate.during("saving"), gate.during("sync"):
+        assert gate.phase == "saving" and not gate.claim_interrupt()
+    gate.protection += 1
+    assert not gate.claim_interrupt()
+    gate.protection -= 1
+    with gate.during("data"):
+        assert gate.claim_interrupt()
+    assert not gate.claim_interrupt()

@@ -1,0 +1,62 @@
+"""The log is a stored format."""
+
+import dataclasses
+
+import pytest
+
+from xla_magics import XlaMagicsError
+from xla_magics.protocol.events import DeviceMemory
+from xla_magics.watch.host_load import HostShares
+from xla_magics.watch.log import Log, read_log
+from xla_magics.watch.timeline import Sample
+
+# Every later release must read these bytes.
+VERSION_1 = """\
+{"format": "xla_magics.hbm_watch", "version": 1}
+{"time":5.0,"cores":{"3":{"used":1,"peak":2,"limit":9,"source":"measured"}},"host_used":4,\
+"host_limit":8,"host_shares":{"kernel":1,"cores":2,"workers":0},"cpu_percent":7.5,"events":["oom"]}
+"""
+SAMPLE = Sample(
+    5.0, {3: DeviceMemory(1, 2, 9, "measured")}, 4, 8, HostShares(1, 2, 0), 7.5, ("oom",)
+)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "log.jsonl"
+
+
+def test_version_1_is_what_is_written_and_read(path):
+    Log(path).append(SAMPLE)
+    assert path.read_text() == VERSION_1
+    assert read_log(path) == [SAMPLE]
+
+
+def test_a_last_line_cut_anywhere_passes_and_the_log_can_go_on(path):
+    line, later = VERSION_1.splitlines()[1], dataclasses.replace(SAMPLE, time=6.0)
+    for length in range(len(line)):
+        path.write_text(VERSION_1 + line[:length])
+        assert read_log(path) == [SAMPLE]
+        Log(path).append(later)
+        assert read_log(path) == [SAMPLE, later]
+
+
+@pytest.mark.parametrize(
+    ("text", "phrase"),
+    [
+        ("my notes\n", "not a log"),
+        (VERSION_1.replace('"version": 1', '"version": 2'), "version 2"),
+        (VERSION_1 + "???\n" + VERSION_1.splitlines()[1], "Line 3"),
+    ],
+)
+def test_other_files_are_refused(path, text, phrase):
+    path.write_text(text)
+    with pytest.raises(XlaMagicsError, match=phrase):
+        read_log(path)
+
+
+def test_a_file_that_is_no_log_is_never_written_to(path):
+    path.write_text("my notes")
+    with pytest.raises(XlaMagicsError):
+        Log(path)
+    assert path.read_text() == "my notes"

@@ -1,0 +1,1 @@
+"""What every process may use: figures, processes, hardware and patches."""

@@ -1,0 +1,23 @@
+"""The training frameworks whose terms we speak."""
+
+from typing import Literal, NamedTuple
+
+Framework = Literal["torch_xla", "lightning", "transformers", "accelerate"]
+
+
+class Terms(NamedTuple):
+    packages: tuple[str, ...]
+    driver: str  # the class that runs the loop
+    accumulation: str  # the setting, and the class that takes it
+    settings: str
+
+
+_STEPS = "gradient_accumulation_steps"
+FRAMEWORKS: dict[Framework, Terms] = {
+    "lightning": Terms(
+        ("lightning", "pytorch_lightning"), "Trainer", "accumulate_grad_batches", "Trainer"
+    ),
+    "transformers": Terms(("transformers",), "Trainer", _STEPS, "TrainingArguments"),
+    "accelerate": Terms(("accelerate",), "Accelerator", _STEPS, "Accelerator"),
+}
+BY_PACKAGE = {package: name for name, terms in FRAMEWORKS.items() for package in terms.packages}

@@ -1,0 +1,45 @@
+"""Every change to a library goes through here. Only our child processes make any."""
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from xla_magics.errors import XlaMagicsError
+
+Wrapper = Callable[..., Any]
+
+targets: set[str] = set()  # all that this process has changed, or counts on
+
+
+def require(owner: Any, name: str) -> Any:
+    """``owner.name``. A patch of something that was renamed would otherwise do nothing."""
+    kind = owner if isinstance(owner, type | ModuleType) else type(owner)
+    prefix = f"{kind.__module__}." if isinstance(kind, type) else ""
+    target = f"{prefix}{kind.__name__}.{name}"
+    if not hasattr(owner, name):
+        raise XlaMagicsError(
+            f"xla_magics needs `{target}`, which this version of the library does not have. "
+            "Install the version in xla_magics' requirements/kaggle.lock, or upgrade xla_magics."
+        )
+    targets.add(target)
+    return getattr(owner, name)
+
+
+def replace(owner: Any, **values: Any) -> None:
+    for name, value in values.items():
+        require(owner, name)
+        setattr(owner, name, value)
+
+
+def wrap(owner: Any, *names: str) -> Callable[[Wrapper], None]:
+    """Put the decorated function in place of each name. It gets the original first."""
+
+    def around(wrapper: Wrapper, original: Any) -> Any:
+        return functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+
+    def install(wrapper: Wrapper) -> None:
+        for name in names:
+            setattr(owner, name, around(wrapper, require(owner, name)))
+
+    return install

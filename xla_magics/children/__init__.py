@@ -1,0 +1,1 @@
+"""The mains of the child processes. The kernel runs none of this."""

@@ -1,0 +1,1 @@
+"""The kernel: the extension, its session and its magics."""

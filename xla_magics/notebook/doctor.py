@@ -1,0 +1,202 @@
+"""Checks on real hardware what could not be tested without it, with cores of its own."""
+
+import math
+import os
+import re
+import time
+import types
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from IPython.utils.capture import capture_output
+
+from xla_magics.base.figures import MIB, format_bytes
+from xla_magics.errors import XlaMagicsError
+from xla_magics.fit.budget import Budget
+from xla_magics.fit.request import Request, choose_target
+from xla_magics.fit.result import FitResult
+from xla_magics.fit.run import run
+from xla_magics.notebook.session import Options, Session
+from xla_magics.notebook.step.run import Step
+from xla_magics.results import StepError
+
+_CELL_SECONDS = 60
+_ALLOCATION = 256 * MIB
+_PATH = re.compile(r"(?<![\w.])/[^\s'\":,]+")
+
+_IMPORTS = "import torch, torch_xla\nimport torch_xla.core.xla_model as xm\n"
+_READ = "from xla_magics.runtime import current_core\nread = current_core().meter.read\n"
+_REDUCE = "answer = xm.all_reduce('sum', torch.tensor(rank + 1.0).to(device)).item()"
+_ALLOCATE = f"""{_READ}
+before = read().used
+block = torch.ones({_ALLOCATION} // 4096, 1024).to(device)
+block[0, 0].item()
+answer = read().used - before
+del block
+"""
+# The barrier keeps the compiler from fusing the square away. The input and the result are small.
+_SQUARE = """
+rows = torch.ones(side, 128).to(device)
+square = rows @ rows.T
+xm.optimization_barrier_([square])
+total = square.sum()
+del square
+torch_xla.sync()
+"""
+_PEAK = f"{_READ}before = read().used{_SQUARE}total.item()\nanswer = read().peak - before"
+_NO_SUCH_OPERATION = """
+x = torch.ones(2).to(device)
+x = torch_xla._XLAC._xla_custom_call([x], "absent", [[2]], [x.dtype], False, "", 0, {})
+torch_xla.sync()
+"""
+
+Verdict = Literal["ok", "FAILED", "not run"]
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    verdict: Verdict
+    detail: str
+    seconds: float = 0.0
+
+
+class Doctor:
+    """Each check returns whether it passed, and what it saw."""
+
+    def __init__(self, cores: int | None = None, side: int = 16384) -> None:
+        self._session = Session(types.SimpleNamespace(user_ns={}, compile=None))
+        self._cores, self._side = cores, side
+        self._target = choose_target(None)
+        # Its square is four times a core's capacity, so it is too large in bfloat16 as well.
+        self._too_large = math.isqrt(self._target.capacity_bytes) // 128 * 128
+        self._fits: dict[int, FitResult] = {}
+        self._chip_refused: bool | None = None
+        self._limit: int | None = None
+
+    def examine(self, has_tpu: bool) -> Iterator[Check]:
+        checks: list[tuple[str, Callable[[], tuple[bool, str]], bool]] = [
+            ("all cores start", self.cores_start, False),
+            ("an all-reduce is right", self.all_reduce, False),
+            ("HBM readings follow an allocation", self.readings, True),
+            ("readings and temporaries", self.temporaries, True),
+            ("an OOM is recognised", self.out_of_memory, True),
+            ("the cores recover", self.recovery, False),
+            ("%%tpu_fit agrees with the chip", self.agreement, True),
+        ]
+        started_well = True
+        for name, check, needs_chip in checks:
+            if needs_chip and not has_tpu:
+                yield Check(name, "not run", "needs a TPU")
+            elif not started_well:
+                yield Check(name, "not run", "the cores did not start")
+            else:
+                started = time.monotonic()
+                try:
+                    passed, detail = check()
+                except XlaMagicsError as error:
+                    passed, detail = False, _without_private_data(str(error))
+                started_well = passed or check != self.cores_start
+                yield Check(name, "ok" if passed else "FAILED", detail, time.monotonic() - started)
+
+    def close(self) -> None:
+        self._session.close()
+
+    def cores_start(self) -> tuple[bool, str]:
+        ranks = self._ask("answer = rank")
+        layout = self._session.pool.layout
+        assert layout
+        return ranks == [*range(layout.cores)], f"{len(ranks)} in {layout.processes} processes"
+
+    def all_reduce(self) -> tuple[bool, str]:
+        totals = self._ask(_REDUCE)
+        expected = sum(range(len(totals) + 1))
+        return set(totals) == {expected}, f"expected {expected}, got {sorted(set(totals))}"
+
+    def readings(self) -> tuple[bool, str]:
+        rises = self._ask(_ALLOCATE)
+        self._limit = self._ask(f"{_READ}answer = read().limit")[0]
+        return (
+            all(abs(rise - _ALLOCATION) < _ALLOCATION / 10 for rise in rises),
+            f"{format_bytes(_ALLOCATION)} raised them by {format_bytes(min(rises))} to "
+            f"{format_bytes(max(rises))}",
+        )
+
+    def temporaries(self) -> tuple[bool, str]:
+        """Either answer is fine: the watch's label allows for both."""
+        rise = max(self._ask(_PEAK, side=self._side))
+        split = self._fit(self._side).split
+        compiled = (split and split.temporaries) or 0
+        answer = "included" if rise >= 0.9 * compiled else "left out"
+        return compiled > 0, (
+            f"{answer}: the peak stood {format_bytes(rise)} above the buffers, and the compiler "
+            f"counts {format_bytes(compiled)}"
+        )
+
+    def out_of_memory(self) -> tuple[bool, str]:
+        error = self._failure(_SQUARE, side=self._too_large)
+        self._chip_refused = error is not None
+        if error is None:
+            return False, "a step four times too large ran"
+        if error.diagnosis is None:
+            return False, f"not recognised: {_without_private_data(str(error))}"
+        return error.diagnosis.kind.startswith("hbm"), f"as {error.diagnosis.kind}"
+
+    def recovery(self) -> tuple[bool, str]:
+        if not self._chip_refused and not self._failure(_NO_SUCH_OPERATION):
+            return False, "a step that cannot compile ran"
+        cause = "the OOM" if self._chip_refused else "a failed compilation"
+        passed, detail = self.all_reduce()
+        return passed, f"after {cause}: {detail}"
+
+    def agreement(self) -> tuple[bool, str]:
+        small, large = self._fit(self._side), self._fit(self._too_large)
+        same_verdicts = small.fits and large.fits != self._chip_refused
+        same_size = abs((self._limit or 0) - small.capacity_bytes) < small.capacity_bytes / 100
+        return same_verdicts and same_size, (
+            f"{'the same' if same_verdicts else 'other'} verdicts on two steps; a core has "
+            f"{format_bytes(small.capacity_bytes)} (compiler), {format_bytes(self._limit or 0)} "
+            "(measured)"
+        )
+
+    def _ask(self, cell: str, **names: Any) -> list[Any]:
+        self._run(cell, ("answer",), names)
+        answers: list[Any] = self._session.shell.user_ns.pop("answer")
+        return answers
+
+    def _failure(self, cell: str, **names: Any) -> StepError | None:
+        try:
+            self._run(cell, (), names)
+        except StepError as error:
+            return error
+        return None
+
+    def _run(self, cell: str, out: tuple[str, ...], names: dict[str, Any]) -> None:
+        self._session.shell.user_ns.update(names)
+        options = Options(self._cores, out, timeout=_CELL_SECONDS)
+        try:
+            with capture_output():
+                Step(self._session, _IMPORTS + cell, options).run()
+        except XlaMagicsError as error:
+            if error.interrupted:
+                raise KeyboardInterrupt from None
+            raise
+
+    def _fit(self, side: int) -> FitResult:
+        if side not in self._fits:
+            self._session.shell.user_ns["side"] = side
+            request = Request(_IMPORTS + _SQUARE, self._target)
+            self._fits[side] = run(self._session.shell, request, {}, Budget(), lambda _: None)
+        return self._fits[side]
+
+
+def preset_names() -> list[str]:
+    """Names only: a value can hold a host's address."""
+    return sorted(name for name in os.environ if re.match(r"(CLOUD_|LIB)?TPU_|XLA_|PJRT_", name))
+
+
+def _without_private_data(message: str) -> str:
+    lines = [line for line in message.splitlines() if not line.startswith((" ", "Traceback"))]
+    text = _PATH.sub("<path>", " ".join(lines))
+    return re.sub(r"\b\d{1,3}(\.\d{1,3}){3}\b", "<address>", text)[:400]

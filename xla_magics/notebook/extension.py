@@ -1,0 +1,68 @@
+"""Loading and unloading: every magic and hook is listed here, once."""
+
+import atexit
+from collections.abc import Callable
+from typing import Any
+
+from IPython.core.getipython import get_ipython
+
+from xla_magics.errors import XlaMagicsError
+from xla_magics.notebook.hooks import CellHooks
+from xla_magics.notebook.magics.doctor import DoctorMagics
+from xla_magics.notebook.magics.explain import ExplainMagics
+from xla_magics.notebook.magics.fit import FitMagics
+from xla_magics.notebook.magics.step import StepMagics
+from xla_magics.notebook.magics.watch import WatchMagics
+from xla_magics.notebook.session import Session
+
+
+class Extension:
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+        self.session = session = Session(shell)
+        hooks, explain = CellHooks(session), ExplainMagics(shell, session.monitor.mark)
+        self._watch = WatchMagics(shell, session)
+        self._magics = [
+            StepMagics(shell, session),
+            self._watch,
+            explain,
+            FitMagics(shell, session, explain),
+            DoctorMagics(shell, session),
+        ]
+        self._hooks: list[tuple[str, Callable[[Any], None]]] = [
+            ("pre_run_cell", hooks.before_cell),
+            ("post_run_cell", hooks.after_cell),
+            ("post_run_cell", explain.after_cell),
+            ("post_run_cell", self._watch.after_cell),
+        ]
+
+    def load(self) -> None:
+        self._shell.register_magics(*self._magics)
+        for event, hook in self._hooks:
+            self._shell.events.register(event, hook)
+        atexit.register(self.session.close)
+        self._shell.meta.xla_magics = self
+
+    def unload(self) -> None:
+        del self._shell.meta["xla_magics"]
+        atexit.unregister(self.session.close)
+        for event, hook in self._hooks:
+            self._shell.events.unregister(event, hook)
+        manager = self._shell.magics_manager
+        for magics in self._magics:
+            del manager.registry[type(magics).__name__]
+            self._shell.configurables.remove(magics)
+            for kind, names in magics.magics.items():
+                for name in names:
+                    manager.magics[kind].pop(name, None)
+        self._watch.stop()
+        if lost := self.session.pool.close():
+            print(f"The cores are stopped. Lost with them: {', '.join(lost)}.")
+
+
+def current_session() -> Session:
+    shell = get_ipython()
+    if shell is None or "xla_magics" not in shell.meta:
+        raise XlaMagicsError("The extension is not loaded here: run %load_ext xla_magics.")
+    extension: Extension = shell.meta["xla_magics"]
+    return extension.session

@@ -1,0 +1,128 @@
+"""`%%tpu_fit` and `%tpu_fit`."""
+
+import keyword
+from argparse import Namespace
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_expand
+from IPython.core.magic_arguments import argument, magic_arguments
+
+from xla_magics.base.figures import GIB
+from xla_magics.base.targets import TARGETS
+from xla_magics.errors import XlaMagicsError
+from xla_magics.fit.budget import Budget
+from xla_magics.fit.conclusions import compiled_candidates
+from xla_magics.fit.request import DEFAULT_MARGIN, Request, Trial, choose_target
+from xla_magics.fit.result import FitResult
+from xla_magics.fit.run import run
+from xla_magics.notebook.magics.arguments import (
+    parse_line,
+    positive_count,
+    positive_number,
+    unquoted,
+)
+from xla_magics.notebook.magics.explain import ExplainMagics
+from xla_magics.notebook.session import Session
+from xla_magics.protocol.variables import Variable
+from xla_magics.views.fit_progress import ProgressDisplay
+
+_MARGIN = "the share of the core that a recommended batch leaves free (default: %(default)g)"
+
+
+@magics_class
+class FitMagics(Magics):
+    def __init__(self, shell: Any, session: Session, explainer: ExplainMagics) -> None:
+        super().__init__(shell)
+        self._session, self._explainer = session, explainer
+
+    @no_var_expand
+    @magic_arguments()
+    @argument("--tpu", metavar="NAME", help=f"{', '.join(TARGETS)}; default: attached, else v5e-8")
+    @argument(
+        "--batch", metavar="NAME", help="the variable with the per-core batch, to search over"
+    )
+    @argument(
+        "--try", action="append", metavar="NAME=A,B", help="values to compare; may be repeated"
+    )
+    @argument("--margin", type=float, default=100 * DEFAULT_MARGIN, metavar="PERCENT", help=_MARGIN)
+    @argument("--no-autocast", action="store_true", help="search only in the cell's own precision")
+    @argument("--out", metavar="NAME", help="store the result in this variable")
+    @argument("--cores", type=positive_count, metavar="N", help="as for tpu_step: 1, or else all")
+    @argument("--spmd", action="store_true", help="as for tpu_step: one program over all cores")
+    @argument("--jobs", type=positive_count, metavar="N", help="the most compiles to run at once")
+    @argument(
+        "--max-ram", type=positive_number, metavar="GIB", help="host RAM that a compile may take"
+    )
+    @line_cell_magic
+    def tpu_fit(self, line: str, cell: str | None = None) -> None:
+        """Ask the TPU compiler whether a training cell fits. Needs no TPU, and runs no step.
+
+        The last ``%%tpu_step`` cell, with a search for the largest batch::
+
+            %tpu_fit --batch BATCH
+
+        Any cell that ``%%tpu_step`` takes::
+
+            %%tpu_fit --tpu v3-8 --batch CFG.batch_size --try CFG.size=768,1024 --out fit
+            model = Net().to(device)
+            optimizer = torch.optim.AdamW(model.parameters())
+            for x, y in pl.MpDeviceLoader(make_loader(CFG), device):
+                optimizer.zero_grad()
+                F.cross_entropy(model(x), y).backward()
+                xm.optimizer_step(optimizer)
+        """
+        assert self.shell is not None
+        args = parse_line(self.tpu_fit, line)
+        if not 0 <= args.margin < 100:
+            raise UsageError(f"--margin is a percentage from 0 to below 100, not {args.margin:g}.")
+        if args.out is not None and (not args.out.isidentifier() or keyword.iskeyword(args.out)):
+            raise UsageError(f"--out takes the name of a variable, not `{args.out}`.")
+        request = self._request(args, cell)
+        budget = Budget(args.max_ram and round(args.max_ram * GIB), args.jobs)
+        display = ProgressDisplay(updates_in_place=hasattr(self.shell, "kernel"))
+        result = None
+        try:
+            result = run(self.shell, request, self._session.core_only_names(), budget, display.show)
+        except KeyboardInterrupt:
+            pass
+        finally:
+            display.close(result)
+        if result is None:
+            raise XlaMagicsError(
+                "Stopped. What was compiled is cached, so asking again goes on from there."
+            )
+        if args.out:
+            self.shell.user_ns[args.out] = result
+        self._share(result, request.source)
+
+    def _request(self, args: Namespace, cell: str | None) -> Request:
+        cores, spmd = args.cores, args.spmd
+        if cell is None:
+            if self._session.last_cell is None:
+                raise UsageError(
+                    "No %%tpu_step cell has run yet. Put %%tpu_fit above your training cell's code."
+                )
+            cell, last = self._session.last_cell
+            cores, spmd = cores or last.cores, spmd or last.spmd
+        return Request(
+            source=cell,
+            target=choose_target(args.tpu and unquoted(args.tpu)),
+            batch=Variable.parse(unquoted(args.batch)) if args.batch else None,
+            trials=tuple(Trial.parse(unquoted(text)) for text in vars(args)["try"] or ()),
+            margin=args.margin / 100,
+            single_core=cores == 1,
+            spmd=spmd,
+            other_precision=not args.no_autocast,
+        )
+
+    def _share(self, result: FitResult, source: str) -> None:
+        """Give the compiler's figures to the watch and to the last diagnosis."""
+        if result.fits and result.split and result.split.temporaries is not None:
+            label = f"compiled for {result.target}"
+            self._session.monitor.show_temporaries(result.split.temporaries, label)
+        last = self._session.last_cell
+        if result.diagnosis is not None:
+            self._explainer.last_diagnosis = result.diagnosis
+        elif last is not None and last[0].strip() == source.strip():
+            self._explainer.add_compiled(compiled_candidates(result.candidates))

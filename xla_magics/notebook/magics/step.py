@@ -1,0 +1,122 @@
+"""`%%tpu_step`, and the magics that look after its cores."""
+
+from typing import Any
+
+import traitlets
+from IPython.core.error import UsageError
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
+from IPython.core.magic_arguments import argument, magic_arguments
+
+from xla_magics.base.figures import join_names
+from xla_magics.notebook.magics.arguments import (
+    NAME_LIST,
+    parse_line,
+    positive_count,
+    positive_number,
+    split_names,
+)
+from xla_magics.notebook.session import Options, Session
+from xla_magics.notebook.status import describe_status
+from xla_magics.notebook.step.run import Step
+from xla_magics.watch.findings import KINDS
+
+
+@magics_class
+class StepMagics(Magics):
+    ignore = traitlets.List(
+        traitlets.Enum(KINDS), help="Kinds of finding that are never reported."
+    ).tag(config=True)
+
+    def __init__(self, shell: Any, session: Session) -> None:
+        super().__init__(shell)
+        self.session = session
+
+    @no_var_expand
+    @magic_arguments()
+    @argument("--cores", type=positive_count, metavar="N", help="1 or all; the default is all")
+    @argument("--out", **NAME_LIST, metavar="NAME", help="bring these back, each as a list by rank")
+    @argument("--fresh", action="store_true", help="start new processes, which hold nothing")
+    @argument("--show", choices=("0", "all"), default="0", help="whose output to print")
+    @argument(
+        "--timeout", type=positive_number, metavar="SECONDS", help="stop the cell after this long"
+    )
+    @argument("--watch", action="store_true", help="show %%hbm_watch under this cell")
+    @argument("--independent", action="store_true", help="a fold or a setting on each core")
+    @argument("--spmd", action="store_true", help="run once over all cores, with a `mesh`")
+    @argument("--ignore", **NAME_LIST, metavar="KIND", help=f"do not report: {', '.join(KINDS)}")
+    @cell_magic
+    def tpu_step(self, line: str, cell: str) -> None:
+        """Run the cell on every TPU core, or rehearse it on the CPU where there is no TPU.
+
+        The cell gets `device`, `rank` and `world_size`, and sees the notebook's names. What it
+        assigns stays on the cores. Example::
+
+            %%tpu_step --cores 8 --out total
+            total = xm.all_reduce("sum", torch.ones(1, device=device) * rank)
+        """
+        args = parse_line(self.tpu_step, line)
+        out, ignored = split_names(args.out), split_names(args.ignore)
+        if args.independent and args.spmd:
+            raise UsageError("--independent runs a copy on each core, --spmd one over all: choose.")
+        if wrong := [name for name in out if not name.isidentifier()]:
+            raise UsageError(f"--out takes variable names, not {join_names(wrong)}.")
+        if wrong := [kind for kind in ignored if kind not in KINDS]:
+            raise UsageError(f"--ignore takes {', '.join(KINDS)}; not {join_names(wrong)}.")
+        options = Options(
+            cores=args.cores,
+            out=out,
+            fresh=args.fresh,
+            show_all=args.show == "all",
+            timeout=args.timeout,
+            independent=args.independent,
+            spmd=args.spmd,
+            ignore=frozenset((*ignored, *self.ignore)),
+        )
+        step = Step(self.session, cell, options)
+        if args.watch:
+            self.session.shell.run_line_magic("hbm_watch", "")
+        step.run()
+
+    @no_var_expand
+    @magic_arguments()
+    @argument("names", nargs="+", metavar="NAME")
+    @argument("--rank", type=int, default=0, help="the core to pull from; the default is 0")
+    @line_magic
+    def tpu_pull(self, line: str) -> None:
+        """Copy a variable from one core to the notebook, with its tensors on the CPU.
+
+        Example::
+
+            %tpu_pull model
+        """
+        args = parse_line(self.tpu_pull, line)
+        for name in split_names(args.names):
+            self.session.pull(name, args.rank)
+
+    @no_var_expand
+    @magic_arguments()
+    @line_magic
+    def tpu_status(self, line: str) -> None:
+        """Show the hardware, the versions, the processes and what the cores hold.
+
+        Example::
+
+            %tpu_status
+        """
+        parse_line(self.tpu_status, line)
+        print(describe_status(self.session.pool, self.session.ledger))
+
+    @no_var_expand
+    @magic_arguments()
+    @line_magic
+    def tpu_reset(self, line: str) -> None:
+        """Stop the cores and free the TPU. What only they held is lost.
+
+        Example::
+
+            %tpu_reset
+        """
+        parse_line(self.tpu_reset, line)
+        message = "The cores are stopped." if self.session.pool.layout else "No cores were running."
+        lost = self.session.pool.close()
+        print(message + (f" Lost with them: {join_names(lost)}." if lost else ""))

@@ -1,0 +1,148 @@
+"""`%hbm_watch`. Its views are imported on first use, since they bring matplotlib."""
+
+import os
+import sys
+from typing import TYPE_CHECKING, Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import Magics, line_magic, magics_class, no_var_expand
+from IPython.core.magic_arguments import argument, magic_arguments
+from IPython.display import Image, display
+
+from xla_magics import runtime
+from xla_magics.base.figures import plural
+from xla_magics.errors import XlaMagicsError
+from xla_magics.notebook.magics.arguments import parse_line, positive_number, unquoted
+from xla_magics.notebook.session import Session
+from xla_magics.watch.log import Log, read_log, write_csv
+from xla_magics.watch.timeline import host_warning
+
+if TYPE_CHECKING:
+    from xla_magics.views.live import LiveView
+
+_SHORTEST_INTERVAL = 0.1
+
+
+@magics_class
+class WatchMagics(Magics):
+    def __init__(self, shell: Any, session: Session) -> None:
+        super().__init__(shell)
+        self._session, self._monitor = session, session.monitor
+        self._has_front_end = hasattr(shell, "kernel")
+        self._view: LiveView | None = None
+        self._seen_run = session.last_run
+
+    @no_var_expand
+    @magic_arguments()
+    @argument("action", nargs="?", choices=("stop", "save", "show"))
+    @argument("file", nargs="?", help="for save, a .csv or .png; for show, a log")
+    @argument(
+        "--interval", type=positive_number, metavar="SECONDS", help="between samples; default 1"
+    )
+    @argument(
+        "--window",
+        type=positive_number,
+        metavar="SECONDS",
+        help="how far back to draw; default all",
+    )
+    @argument("--log", metavar="FILE", help="append each sample, to outlive a killed kernel")
+    @line_magic
+    def hbm_watch(self, line: str) -> None:
+        """Plot each core's memory and the host's RAM, live.
+
+        Examples::
+
+            %hbm_watch --interval 2 --log memory.jsonl
+            %hbm_watch save memory.png
+            %hbm_watch stop
+            %hbm_watch show memory.jsonl
+        """
+        args = parse_line(self.hbm_watch, line)
+        if (args.action in ("save", "show")) != bool(args.file):
+            raise UsageError("`save` and `show` each take one file: %hbm_watch save memory.csv")
+        if args.action and (args.log or args.interval):
+            raise UsageError(f"--log and --interval start a watch; `{args.action}` takes neither.")
+        if args.interval and args.interval < _SHORTEST_INTERVAL:
+            raise UsageError(f"--interval is at least {_SHORTEST_INTERVAL} seconds.")
+        path = os.path.expanduser(unquoted(args.file or args.log or ""))
+        try:
+            if args.action == "stop":
+                is_running = self._monitor.is_running
+                print("The watch is stopped." if is_running else "No watch is running.")
+                self.stop()
+            elif args.action == "save":
+                self._save(path, args.window)
+            elif args.action == "show":
+                self._show_log(path, args.window)
+            else:
+                self._start(args.interval, args.window, path)
+        except OSError as error:
+            raise XlaMagicsError(f"Cannot use {path}: {error.strerror}.") from None
+
+    def after_cell(self, _: Any) -> None:
+        if not self._monitor.is_running:
+            return
+        ran_cores = self._session.last_run is not self._seen_run
+        self._seen_run = self._session.last_run
+        if ran_cores or runtime.is_started():
+            self._monitor.sample()
+        if self._view:
+            self._view.save_still()
+        elif ran_cores:
+            self._print_gauges()
+        # The widget has it too, but may have scrolled out of sight.
+        if ran_cores and (warning := host_warning(self._monitor.timeline.samples(window=60))):
+            print(warning, file=sys.stderr)
+
+    def stop(self) -> None:
+        self._monitor.stop()
+        if self._view:
+            self._view.close()
+        self._view = None
+
+    def _start(self, interval: float | None, window: float | None, log: str) -> None:
+        monitor = self._monitor
+        self._seen_run = self._session.last_run
+        monitor.start(interval, Log(log) if log else None)
+        if not self._has_front_end:
+            self._print_gauges()
+            return
+        from xla_magics.views.live import LiveView
+
+        self._view = self._view or LiveView(monitor, window)
+        self._view.window = window or self._view.window
+        self._view.show()
+        monitor.after_each_sample(self._view.refresh)
+
+    def _print_gauges(self) -> None:
+        from xla_magics.views.live import current_gauges
+
+        print(current_gauges(self._monitor).text)
+
+    def _save(self, path: str, window: float | None) -> None:
+        suffix = os.path.splitext(path)[1].lower()
+        if suffix not in (".csv", ".png"):
+            raise UsageError(f"`save` writes a .csv or a .png, and {path} is neither.")
+        if not (samples := self._monitor.timeline.samples(window)):
+            raise XlaMagicsError("There are no samples to save: start %hbm_watch first.")
+        if suffix == ".csv":
+            write_csv(samples, path)
+        else:
+            from xla_magics.views.chart import Chart
+
+            image = Chart().draw(samples, window, self._monitor.temporaries, opaque=True)
+            with open(path, "wb") as file:
+                file.write(image)
+        print(f"Saved {plural(len(samples), 'sample')} to {path}.")
+
+    def _show_log(self, path: str, window: float | None) -> None:
+        from xla_magics.views.chart import Chart
+        from xla_magics.views.gauges import render_gauges
+
+        if not (samples := read_log(path)):
+            raise XlaMagicsError(f"{path} holds no samples.")
+        samples = [s for s in samples if window is None or s.time >= samples[-1].time - window]
+        print(f"A replay of {path}: {plural(len(samples), 'sample')}. The bars show the last one.")
+        display(render_gauges(samples))
+        if self._has_front_end:
+            display(Image(Chart().draw(samples, window)))

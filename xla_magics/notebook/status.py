@@ -1,0 +1,62 @@
+"""`%tpu_status` as text."""
+
+import platform
+
+from xla_magics.base import hardware
+from xla_magics.base.figures import format_bytes, format_ranks
+from xla_magics.base.installation import __version__, installed_version
+from xla_magics.base.processes import describe_exit
+from xla_magics.cores.pool import Pool
+from xla_magics.transfer.ledger import Ledger
+
+
+def describe_hardware() -> str:
+    tpu = hardware.attached_tpu()
+    return f"TPU {tpu.name}, {tpu.cores} cores" if tpu else "no TPU: cells rehearse on the CPU"
+
+
+def describe_versions() -> str:
+    packages = ("torch", "torch_xla", "libtpu", "ipython")
+    found = (f"{name} {installed_version(name) or 'missing'}" for name in packages)
+    return ", ".join([f"xla_magics {__version__}", f"Python {platform.python_version()}", *found])
+
+
+def describe_status(pool: Pool, ledger: Ledger) -> str:
+    sections = {
+        "Hardware": [describe_hardware()],
+        "Versions": [describe_versions()],
+        "Cores": _processes(pool) or ["not started"],
+        "Variables": _holdings(ledger),
+    }
+    return "\n".join(
+        f"{'' if index else title:<10} {line}"
+        for title, lines in sections.items()
+        for index, line in enumerate(lines)
+    )
+
+
+def _processes(pool: Pool) -> list[str]:
+    readings, lines = pool.read_memory(newer_than=1), []
+    for process in pool.group.processes if pool.group else ():
+        line = f"{format_ranks(process.ranks, 0)}: process {process.pid}"
+        if process.exit_code is not None:
+            line += f" {describe_exit(process.exit_code)}"
+        for memory in (readings[rank] for rank in process.ranks if rank in readings):
+            limit = f" of {format_bytes(memory.limit)}" if memory.limit else ""
+            line += f", buffers {format_bytes(memory.used)}{limit} ({memory.source})"
+        lines.append(line)
+    return lines
+
+
+def _holdings(ledger: Ledger) -> list[str]:
+    holdings = {name: h for name, h in ledger.holdings.items() if h.kind != "module"}
+    owned, width = ledger.owned_by_cores(), max(map(len, holdings), default=0)
+    lines = []
+    for name in sorted(holdings, key=lambda n: (not holdings[n].trained, n not in owned, n)):
+        holding = holdings[name]
+        origin = "set on the cores" if name in owned else "follows the notebook"
+        facts = [holding.kind, "trained" if holding.trained else origin]
+        if holding.device_bytes:
+            facts.append(f"{format_bytes(holding.device_bytes)} of tensors on the device")
+        lines.append(f"{name:<{width}}  {', '.join(facts)}")
+    return lines

@@ -1,0 +1,46 @@
+"""How a run ends for the user: its closing line, or its error."""
+
+from xla_magics.base.figures import format_ranks
+from xla_magics.cores.failures import Failure, describe_loss
+from xla_magics.cores.outcome import Outcome
+from xla_magics.diagnose import Diagnosis
+from xla_magics.results import RunResult, StepError
+
+
+def summarise(outcome: Outcome, seconds: float, has_failed: bool) -> RunResult:
+    busiest = max(outcome.activities, key=lambda activity: activity.steps)
+    peaks = [(r.peak_bytes, r.memory.source) for r in outcome.finished.values() if r.memory]
+    peak_bytes, peak_source = max(peaks, default=(None, None))
+    failed = {*outcome.errors, *(rank for process in outcome.dead for rank in process.ranks)}
+    return RunResult(
+        status="stopped" if outcome.stop_reason else "failed" if has_failed else "ok",
+        cores=outcome.layout.cores,
+        tpu=outcome.layout.tpu.name if outcome.layout.tpu else None,
+        seconds=seconds,
+        steps=busiest.steps,
+        seconds_per_step=busiest.step_seconds,
+        compilations=max(activity.compiles.count for activity in outcome.activities),
+        peak_bytes=peak_bytes,
+        peak_source=peak_source,
+        failed_ranks=tuple(sorted(failed)),
+    )
+
+
+def step_error(
+    outcome: Outcome,
+    failure: Failure,
+    diagnosis: Diagnosis | None,
+    lost: list[str] | None,
+    alone: bool,
+) -> StepError:
+    message = failure.message
+    if diagnosis and diagnosis.kind.startswith(("hbm", "vmem")):  # its page of text is folded above
+        message = f"{diagnosis.headline}. The diagnosis is above."
+    if lost is not None:
+        message += "\n" + describe_loss(lost)
+    elif alone and not outcome.stop_reason:
+        if done := [rank for rank, report in outcome.finished.items() if not report.raised]:
+            message += f"\n{format_ranks(done, outcome.ranks).capitalize()} finished."
+        if outcome.dead or outcome.xla_failed:
+            message += " Pull what you need now: the next %%tpu_step restarts the cores."
+    return StepError(message, diagnosis, interrupted=outcome.stop_reason == "button")

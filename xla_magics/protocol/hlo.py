@@ -1,0 +1,124 @@
+"""Read a traced HLO module, and prepare it for the compiler. Field numbers are from hlo.proto."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from xla_magics.protocol import wire
+from xla_magics.protocol.graphs import Graph, Holdings, Origin
+
+_MODULE_COMPUTATION, _MODULE_ID, _MODULE_FRAMES, _MODULE_DONORS = 3, 5, 17, 18
+_COMPUTATION_INSTRUCTION = 2
+_OPCODE, _SHAPE, _METADATA = 2, 3, 7
+_OP_TYPE, _OP_NAME, _FRAME_ID = 1, 2, 15
+_ELEMENT_TYPE, _DIMENSIONS = 2, 3
+# By PrimitiveType. The rest are one byte wide, or are tuples and tokens.
+_ELEMENT_BYTES = {3: 2, 4: 4, 5: 8, 7: 2, 8: 4, 9: 8, 10: 2, 11: 4, 12: 8, 15: 8, 16: 2, 18: 16}
+
+_SCOPE = re.compile(r"(forward|backward)<([^<>]*)>")
+_NUMBERED_OPERATOR = re.compile(r'Operator: [^\n]*?op_name="origin(\d+)[^\n]*')
+
+
+def scope_name(module: str, backward: bool) -> str:
+    """The torch_xla scope that marks what is traced inside it as this module's."""
+    return f"{'backward' if backward else 'forward'}<{module}>"
+
+
+def prepare(
+    traced: bytes,
+    donors: Iterable[int] = (),
+    is_users: Callable[[str], bool] = bool,
+    held: Holdings | None = None,
+) -> Graph:
+    """Mark the donated parameters, and swap each instruction's source location for a number.
+
+    A cell's file name changes whenever it is edited. Without it, equal steps give equal bytes
+    and share a cache entry; `name_origins` puts the locations back into the compiler's report.
+    """
+    graph = Graph(holdings=held or Holdings())
+    parts = list(wire.fields(traced))
+    index = next((value for number, value, _ in parts if number == _MODULE_FRAMES), b"")
+    locations = _locations(index, is_users)
+    kept = []
+    for number, value, encoding in parts:
+        if number == _MODULE_COMPUTATION:
+            members = (
+                _prepare_instruction(member, locations, graph)
+                if kind == _COMPUTATION_INSTRUCTION
+                else whole
+                for kind, member, whole in wire.fields(value)
+            )
+            kept.append(wire.nested(number, *members))
+        elif number not in (_MODULE_ID, _MODULE_FRAMES):
+            kept.append(encoding)
+    entries = (wire.nested(1, wire.number(1, parameter)) for parameter in donors)
+    graph.hlo = b"".join(kept) + wire.nested(_MODULE_DONORS, *entries)
+    return graph
+
+
+def name_origins(report: str, origins: Sequence[Origin], labels: Mapping[str, str]) -> str:
+    """The compiler's report, with each allocation traced to its module and source line."""
+
+    def describe(match: re.Match[str]) -> str:
+        origin = origins[int(match[1])]
+        path = filter(None, [origin.module + " (backward)" * origin.backward, origin.operator])
+        file = labels.get(origin.file, origin.file)
+        place = f' source_file="{file}" source_line={origin.line}' if file else ""
+        return f'Operator: op_name="{"/".join(path)}"{place}'
+
+    return _NUMBERED_OPERATOR.sub(describe, report)
+
+
+def _prepare_instruction(
+    instruction: bytes, locations: dict[int, tuple[str, int]], graph: Graph
+) -> bytes:
+    kept = []
+    metadata = b""
+    for number, value, encoding in wire.fields(instruction):
+        if number == _METADATA:
+            metadata = value
+            continue
+        if number == _OPCODE:
+            graph.opcodes.add(value.decode())
+        elif number == _SHAPE:
+            graph.unfused_bytes += _size(value)
+        kept.append(encoding)
+    label = wire.nested(_OP_NAME, b"origin%d" % len(graph.origins))
+    graph.origins.append(_origin(metadata, locations))
+    return wire.nested(_COMPUTATION_INSTRUCTION, *kept, wire.nested(_METADATA, label))
+
+
+def _size(shape: bytes) -> int:
+    values = wire.last_values(shape)
+    elements = math.prod(wire.unpack(values.get(_DIMENSIONS, b"")))
+    return elements * _ELEMENT_BYTES.get(values.get(_ELEMENT_TYPE, 0), 1)
+
+
+def _origin(metadata: bytes, locations: dict[int, tuple[str, int]]) -> Origin:
+    values = wire.last_values(metadata)
+    scopes = _SCOPE.findall(values.get(_OP_NAME, b"").decode())
+    direction, module = scopes[-1] if scopes else ("", "")
+    file, line = locations.get(values.get(_FRAME_ID, 0), ("", 0))
+    return Origin(values.get(_OP_TYPE, b"").decode(), module, direction == "backward", file, line)
+
+
+def _locations(index: bytes, is_users: Callable[[str], bool]) -> dict[int, tuple[str, int]]:
+    """For each stack frame, the innermost line at or above it that the user wrote."""
+    tables: defaultdict[int, list[bytes]] = defaultdict(list)
+    for number, value, _ in wire.fields(index):
+        tables[number].append(value)
+    files = [name.decode() for name in tables[1]]
+    users_files = set(filter(is_users, files))
+    places = [wire.last_values(place) for place in tables[3]]
+    locations: dict[int, tuple[str, int]] = {}
+    # Ids count from 1, and a caller is listed before the frames that it calls.
+    for frame_id, encoded in enumerate(tables[4], start=1):
+        frame = wire.last_values(encoded)
+        place = places[frame[1] - 1]
+        file = files[place[1] - 1]
+        if file in users_files:
+            locations[frame_id] = (file, place.get(3, 0))
+        elif frame.get(2) in locations:
+            locations[frame_id] = locations[frame[2]]
+    return locations

@@ -1,0 +1,170 @@
+"""What the kernel, the launcher and the cores say to each other."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from xla_magics.base.frameworks import Framework
+from xla_magics.base.hardware import Layout
+from xla_magics.diagnose.model import Report
+from xla_magics.protocol.events import Activity, DeviceMemory, Phase, Progress
+from xla_magics.transfer.cell import Cell, SourceFile
+from xla_magics.transfer.ledger import Inventory
+from xla_magics.transfer.parcel import Parcel
+from xla_magics.transfer.random_state import RandomState
+from xla_magics.transfer.settings import Settings
+
+# Kernel and launcher
+
+
+@dataclass(frozen=True)
+class Fork:
+    """Followed by each process's descriptors: its channel, stdout, stderr and stack dumps."""
+
+    layout: Layout
+    preload: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Kill:
+    pass
+
+
+@dataclass(frozen=True)
+class Forked:
+    pids: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Exited:
+    pid: int
+    code: int  # negative for a signal
+
+
+# Kernel to core
+
+
+@dataclass(frozen=True)
+class Run:
+    cell: Cell
+    stores: frozenset[str]  # assigned on every path through the cell
+    parcel: Parcel
+    sources: tuple[SourceFile, ...]
+    settings: Settings
+    random_state: RandomState
+    out: tuple[str, ...] = ()
+    independent: bool = False
+    show_all: bool = False
+
+
+@dataclass(frozen=True)
+class Pull:
+    name: str
+    rank: int
+    token_prefix: str
+
+
+@dataclass(frozen=True)
+class Poll:
+    """Asks for a Status from each core of the process."""
+
+    hold: bool = False  # and keeps its counts still until the next StopOrder
+    memory: bool = False
+
+
+# Core to kernel
+
+
+@dataclass(frozen=True)
+class Ready:
+    rank: int
+
+
+@dataclass(frozen=True)
+class StartFailed:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Text:
+    rank: int
+    stream: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Display:
+    rank: int
+    data: dict[str, Any] | None  # None clears the output
+    display_id: str | None = None
+    update: bool = False
+    metadata: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Note:
+    text: str
+
+
+@dataclass(frozen=True)
+class Status:
+    rank: int
+    phase: Phase
+    progress: Progress
+    line: int | None
+    activity: Activity
+    memory: DeviceMemory | None
+    saving: str | None
+    answers_poll: bool
+
+
+@dataclass(frozen=True)
+class Raised:
+    kind: str
+    message: str
+    traceback: str
+    place: tuple[tuple[str, int | None], ...]  # equal for the same failure on another core
+    line: int | None  # in the cell
+    report: Report  # what its messages say about memory
+    framework: Framework | None  # that the cell's names belong to
+    is_effect: bool = False  # of another core's death
+
+
+@dataclass(frozen=True)
+class Left:
+    """The cell is over on this core, but its last step may still wait for the others."""
+
+    rank: int
+    progress: Progress
+    raised: Raised | None
+    stopped_at: int | None  # the cell line, or 0, if a stop ended it
+    xla_failed: bool
+    activity: Activity
+
+
+@dataclass(frozen=True)
+class Value:
+    """A pickle, or why there is none."""
+
+    stream: bytes | None = None
+    problem: str | None = None
+    is_missing: bool = False
+
+
+@dataclass(frozen=True)
+class Finished:
+    rank: int
+    activity: Activity
+    raised: Raised | None
+    xla_failed: bool
+    inventory: Inventory | None  # None if the parcel did not load
+    random_state: RandomState | None = None
+    values: dict[str, Value] = field(default_factory=dict)
+    memory: DeviceMemory | None = None
+    peak_bytes: int = 0  # in this run, from the same source as `memory`
+    module_files: dict[str, tuple[str, float]] = field(default_factory=dict)  # path and mtime
+
+
+@dataclass(frozen=True)
+class Pulled:
+    rank: int
+    value: Value

@@ -1,0 +1,105 @@
+"""Ties torch's and torch_xla's steps, updates and saves to the core that makes them."""
+
+import os
+from typing import Any
+
+import torch
+import torch_xla
+import torch_xla.core.xla_model as xm
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from xla_magics.base.patching import wrap
+from xla_magics.runtime import current_core
+
+
+def install() -> None:
+    _hook_step_boundaries()
+    _hook_training()
+    _hook_saving()
+
+
+def _hook_step_boundaries() -> None:
+    @wrap(torch_xla._XLAC, "_xla_step_marker")
+    def mark_step(original: Any, *args: Any, **kwargs: Any) -> None:
+        core = current_core()
+        if core is None or core.probe is None:
+            original(*args, **kwargs)
+            return
+        with core.gate.during("sync"):
+            try:
+                original(*args, **kwargs)
+            except Exception:
+                core.xla_failed = True  # even if the cell catches it, the step's tensors are gone
+                raise
+        core.probe.boundary()
+
+    @wrap(xm, "_run_step_closures")
+    def run_closures(original: Any) -> Any:
+        core = current_core()
+        if core is None or core.probe is None:
+            return original()
+        with core.probe.uncounted():
+            context = original()
+        if core.gate.phase == "running":
+            core.gate.after_boundary()
+        return context
+
+
+def _hook_training() -> None:
+    first_steps: set[int] = set()
+
+    def before_update(optimizer: Any, *_: Any) -> None:
+        if (core := current_core()) and core.probe:
+            core.gate.before_update()
+            core.gate.protection += 1
+            if core.probe.update(optimizer):
+                first_steps.add(id(optimizer))
+                core.note_continuation(core.weights.first_update(optimizer))
+
+    def after_update(optimizer: Any, *_: Any) -> None:
+        if (core := current_core()) and core.probe:
+            core.gate.protection -= 1
+            if id(optimizer) in first_steps:
+                first_steps.remove(id(optimizer))
+                core.probe.model.describe_optimizer(optimizer)
+
+    register_optimizer_step_pre_hook(before_update)
+    register_optimizer_step_post_hook(after_update)
+
+    @wrap(torch.autograd, "backward")
+    def backward(original: Any, tensors: Any, *args: Any, **kwargs: Any) -> None:
+        if (core := current_core()) and core.probe and getattr(tensors, "is_xla", False):
+            core.probe.backward()
+        original(tensors, *args, **kwargs)
+
+    @wrap(torch.nn.Module, "_apply")
+    def convert(original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+        before = dict(module._parameters)
+        result = original(module, *args, **kwargs)
+        if core := current_core():
+            for name, old in before.items():
+                if (new := module._parameters.get(name)) is not old:
+                    core.weights.follow_move(old, new)
+        return result
+
+
+def _hook_saving() -> None:
+    def save(original: Any, *args: Any, **kwargs: Any) -> Any:
+        core = current_core()
+        if core is None or core.gate.phase != "running":
+            return original(*args, **kwargs)
+        target = args[1] if len(args) > 1 else kwargs.get("f", kwargs.get("file_or_path"))
+        path = target if isinstance(target, str | os.PathLike) else getattr(target, "name", None)
+        with core.gate.during("saving"):
+            core.saving = os.path.abspath(path) if isinstance(path, str | os.PathLike) else None
+            try:
+                core.announce()  # now, because writing may not let the status thread run
+                return original(*args, **kwargs)
+            finally:
+                core.saving = None
+
+    wrap(torch, "save")(save)
+    wrap(xm, "save")(save)

@@ -1,0 +1,54 @@
+"""Memory at some of the steps, with the lengths of the lists that might explain its growth."""
+
+import collections
+from types import FrameType
+from typing import Any
+
+import psutil
+
+from xla_magics.base.places import notebook_frames
+from xla_magics.protocol.events import Activity, Growth
+from xla_magics.runtime.memory import Meter
+
+_MOST_READINGS = 32
+
+
+class GrowthProbe:
+    def __init__(self, activity: Activity, meter: Meter) -> None:
+        self._activity, self._meter = activity, meter
+        self._next_step, self._stride = 3, 2
+
+    def after_step(self) -> None:
+        activity, growth = self._activity, self._activity.growth
+        if activity.steps < self._next_step:
+            return
+        lengths = {
+            name: _length(value)
+            for frame in notebook_frames()
+            for name, value in [*frame.f_globals.items(), *_function_locals(frame)]
+            if type(value) in (list, dict, collections.deque, collections.defaultdict)
+        }
+        device, host = self._meter.read(), psutil.Process().memory_info()
+        sizes = device.used if device else None, host.rss - host.shared
+        growth.append(Growth(activity.steps, activity.compiles.count, *sizes, lengths))
+        if len(growth) % 8 == 0:
+            self._stride = min(2 * self._stride, 256)
+        if len(growth) == _MOST_READINGS:
+            del growth[1::2]
+        self._next_step = activity.steps + self._stride
+
+
+def _function_locals(frame: FrameType) -> list[tuple[str, Any]]:
+    if frame.f_code.co_name == "<module>":
+        return []
+    snapshot = frame.f_locals
+    items = list(snapshot.items())
+    if type(snapshot) is dict:  # before Python 3.13 this copy would keep the step's tensors alive
+        snapshot.clear()
+    return items
+
+
+def _length(container: Any) -> int:
+    """Counts one level down for a small dict of lists, as in `history["loss"]`."""
+    inner = container.values() if isinstance(container, dict) and len(container) < 32 else ()
+    return len(container) + sum(len(value) for value in inner if type(value) is list)

@@ -1,0 +1,123 @@
+"""Counts and times a run's steps and compilations, and drives the other probes."""
+
+import contextlib
+import copy
+import dataclasses
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from xla_magics.protocol.events import Activity, Shapes
+from xla_magics.runtime.memory import Meter
+from xla_magics.runtime.probes import counters
+from xla_magics.runtime.probes.growth import GrowthProbe
+from xla_magics.runtime.probes.model import ModelProbe
+from xla_magics.runtime.probes.reads import ReadProbe
+
+_MOST_SHAPES = 512
+
+
+class Probe:
+    """Lives for one run, on one core."""
+
+    def __init__(self, filename: str, meter: Meter) -> None:
+        self.activity, self.filename = Activity(), filename
+        self.model = ModelProbe(self.activity, filename, meter.device)
+        self._reads = ReadProbe(self.activity.reads, filename)
+        self._growth = GrowthProbe(self.activity, meter)
+        self._started, self._compile_seconds = time.perf_counter(), counters.compile_seconds()
+        self._timed = {True: [0.0, 0], False: [0.0, 0]}  # by "is training": seconds and steps
+        self._seen_optimizers: set[int] = set()
+        self._backwards_in_step = 0
+        self._begin_graph(self._started)
+
+    def snapshot(self) -> Activity:
+        activity: Activity = _copy(self.activity)
+        activity.seconds = activity.seconds or time.perf_counter() - self._started
+        seconds, steps = self._timed[bool(activity.optimizer_steps)]
+        activity.step_seconds = seconds / steps if steps else None
+        return activity
+
+    @contextlib.contextmanager
+    def uncounted(self) -> Iterator[None]:
+        """For our own syncs and reads, and those of step closures."""
+        compiles = counters.compiles()
+        try:
+            with self._reads.uncounted():
+                yield
+        finally:
+            self._own_compiles += counters.compiles() - compiles
+
+    def waited_for_batch(self, seconds: float) -> None:
+        if self.activity.loading.setup_seconds is None:
+            self.activity.loading.setup_seconds = time.perf_counter() - self._started
+        else:
+            self.activity.loading.wait_seconds += seconds
+
+    def backward(self) -> None:
+        self._backwards_in_step += 1
+        self.model.backward()
+
+    def update(self, optimizer: Any) -> bool:
+        """An optimizer begins a step. True the first time that this one does."""
+        unsynced, updates = self.activity.unsynced, self.activity.updates
+        # Two optimizers that take turns, as in a GAN, make one step.
+        if not self._stepped or id(optimizer) in self._stepped:
+            self._stepped.clear()
+            self.activity.optimizer_steps += 1
+            unsynced.steps += 1
+            unsynced.most_steps = max(unsynced.most_steps, unsynced.steps)
+            updates.accumulation, self._backwards_in_step = self._backwards_in_step or None, 0
+        self._stepped.add(id(optimizer))
+        rates = (group.get("lr") for group in optimizer.param_groups)
+        updates.learning_rates = tuple(rate for rate in rates if isinstance(rate, float))
+        # By its first weight too: the next fold's optimizer may get this one's address.
+        key = hash((id(optimizer), id(optimizer.param_groups[0]["params"][0])))
+        is_new = key not in self._seen_optimizers
+        self._seen_optimizers.add(key)
+        return is_new
+
+    def boundary(self) -> None:
+        activity, compiles, now = self.activity, self.activity.compiles, time.perf_counter()
+        is_training = bool(self.model.backwards or activity.unsynced.steps)
+        if has_launched := counters.launches() != self._launches:
+            activity.graphs += 1
+            _tally(compiles.shapes_seen, self.model.shapes)
+        if compiled := counters.compiles() - self._compiles:
+            # A rehearsal cuts a step at each collective. A TPU compiles it as one graph.
+            compiles.count += max(1, compiled - self._own_compiles)
+            compiles.seconds = counters.compile_seconds() - self._compile_seconds
+            compiles.last_graph = activity.graphs
+            _tally(compiles.shapes_compiled, self.model.shapes)
+        elif has_launched and activity.graphs > 1:
+            timed = self._timed[bool(is_training and activity.optimizer_steps)]
+            timed[0] += now - self._graph_started
+            timed[1] += activity.unsynced.steps if activity.optimizer_steps else 1
+        self._reads.boundary(is_training)
+        if is_training:
+            self._growth.after_step()
+        self._begin_graph(now)
+
+    def close(self) -> None:
+        self.model.stop_watching()
+        self._reads.stop_tracing()
+        self.activity.seconds = time.perf_counter() - self._started
+
+    def _begin_graph(self, now: float) -> None:
+        self._graph_started, self._own_compiles = now, 0
+        self._compiles, self._launches = counters.compiles(), counters.launches()
+        self._stepped: set[int] = set()
+        self.activity.unsynced.iterations = self.activity.unsynced.steps = 0
+        self.model.begin_graph()
+
+
+def _copy(value: Any) -> Any:
+    """Each list and dict in one call, since the core's thread goes on changing them."""
+    if not dataclasses.is_dataclass(value) or isinstance(value, type):
+        return copy.copy(value)
+    return type(value)(**{name: _copy(part) for name, part in vars(value).items()})
+
+
+def _tally(counts: dict[Shapes, int], shapes: Shapes) -> None:
+    if shapes in counts or len(counts) < _MOST_SHAPES:
+        counts[shapes] = counts.get(shapes, 0) + 1

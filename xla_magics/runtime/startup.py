@@ -1,0 +1,64 @@
+"""Taking the devices, in a process forked from the launcher."""
+
+import os
+import sys
+from collections.abc import Callable
+
+import torch
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.runtime as xr
+from torch_xla._internal import pjrt
+
+from xla_magics.base.hardware import Layout
+from xla_magics.base.installation import is_tested
+from xla_magics.base.patching import wrap
+from xla_magics.runtime import (
+    collectives,
+    current_core,
+    frameworks,
+    hooks,
+    loaders,
+    rehearsal,
+    seeds,
+)
+from xla_magics.runtime.core import Core
+from xla_magics.runtime.probes import counters
+
+
+def start(layout: Layout, index: int, folder: str, serve: Callable[[Core], None]) -> None:
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // layout.processes))
+    if layout.tpu is None:
+        os.environ["CPU_NUM_DEVICES"] = str(layout.cores // layout.processes)
+        if layout.processes > 1:
+            rehearsal.install(index, layout.cores, folder)
+    # It took the stream when the launcher imported it.
+    wrap(xm, "master_print")(lambda original, *a, **k: original(*a, **{"fd": sys.stdout, **k}))
+    hooks.install()
+    collectives.install()
+    loaders.install()
+    seeds.install(lambda: here.seeds if (here := current_core()) else None, layout.is_threaded)
+    frameworks.install(cores=layout.ranks, is_independent=collectives.is_independent)
+
+    def serve_device() -> None:
+        # The first conversion fixes XLA_USE_BF16 for good, and frameworks set it in passing.
+        torch.zeros(1).to(torch_xla.device())
+        if not is_tested():
+            counters.check(torch_xla.device())
+        serve(Core(0 if layout.spmd else xr.global_ordinal(), layout, folder))
+
+    if layout.is_threaded:
+        pjrt._run_thread_per_device(
+            index, layout.processes, serve_device, pjrt.initialize_multiprocess
+        )
+        return
+    # With one device, stay on the main thread: only it can be interrupted by a signal.
+    if layout.spmd:
+        xr.use_spmd()
+    elif layout.cores == 1:
+        pjrt.initialize_singleprocess()
+    elif layout.tpu:
+        pjrt.initialize_multiprocess(index, layout.processes)
+        xr._init_world_size_ordinal()
+    serve_device()

@@ -1,0 +1,123 @@
+"""The device tensors that are alive, and which of them torch_xla would donate to a step."""
+
+import gc
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+from torch_xla import _XLAC
+
+from xla_magics.runtime.memory import bytes_per_core
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """The device's tensors at a step boundary."""
+
+    results: list[torch.Tensor]  # pending: what the graph computes
+    donors: list[int]  # parameters of the graph whose buffers its results may take over
+    argument_ids: list[int]
+    arguments: list[torch.Tensor]
+    untouched_bytes: int
+
+
+def inspect_boundary(live: Sequence[torch.Tensor], read: torch.Tensor | None = None) -> Boundary:
+    """What a sync would compile, or a read of one tensor, which donates nothing."""
+    pending = _XLAC._check_tensor_need_materialization(live)
+    results = [tensor for tensor, waits in zip(live, pending, strict=True) if waits]
+    if read is not None:
+        results = [read]
+    ids, arguments = _XLAC._get_tensors_xla_device_data_node(results)
+    # GetBufferDonorIndexForStepMarker: an input is donated when its own tensor is a result.
+    replaced = set(map(_alias_id, results)) if read is None else set()
+    donors = [number for number, tensor_id in enumerate(ids) if tensor_id in replaced]
+    settled = [tensor for tensor, waits in zip(live, pending, strict=True) if not waits]
+    buffers = dict(zip(_XLAC._get_tensors_handle(settled), settled, strict=True))
+    for handle in _XLAC._get_tensors_handle(arguments):
+        buffers.pop(handle, None)
+    return Boundary(results, donors, ids, arguments, total_bytes(buffers.values()))
+
+
+def tensors_by_age() -> list[torch.Tensor]:
+    """All that are alive, oldest first, as torch_xla lists them. No call returns them."""
+    waiting = instances_of(torch.Tensor)
+    found: dict[int, torch.Tensor] = {}
+    seen: dict[int, Any] = {}
+    while waiting:
+        tensor = waiting.pop()
+        if id(tensor) in seen or not tensor.is_xla:
+            continue
+        seen[id(tensor)] = tensor
+        # Unwrapped, so that looking at an outdated view does not add its update to the graph.
+        wrapped = torch._is_functional_tensor(tensor)
+        inner = torch._from_functional_tensor(tensor) if wrapped else tensor
+        found[_XLAC._xla_get_tensor_id(inner)] = inner
+        if wrapped and not torch._is_functional_tensor_base(tensor):
+            base = _base_of(tensor)
+            found[_XLAC._xla_get_tensor_id(base)] = base
+        # These are held from C++, and may have no Python object yet.
+        if tensor.is_leaf and tensor.grad is not None:
+            waiting.append(tensor.grad)
+        if tensor._base is not None:
+            waiting.append(tensor._base)
+        if tensor._base is None:
+            waiting.extend(_saved_for_backward(tensor.grad_fn, seen))
+    return [found[tensor_id] for tensor_id in sorted(found)]
+
+
+def instances_of(kind: type) -> list[Any]:
+    return [each for each in gc.get_objects() if issubclass(type(each), kind)]
+
+
+def tensor_ids(tensor: torch.Tensor) -> set[int]:
+    """The ids under which a tensor's buffer can appear among a graph's arguments."""
+    return {_XLAC._xla_get_tensor_id(tensor), _alias_id(tensor)}
+
+
+def total_bytes(tensors: Iterable[torch.Tensor]) -> int:
+    return sum(map(bytes_per_core, tensors))
+
+
+def _base_of(view: torch.Tensor) -> torch.Tensor:
+    """A view keeps its base alive, and on XLA that is a second buffer.
+
+    So a Linear's gradient and a language model's logits are held twice. Python cannot name such a
+    base, but a tensor that shares its storage and is out of date takes the base as its value.
+    """
+    for mutations in (0, 1):  # the storage's count of mutations differs from one of these
+        probe = torch.empty(0, dtype=view.dtype, device=view.device)
+        if mutations:
+            torch._functionalize_commit_update(probe)
+            torch._functionalize_sync(probe)
+        before = _XLAC._xla_get_tensor_id(probe)
+        torch._functionalize_unsafe_set(probe, view)
+        torch._functionalize_sync(probe)
+        if _XLAC._xla_get_tensor_id(probe) != before:
+            break
+    return torch._from_functional_tensor(probe)
+
+
+def _alias_id(tensor: torch.Tensor) -> int:
+    description: str = _XLAC._get_xla_tensor_debug_info(tensor)
+    return int(description.partition("AliasID:")[2].split()[0])
+
+
+def _saved_for_backward(root: Any, seen: dict[int, Any]) -> Iterator[torch.Tensor]:
+    nodes = [root]
+    while nodes:
+        node = nodes.pop()
+        if node is None or id(node) in seen:
+            continue
+        seen[id(node)] = node
+        for name in dir(node):
+            if name.startswith("_raw_saved_"):
+                try:
+                    # Unpacking through a hook would run the hook: a checkpoint's recomputation.
+                    if not getattr(getattr(node, name), "unpack_hook", None):
+                        saved = getattr(node, name.removeprefix("_raw"))
+                        yield from filter(torch.is_tensor, tree_leaves(saved))
+                except RuntimeError:  # freed by backward()
+                    continue
+        nodes.extend(following for following, _ in node.next_functions)
