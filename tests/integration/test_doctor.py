@@ -1,8 +1,8 @@
 """`%tpu_doctor`, and as much of its checks for a chip as a CPU and the compiler can run."""
 
-import re
 import time
 
+from xla_magics.base.figures import format_bytes
 from xla_magics.notebook.doctor import _without_private_data
 
 
@@ -17,23 +17,24 @@ def test_a_rehearsal_marks_the_chip_s_checks_as_not_run_and_spares_the_cores(nb)
 
 
 def test_the_cells_for_a_chip_run_and_the_compiler_judges_them_as_the_checks_expect(nb):
-    nb.run("from xla_magics.notebook.doctor import Doctor\ndoctor = Doctor(cores=2, side=8192)")
+    nb.run("from xla_magics.notebook.doctor import Doctor\ndoctor = Doctor(cores=2)")
     assert nb.value("doctor.readings()") == (True, "256 MiB raised them by 256 MiB to 256 MiB")
     passed, detail = nb.value("doctor.temporaries()")
     # A rehearsal counts live tensors, so it misses the square, which the compiler counts.
-    found = re.fullmatch(r"left out: the peak stood .* and the compiler counts (\d+) MiB", detail)
-    assert passed and 128 <= int(found[1]) <= 260
+    size = format_bytes(nb.value("doctor._fit(16384).split.temporaries"))
+    assert passed and detail.startswith("left out") and detail.endswith(f"counts {size}")
     assert nb.value("doctor._fit(16384).split.temporaries") >= 2**29
     assert nb.value("doctor._fit(doctor._too_large).diagnosis.kind") == "hbm_compile"
     nb.run("doctor.close()")
 
 
 def test_the_stop_button_ends_the_checks(nb):
+    before = nb.descendants()
     nb.start("%tpu_doctor")
     nb.read(until="Variables set")
     time.sleep(1)
     nb.interrupt()
-    assert "KeyboardInterrupt" in nb.read().error and nb.descendants() == []
+    assert "KeyboardInterrupt" in nb.read().error and nb.descendants() == before
 
 
 def test_errors_lose_their_paths_and_addresses():

@@ -34,5 +34,4 @@ def test_every_patch_finds_its_target_and_is_listed(tmp_path):
         assert "ran no step" in nb.fail(f"%%tpu_fit{TOUCH_EVERYTHING}{report}").text
     found |= set((tmp_path / "traced").read_text().splitlines())
     absent = tuple(name for name in OPTIONAL if not importlib.util.find_spec(name))
-    (Path("/tmp") / "found.txt").write_text("\n".join(sorted(found)) + "\n")
     assert found == {target for target in LISTED if not target.startswith(absent)}
