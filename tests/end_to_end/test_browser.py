@@ -20,11 +20,12 @@ CELLS = [
     "%load_ext xla_magics\n%hbm_watch",
     """\
 %%tpu_step --cores 8
-import os, time, torch
+import os, time, torch, torch_xla
 blocks = []
 while not os.path.exists("enough"):
     if os.path.exists("rise") and len(blocks) < 4 + rank // 4:
         blocks.append(torch.ones(2**23).to(device))
+    torch_xla.sync()
     time.sleep(2)""",
 ]
 CHART = ".jp-OutputArea img.widget-image"

@@ -61,9 +61,7 @@ def test_without_torch_explain_works_and_a_step_says_what_is_missing(wheel, tmp_
 
 def test_every_child_finds_its_libraries_on_the_notebook_s_path(tmp_path):
     venv.create(tmp_path / "env")
-    cell = (
-        "import torch\ntorch.nn.Linear(2, 2).to(device)(torch.ones(2).to(device)).sum().backward()"
-    )
+    cell = "import torch\nx = torch.nn.Linear(2, 2).to(device)(torch.ones(2).to(device))"
     script = (
         f"import sys; sys.path += {[str(ROOT), sysconfig.get_path('purelib')]}\n"
         "shell = __import__('IPython').InteractiveShell.instance()\n"

@@ -11,7 +11,7 @@ def test_a_rehearsal_marks_the_chip_s_checks_as_not_run_and_spares_the_cores(nb)
     nb.step("kept = 1")
     report = nb.run("%tpu_doctor").text
     verdicts = [line[:8].strip() for line in report.strip().splitlines()[4:]]
-    assert verdicts == ["ok", "ok", "not run", "not run", "not run", "ok", "not run"]
+    assert verdicts == [*["ok"] * 5, *["not run"] * 3, "ok", *["not run"] * 2], report
     assert "TPU_NAME" in report and "my-secret-host" not in report and "/" not in report
     assert nb.on_cores("kept") == [1, 1] and len(nb.descendants()) == 3
 
@@ -25,6 +25,7 @@ def test_the_cells_for_a_chip_run_and_the_compiler_judges_them_as_the_checks_exp
     assert passed and detail.startswith("left out") and detail.endswith(f"counts {size}")
     assert nb.value("doctor._fit(16384).split.temporaries") >= 2**29
     assert nb.value("doctor._fit(doctor._too_large).diagnosis.kind") == "hbm_compile"
+    assert nb.value("doctor.sharded_readings()") == (True, "2 of 2 cores show their shard")
     nb.run("doctor.close()")
 
 

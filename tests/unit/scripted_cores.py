@@ -12,6 +12,7 @@ from xla_magics.cores.interrupts import Presses
 from xla_magics.cores.supervisor import Supervisor
 from xla_magics.diagnose.model import Report
 from xla_magics.protocol.events import Activity, Progress, StopOrder
+from xla_magics.protocol.launches import Collective, Launched
 from xla_magics.protocol.messages import Finished, Left, Poll, Raised, Status
 
 ERROR = Raised("KeyError", "'x'", "KeyError: 'x'", (("cell", 3),), 3, Report("none", "none"), None)
@@ -23,7 +24,10 @@ class ScriptedCores:
     def __init__(self):
         self.clock, self.presses, self.layout = Clock(), Presses(), Layout(2, 2)
         self.processes = [Process(None, {}, os.getpid(), [rank]) for rank in range(2)]
-        self.states = [{"phase": "running", "progress": Progress(), "line": 2} for _ in range(2)]
+        self.states = [
+            {"phase": "running", "progress": Progress(), "line": 2, "launched": Launched()}
+            for _ in range(2)
+        ]
         self.orders, self.notes, self.killed_at = [], [], None
         self._script, self._said = [], []
 
@@ -32,6 +36,12 @@ class ScriptedCores:
 
     def stand(self, rank, **state):
         self.states[rank].update(state)
+
+    def launch(self, rank, count, line=9, members=(0, 1), on_host=False, **state):
+        """The core has traced and launched this many collectives."""
+        last = Collective("all_reduce", line, members, on_host)
+        launched = Launched({last.channel: count}, last, **state)
+        self.stand(rank, progress=Progress(count, 0, 0), launched=launched)
 
     def press(self):
         self.presses.count += 1
@@ -45,7 +55,9 @@ class ScriptedCores:
 
     def finish(self, rank, raised=None, xla_failed=False):
         self.leave(rank, raised, xla_failed)
-        self.say(Finished(rank, Activity(), raised, xla_failed, None))
+        self.say(
+            Finished(rank, Activity(), raised, xla_failed, None, self.states[rank]["launched"])
+        )
 
     def supervise(self, timeout=None, independent=False):
         """The failure's message, or None."""

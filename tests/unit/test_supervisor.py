@@ -5,6 +5,7 @@ from scripted_cores import ERROR, ScriptedCores
 
 from xla_magics.cores.group import Died
 from xla_magics.protocol.events import Progress, StopOrder
+from xla_magics.protocol.messages import Text
 
 
 @pytest.fixture
@@ -60,20 +61,107 @@ def test_a_core_that_raises_holds_the_others_back_from_the_next_collective(cores
     assert cores.orders == [(1, StopOrder(max_collectives=0))] and cores.killed_at is None
 
 
-def test_a_core_that_has_left_cannot_be_waited_for(cores):
-    cores.stand(1, phase="collective", progress=Progress(1, 0, 0), line=9)
+def test_a_core_that_has_finished_cannot_be_waited_for(cores):
+    cores.launch(1, 1, is_waiting=True)
     cores.at(1, cores.finish, 0)
-    assert "rank 1: waits in a collective at cell line 9" in cores.supervise()
+    message = cores.supervise()
+    assert (
+        "would hang a TPU" in message and "rank 1: waits in a collective at cell line 9" in message
+    )
     assert cores.killed_at == 3
 
 
-def test_a_slow_core_gets_one_warning_and_goes_on(cores):
-    cores.stand(1, phase="collective", progress=Progress(1, 0, 0))
-    cores.at(100, cores.stand, 0, progress=Progress(1, 0, 0))
-    finish_at(cores, 101)
+def test_a_collective_that_was_traced_and_never_launched_is_no_hang(cores):
+    cores.stand(1, progress=Progress(1, 0, 0))
+    cores.at(1, cores.finish, 0)
+    cores.at(20, cores.finish, 1)
+    assert cores.supervise() is None and cores.notes == []
+
+
+def test_cores_that_wait_for_each_other_in_different_groups_are_ended(cores):
+    cores.launch(0, 1, line=4, is_waiting=True)
+    cores.launch(1, 1, line=6, members=(1, 0), is_waiting=True)
+    message = cores.supervise()
+    assert "different collectives" in message and "line 4" in message and "line 6" in message
+    assert cores.killed_at == 2
+
+
+def test_a_core_that_waits_on_the_host_is_interrupted_and_keeps_its_variables(cores):
+    cores.launch(0, 1, on_host=True, is_waiting=True)
+    cores.at(1, cores.finish, 1)
+    cores.at(4, cores.launch, 0, 1, on_host=True)
+    cores.at(4, cores.finish, 0)
+    assert "Rank 1 finished the cell" in cores.supervise()
+    assert cores.orders[0] == (3, StopOrder(now=True)) and cores.killed_at is None
+
+
+def test_a_slow_core_gets_a_warning_now_and_then_and_goes_on(cores):
+    cores.launch(1, 1, is_waiting=True)
+    cores.at(200, cores.launch, 0, 1)
+    finish_at(cores, 201)
+    assert cores.supervise() is None and cores.killed_at is None
+    first, second = cores.notes
+    assert "waited 10.0 s for rank 0" in first and "waited 100.0 s for rank 0" in second
+    assert "rank 0: launched 0 collectives" in cores.notes[0]
+
+
+def test_when_no_core_progresses_the_counts_of_a_chip_suggest_why(cores):
+    cores.launch(0, 5, is_waiting=True, early_reads=1)
+    cores.launch(1, 5)
+    cores.at(1, cores.leave, 0)
+    cores.at(1, cores.finish, 1)
+    cores.at(60, cores.finish, 0)
     assert cores.supervise() is None
     [warning] = cores.notes
-    assert "for rank 0" in warning and cores.killed_at is None
+    assert "No core has made progress" in warning and "rank 0: has left the cell, and" in warning
+    assert "Only rank 0 read a value" in warning and "torch_xla.sync()" in warning
+
+
+def test_a_long_compile_is_not_a_stall(cores):
+    cores.launch(0, 1, is_waiting=True)
+    cores.launch(1, 0, is_compiling=True)
+    cores.at(900, cores.launch, 1, 1)
+    finish_at(cores, 901)
+    assert cores.supervise() is None and cores.notes == []
+
+
+def test_a_loop_that_prints_is_not_a_stall(cores):
+    for second in range(0, 100, 10):
+        cores.at(second, cores.say, Text(0, "stdout", "downloading"))
+    finish_at(cores, 100)
+    cores.supervise()
+    assert not [note for note in cores.notes if isinstance(note, str)]
+
+
+def test_an_error_is_shown_when_the_others_cannot_finish_on_a_chip(cores):
+    for rank in range(2):
+        cores.launch(rank, 5, is_waiting=rank == 0)
+    cores.at(1, cores.finish, 1, ERROR)
+    cores.at(1, cores.leave, 0)
+    message = cores.supervise()
+    assert message.startswith("KeyError on rank 1") and "could not finish" in message
+    assert cores.notes[0] == "Rank 1 raised KeyError: 'x'" and cores.killed_at == 31
+
+
+@pytest.mark.parametrize("presses_again", [False, True])
+def test_a_stop_waits_for_a_compile_until_a_second_press(cores, presses_again):
+    cores.launch(0, 0, is_compiling=True)
+    cores.at(1, cores.press)
+    if presses_again:
+        cores.at(100, cores.press)
+    cores.at(600, cores.launch, 0, 0)
+    finish_at(cores, 603)
+    assert ("had to be ended" in cores.supervise()) == presses_again
+    assert "compiling" in cores.notes[0] and "Press stop again" in cores.notes[0]
+    assert cores.killed_at == (100 if presses_again else None)
+
+
+def test_a_stop_waits_while_the_device_works_off_its_queue(cores):
+    for second in range(32):
+        cores.at(2 * second, cores.launch, 0, 0, graphs_done=second)
+    cores.at(1, cores.press)
+    finish_at(cores, 64)
+    assert "keep their variables" in cores.supervise() and cores.killed_at is None
 
 
 @pytest.mark.parametrize(("independent", "killed_at"), [(False, 1), (True, None)])

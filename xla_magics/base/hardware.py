@@ -1,19 +1,17 @@
-"""What is attached, and the environment that the cores need. Imports neither torch nor libtpu."""
+"""What is attached, and how cores are laid out on it. Imports neither torch nor libtpu."""
 
 import os
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from xla_magics.base.figures import plural
 from xla_magics.errors import XlaMagicsError
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
-OPEN_FILES = Path("/proc/self/fd")
+PROCESSES = Path("/proc")
+OPEN_FILES = PROCESSES / "self/fd"
 REHEARSAL_CORES = 8
-# Otherwise importing torch_xla starts a pool of processes for a compiler that XLA does not use.
-QUIET_IMPORT = {"TORCH_WARM_POOL": "0"}
-BFLOAT16_SWITCHES = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
 KERNEL_HOLDS_TPU = (
     "The notebook's own process holds the TPU, and only one process can. Restart the kernel, and "
     "use the device (torch_xla.device(), .to('xla'), JAX) only inside %%tpu_step."
@@ -30,40 +28,6 @@ _GENERATIONS = {
 }
 _V2_SUBSYSTEM = "0x004e"
 _DEVICE_FILE = re.compile(r"/dev/(accel|vfio/)\d+")
-
-# torch_xla fills these in for each process, but only where they are unset.
-_PER_PROCESS = (
-    "TPU_PROCESS_ADDRESSES",
-    "TPU_PROCESS_PORT",
-    "CLOUD_TPU_TASK_ID",
-    "TPU_VISIBLE_CHIPS",
-    "TPU_VISIBLE_DEVICES",
-    "TPU_PROCESS_BOUNDS",
-    "TPU_CHIPS_PER_PROCESS_BOUNDS",
-)
-# With TPU_SKIP_MDS_QUERY, torch_xla reads the topology from either name of each pair.
-_HOST_EQUIVALENTS = {
-    "TPU_PROCESS_BOUNDS": "TPU_HOST_BOUNDS",
-    "TPU_CHIPS_PER_PROCESS_BOUNDS": "TPU_CHIPS_PER_HOST_BOUNDS",
-    "CLOUD_TPU_TASK_ID": "TPU_WORKER_ID",
-}
-# What importing torch_xla adds to LIBTPU_INIT_ARGS on a TPU (_setup_libtpu_flags).
-LIBTPU_FLAGS = (
-    "--xla_tpu_use_enhanced_launch_barrier=false",
-    "--xla_latency_hiding_scheduler_rerun=1",
-    "--xla_tpu_prefer_async_allgather_to_allreduce=true",
-    "--xla_tpu_enable_flash_attention=false",
-)
-LIBTPU_V5_FLAGS = (
-    "--xla_enable_async_all_gather=true",
-    "--xla_enable_async_collective_permute=true",
-)
-_FLAGS_ADDED_ON_IMPORT = {
-    "--xla_cpu_enable_fast_math=false",
-    "--xla_gpu_force_compilation_parallelism=8",
-    *LIBTPU_FLAGS,
-    *LIBTPU_V5_FLAGS,
-}
 
 
 @dataclass(frozen=True)
@@ -111,7 +75,8 @@ def attached_tpu() -> Tpu | None:
     return Tpu(chips[0], len(chips)) if chips else None
 
 
-def choose_layout(tpu: Tpu | None, cores: int | None, spmd: bool = False) -> Layout:
+def choose_layout(tpu: Tpu | None, cores: int | None, spmd: bool = False, line: str = "") -> Layout:
+    """`line` has the flags as they were typed."""
     if tpu is None:
         cores = cores or REHEARSAL_CORES
         # Rehearses the layout of a v2 or v3, without collectives: they abort between CPU threads.
@@ -119,43 +84,33 @@ def choose_layout(tpu: Tpu | None, cores: int | None, spmd: bool = False) -> Lay
         return Layout(cores, 1 if spmd or threaded else cores, None, spmd)
     allowed = {tpu.cores} if spmd else {1, tpu.cores}
     if cores is not None and cores not in allowed:
+        others = re.sub(r"--c\w*[ =]+\S+", "", line or "--spmd" * spmd).split()
         raise XlaMagicsError(
-            f"--cores {cores}: on this {tpu.name}, torch_xla can use "
-            f"{' or '.join(map(str, sorted(allowed)))} cores{' with --spmd' * spmd}."
+            f"--cores {cores}: on this {tpu.name}, torch_xla can use {'1 or ' * (len(allowed) > 1)}"
+            f"{plural(tpu.cores, 'core')}{' with --spmd' * spmd}. Start the cell with:\n"
+            + " ".join(["%%tpu_step --cores", str(tpu.cores), *others])
         )
     cores = cores or tpu.cores
     return Layout(cores, 1 if spmd or cores == 1 else tpu.chips, tpu, spmd)
 
 
-def core_environment(layout: Layout, notebook: Mapping[str, str]) -> dict[str, str]:
-    environment = {**QUIET_IMPORT, **notebook}
-    if layout.tpu is None:
-        environment.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1", GLOO_SOCKET_IFNAME="lo")
-        return environment
-    environment["PJRT_DEVICE"] = "TPU"
-    if layout.spmd:  # one process with every chip is what Kaggle's presets describe
-        return environment
-    for name in _PER_PROCESS:
-        value = environment.pop(name, None)
-        if value is not None and name in _HOST_EQUIVALENTS:
-            environment.setdefault(_HOST_EQUIVALENTS[name], value)
-    return environment
-
-
-def start_up_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    """The variables that a process reads once, less what importing torch_xla writes."""
-    chosen = {}
-    for name, value in environment.items():
-        if name.startswith(("XLA_", "LIBTPU_", "PT_XLA_")):
-            words = [word for word in value.split() if word not in _FLAGS_ADDED_ON_IMPORT]
-            if words:
-                chosen[name] = " ".join(words)
-    return chosen
-
-
 def kernel_holds_tpu() -> bool:
     """By its open device files, so that JAX and TensorFlow count too."""
-    return any(_DEVICE_FILE.fullmatch(os.path.realpath(fd)) for fd in OPEN_FILES.iterdir())
+    return _has_device_open(OPEN_FILES)
+
+
+def tpu_holders() -> list[int]:
+    """The ids of the processes that have a chip open, as far as we may look."""
+    return [
+        int(files.parent.name) for files in PROCESSES.glob("[0-9]*/fd") if _has_device_open(files)
+    ]
+
+
+def _has_device_open(files: Path) -> bool:
+    try:
+        return any(_DEVICE_FILE.fullmatch(os.path.realpath(fd)) for fd in files.iterdir())
+    except OSError:
+        return False
 
 
 def _read(path: Path) -> str:

@@ -24,6 +24,13 @@ def is_tested() -> bool:
 
 
 def check_installation() -> None:
+    if importlib.util.find_spec("torch_tpu") and not importlib.util.find_spec("torch_xla"):
+        raise XlaMagicsError(
+            "This machine has torch-tpu, the successor of torch_xla, and xla_magics runs only on "
+            "torch_xla. The two need different versions of torch, so run this, then restart the "
+            "kernel:\n%pip uninstall -y torch-tpu\n"
+            "%pip install torch=={0}.{1}.0 'torch_xla[tpu]=={0}.{1}.0'".format(*_NEWEST_TESTED)
+        )
     for package in ("torch", "torch_xla"):
         if importlib.util.find_spec(package) is None:
             raise XlaMagicsError(

@@ -13,6 +13,8 @@ import traceback
 from multiprocessing.connection import Connection, wait
 from multiprocessing.reduction import recv_handle
 
+import psutil
+
 from xla_magics import runtime
 from xla_magics.base.processes import adopt_orphans, die_with_parent, kill_group
 from xla_magics.children import core_process
@@ -106,6 +108,10 @@ class Launcher:
     def _kill(self) -> None:
         for pid in self._cores:
             kill_group(pid)
+        # One that a cell started in a session of its own can hold the chips too.
+        for process in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                process.kill()
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):

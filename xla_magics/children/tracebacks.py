@@ -8,7 +8,6 @@ from typing import Any
 from xla_magics.base.frameworks import BY_PACKAGE, FRAMEWORKS, Framework
 from xla_magics.base.places import OUR_FOLDER
 from xla_magics.diagnose.diagnosis import read_error
-from xla_magics.protocol.events import PeerLostError
 from xla_magics.protocol.messages import Raised
 
 _NATIVE_STACK = re.compile(r"\*\*\* Begin stack trace \*\*\*.*?\*\*\* End stack trace \*\*\*", re.S)
@@ -39,7 +38,6 @@ def describe(
         line=in_cell[-1] if in_cell else None,
         report=read_error(error)[0],
         framework=_framework_in(namespace),
-        is_effect=isinstance(error, PeerLostError),
     )
 
 

@@ -6,7 +6,6 @@ import sys
 import sysconfig
 from typing import TYPE_CHECKING, Any
 
-from xla_magics.base.places import cell_line
 from xla_magics.children import displays, tracebacks
 from xla_magics.children.output import Outbox
 from xla_magics.protocol import messages
@@ -39,10 +38,11 @@ class Worker:
             core.rank,
             core.gate.phase,
             core.gate.progress,
-            cell_line(self._filename, sys._current_frames()[core.thread]),
+            core.line(),
             core.activity(),
-            core.meter.peek(is_busy=core.probe is not None) if poll and poll.memory else None,
+            core.meter.peek() if poll and poll.memory else None,
             core.saving,
+            core.launches.report(),
             answers_poll=poll is not None,
         )
 
@@ -55,14 +55,16 @@ class Worker:
             return Finished(core.rank, core.activity(), refusal, False, None)
 
         identities = {name: id(value) for name, value in namespace.items()}
-        result, raised, stopped_at = self._execute(run)
+        held: list[BaseException] = []
+        result, raised, stopped_at = self._execute(run, held)
         if raised:
             core.note_error(raised)
         self._say_left(raised, stopped_at)
         try:
             if not core.xla_failed:
-                core.finish_step(ended_early=raised is not None or stopped_at is not None)
-                if core.rank == 0 or run.independent or run.show_all:
+                core.finish_step(held)
+                is_shown = core.rank == 0 or run.independent or run.show_all
+                if is_shown and not core.launches.is_mismatched:
                     displays.show_result(result)
         except Exception as error:
             raised = raised or self._describe(error)
@@ -91,7 +93,9 @@ class Worker:
         state = core.gate.progress, raised, stopped_at, core.xla_failed, core.activity()
         self._outbox.send(messages.Left(core.rank, *state))
 
-    def _execute(self, run: Run) -> tuple[Any, Raised | None, int | None]:
+    def _execute(
+        self, run: Run, held: list[BaseException]
+    ) -> tuple[Any, Raised | None, int | None]:
         """The last expression's value, what was raised, and the line where a stop ended it."""
         gate, namespace = self.core.gate, self.core.side.namespace
         try:
@@ -103,9 +107,12 @@ class Worker:
             finally:
                 gate.phase = "finishing"
         except BaseException as error:
+            held.append(error)
             raised = self._describe(error)
-            if gate.was_stopped and isinstance(error, KeyboardInterrupt | SystemExit):
-                return None, None, raised.line or 0  # Lightning turns an interrupt into an exit
+            # Lightning turns an interrupt into an exit. After a mismatch, no value is real.
+            is_stop = gate.was_stopped and isinstance(error, KeyboardInterrupt | SystemExit)
+            if is_stop or self.core.launches.is_mismatched:
+                return None, None, raised.line or 0
             return None, raised, None
 
     def _describe(self, error: BaseException) -> Raised:

@@ -30,8 +30,8 @@ def describe_failure(outcome: Outcome, timeout: float | None) -> Failure | None:
     parts = [*_deaths(outcome), *_errors(outcome)]
     if outcome.stop_reason:
         parts.append(_stop(outcome, timeout))
-    elif outcome.deserters() and not outcome.dead and not outcome.xla_failed:
-        parts.append(_deadlock(outcome))
+    elif (outcome.hang or outcome.was_killed) and not outcome.dead and not outcome.xla_failed:
+        parts.append(Failure(_hang(outcome)))
     elif outcome.xla_failed and not parts:
         ranks = format_ranks(outcome.xla_failed, outcome.ranks)
         parts.append(Failure(f"XLA failed on {ranks}. The cell caught the error, too late:"))
@@ -106,21 +106,14 @@ def _errors(outcome: Outcome) -> list[Failure]:
     return failures
 
 
-def _deadlock(outcome: Outcome) -> Failure:
-    ranks = outcome.deserters()
-    who = format_ranks(ranks, outcome.ranks).capitalize()
-    if outcome.errors:
-        return Failure("The other cores were waiting in a collective, and had to be ended.")
-    return Failure(
-        "\n".join(
-            [
-                f"{who} finished the cell while the others wait in a collective:",
-                *outcome.positions,
-                "Every core must make the same collective calls. Give each the same number of "
-                "batches (DistributedSampler does), and call none under `if rank == 0`.",
-            ]
-        )
-    )
+def _hang(outcome: Outcome) -> str:
+    if outcome.hang and not outcome.errors:
+        return outcome.hang
+    if not outcome.was_killed:
+        return "The other cores were waiting in a collective, and were stopped."
+    if outcome.hang:
+        return "The other cores were waiting in a collective, and had to be ended."
+    return "\n".join(["The cores could not finish, and had to be ended:", *outcome.positions])
 
 
 def _stop(outcome: Outcome, timeout: float | None) -> Failure:
@@ -128,7 +121,7 @@ def _stop(outcome: Outcome, timeout: float | None) -> Failure:
     lines = [f"Timed out after {timeout:g} s." if timed_out else "Stopped."]
     steps = {activity.steps for activity in outcome.activities}
     samples = {activity.model.weight_sample for activity in outcome.activities}
-    if outcome.was_killed or outcome.deserters():
+    if outcome.was_killed or outcome.is_spoiled:
         lines[0] += " The cores could not stop at the same step, and had to be ended."
     elif outcome.ranks > 1 and (len(steps) > 1 or len(samples) > 1):
         lines[0] += " The cores keep their variables, but their weights are not the same."

@@ -14,6 +14,8 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
 from typing import Any
 
+import psutil
+
 from xla_magics.base.figures import KIB
 from xla_magics.base.hardware import Layout
 from xla_magics.base.processes import start_child
@@ -43,8 +45,9 @@ class Died:
 class Group:
     """The launcher outlives its cores, so a restart does not import torch again."""
 
-    def __init__(self, environment: Mapping[str, str]) -> None:
-        self.environment = dict(environment)
+    def __init__(self, environment: Mapping[str, str], dying: list[psutil.Process]) -> None:
+        """`dying` gets what is killed, which holds the chips until it has gone."""
+        self.environment, self.dying = dict(environment), dying
         self.layout: Layout | None = None
         self.processes: list[Process] = []
         self.launcher_stderr = ""
@@ -99,12 +102,13 @@ class Group:
                 os.kill(process.pid, signal.SIGUSR1)
 
     def kill_cores(self) -> None:
-        if self.living:
-            with contextlib.suppress(ConnectionError):
+        if self.processes and self.launcher.poll() is None:
+            with contextlib.suppress(ConnectionError, psutil.Error):
+                self.dying += psutil.Process(self.launcher.pid).children(recursive=True)
                 self._channel.send(Kill())
-            deadline = time.monotonic() + _EXIT_SECONDS
-            while self.living and time.monotonic() < deadline:
-                self.receive(0.05)
+        deadline = time.monotonic() + _EXIT_SECONDS
+        while self.living and time.monotonic() < deadline:
+            self.receive(0.05)
         for process in self.processes:
             for descriptor in (process.channel.fileno(), *process.pipes.values()):
                 self._unwatch(descriptor)

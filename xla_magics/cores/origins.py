@@ -3,8 +3,8 @@
 import os
 from collections.abc import Mapping
 
+from xla_magics.base.environment import start_up_variables
 from xla_magics.base.figures import join_names
-from xla_magics.base.hardware import start_up_variables
 
 
 class Origins:

@@ -5,7 +5,10 @@ import threading
 import uuid
 from collections.abc import Callable, Iterable
 
+import psutil
+
 from xla_magics.base import hardware
+from xla_magics.base.environment import core_environment
 from xla_magics.base.hardware import Layout
 from xla_magics.base.installation import check_installation
 from xla_magics.base.processes import describe_exit
@@ -14,7 +17,7 @@ from xla_magics.cores.group import Died, Group
 from xla_magics.cores.interrupts import Presses, counting_presses
 from xla_magics.cores.origins import Origins
 from xla_magics.cores.readings import Readings
-from xla_magics.cores.starting import announcement, await_start
+from xla_magics.cores.starting import announcement, start_cores
 from xla_magics.errors import XlaMagicsError
 from xla_magics.protocol.events import DeviceMemory
 from xla_magics.protocol.messages import Finished, Pull, Pulled, Value
@@ -28,14 +31,16 @@ class Pool:
         self.lock = threading.RLock()  # whoever holds it reads the cores' channels
         self.is_damaged = False  # a core has failed: fit to pull from, not to run on
         self.readings, self._origins = Readings(), Origins()
+        self._dying: list[psutil.Process] = []
 
     @property
     def layout(self) -> Layout | None:
         return self.group.layout if self.group else None
 
     def pids(self) -> list[int]:
-        group = self.group
-        return [process.pid for process in group.living if process.pid] if group else []
+        """In the order of their ranks."""
+        living = group.living if (group := self.group) else []
+        return [process.pid for process in sorted(living, key=lambda p: p.ranks) if process.pid]
 
     def reason_to_restart(self, layout: Layout) -> str | None:
         if not (self.group and self.layout):
@@ -61,17 +66,15 @@ class Pool:
         check_installation()
         if layout.tpu and hardware.kernel_holds_tpu():
             raise XlaMagicsError(hardware.KERNEL_HOLDS_TPU)
-        environment = hardware.core_environment(layout, os.environ)
-        environment.pop("MPLBACKEND", None)  # the kernel's would bring ipykernel along
+        environment = core_environment(layout, os.environ)
         is_reusable = self.group and self.group.environment == environment and not self.outdated()
         if self.group and not (is_reusable and self.group.launcher.poll() is None):
             self.close()
         say(announcement(layout))
         if self.group is None:
-            self.group, self._origins = Group(environment), Origins()
-        self.group.fork(layout, tuple(sorted(modules)))
+            self.group, self._origins = Group(environment, self._dying), Origins()
         try:
-            await_start(self.group, layout, presses)
+            start_cores(self.group, layout, tuple(sorted(modules)), presses, say)
         except BaseException:
             self.close()
             raise

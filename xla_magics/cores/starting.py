@@ -1,12 +1,23 @@
-"""Waiting for new cores, and saying why they did not come."""
+"""Starting cores as soon as the chips are free, or saying why they did not come."""
 
-from xla_magics.base.hardware import Layout
+import time
+from collections.abc import Callable
+
+import psutil
+
+from xla_magics.base.figures import join_words
+from xla_magics.base.hardware import Layout, tpu_holders
 from xla_magics.base.processes import describe_exit
 from xla_magics.cores.group import Died, Group
 from xla_magics.cores.interrupts import Presses
-from xla_magics.diagnose import explain
+from xla_magics.diagnose.diagnosis import diagnose
+from xla_magics.diagnose.parse import parse
 from xla_magics.errors import XlaMagicsError
 from xla_magics.protocol.messages import StartFailed
+
+_BUSY_SECONDS = 60.0
+_RETRY_SECONDS = 2.0
+_PROGRESS_SECONDS = 10.0
 
 
 def announcement(layout: Layout) -> str:
@@ -18,20 +29,73 @@ def announcement(layout: Layout) -> str:
     return f"No TPU here: this is a rehearsal on {layout.cores} CPU {kind}."
 
 
-def await_start(group: Group, layout: Layout, presses: Presses) -> None:
+def start_cores(
+    group: Group,
+    layout: Layout,
+    modules: tuple[str, ...],
+    presses: Presses,
+    say: Callable[[str], None],
+    clock: Callable[[], float] = time.monotonic,
+) -> None:
+    began, tell_at, retry_at = clock(), 1.0, 0.0
+    while True:
+        _check_presses(presses)
+        waited = clock() - began
+        group.dying[:] = filter(_holds_files, group.dying)
+        if (group.dying and waited < _BUSY_SECONDS) or waited < retry_at:
+            if waited >= tell_at:
+                tell_at = waited + _PROGRESS_SECONDS
+                say(f"{_why_waiting(group)} Waited {waited:.0f} s of up to {_BUSY_SECONDS:.0f} s.")
+            group.receive(0.05)
+            continue
+        group.fork(layout, modules)
+        if (failure := _await_cores(group, layout, presses)) is None:
+            return
+        how, said = failure
+        diagnosis = diagnose(parse(said), said)
+        if not retry_at:  # the imports have taken their own time
+            began, tell_at = clock(), 1.0
+        if diagnosis.cause_name != "busy" or clock() - began >= _BUSY_SECONDS:
+            message = f"The cores could not start. {how}{said[-2000:]}".strip()
+            if diagnosis.kind == "setup":
+                message += f"\n{diagnosis.cause} {diagnosis.advice[0].text}"
+            raise XlaMagicsError(message + _holders() * (diagnosis.cause_name == "busy"))
+        group.kill_cores()
+        retry_at = clock() - began + _RETRY_SECONDS
+
+
+def _await_cores(group: Group, layout: Layout, presses: Presses) -> tuple[str, str] | None:
+    """How they failed, and what they said."""
     while sum(len(process.ranks) for process in group.processes if process.pid) < layout.ranks:
-        if presses.count:
-            raise XlaMagicsError("Stopped while the cores were starting.", interrupted=True)
+        _check_presses(presses)
         for event in group.receive(0.05):
             if isinstance(event, StartFailed):
-                raise _start_error("", event.reason)
+                return "", event.reason
             if isinstance(event, Died):
                 died = f"A process {describe_exit(event.process.exit_code or 0)}.\n"
-                raise _start_error(died, (event.process.stderr or group.launcher_stderr)[-2000:])
+                return died, event.process.stderr or group.launcher_stderr
+    return None
 
 
-def _start_error(how: str, said: str) -> XlaMagicsError:
-    message = f"The cores could not start. {how}{said}".strip()
-    if said.strip() and (diagnosis := explain(said)).kind == "setup":
-        message += "\n" + " ".join([diagnosis.cause, *(a.text for a in diagnosis.advice[:1])])
-    return XlaMagicsError(message)
+def _check_presses(presses: Presses) -> None:
+    if presses.count:
+        raise XlaMagicsError("Stopped while the cores were starting.", interrupted=True)
+
+
+def _holds_files(process: psutil.Process) -> bool:
+    try:
+        is_dead = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
+        return process.is_running() and not is_dead
+    except psutil.Error:
+        return False
+
+
+def _why_waiting(group: Group) -> str:
+    if group.dying:
+        return "The last cores or their workers are still letting go of the device."
+    return f"The TPU is busy, so the start will be tried again.{_holders()}"
+
+
+def _holders() -> str:
+    pids = tpu_holders()
+    return f" It is held by process {join_words(map(str, pids))}." if pids else ""

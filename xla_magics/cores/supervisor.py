@@ -4,15 +4,16 @@ import contextlib
 import math
 import time
 from collections.abc import Callable
-from typing import Any
 
 import psutil
 
-from xla_magics.base.figures import format_ranks, format_seconds, join_words
+from xla_magics.base.figures import join_words
+from xla_magics.cores import waits
 from xla_magics.cores.group import Died, Group
 from xla_magics.cores.interrupts import Presses
 from xla_magics.cores.outcome import Outcome
 from xla_magics.cores.relay import Relay
+from xla_magics.cores.stalls import Stalls
 from xla_magics.protocol.events import StopOrder
 from xla_magics.protocol.messages import Display, Finished, Left, Note, Poll, Run, Status, Text
 
@@ -23,7 +24,8 @@ _DEADLOCK_GRACE = 2.0
 _FAILURE_GRACE = 5.0  # for the other cores to reach the same error
 _BOUNDARY_GRACE = 3.0  # for a step boundary to come, before stopping anywhere
 _KILL_GRACE = 10.0
-_STALL_SECONDS = 10.0
+_COMPILE_GRACE = 1.0  # before a compile is worth mentioning
+_LAST_STEP_GRACE = 30.0  # with no graph finished, after an error or a timeout
 _CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".npy", ".npz", ".pkl", ".tar")
 
 
@@ -50,7 +52,7 @@ class Supervisor:
         self._said: set[str] = set()
         self._firm: StopOrder | None = None
         self._presses_when_waiting: int | None = None
-        self._last_progress: Any = None
+        self._stalls = Stalls(self.outcome, clock)
 
     def supervise(self) -> Outcome:
         outcome = self.outcome
@@ -64,6 +66,8 @@ class Supervisor:
                 break
         for _ in range(4):  # what C++ wrote last comes through pipes of its own
             self._listen(0)
+        if any(own.is_mismatched for own in outcome.launches):
+            outcome.hang = waits.describe_hang(outcome, set())
         return outcome
 
     def _listen(self, seconds: float) -> None:
@@ -71,6 +75,7 @@ class Supervisor:
         for event in self._group.receive(seconds):
             if isinstance(event, Text | Display):
                 self._relay.add(event)
+                self._stalls.output_events += 1
             elif isinstance(event, Note):
                 self._say(event.text)
             elif isinstance(event, Status):
@@ -91,7 +96,9 @@ class Supervisor:
         if self._firm:  # again, for a core that was somewhere that it could not be interrupted
             self._group.send(self._firm, only_if_answering=True)
         self._group.send(Poll(memory=self._observe(self.outcome)), only_if_answering=True)
-        self._warn_if_stalled()
+        self._stalls.look()
+        if not self._firm and (warning := self._stalls.warning(self._fresh_positions)):
+            self._say(warning)
 
     def _must_kill(self) -> bool:
         outcome, together = self.outcome, not self._run.independent
@@ -102,25 +109,54 @@ class Supervisor:
             return True
         if together and self._lasted("xla", outcome.xla_failed, 0 if all_left else _FAILURE_GRACE):
             return not self._waits_for_checkpoint()
-        if together and self._lasted("deadlock", outcome.deserters(), _DEADLOCK_GRACE):
+        if together and self._is_hung():
             return not self._waits_for_checkpoint()
-        if not (outcome.stop_reason or (together and outcome.errors)):
+        if not (outcome.stop_reason or self._firm or (together and outcome.errors)):
             return False
-        if all_left:  # in step, and only compiling or running what is pending
-            return self._lasted(
-                "last step", outcome.stop_reason, _BOUNDARY_GRACE
-            ) and not self._waits("The cores are finishing their last step.")
+        if self._presses_when_waiting not in (None, self._presses.count):
+            return True
         if self._waits_for_checkpoint():
             return False
-        if (
-            self._presses_when_waiting is not None
-            and self._presses.count > self._presses_when_waiting
-        ):
-            return True
-        grace = _BOUNDARY_GRACE if outcome.stop_reason else _FAILURE_GRACE
+        if self._lasted("compile", any(o.is_compiling for o in outcome.launches), _COMPILE_GRACE):
+            self._waits("A step is compiling, which cannot be interrupted without losing weights.")
+        return self._last_step_is_lost() if all_left else self._cell_will_not_end()
+
+    def _is_hung(self) -> bool:
+        """Proven, and past saving: cores that only met the wrong collective can be stopped."""
+        outcome, stuck = self.outcome, waits.stuck_ranks(self.outcome)
+        lasts = [outcome.launched(rank).last for rank in stuck]
+        if is_stuck := self._lasted("deadlock", stuck, _DEADLOCK_GRACE):
+            outcome.hang = waits.describe_hang(outcome, stuck)
+            if not all(last and last.on_host for last in lasts):
+                return True
+        if not self._firm and (is_stuck or any(own.is_mismatched for own in outcome.launches)):
+            self._firm = StopOrder(now=True)
+            self._group.send(self._firm)
+        return False
+
+    def _last_step_is_lost(self) -> bool:
+        """All have left the cell, and only compile or run what is pending."""
+        outcome, still = self.outcome, self._stalls.still_for("device")
+        is_compiling = any(own.is_compiling for own in outcome.launches)
+        if self._lasted("last step", not is_compiling, _BOUNDARY_GRACE):
+            self._waits("The cores are finishing their last step.")
+        is_waiting = any(own.is_waiting for own in outcome.launches)
+        return outcome.stop_reason != "button" and is_waiting and still > _LAST_STEP_GRACE
+
+    def _cell_will_not_end(self) -> bool:
+        grace = _BOUNDARY_GRACE if self.outcome.stop_reason else _FAILURE_GRACE
         if self._lasted("ending", True, grace) and not self._firm:
             self._stop_anywhere()
-        return self._lasted("ending", True, _KILL_GRACE)
+        if not self._lasted("ending", True, _KILL_GRACE):
+            return False
+        # A cell that waits for a compile, or for its queued steps, cannot be interrupted yet.
+        device, host = self._stalls.still_for("device"), self._stalls.still_for("host")
+        is_compiling = any(own.is_compiling for own in self.outcome.launches)
+        if is_compiling:
+            self._since["ending"] = self._clock() - _BOUNDARY_GRACE
+        elif device < min(host, _KILL_GRACE):
+            return not self._waits("The cores are finishing their last step.")
+        return not is_compiling
 
     def _lasted(self, name: str, condition: object, seconds: float) -> bool:
         if not condition:
@@ -133,7 +169,7 @@ class Supervisor:
         outcome.stop_reason = "button" if self._presses.count else "timeout"
         self._lasted("ending", True, 0)
         self._refresh(hold=True)
-        outcome.positions = outcome.describe_positions(self._group)
+        outcome.positions = waits.describe_positions(outcome, self._group)
         furthest = outcome.furthest()
         if self._run.independent:
             order = StopOrder(at_boundary=0)
@@ -182,6 +218,9 @@ class Supervisor:
         """Patience without a limit, until the stop button is pressed once more."""
         if self._presses_when_waiting is None:
             self._presses_when_waiting = self._presses.count
+        for rank, raised in [*self.outcome.errors.items()][:1]:
+            summary = raised.message.partition("\n")[0][:200]
+            self._say(f"Rank {rank} raised {raised.kind}: {summary}")
         self._say(f"{reason} Press stop again to end the cores now.")
         return self._presses.count == self._presses_when_waiting
 
@@ -200,25 +239,14 @@ class Supervisor:
         outcome = self.outcome
         if not outcome.dead:
             self._refresh()
-        outcome.positions = outcome.describe_positions(self._group)
+        outcome.positions = waits.describe_positions(outcome, self._group)
         outcome.cut_files = self._files_being_written()
         outcome.was_killed = True
         self._group.kill_cores()
 
-    def _warn_if_stalled(self) -> None:
-        outcome = self.outcome
-        progress = [outcome.progress(rank) for rank in range(outcome.ranks)]
-        most = outcome.furthest().collectives
-        behind = [rank for rank, own in enumerate(progress) if own.collectives < most]
-        is_still, self._last_progress = progress == self._last_progress, progress
-        if self._lasted("stall", is_still and behind, _STALL_SECONDS) and "stall" not in self._said:
-            self._said.add("stall")
-            self._refresh()
-            self._say(
-                f"The other cores have waited {format_seconds(_STALL_SECONDS)} for "
-                f"{format_ranks(behind, outcome.ranks)}. It may be slow work, or stuck:\n"
-                + "\n".join(outcome.describe_positions(self._group))
-            )
+    def _fresh_positions(self) -> list[str]:
+        self._refresh()
+        return waits.describe_positions(self.outcome, self._group)
 
     def _say(self, text: str) -> None:
         if text not in self._said:

@@ -15,8 +15,8 @@ from typing import Any
 
 import xxhash
 
+from xla_magics.base.environment import compiler_flags
 from xla_magics.base.figures import format_bytes
-from xla_magics.base.hardware import LIBTPU_FLAGS, LIBTPU_V5_FLAGS
 from xla_magics.base.processes import describe_exit, end_child, start_child
 from xla_magics.base.targets import Target
 from xla_magics.errors import XlaMagicsError
@@ -62,7 +62,7 @@ class Compiler:
         self._budget = budget
         self._cache = Cache()
         self._job = {"target": target.name, "cores": cores, "sharded": sharded}
-        self._flags = _flags(target)
+        self._flags = compiler_flags(target.generation, os.environ)
 
     def compile(self, hlo: bytes) -> Compiled:
         settings = json.dumps([self._job, self.version, self._flags, os.environ.get("XLA_FLAGS")])
@@ -157,10 +157,3 @@ def _find_libtpu() -> tuple[str, str]:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             return path, importlib.metadata.version("libtpu")
     return path, f"of {os.path.getsize(path)} bytes at {path}"
-
-
-def _flags(target: Target) -> str:
-    users = os.environ.get("LIBTPU_INIT_ARGS", "").split()
-    defaults = LIBTPU_FLAGS + (LIBTPU_V5_FLAGS if target.generation == 5 else ())
-    named = {flag.partition("=")[0] for flag in users}
-    return " ".join(users + [flag for flag in defaults if flag.partition("=")[0] not in named])

@@ -6,8 +6,9 @@ import pickle
 import tempfile
 from pathlib import Path
 
+from xla_magics.base.environment import core_environment
 from xla_magics.base.figures import format_bytes
-from xla_magics.base.hardware import QUIET_IMPORT
+from xla_magics.base.hardware import Layout
 from xla_magics.base.processes import describe_exit, end_child, start_child
 from xla_magics.errors import XlaMagicsError
 from xla_magics.fit.budget import Budget, OutOfRam
@@ -24,7 +25,7 @@ class Tracer:
         self._folder = Path(self._temporary.name)
         self._connection, theirs = multiprocessing.Pipe()
         with theirs, open(self._folder / "log", "wb") as log:
-            end, environment = theirs.fileno(), os.environ | _environment(subject)
+            end, environment = theirs.fileno(), _environment(subject)
             self._process = start_child("scratch", end, environment, pass_fds=[end], stderr=log)
 
     def trace(self, setting: Setting) -> Capture:
@@ -57,10 +58,8 @@ class Tracer:
 
 
 def _environment(subject: Subject) -> dict[str, str]:
-    return QUIET_IMPORT | {
-        "PJRT_DEVICE": "CPU",
+    return core_environment(Layout(1, 1), os.environ) | {
         "CPU_NUM_DEVICES": str(subject.cores if subject.spmd else 1),
-        "TPU_SKIP_MDS_QUERY": "1",
         "XLA_IR_DEBUG": "1",  # source lines
         "XLA_HLO_DEBUG": "1",
         "MPLBACKEND": "agg",

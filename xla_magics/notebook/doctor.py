@@ -1,5 +1,7 @@
 """Checks on real hardware what could not be tested without it, with cores of its own."""
 
+import contextlib
+import dataclasses
 import math
 import os
 import re
@@ -8,9 +10,11 @@ import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
+from unittest import mock
 
 from IPython.utils.capture import capture_output
 
+from xla_magics.base.environment import LAUNCH_BARRIER
 from xla_magics.base.figures import MIB, format_bytes
 from xla_magics.errors import XlaMagicsError
 from xla_magics.fit.budget import Budget
@@ -20,12 +24,13 @@ from xla_magics.fit.run import run
 from xla_magics.notebook.session import Options, Session
 from xla_magics.notebook.step.run import Step
 from xla_magics.results import StepError
+from xla_magics.watch.devices import Devices
 
 _CELL_SECONDS = 60
 _ALLOCATION = 256 * MIB
 _PATH = re.compile(r"(?<![\w.])/[^\s'\":,]+")
 
-_IMPORTS = "import torch, torch_xla\nimport torch_xla.core.xla_model as xm\n"
+_IMPORTS = "import os, torch, torch_xla\nimport torch_xla.core.xla_model as xm\n"
 _READ = "from xla_magics.runtime import current_core\nread = current_core().meter.read\n"
 _REDUCE = "answer = xm.all_reduce('sum', torch.tensor(rank + 1.0).to(device)).item()"
 _ALLOCATE = f"""{_READ}
@@ -45,6 +50,22 @@ del square
 torch_xla.sync()
 """
 _PEAK = f"{_READ}before = read().used{_SQUARE}total.item()\nanswer = read().peak - before"
+_OWN_PROGRAM = f"""
+(torch.ones(rank + 1).to(device) + 1).cpu()
+{_REDUCE}
+flags = os.environ["LIBTPU_INIT_ARGS"].split()
+answer = answer, [flag for flag in flags if "launch_barrier" in flag]
+"""
+_WORKERS = (
+    "batches = iter(torch.utils.data.DataLoader(range(9), num_workers=1))\nanswer = os.getpid()"
+)
+_SHARDED = f"""
+import torch_xla.distributed.spmd as xs
+block = torch.ones({_ALLOCATION} // 4096, 1024).to(device)
+xs.mark_sharding(block, mesh, ("data", None))
+answer = block[0, 0].item()
+"""
+_METRICS_SECONDS = 15
 _NO_SUCH_OPERATION = """
 x = torch.ones(2).to(device)
 x = torch_xla._XLAC._xla_custom_call([x], "absent", [[2]], [x.dtype], False, "", 0, {})
@@ -79,11 +100,15 @@ class Doctor:
         checks: list[tuple[str, Callable[[], tuple[bool, str]], bool]] = [
             ("all cores start", self.cores_start, False),
             ("an all-reduce is right", self.all_reduce, False),
+            ("rank 0 is the master", self.master, False),
+            ("importing JAX does no harm", self.launch_barrier, False),
+            ("a restart frees the chips", self.restart, False),
             ("HBM readings follow an allocation", self.readings, True),
             ("readings and temporaries", self.temporaries, True),
             ("an OOM is recognised", self.out_of_memory, True),
             ("the cores recover", self.recovery, False),
             ("%%tpu_fit agrees with the chip", self.agreement, True),
+            ("--spmd has HBM readings", self.sharded_readings, True),
         ]
         started_well = True
         for name, check, needs_chip in checks:
@@ -113,6 +138,42 @@ class Doctor:
         totals = self._ask(_REDUCE)
         expected = sum(range(len(totals) + 1))
         return set(totals) == {expected}, f"expected {expected}, got {sorted(set(totals))}"
+
+    def master(self) -> tuple[bool, str]:
+        masters = [
+            r for r, is_it in enumerate(self._ask("answer = xm.is_master_ordinal()")) if is_it
+        ]
+        return masters == [0], f"xm.is_master_ordinal() is true on {masters}"
+
+    def launch_barrier(self) -> tuple[bool, str]:
+        """With the flag that JAX leaves, cores that run different programs would hang."""
+        flags = f"{os.environ.get('LIBTPU_INIT_ARGS', '')} {LAUNCH_BARRIER}=true"
+        with mock.patch.dict(os.environ, LIBTPU_INIT_ARGS=flags):
+            answers = self._ask(_OWN_PROGRAM, Options(fresh=True))
+        seen = sorted({flag for _, own in answers for flag in own})
+        is_right = {total for total, _ in answers} == {sum(range(len(answers) + 1))}
+        return is_right and seen == [f"{LAUNCH_BARRIER}=false"], f"the cores ran with {seen}"
+
+    def restart(self) -> tuple[bool, str]:
+        """DataLoader workers inherit the device files."""
+        before = self._ask(_WORKERS)
+        self._session.pool.stop_cores()
+        passed, detail = self.all_reduce()
+        is_new = set(before).isdisjoint(self._session.pool.pids())
+        return passed and is_new, f"after cores with live DataLoader workers: {detail}"
+
+    def sharded_readings(self) -> tuple[bool, str]:
+        self._ask(_SHARDED, Options(spmd=True))
+        layout, deadline = self._session.pool.layout, time.monotonic() + _METRICS_SECONDS
+        assert layout
+        with contextlib.closing(Devices(self._session.pool)) as devices:
+            while len(readings := devices.read(5)) < layout.cores and time.monotonic() < deadline:
+                time.sleep(0.5)
+        seen = [each for each in readings.values() if each.used >= _ALLOCATION // layout.cores]
+        hint = "" if readings else ". They come from libtpu's metrics, and need tpu-info installed"
+        return len(
+            seen
+        ) == layout.cores, f"{len(seen)} of {layout.cores} cores show their shard{hint}"
 
     def readings(self) -> tuple[bool, str]:
         rises = self._ask(_ALLOCATE)
@@ -160,21 +221,21 @@ class Doctor:
             "(measured)"
         )
 
-    def _ask(self, cell: str, **names: Any) -> list[Any]:
-        self._run(cell, ("answer",), names)
+    def _ask(self, cell: str, options: Options | None = None, **names: Any) -> list[Any]:
+        self._run(cell, dataclasses.replace(options or Options(), out=("answer",)), names)
         answers: list[Any] = self._session.shell.user_ns.pop("answer")
         return answers
 
     def _failure(self, cell: str, **names: Any) -> StepError | None:
         try:
-            self._run(cell, (), names)
+            self._run(cell, Options(), names)
         except StepError as error:
             return error
         return None
 
-    def _run(self, cell: str, out: tuple[str, ...], names: dict[str, Any]) -> None:
+    def _run(self, cell: str, options: Options, names: dict[str, Any]) -> None:
         self._session.shell.user_ns.update(names)
-        options = Options(self._cores, out, timeout=_CELL_SECONDS)
+        options = dataclasses.replace(options, cores=self._cores, timeout=_CELL_SECONDS)
         try:
             with capture_output():
                 Step(self._session, _IMPORTS + cell, options).run()

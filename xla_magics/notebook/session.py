@@ -21,6 +21,7 @@ class Options:
     independent: bool = False
     spmd: bool = False
     ignore: frozenset[str] = frozenset()
+    line: str = ""  # as it was typed
 
 
 class Session:

@@ -37,7 +37,7 @@ def describe_status(pool: Pool, ledger: Ledger) -> str:
 
 def _processes(pool: Pool) -> list[str]:
     readings, lines = pool.read_memory(newer_than=1), []
-    for process in pool.group.processes if pool.group else ():
+    for process in sorted(pool.group.processes, key=lambda p: p.ranks) if pool.group else ():
         line = f"{format_ranks(process.ranks, 0)}: process {process.pid}"
         if process.exit_code is not None:
             line += f" {describe_exit(process.exit_code)}"

@@ -13,10 +13,6 @@ class Stopped(KeyboardInterrupt):
     """Users' own ``except KeyboardInterrupt`` clauses work on the cores as well."""
 
 
-class PeerLostError(Exception):
-    """Another core has died: an effect, never the cause."""
-
-
 @dataclass(frozen=True)
 class DeviceMemory:
     """Buffers in use. A running program's temporaries may not be among them."""
@@ -28,7 +24,7 @@ class DeviceMemory:
 
 
 class Progress(NamedTuple):
-    """What a core has begun in this run. Replicas that agree on these hold the same weights."""
+    """What a core has traced in this run. Replicas that agree on these hold the same weights."""
 
     collectives: int = 0
     updates: int = 0
@@ -54,6 +50,7 @@ class Growth:
     compilations: int
     device_bytes: int | None
     host_bytes: int
+    queued_bytes: int  # of the batches that loaders hold ready
     lengths: dict[str, int]  # of the lists and dicts that the cell can see
 
 

@@ -7,6 +7,7 @@ from xla_magics.base.frameworks import Framework
 from xla_magics.base.hardware import Layout
 from xla_magics.diagnose.model import Report
 from xla_magics.protocol.events import Activity, DeviceMemory, Phase, Progress
+from xla_magics.protocol.launches import Launched
 from xla_magics.transfer.cell import Cell, SourceFile
 from xla_magics.transfer.ledger import Inventory
 from xla_magics.transfer.parcel import Parcel
@@ -114,6 +115,7 @@ class Status:
     activity: Activity
     memory: DeviceMemory | None
     saving: str | None
+    launched: Launched
     answers_poll: bool
 
 
@@ -126,7 +128,6 @@ class Raised:
     line: int | None  # in the cell
     report: Report  # what its messages say about memory
     framework: Framework | None  # that the cell's names belong to
-    is_effect: bool = False  # of another core's death
 
 
 @dataclass(frozen=True)
@@ -157,6 +158,7 @@ class Finished:
     raised: Raised | None
     xla_failed: bool
     inventory: Inventory | None  # None if the parcel did not load
+    launched: Launched = field(default_factory=Launched)
     random_state: RandomState | None = None
     values: dict[str, Value] = field(default_factory=dict)
     memory: DeviceMemory | None = None

@@ -4,10 +4,10 @@ import functools
 from typing import Any
 
 import torch.distributed as dist
+import torch_xla
 import torch_xla.core.xla_model as xm
 
 from xla_magics.base.patching import wrap
-from xla_magics.errors import XlaMagicsError
 from xla_magics.runtime import nearest_core
 
 # Each with the position of its `groups` argument.
@@ -50,17 +50,15 @@ def _through_gate(name: str, original: Any, *args: Any, **kwargs: Any) -> Any:
     core = nearest_core()
     if core is None or core.probe is None or core.gate.phase == "collective":
         return original(*args, **kwargs)
-    if core.independent:
-        raise XlaMagicsError(
-            f"xm.{name.removeprefix('xla_')} needs every core, and with --independent each works "
-            "alone. Remove it, and collect the results with --out."
-        )
     position = _COLLECTIVES[name]
     groups = args[position] if position and len(args) > position else kwargs.get("groups")
-    if not groups or sum(map(len, groups)) == core.layout.ranks:  # else some cores never call it
-        core.gate.before_collective()
-    with core.gate.during("collective"), core.probe.uncounted():
-        result = original(*args, **kwargs)
+    collective = core.enter_collective(name.removeprefix("xla_"), groups)
+    with core.gate.during("collective"):
+        if name == "xla_rendezvous":
+            torch_xla.sync()  # its own first act, and the only one of its syncs that ends a step
+        core.launches.trace(collective)
+        with core.probe.uncounted():
+            result = original(*args, **kwargs)
     if name == "collective_broadcast":
         core.weights.accept_as_unchanged(args[0] if args else kwargs["tensors"])
     return result

@@ -4,23 +4,28 @@ import dataclasses
 import gc
 import pickle
 import re
+import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch_xla
-import torch_xla.core.xla_model as xm
 
 from xla_magics.base.figures import join_names
 from xla_magics.base.hardware import Layout
+from xla_magics.base.places import cell_line
+from xla_magics.errors import XlaMagicsError
 from xla_magics.protocol.events import Activity
+from xla_magics.protocol.launches import Collective
 from xla_magics.protocol.messages import Finished, Raised, Run
 from xla_magics.runtime import loaders, memory
 from xla_magics.runtime.gate import Gate
 from xla_magics.runtime.given import given_names
+from xla_magics.runtime.launches import Launches
 from xla_magics.runtime.probes.probe import Probe
 from xla_magics.runtime.seeds import Seeds
 from xla_magics.runtime.weights import Weights
+from xla_magics.transfer import mailbox
 from xla_magics.transfer.pickling import Pickler, Side
 from xla_magics.transfer.snapshot import new_main_module
 
@@ -35,10 +40,11 @@ class Core:
         self.side = Side(vars(self.main), folder)
         self.device = torch_xla.device()
         self.thread = threading.get_ident()
-        self.meter = memory.Meter(self.device, layout.tpu is not None)
+        self.meter = memory.Meter(self.device, layout)
         self.seeds = Seeds(rank, self.device, layout.is_threaded)
         self.weights = Weights(self.side)
-        self.gate = Gate()
+        self.expect_run()
+        self.filename = ""  # of the latest cell
         self.probe: Probe | None = None
         self.independent = self.xla_failed = False
         self.saving: str | None = None
@@ -48,6 +54,7 @@ class Core:
     def expect_run(self) -> None:
         """On the listening thread, so that a stop that follows at once finds the new gate."""
         self.gate = Gate()
+        self.launches = Launches(self.layout.tpu is None and self.layout.processes > 1)
 
     def begin_run(self, run: Run) -> None:
         arrival, namespace = run.parcel.unpack(self.side), self.side.namespace
@@ -58,16 +65,38 @@ class Core:
         lacks_mesh = self.layout.spmd and "mesh" not in namespace
         namespace.update(given_names(self.rank, self.layout.ranks, lacks_mesh))
         self._peak_before = self.meter.begin_run()
-        self.probe = Probe(run.cell.filename, self.meter)
+        self.filename = run.cell.filename
+        self.probe = Probe(self.filename, self.meter, lambda: loaders.queued_bytes(self))
 
     def activity(self) -> Activity:
         return probe.snapshot() if (probe := self.probe) else Activity()
+
+    def line(self) -> int | None:
+        """Where the cell stands. Any thread may ask."""
+        is_own = threading.get_ident() == self.thread
+        return cell_line(self.filename, None if is_own else sys._current_frames()[self.thread])
+
+    def enter_collective(self, name: str, groups: Sequence[Sequence[int]] | None) -> Collective:
+        if self.independent:
+            raise XlaMagicsError(
+                f"`{name}` needs every core, and with --independent each works alone. Remove it, "
+                "and collect the results with --out."
+            )
+        if not groups or sum(map(len, groups)) == self.layout.ranks:  # else some never call it
+            self.gate.before_collective()
+        members = next((group for group in groups or () if self.rank in group), None)
+        return Collective(name, self.line(), tuple(members or range(self.layout.ranks)))
 
     def exchange(self, value: Any) -> list[Any]:
         """Every core's value, by rank, with its tensors on the CPU."""
         torch_xla.sync()
         (pickler := Pickler({})).dump(value)
-        return [pickle.loads(part) for part in xm.rendezvous("gather", pickler.file.getvalue())]
+        self.meter.wait_for_device()
+        collective = dataclasses.replace(self.enter_collective("gather", None), on_host=True)
+        with self.launches.running(collective):
+            name = f"{self.filename} {self.launches.report().counts[collective.channel]}"
+            place = self.side.folder, name, self.rank, self.layout.ranks
+            return [*map(pickle.loads, mailbox.exchange(*place, pickler.file.getvalue()))]
 
     def note_error(self, raised: Raised) -> None:
         """A failed execution shows only when something reads one of its results."""
@@ -77,15 +106,22 @@ class Core:
             or (not self.layout.is_threaded and memory.any_destroyed())  # else they may be in use
         )
 
-    def finish_step(self, ended_early: bool) -> None:
-        """Collectives are lazy: no rank may read a weight until all have launched the step."""
+    def finish_step(self, held: list[BaseException]) -> None:
+        """No rank may read a weight until all have launched the step. Empties `held`.
+
+        The frames of a held error can be all that keeps a traced collective alive, and the other
+        cores launch theirs. Anything else in them is better not computed.
+        """
         assert self.probe
         loaders.close_all(self)
-        if ended_early:
+        if held and self.launches.are_pending:
+            torch_xla.sync()
+        if held:
+            held.clear()
             gc.collect()  # a traceback's frames hold tensors, and loaders with their workers
         torch_xla.sync()
         try:
-            xm.wait_device_ops()
+            self.meter.wait_for_device()
             self.probe.model.sample_weights()  # a failed execution may only show on a read
         except Exception:
             self.xla_failed = True
@@ -94,7 +130,8 @@ class Core:
     def end_run(self, raised: Raised | None, assigned: Iterable[str]) -> Finished:
         assert self.probe
         self.probe.close()
-        report = Finished(self.rank, self.probe.snapshot(), raised, self.xla_failed, None)
+        activity, launched = self.probe.snapshot(), self.launches.report()
+        report = Finished(self.rank, activity, raised, self.xla_failed, None, launched)
         self.probe, self.gate.phase = None, "idle"
         if self.xla_failed:
             return report

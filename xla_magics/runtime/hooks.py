@@ -12,6 +12,7 @@ from torch.optim.optimizer import (
 )
 
 from xla_magics.base.patching import wrap
+from xla_magics.protocol.events import Stopped
 from xla_magics.runtime import current_core
 
 
@@ -29,12 +30,17 @@ def _hook_step_boundaries() -> None:
             original(*args, **kwargs)
             return
         with core.gate.during("sync"):
+            core.launches.before_sync()
+            core.probe.timer.before_sync()
             try:
                 original(*args, **kwargs)
             except Exception:
                 core.xla_failed = True  # even if the cell catches it, the step's tensors are gone
                 raise
-        core.probe.boundary()
+            # torch_xla does this after the step's closures, so not when a stop comes out of them.
+            torch_xla._XLAC._set_all_reduce_token(str(core.device), None)
+            core.probe.boundary()
+            core.meter.after_sync()
 
     @wrap(xm, "_run_step_closures")
     def run_closures(original: Any) -> Any:
@@ -89,6 +95,8 @@ def _hook_training() -> None:
 def _hook_saving() -> None:
     def save(original: Any, *args: Any, **kwargs: Any) -> Any:
         core = current_core()
+        if core and core.launches.is_mismatched:  # its values are not real
+            raise Stopped
         if core is None or core.gate.phase != "running":
             return original(*args, **kwargs)
         target = args[1] if len(args) > 1 else kwargs.get("f", kwargs.get("file_or_path"))
@@ -97,7 +105,10 @@ def _hook_saving() -> None:
             core.saving = os.path.abspath(path) if isinstance(path, str | os.PathLike) else None
             try:
                 core.announce()  # now, because writing may not let the status thread run
-                return original(*args, **kwargs)
+                result = original(*args, **kwargs)
+                if core.saving and core.launches.is_mismatched:
+                    core.note(f"Do not load {core.saving}: the cores parted while it was written.")
+                return result
             finally:
                 core.saving = None
 

@@ -19,6 +19,7 @@ from torch_xla.distributed import parallel_loader
 from xla_magics.base.patching import replace, wrap
 from xla_magics.base.places import cell_line
 from xla_magics.runtime import current_core
+from xla_magics.runtime.memory import tensor_bytes
 from xla_magics.runtime.seeds import PrivateStream, mix
 
 if TYPE_CHECKING:
@@ -42,6 +43,16 @@ def close_all(core: "Core") -> None:
         _close(loader, core)
 
 
+def queued_bytes(core: "Core") -> int:
+    """Of the batches that wait for the cell's loop, on the device or on the host."""
+    return sum(
+        (loader._uploaded - loader._taken + len(queues.cpu_loader_queue._items))
+        * loader._batch_bytes
+        for loader, owner in list(_open.items())
+        for queues in (loader._queues.values() if owner is core else ())
+    )
+
+
 def _close(loader: Any, core: "Core") -> None:
     if _open.pop(loader, None) is None:
         return
@@ -62,10 +73,18 @@ def _hook_device_loaders() -> None:
     @wrap(parallel_loader.ParallelLoader, "__init__")
     def start(original: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
         loader._fed_core = core = current_core()
+        loader._uploaded = loader._taken = loader._batch_bytes = 0
         if core:
-            _open[loader] = core
             core.seeds.resume_background()
         original(loader, *args, **kwargs)
+        if core:
+            _open[loader] = core
+
+    @wrap(parallel_loader.ParallelLoader, "_get_batch")
+    def upload(original: Any, loader: Any, queues: Any) -> Any:
+        batches = original(loader, queues)
+        loader._uploaded += len(batches)
+        return batches
 
     @wrap(parallel_loader.ParallelLoader, "_loader_worker")
     def read(original: Any, loader: Any) -> None:
@@ -87,6 +106,9 @@ def _hook_device_loaders() -> None:
             item = original(loader, device)
         if item is None:
             _close(loader, core)  # joins the thread, so that its error is there to be raised
+        elif not loader._taken:
+            loader._batch_bytes = tensor_bytes(_tensors_in(item))
+        loader._taken += 1
         return item
 
     @wrap(parallel_loader.MpDeviceLoader, "__iter__")
@@ -174,9 +196,12 @@ def _waiting(core: "Core") -> Iterator[None]:
     probe.waited_for_batch(time.perf_counter() - started)
 
 
+def _tensors_in(batch: Any) -> list[Any]:
+    return [*filter(torch.is_tensor, tree_leaves(dict(batch) if hasattr(batch, "keys") else batch))]
+
+
 def _hash_tensors(batch: Any) -> tuple[int, ...]:
-    leaves = tree_leaves(dict(batch) if hasattr(batch, "keys") else batch)
-    tensors = [t for t in leaves if torch.is_tensor(t) and t.is_cpu and t.layout == torch.strided]
+    tensors = [t for t in _tensors_in(batch) if t.is_cpu and t.layout == torch.strided]
     flat = (tensor.detach().flatten() for tensor in tensors)
     samples = (values[:: 1 + len(values) // 1024].tolist() for values in flat)
     return tuple(xxhash.xxh3_64_intdigest(repr(sample).encode()) for sample in samples)

@@ -1,11 +1,11 @@
 """Memory readings from inside the process that holds a device."""
 
-import contextlib
+import functools
 import gc
+import itertools
 import math
+import operator
 import re
-import signal
-import threading
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,9 +13,9 @@ import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
 
+from xla_magics.base.hardware import Layout
 from xla_magics.protocol.events import DeviceMemory
 
-_COUNT_NOW = signal.SIGURG
 _TILING = re.compile(r"devices=\[([\d,]+)\]")
 
 
@@ -26,12 +26,16 @@ def tensor_bytes(tensors: Iterable[Any]) -> int:
 def live_tensors() -> list[Any]:
     """Every XLA tensor that Python can reach, with its gradient.
 
-    Only for the thread that uses them: torch changes tensors without the GIL, and looking at one
-    meanwhile corrupts the heap.
+    Only for the thread that uses them, between two of the cell's calls into torch.
     """
-    # One C call: gc.get_objects would also hand over tuples that other threads are still building.
-    kinds = (torch.Tensor, torch.nn.Parameter)
-    found = [t for t in gc.get_referrers(*kinds) if type(t) in kinds and t.is_xla]
+    # A loader's thread frees its tensors without the GIL, and torch cannot cope with a reference
+    # that the collector has handed out meanwhile. So one C call finds all and drops those again.
+    referrers = itertools.starmap(gc.get_referrers, [(torch.Tensor, torch.nn.Parameter)])
+    is_tensor = functools.partial(type.__instancecheck__, torch.Tensor)
+    tensors = filter(is_tensor, itertools.chain.from_iterable(referrers))
+    with torch._C.DisableTorchFunction():  # a mode would run Python
+        on_device = filter(operator.attrgetter("is_xla"), tensors)
+        found = list(itertools.filterfalse(torch._C.TensorBase._fix_weakref, on_device))
     found += [t.grad for t in found if t.is_leaf and t.grad is not None]
     return list({id(tensor): tensor for tensor in found}.values())
 
@@ -59,29 +63,31 @@ def measure_tpu(device: Any) -> DeviceMemory | None:
 class Meter:
     """One core's memory: the TPU runtime's figures, or in a rehearsal its live tensors."""
 
-    def __init__(self, device: Any, on_tpu: bool) -> None:
-        self.device, self._on_tpu = device, on_tpu
+    def __init__(self, device: Any, layout: Layout) -> None:
+        self.device, self._on_tpu = device, layout.tpu is not None
+        # The other thread's device may wait for a collective that this one has yet to launch.
+        self._own_devices = xm.xla_real_devices([device]) if layout.is_threaded else []
         self._last: DeviceMemory | None = None
+        self._is_wanted = False
         self.run_peak = 0
-        self._counts_on_signal = (
-            not on_tpu and threading.current_thread() is threading.main_thread()
-        )
-        if self._counts_on_signal:
-            signal.signal(_COUNT_NOW, self._on_signal)
-            signal.siginterrupt(_COUNT_NOW, False)
+
+    def wait_for_device(self) -> None:
+        xm.wait_device_ops(self._own_devices)
 
     def begin_run(self) -> int | None:
         """Returns the peak so far."""
         self.run_peak = 0
         return self._last.peak if self._last else None
 
-    def peek(self, is_busy: bool) -> DeviceMemory | None:
-        """From another thread. A rehearsal gives its last count, and asks the core for the next."""
-        if self._on_tpu:
-            return self.read()
-        if is_busy and self._counts_on_signal:
-            signal.pthread_kill(threading.main_thread().ident or 0, _COUNT_NOW)
-        return self._last
+    def peek(self) -> DeviceMemory | None:
+        """From another thread. A rehearsal gives its last count, and counts at the next sync."""
+        self._is_wanted = not self._on_tpu
+        return self.read() if self._on_tpu else self._last
+
+    def after_sync(self) -> None:
+        if self._is_wanted:
+            self._is_wanted = False
+            self.read()
 
     def read(self) -> DeviceMemory | None:
         if self._on_tpu:
@@ -93,10 +99,6 @@ class Meter:
         if self._last:
             self.run_peak = max(self.run_peak, self._last.used)
         return self._last
-
-    def _on_signal(self, *_: Any) -> None:
-        with contextlib.suppress(RuntimeError):  # it would surface in the user's code
-            self.read()
 
 
 def _count(device: Any) -> int:

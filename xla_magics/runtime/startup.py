@@ -30,9 +30,7 @@ def start(layout: Layout, index: int, folder: str, serve: Callable[[Core], None]
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // layout.processes))
     if layout.tpu is None:
-        os.environ["CPU_NUM_DEVICES"] = str(layout.cores // layout.processes)
-        if layout.processes > 1:
-            rehearsal.install(index, layout.cores, folder)
+        rehearsal.install(layout, index, folder)
     # It took the stream when the launcher imported it.
     wrap(xm, "master_print")(lambda original, *a, **k: original(*a, **{"fd": sys.stdout, **k}))
     hooks.install()
@@ -46,7 +44,10 @@ def start(layout: Layout, index: int, folder: str, serve: Callable[[Core], None]
         torch.zeros(1).to(torch_xla.device())
         if not is_tested():
             counters.check(torch_xla.device())
-        serve(Core(0 if layout.spmd else xr.global_ordinal(), layout, folder))
+        rank = 0 if layout.spmd else xr.global_ordinal()
+        # xm.is_master_ordinal() goes by this, and a TPU's ranks need not follow its processes.
+        os.environ["PJRT_LOCAL_PROCESS_RANK"] = str(rank // (layout.ranks // layout.processes))
+        serve(Core(rank, layout, folder))
 
     if layout.is_threaded:
         pjrt._run_thread_per_device(

@@ -163,10 +163,10 @@ def _growing_graph(cores: Sequence[Activity], _: Surroundings) -> Finding | None
 def _leak(cores: Sequence[Activity], surroundings: Surroundings) -> Finding | None:
     for core in cores:
         points = core.growth[-12:]
-        device = _rise([(p.step, p.device_bytes) for p in points], 16 * KIB, MIB)
+        device = _rise([(p, p.device_bytes) for p in points], 16 * KIB, MIB)
         # Each compiled graph takes host memory too, and that is another finding.
         settled = [p for p in points if p.compilations == points[-1].compilations]
-        host = _rise([(p.step, p.host_bytes) for p in settled], 512 * KIB, 32 * MIB)
+        host = _rise([(p, p.host_bytes) for p in settled], 512 * KIB, 32 * MIB)
         if device:
             limit, used = surroundings.device_limit, points[-1].device_bytes or 0
             evidence = f"Buffers grow by {format_bytes(device)} a step ({surroundings.source})."
@@ -183,13 +183,19 @@ def _leak(cores: Sequence[Activity], surroundings: Surroundings) -> Finding | No
     return None
 
 
-def _rise(points: list[tuple[int, int | None]], least_rate: int, least_total: int) -> float | None:
-    """Bytes a step, if memory rose at nearly every reading."""
-    known = [(step, size) for step, size in points if size is not None]
+def _rise(
+    points: list[tuple[Growth, int | None]], least_rate: int, least_total: int
+) -> float | None:
+    """Bytes a step, if memory rose at nearly every reading by more than queued batches explain."""
+    known = [(point, size) for point, size in points if size is not None]
     if len(known) < _LEAST_READINGS:
         return None
-    rates = sorted((b[1] - a[1]) / (b[0] - a[0]) for a, b in itertools.pairwise(known))
-    total = known[-1][1] - known[0][1]
+    # Twice their size, for a TPU's padding.
+    rises = [
+        (after - before - 2 * max(0, b.queued_bytes - a.queued_bytes), b.step - a.step)
+        for (a, before), (b, after) in itertools.pairwise(known)
+    ]
+    rates, total = sorted(rise / steps for rise, steps in rises), sum(rise for rise, _ in rises)
     is_steady = rates[len(rates) // 5] >= least_rate and total >= least_total
     return rates[len(rates) // 2] if is_steady else None
 

@@ -67,6 +67,7 @@ def test_each_core_trains_shows_and_saves_its_own_fold(nb):
 def test_one_fold_s_failure_spares_the_others(nb, fault):
     output = nb.failing_step(FOLD.format(f"if rank == 1: {fault}"), "--independent --out score", 4)
     assert "ank 1" in output.error and "Ranks 0, 2 and 3 finished" in output.error
+    assert ("takes the others with it" in output.error) == ("kill" in fault)
     assert nb.value("score") == [0, None, 2, None]
     nb.run("%tpu_pull model --rank 2")
     assert nb.value("round(model.bias.item())") == 2

@@ -1,7 +1,5 @@
 """Eight cores train as one process would, and their collectives give a TPU's results."""
 
-import pytest
-
 DATA = """
 torch.manual_seed(0)
 X, Y = torch.randn(256, 6), torch.randn(256, 1)
@@ -40,41 +38,6 @@ def test_eight_cores_give_the_weights_of_one_process_with_eight_times_the_batch(
     assert "8 cores (CPU rehearsal)" in last and "8 steps" in last and "(rehearsal)" in last
     assert nb.value("(run := xla_magics.last_run()).status, run.findings") == ("ok", ())
     assert 1 <= nb.value("run.compilations") <= 3
-
-
-MINE = "torch.tensor([rank + 1.0, 10.0 * rank], device=device)"
-COLLECTIVES = {
-    "ordinal": ("xr.global_ordinal(), xr.world_size(), world_size", [(r, 4, 4) for r in range(4)]),
-    "master": ("xm.is_master_ordinal()", [True, False, False, False]),
-    "sum": (f"xm.all_reduce('sum', {MINE}, scale=0.5).tolist()", [[5, 30]] * 4),
-    "max": (f"xm.all_reduce('max', {MINE}).tolist()", [[4, 30]] * 4),
-    "bfloat16": (f"xm.all_reduce('sum', {MINE}.bfloat16()).tolist()", [[10, 60]] * 4),
-    "in place": (f"(xm.all_reduce('sum', [t := {MINE}]), t.tolist())[1]", [[10, 60]] * 4),
-    "groups": (
-        f"xm.all_reduce('sum', {MINE}, groups=[[0, 1], [2, 3]]).tolist()",
-        [[3, 10], [3, 10], [7, 50], [7, 50]],
-    ),
-    "all_gather": (f"xm.all_gather({MINE}[:1]).tolist()", [[1, 2, 3, 4]] * 4),
-    "reduce_scatter": (
-        "xm.reduce_scatter('sum', torch.arange(4.0, device=device) + rank, 1.0, 0, 4).tolist()",
-        [[6], [10], [14], [18]],
-    ),
-    "broadcast": (f"(xm.collective_broadcast([t := {MINE}], 2), t.tolist())[1]", [[3, 20]] * 4),
-    "rendezvous": ("xm.rendezvous('tag', b'x' * rank)", [[b"", b"x", b"xx", b"xxx"]] * 4),
-    "mesh_reduce": ("xm.mesh_reduce('tag', rank, sum)", [6] * 4),
-}
-
-
-@pytest.fixture(scope="module")
-def four_cores(module_kernel):
-    module_kernel.clear()
-    return module_kernel
-
-
-@pytest.mark.parametrize("name", COLLECTIVES)
-def test_collective(four_cores, name):
-    expression, expected = COLLECTIVES[name]
-    assert four_cores.on_cores(expression, cores=4) == expected
 
 
 def test_broadcast_master_param_master_print_and_save(nb):

@@ -108,15 +108,35 @@ def test_a_terminal_gets_text():
     assert "host RAM" in output and "(measured)" in output
 
 
-def test_tensors_are_only_looked_at_by_the_thread_that_changes_them(nb):
+def test_tensors_are_only_counted_at_a_sync_and_never_in_the_middle_of_the_cell(nb):
     nb.run("%hbm_watch --interval 0.1")
     nb.step("""
-        import threading
         from xla_magics.runtime import memory
-        threads, original = [], memory.live_tensors
-        memory.live_tensors = lambda: threads.append(threading.current_thread().name) or original()
-        time.sleep(3)
+        counts, original = [], memory.live_tensors
+        memory.live_tensors = lambda: counts.append(1) or original()
+        time.sleep(2)
+        seen = [len(counts)]
+        torch_xla.sync()
+        seen.append(len(counts))
     """)
     nb.run("%hbm_watch stop")
-    for threads in nb.on_cores("threads"):
-        assert len(threads) > 2 and set(threads) == {"MainThread"}
+    assert nb.on_cores("seen") == [[0, 1]] * 2
+
+
+def test_counting_leaves_alone_the_tensors_that_another_thread_frees(nb):
+    output = nb.step(
+        """
+        import threading
+        from xla_magics.runtime.memory import live_tensors
+        def churn():
+            while threading.current_thread() is thread:
+                views = [torch.ones(2, 2)[0] for _ in range(99)]  # only C++ holds their bases
+        thread = threading.Thread(target=churn)
+        thread.start()
+        for _ in range(300):
+            live_tensors()
+        thread = None
+        """,
+        cores=1,
+    )
+    assert output.stderr == ""

@@ -71,6 +71,7 @@ class StepMagics(Magics):
             independent=args.independent,
             spmd=args.spmd,
             ignore=frozenset((*ignored, *self.ignore)),
+            line=line,
         )
         step = Step(self.session, cell, options)
         if args.watch:

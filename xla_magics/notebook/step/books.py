@@ -14,7 +14,7 @@ def settle(
 ) -> list[str] | None:
     """If the cores had to go, returns what went with them."""
     reports = [report for report in outcome.finished.values() if report.inventory]
-    is_unsound = bool(outcome.dead or outcome.xla_failed or outcome.deserters())
+    is_unsound = bool(outcome.dead or outcome.xla_failed or outcome.is_spoiled)
     if outcome.was_killed or (is_unsound and not (independent and reports)):
         stores = [name for name in names.stores if name not in names.imported]
         session.ledger.record_loss(plan, source, stores, outcome.furthest().updates > 0)

@@ -6,8 +6,9 @@ import os
 from types import FunctionType
 from typing import Any
 
+from xla_magics.base.environment import BFLOAT16_SWITCHES
 from xla_magics.base.figures import did_you_mean, join_names
-from xla_magics.base.hardware import BFLOAT16_SWITCHES, Layout
+from xla_magics.base.hardware import Layout
 from xla_magics.cores.failures import describe_loss
 from xla_magics.errors import XlaMagicsError
 from xla_magics.notebook.session import Session

@@ -43,4 +43,9 @@ def step_error(
             message += f"\n{format_ranks(done, outcome.ranks).capitalize()} finished."
         if outcome.dead or outcome.xla_failed:
             message += " Pull what you need now: the next %%tpu_step restarts the cores."
+    if alone and outcome.dead:
+        message += (
+            "\nOn a TPU, a core that dies probably takes the others with it: have each save its "
+            "results to a file as it goes."
+        )
     return StepError(message, diagnosis, interrupted=outcome.stop_reason == "button")

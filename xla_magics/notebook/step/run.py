@@ -37,7 +37,7 @@ class Step:
         self._cell, self._names = Cell.parse(source)
         live = self._pool.layout
         tpu = live.tpu if live else hardware.attached_tpu()
-        self._layout = hardware.choose_layout(tpu, options.cores, options.spmd)
+        self._layout = hardware.choose_layout(tpu, options.cores, options.spmd, options.line)
         self._given = GIVEN | {"mesh"} if options.spmd else GIVEN
         self._relay = Relay(options.show_all or options.independent)
         on_cores = {*session.ledger.holdings, *self._given}

@@ -4,6 +4,8 @@ import types
 from typing import Any
 
 import torch
+import torch_xla
+import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as metrics
 
 from xla_magics.base.patching import require
@@ -11,16 +13,19 @@ from xla_magics.base.patching import require
 _UNCACHED, _CACHED, _TIME = "UncachedCompile", "CachedCompile", "CompileTime"
 _TO_CPU, _TO_COPY, _COPY_FROM = "xla::_to_cpu", "xla::_to_copy", "xla::_copy_from"
 _SCALAR_READ = "aten::_local_scalar_dense"
+_RUN_TIME, _SHARDED_RUN_TIME = "ExecuteTime", "ExecuteReplicatedTime"
 
 
 def check(device: Any) -> None:
     """Make each of them count."""
     for _ in range(2):
         (torch.ones(1).to(device) + 1).item()
+    xm.wait_device_ops()
     known = types.ModuleType("torch_xla's counters")
     vars(known).update(dict.fromkeys(metrics.counter_names() + metrics.metric_names()))
     for name in (_UNCACHED, _CACHED, _TIME, _TO_CPU, _TO_COPY, _COPY_FROM, _SCALAR_READ):
         require(known, name)
+    require(known, _run_time())
 
 
 def compiles() -> int:
@@ -35,6 +40,26 @@ def compile_seconds() -> float:
     return float((metrics.metric_data(_TIME) or (0, 0))[1]) / 1e9
 
 
+def open_compiles() -> int:
+    """A compilation is counted when it begins, and timed when it ends."""
+    return _value(_UNCACHED) - int((metrics.metric_data(_TIME) or (0,))[0])
+
+
+def graphs_done() -> int:
+    return int((metrics.metric_data(_run_time()) or (0,))[0])
+
+
+def latest_runs() -> list[tuple[float, float]]:
+    """When the device was given each of its last 1,024 graphs, and when it had run it."""
+    samples = (metrics.metric_data(_run_time()) or (0, 0, ()))[2]
+    return sorted((end - nanoseconds / 1e9, end) for end, nanoseconds in samples)
+
+
+def count_scalar_read() -> None:
+    for name in (_TO_CPU, _SCALAR_READ):
+        torch_xla._XLAC._xla_increment_counter(name, 1)
+
+
 def reads() -> int:
     """`.item()` and fallbacks, then `.cpu()` and printing."""
     return _value(_TO_CPU) + _value(_TO_COPY) - _value(_COPY_FROM)
@@ -42,6 +67,10 @@ def reads() -> int:
 
 def fallbacks() -> dict[str, int]:
     return {name: _value(name) for name in metrics.executed_fallback_ops() if name != _SCALAR_READ}
+
+
+def _run_time() -> str:
+    return _SHARDED_RUN_TIME if torch_xla.runtime.is_spmd() else _RUN_TIME
 
 
 def _value(name: str) -> int:

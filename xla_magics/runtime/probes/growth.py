@@ -1,6 +1,7 @@
 """Memory at some of the steps, with the lengths of the lists that might explain its growth."""
 
 import collections
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -14,8 +15,8 @@ _MOST_READINGS = 32
 
 
 class GrowthProbe:
-    def __init__(self, activity: Activity, meter: Meter) -> None:
-        self._activity, self._meter = activity, meter
+    def __init__(self, activity: Activity, meter: Meter, queued_bytes: Callable[[], int]) -> None:
+        self._activity, self._meter, self._queued_bytes = activity, meter, queued_bytes
         self._next_step, self._stride = 3, 2
 
     def after_step(self) -> None:
@@ -28,8 +29,9 @@ class GrowthProbe:
             for name, value in [*frame.f_globals.items(), *_function_locals(frame)]
             if type(value) in (list, dict, collections.deque, collections.defaultdict)
         }
+        self._meter.wait_for_device()  # steps that are still queued hold their inputs and outputs
         device, host = self._meter.read(), psutil.Process().memory_info()
-        sizes = device.used if device else None, host.rss - host.shared
+        sizes = device.used if device else None, host.rss - host.shared, self._queued_bytes()
         growth.append(Growth(activity.steps, activity.compiles.count, *sizes, lengths))
         if len(growth) % 8 == 0:
             self._stride = min(2 * self._stride, 256)

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from xla_magics.protocol.events import Activity, Shapes
@@ -13,6 +13,7 @@ from xla_magics.runtime.probes import counters
 from xla_magics.runtime.probes.growth import GrowthProbe
 from xla_magics.runtime.probes.model import ModelProbe
 from xla_magics.runtime.probes.reads import ReadProbe
+from xla_magics.runtime.probes.timing import StepTimer
 
 _MOST_SHAPES = 512
 
@@ -20,33 +21,37 @@ _MOST_SHAPES = 512
 class Probe:
     """Lives for one run, on one core."""
 
-    def __init__(self, filename: str, meter: Meter) -> None:
+    def __init__(self, filename: str, meter: Meter, queued_bytes: Callable[[], int]) -> None:
         self.activity, self.filename = Activity(), filename
         self.model = ModelProbe(self.activity, filename, meter.device)
         self._reads = ReadProbe(self.activity.reads, filename)
-        self._growth = GrowthProbe(self.activity, meter)
+        self._growth = GrowthProbe(self.activity, meter, queued_bytes)
+        self.timer = StepTimer()
         self._started, self._compile_seconds = time.perf_counter(), counters.compile_seconds()
-        self._timed = {True: [0.0, 0], False: [0.0, 0]}  # by "is training": seconds and steps
+        self._is_counting = True
         self._seen_optimizers: set[int] = set()
         self._backwards_in_step = 0
-        self._begin_graph(self._started)
+        self._begin_graph()
 
     def snapshot(self) -> Activity:
         activity: Activity = _copy(self.activity)
         activity.seconds = activity.seconds or time.perf_counter() - self._started
-        seconds, steps = self._timed[bool(activity.optimizer_steps)]
-        activity.step_seconds = seconds / steps if steps else None
+        activity.step_seconds = self.timer.seconds_per_step(bool(activity.optimizer_steps))
         return activity
 
     @contextlib.contextmanager
     def uncounted(self) -> Iterator[None]:
-        """For our own syncs and reads, and those of step closures."""
-        compiles = counters.compiles()
+        """For the syncs and reads inside a rendezvous or a step closure, which are no steps."""
+        compiles, launches = counters.compiles(), counters.launches()
+        was_counting, self._is_counting = self._is_counting, False
         try:
-            with self._reads.uncounted():
+            with self._reads.uncounted() if was_counting else contextlib.nullcontext():
                 yield
         finally:
-            self._own_compiles += counters.compiles() - compiles
+            self._is_counting = was_counting
+            if was_counting:
+                self._own_compiles += counters.compiles() - compiles
+                self._launches += counters.launches() - launches
 
     def waited_for_batch(self, seconds: float) -> None:
         if self.activity.loading.setup_seconds is None:
@@ -78,33 +83,38 @@ class Probe:
         return is_new
 
     def boundary(self) -> None:
-        activity, compiles, now = self.activity, self.activity.compiles, time.perf_counter()
+        if not self._is_counting:
+            return
+        activity, compiles = self.activity, self.activity.compiles
         is_training = bool(self.model.backwards or activity.unsynced.steps)
         if has_launched := counters.launches() != self._launches:
             activity.graphs += 1
             _tally(compiles.shapes_seen, self.model.shapes)
         if compiled := counters.compiles() - self._compiles:
-            # A rehearsal cuts a step at each collective. A TPU compiles it as one graph.
-            compiles.count += max(1, compiled - self._own_compiles)
+            compiles.count += compiled
             compiles.seconds = counters.compile_seconds() - self._compile_seconds
+        if compiled > self._own_compiles:
             compiles.last_graph = activity.graphs
             _tally(compiles.shapes_compiled, self.model.shapes)
-        elif has_launched and activity.graphs > 1:
-            timed = self._timed[bool(is_training and activity.optimizer_steps)]
-            timed[0] += now - self._graph_started
-            timed[1] += activity.unsynced.steps if activity.optimizer_steps else 1
+        is_timed = has_launched and not compiled and activity.graphs > 1
+        self.timer.after_sync(
+            is_training and activity.optimizer_steps > 0,
+            activity.unsynced.steps if activity.optimizer_steps else 1,
+            is_timed,
+        )
         self._reads.boundary(is_training)
         if is_training:
             self._growth.after_step()
-        self._begin_graph(now)
+        self._begin_graph()
 
     def close(self) -> None:
+        self.timer.settle()
         self.model.stop_watching()
         self._reads.stop_tracing()
         self.activity.seconds = time.perf_counter() - self._started
 
-    def _begin_graph(self, now: float) -> None:
-        self._graph_started, self._own_compiles = now, 0
+    def _begin_graph(self) -> None:
+        self._own_compiles = 0
         self._compiles, self._launches = counters.compiles(), counters.launches()
         self._stepped: set[int] = set()
         self.activity.unsynced.iterations = self.activity.unsynced.steps = 0

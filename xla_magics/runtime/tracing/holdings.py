@@ -6,7 +6,7 @@ import weakref
 import torch
 from torch_xla import _XLAC
 
-from xla_magics.base.hardware import BFLOAT16_SWITCHES
+from xla_magics.base.environment import BFLOAT16_SWITCHES
 from xla_magics.protocol.events import Shapes
 from xla_magics.protocol.graphs import AUTOCAST, BFLOAT16, FLOAT32, Holdings
 from xla_magics.runtime.tracing.loaders import Loaders

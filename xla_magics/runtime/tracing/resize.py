@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch_xla import _XLAC
 
-from xla_magics.runtime.tracing.kernels import replace_kernels
+from xla_magics.runtime.kernels import replace_kernels
 
 _SPLIT_FACTOR = 3  # a gradient that shrinks by more is resized one side at a time
 

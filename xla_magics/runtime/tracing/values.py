@@ -14,7 +14,7 @@ from torch_xla import _XLAC
 from xla_magics.base.figures import MIB
 from xla_magics.base.patching import replace
 from xla_magics.protocol import hlo
-from xla_magics.runtime.tracing.kernels import replace_kernels
+from xla_magics.runtime.kernels import replace_kernels
 
 _CHEAP_BYTES = 256 * MIB
 _NEEDS_A_TPU = {"custom-call", "all-reduce", "all-gather", "reduce-scatter", "all-to-all"}

@@ -1,0 +1,134 @@
+"""Who waits for whom, by the collectives that each core has launched, and what that proves."""
+
+from xla_magics.base.figures import format_ranks, plural
+from xla_magics.cores.group import Group, Process
+from xla_magics.cores.outcome import Outcome
+from xla_magics.protocol.launches import Collective
+
+_PLACES = {
+    "idle": "receiving the cell",
+    "running": "",
+    "collective": "waits in a collective",
+    "sync": "running a step",
+    "data": "waits for data",
+    "saving": "saving",
+    "finishing": "has left the cell",
+}
+_SYNC_FIRST = (
+    "A read (.item(), print, xm.save) between a collective and the step's sync launches that "
+    "collective too. Call torch_xla.sync() before a read that only some ranks make."
+)
+_SAME_CALLS = (
+    "Every core must make the same collective calls. Give each the same number of batches "
+    "(DistributedSampler does), and call none under `if rank == 0`."
+)
+_SAME_SHAPES = "Pad the tensors to one shape, or use xla_magics.gather."
+
+
+def awaited(outcome: Outcome) -> dict[int, set[int]]:
+    """For each core in a collective, the members that have not launched it."""
+    launches, waits = outcome.launches, {}
+    for rank, own in enumerate(launches):
+        if own.is_waiting and own.last:
+            channel, peers = own.last.channel, set(own.last.members) & set(range(outcome.ranks))
+            count = own.counts.get(channel, 0)
+            waits[rank] = {peer for peer in peers if launches[peer].counts.get(channel, 0) < count}
+    return {rank: peers for rank, peers in waits.items() if peers}
+
+
+def stuck_ranks(outcome: Outcome) -> set[int]:
+    """Those that wait for a core that has finished, or that waits for ever itself."""
+    waits = awaited(outcome)
+    stuck = set(waits)
+    while free := {rank for rank in stuck if waits[rank].isdisjoint({*stuck, *outcome.finished})}:
+        stuck -= free
+    return stuck
+
+
+def describe_hang(outcome: Outcome, stuck: set[int]) -> str:
+    launches = outcome.launches
+    mismatched = {rank for rank, own in enumerate(launches) if own.is_mismatched}
+    inside = {rank: last for rank in sorted(mismatched or stuck) if (last := launches[rank].last)}
+    gone = set() if mismatched else set().union(*awaited(outcome).values()) & set(outcome.finished)
+    calls = set(inside.values())
+    if gone:
+        who = format_ranks(gone, outcome.ranks).capitalize()
+        headline = f"{who} finished the cell while the others wait in a collective"
+        traced = {outcome.progress(rank).collectives for rank in (*inside, *gone)}
+        fix = _SYNC_FIRST if len(traced) == 1 and any(c.read_line for c in calls) else _SAME_CALLS
+    else:
+        headline, fix = "The cores are in different collectives", _SAME_CALLS
+        if len({call.is_repeat for call in calls}) > 1:
+            fix = _SYNC_FIRST
+        elif len({(c.name, c.line) for c in calls}) == 1 < len({c.operands for c in calls}):
+            headline, fix = "The cores give a collective different shapes", _SAME_SHAPES
+    sides = {rank: _in_collective(call, fix is _SAME_SHAPES) for rank, call in inside.items()}
+    for rank in sorted(gone):
+        last = launches[rank].last
+        before = f", after its {last.name}{_at(last.line)}" if last else ", with no collective"
+        sides[rank] = _PLACES["finishing"] + before
+    return "\n".join([f"{headline}, which would hang a TPU:", *_by_rank(sides, outcome), fix])
+
+
+def explain_stall(outcome: Outcome) -> list[str]:
+    """What the counts suggest, where they prove nothing."""
+    launches = outcome.launches
+    reads = [own.early_reads for own in launches]
+    if outcome.layout.is_threaded:  # torch_xla counts the graphs of both threads together
+        reads = [0]
+    if min(reads) < max(reads) and any(own.is_waiting for own in launches):
+        readers = format_ranks((r for r, n in enumerate(reads) if n > min(reads)), outcome.ranks)
+        return [f"Only {readers} read a value while a collective was pending. {_SYNC_FIRST}"]
+    totals = {rank: sum(own.counts.values()) for rank, own in enumerate(launches)}
+    if len(set(totals.values())) == 1:
+        return []
+    counts = {rank: f"launched {plural(total, 'collective')}" for rank, total in totals.items()}
+    return ["So far:", *_by_rank(counts, outcome)]
+
+
+def describe_positions(outcome: Outcome, group: Group) -> list[str]:
+    waits = awaited(outcome)
+    places = {
+        rank: _position(outcome, rank, process, rank in waits)
+        for process in group.processes
+        for rank in process.ranks
+    }
+    return _by_rank(places, outcome)
+
+
+def _position(outcome: Outcome, rank: int, process: Process, waits_for_peer: bool) -> str:
+    status, launched = outcome.statuses.get(rank), outcome.launched(rank)
+    if process.exit_code is not None:
+        return "dead"
+    if process.unanswered and outcome.dumped_line(process):
+        place = "inside a C++ call" + _at(outcome.dumped_line(process))
+    elif launched.is_compiling:
+        place = "compiling" + _at(status.line if status else None)
+    elif waits_for_peer and launched.last:
+        place = _in_collective(launched.last)
+    elif rank in outcome.left:
+        place = _PLACES["finishing"] + ", and waits for its last step" * (rank not in outcome.over)
+    else:
+        place = _PLACES[status.phase] + _at(status.line) if status else "not answering"
+    steps = outcome.activity(rank).steps
+    return place.strip() + f", after step {steps}" * (steps > 0)
+
+
+def _in_collective(call: Collective, with_operands: bool = False) -> str:
+    operands = f" of {call.operands:.80}" * with_operands
+    text = f"{_PLACES['collective']}{_at(call.line)} ({call.name}{operands})"
+    if call.read_line in (None, call.line):
+        return text
+    how = "again because of" if call.is_repeat else "by"
+    return f"{text}, launched {how} the read{_at(call.read_line)}"
+
+
+def _at(line: int | None) -> str:
+    return f" at cell line {line}" if line else ""
+
+
+def _by_rank(texts: dict[int, str], outcome: Outcome) -> list[str]:
+    alike: dict[str, list[int]] = {}
+    for rank in sorted(texts):
+        alike.setdefault(texts[rank], []).append(rank)
+    return [f"  {format_ranks(ranks, outcome.ranks)}: {text}" for text, ranks in alike.items()]

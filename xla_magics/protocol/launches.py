@@ -1,0 +1,35 @@
+"""The collectives that a core has launched. A sync or a read launches one; tracing does not."""
+
+from dataclasses import dataclass, field
+
+Channel = tuple[bool, tuple[int, ...]]  # the collectives of one channel pair up in order
+
+
+@dataclass(frozen=True)
+class Collective:
+    name: str
+    line: int | None  # of the cell, where it was traced
+    members: tuple[int, ...]
+    on_host: bool = False
+    # Only a rehearsal knows these.
+    operands: str = ""
+    read_line: int | None = None  # of a read that launched it before the step's sync
+    is_repeat: bool = False
+
+    @property
+    def channel(self) -> Channel:
+        return self.on_host, self.members
+
+
+@dataclass(frozen=True)
+class Launched:
+    """One core's account, for one run."""
+
+    counts: dict[Channel, int] = field(default_factory=dict)
+    last: Collective | None = None
+    is_waiting: bool = False  # in `last`, or on a TPU in some graph up to it
+    is_mismatched: bool = False  # `last` met another collective
+    is_spoiled: bool = False  # and tensors were overwritten with what came of that
+    early_reads: int = 0  # graphs that reads launched while a collective was pending
+    graphs_done: int = 0
+    is_compiling: bool = False

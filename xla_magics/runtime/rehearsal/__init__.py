@@ -1,0 +1,46 @@
+"""Makes CPU processes stand in for a TPU's cores, with the same graphs, launches and hangs."""
+
+import os
+import types
+from typing import Any
+
+import torch.distributed as dist
+import torch_xla.core.xla_model as xm
+import torch_xla.runtime as xr
+from torch_xla import _XLAC
+from torch_xla._internal import rendezvous
+from torch_xla.amp import autocast_mode
+
+from xla_magics.base.hardware import Layout
+from xla_magics.base.patching import replace
+from xla_magics.runtime.kernels import replace_kernels
+from xla_magics.runtime.probes import counters
+from xla_magics.runtime.rehearsal.carrier import Carrier
+from xla_magics.runtime.rehearsal.operations import Operations
+
+
+def install(layout: Layout, index: int, folder: str) -> None:
+    os.environ["CPU_NUM_DEVICES"] = str(layout.cores // layout.processes)
+    replace(autocast_mode, xm=types.SimpleNamespace(xla_device_hw=lambda device: "TPU"))
+    if layout.processes == 1:
+        return
+    size = layout.cores
+    rank = (index + 1) % size  # a TPU's ranks do not follow its processes either
+    os.environ.update(
+        PJRT_LOCAL_PROCESS_RANK=str(index),
+        PJRT_LOCAL_PROCESS_COUNT=str(size),
+        LOCAL_RANK=str(rank),  # where Accelerate looks for it off a TPU
+    )
+    counts = ("process_count", "global_device_count", "global_runtime_device_count")
+    replace(xr, _ORDINAL=rank, _WORLD_SIZE=size, process_index=lambda: rank)
+    replace(xr, **dict.fromkeys(counts, lambda: size))
+    store = dist.FileStore(os.path.join(folder, "store"), size)
+    replace(rendezvous, _store=dist.PrefixStore("user", store))  # in place of a TCP port
+    Operations(rank, size, Carrier(rank, store)).install(xm)
+    replace_kernels("XLA", _local_scalar_dense=_read_without_the_gil)
+
+
+def _read_without_the_gil(tensor: Any) -> Any:
+    """torch keeps the GIL for the read in `torch.zeros(count)`, and the carrier needs it."""
+    counters.count_scalar_read()
+    return _XLAC._xla_get_cpu_tensors([tensor])[0].item()
