@@ -15,6 +15,7 @@ import xxhash
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import dataloader
 from torch_xla.distributed import parallel_loader
+from torch_xla.utils import keyd_queue
 
 from xla_magics.base.patching import replace, wrap
 from xla_magics.base.places import cell_line
@@ -45,12 +46,8 @@ def close_all(core: "Core") -> None:
 
 def queued_bytes(core: "Core") -> int:
     """Of the batches that wait for the cell's loop, on the device or on the host."""
-    return sum(
-        (loader._uploaded - loader._taken + len(queues.cpu_loader_queue._items))
-        * loader._batch_bytes
-        for loader, owner in list(_open.items())
-        for queues in (loader._queues.values() if owner is core else ())
-    )
+    loaders = [loader for loader, owner in list(_open.items()) if owner is core]
+    return sum((loader._fetched - loader._taken) * loader._batch_bytes for loader in loaders)
 
 
 def _close(loader: Any, core: "Core") -> None:
@@ -73,22 +70,16 @@ def _hook_device_loaders() -> None:
     @wrap(parallel_loader.ParallelLoader, "__init__")
     def start(original: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
         loader._fed_core = core = current_core()
-        loader._uploaded = loader._taken = loader._batch_bytes = 0
+        loader._fetched = loader._taken = loader._batch_bytes = 0
         if core:
             core.seeds.resume_background()
         original(loader, *args, **kwargs)
         if core:
             _open[loader] = core
 
-    @wrap(parallel_loader.ParallelLoader, "_get_batch")
-    def upload(original: Any, loader: Any, queues: Any) -> Any:
-        batches = original(loader, queues)
-        loader._uploaded += len(batches)
-        return batches
-
     @wrap(parallel_loader.ParallelLoader, "_loader_worker")
     def read(original: Any, loader: Any) -> None:
-        _feeding.core = loader._fed_core
+        _feeding.core, _feeding.loader = loader._fed_core, loader
         try:
             original(loader)
         except BaseException as error:  # torch_xla lets the thread die, and the epoch just ends
@@ -96,6 +87,12 @@ def _hook_device_loaders() -> None:
             loader._exception_queue.put(error)
             for queues in loader._queues.values():  # left open when the loader fails to start
                 queues.cpu_loader_queue.close_write()
+
+    @wrap(keyd_queue.Queue, "put")
+    def put(original: Any, queue: Any, batch: Any) -> None:
+        if loader := getattr(_feeding, "loader", None):
+            loader._fetched += 1
+        original(queue, batch)
 
     @wrap(parallel_loader.ParallelLoader, "next_item")
     def next_item(original: Any, loader: Any, device: Any) -> Any:

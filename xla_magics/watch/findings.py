@@ -166,7 +166,9 @@ def _leak(cores: Sequence[Activity], surroundings: Surroundings) -> Finding | No
         device = _rise([(p, p.device_bytes) for p in points], 16 * KIB, MIB)
         # Each compiled graph takes host memory too, and that is another finding.
         settled = [p for p in points if p.compilations == points[-1].compilations]
-        host = _rise([(p, p.host_bytes) for p in settled], 512 * KIB, 32 * MIB)
+        # The allocator takes some steps to settle on the room for what is queued and its copies.
+        queued = max((p.queued_bytes for p in settled), default=0)
+        host = _rise([(p, p.host_bytes) for p in settled], 512 * KIB, 32 * MIB + 2 * queued)
         if device:
             limit, used = surroundings.device_limit, points[-1].device_bytes or 0
             evidence = f"Buffers grow by {format_bytes(device)} a step ({surroundings.source})."

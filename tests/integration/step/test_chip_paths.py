@@ -17,7 +17,7 @@ def step():
 # Seconds of compiling, and nothing to run.
 SLOW_COMPILE = """
 x = torch.ones(3).to(device)
-parts = [(x * number).softmax(0).cumsum(0) for number in range(2, 400)]
+parts = [(x * number).softmax(0).cumsum(0) for number in range(2, 120)]
 print("compiling")
 torch_xla.sync()
 time.sleep(600)
