@@ -33,5 +33,6 @@ def test_every_patch_finds_its_target_and_is_listed(tmp_path):
         report = f"\nopen('traced', 'w').write('\\n'.join({TARGETS}))"
         assert "ran no step" in nb.fail(f"%%tpu_fit{TOUCH_EVERYTHING}{report}").text
     found |= set((tmp_path / "traced").read_text().splitlines())
+    found = {t for t in found if not t.startswith("IPython.core")}  # where depends on its version
     absent = tuple(name for name in OPTIONAL if not importlib.util.find_spec(name))
     assert found == {target for target in LISTED if not target.startswith(absent)}

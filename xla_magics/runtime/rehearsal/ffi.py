@@ -4,6 +4,7 @@ torch_xla's own way to register a custom call refuses the CPU.
 """
 
 import ctypes
+import functools
 import math
 from collections.abc import Callable
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void_p
@@ -13,8 +14,13 @@ import torch
 from torch_xla import _XLAC
 
 from xla_magics.errors import XlaMagicsError
+from xla_magics.runtime.rehearsal.symbols import find_function
 
 API_VERSION = 4  # of a custom call: the typed FFI
+_UNSUPPORTED = (
+    "This build of torch_xla has no way to carry a rehearsal's collectives. Use --cores 1, or "
+    "install torch_xla 2.8 or 2.9 from PyPI."
+)
 _DTYPES = {
     1: torch.bool,
     2: torch.int8,
@@ -70,9 +76,7 @@ _Registration = _struct(
 
 def register(name: str, function: Callable[[list[Any], list[Any]], None]) -> None:
     """`function` gets the operands and the results to fill, as tensors over XLA's own memory."""
-    get_api = ctypes.CDLL(_XLAC.__file__).XLA_FFI_GetApi
-    get_api.restype = POINTER(_Api)
-    api = get_api().contents
+    api = _find_api()
 
     def handle(address: int) -> None:
         frame = _Frame.from_address(address)
@@ -85,9 +89,19 @@ def register(name: str, function: Callable[[list[Any], list[Any]], None]) -> Non
     names = name.encode(), len(name), b"Host", len(b"Host")
     registration = _Registration(ctypes.sizeof(_Registration), None, *names, execute=_handlers[-1])
     if api.register(ctypes.byref(registration)):
-        raise XlaMagicsError(
-            "This torch_xla refuses the calls that carry a rehearsal's collectives."
-        )
+        raise XlaMagicsError(_UNSUPPORTED)
+
+
+@functools.cache
+def _find_api() -> Any:
+    # torch_xla 2.9 no longer exports it: this is xla::ffi::GetXlaFfiApi().
+    exported = getattr(ctypes.CDLL(_XLAC.__file__), "XLA_FFI_GetApi", 0)
+    address = ctypes.cast(exported, c_void_p).value or find_function(
+        _XLAC.__file__, "_ZN3xla3ffi12GetXlaFfiApiEv", exported="PyInit__XLAC"
+    )
+    if address is None:
+        raise XlaMagicsError(_UNSUPPORTED)
+    return ctypes.CFUNCTYPE(POINTER(_Api))(address)().contents
 
 
 def _tensors(buffers: Any) -> list[Any]:
