@@ -208,6 +208,8 @@ class Supervisor:
             self._listen(0.02)
 
     def _waits_for_checkpoint(self) -> bool:
+        if self._files_being_written() and self._presses_when_waiting is None:
+            self._refresh()  # a short save may be over since its core last spoke
         files = self._files_being_written()
         if not files or not self._waits(f"Waiting for {join_words(files)} to be written."):
             return False

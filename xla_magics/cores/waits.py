@@ -131,4 +131,11 @@ def _by_rank(texts: dict[int, str], outcome: Outcome) -> list[str]:
     alike: dict[str, list[int]] = {}
     for rank in sorted(texts):
         alike.setdefault(texts[rank], []).append(rank)
-    return [f"  {format_ranks(ranks, outcome.ranks)}: {text}" for text, ranks in alike.items()]
+    return [
+        f"  {format_ranks(ranks, outcome.ranks)}: {_agree(text, len(ranks))}"
+        for text, ranks in alike.items()
+    ]
+
+
+def _agree(text: str, subjects: int) -> str:
+    return text.replace("waits", "wait").replace("has left", "have left") if subjects > 1 else text

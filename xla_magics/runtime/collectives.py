@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import torch
 import torch.distributed as dist
 import torch_xla
 import torch_xla.core.xla_model as xm
@@ -46,6 +47,7 @@ def _unless_independent(original: Any, *args: Any, **kwargs: Any) -> Any:
     return None if is_independent() else original(*args, **kwargs)
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _through_gate(name: str, original: Any, *args: Any, **kwargs: Any) -> Any:
     core = nearest_core()
     if core is None or core.probe is None or core.gate.phase == "collective":

@@ -1,5 +1,6 @@
 """Python functions in place of the kernels of torch's operators."""
 
+import functools
 import warnings
 from typing import Any
 
@@ -7,13 +8,14 @@ import torch
 
 from xla_magics.base.patching import require
 
-_library = torch.library.Library("aten", "IMPL")
+_library = functools.cache(torch.library.Library)  # kept, since its kernels go with it
 
 
-def replace_kernels(key: str, with_keyset: bool = False, **kernels: Any) -> None:
+def replace_kernels(
+    key: str, with_keyset: bool = False, namespace: str = "aten", **kernels: Any
+) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about replacing a kernel
         for name, kernel in kernels.items():
-            _library.impl(
-                require(torch.ops.aten, name).default, kernel, key, with_keyset=with_keyset
-            )
+            operator = require(getattr(torch.ops, namespace), name).default
+            _library(namespace, "IMPL").impl(operator, kernel, key, with_keyset=with_keyset)

@@ -88,6 +88,8 @@ class Settings:
         if previous is None or self.warning_filters != previous.warning_filters:
             warnings.resetwarnings()
             warnings.filters[:] = self.warning_filters  # type: ignore[index]
+            # About the hook that finds the model, which an extra call does not harm.
+            warnings.filterwarnings("ignore", r"Using `torch\.compile.*global hooks")
 
 
 def _loggers() -> dict[str, _Logger]:

@@ -108,6 +108,55 @@ def test_a_process_group_of_some_ranks(four_cores):
     assert four_cores.on_cores("total.item()", cores=4) == [16] * 4
 
 
+def test_functional_collectives(four_cores):
+    four_cores.step(
+        """
+        import torch.distributed as dist, torch.distributed._functional_collectives as functional
+        dist.init_process_group("xla", init_method="xla://")
+        mine, everyone = torch.arange(8, device=device) + 10 * rank, dist.group.WORLD
+        results = [
+            functional.all_reduce(mine[:2], "max", everyone),
+            functional.all_gather_tensor(mine[1:3], 0, everyone),
+            functional.reduce_scatter_tensor(mine, "sum", 0, everyone),
+            functional.all_to_all_single(mine, None, None, everyone),
+        ]
+        """,
+        cores=4,
+    )
+    assert four_cores.on_cores("[result.tolist() for result in results]", cores=4) == [
+        [
+            [30, 31],
+            [1, 2, 11, 12, 21, 22, 31, 32],
+            [60 + 8 * r, 64 + 8 * r],
+            [10 * source + 2 * r + place for source in range(4) for place in range(2)],
+        ]
+        for r in range(4)
+    ]
+
+
+@pytest.mark.parametrize("compiled", ["model", "step"])
+def test_torch_compile_trains_as_lazy_tracing_does(nb, compiled):
+    cell = """
+        torch.manual_seed(0)
+        model = nn.Linear(2, 2).to(device)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        def step(x):
+            optimizer.zero_grad()
+            model(x).square().sum().backward()
+            xm.optimizer_step(optimizer)
+        {}
+        for number in range(6):
+            step(torch.full((1, 2), (rank + number) / 10).to(device))
+            torch_xla.sync()
+        weights = model.weight.flatten().tolist()
+    """
+    nb.step(cell.format(""))
+    expected = nb.on_cores("weights")[0]
+    compiling = f"{compiled} = torch.compile({compiled}, backend='openxla')"
+    assert "global hooks" not in nb.step(cell.format(compiling), "--timeout 60").stderr
+    assert nb.on_cores("weights") == [pytest.approx(expected)] * 2
+
+
 STEP = """
 import torch_xla.debug.metrics as metrics
 model = nn.Linear(4, 4).to(device)

@@ -12,10 +12,11 @@ from torch_xla._internal import rendezvous
 from torch_xla.amp import autocast_mode
 
 from xla_magics.base.hardware import Layout
-from xla_magics.base.patching import replace
+from xla_magics.base.patching import replace, wrap
 from xla_magics.runtime.kernels import replace_kernels
 from xla_magics.runtime.probes import counters
 from xla_magics.runtime.rehearsal.carrier import Carrier
+from xla_magics.runtime.rehearsal.functional import carry_functional_collectives
 from xla_magics.runtime.rehearsal.operations import Operations
 
 
@@ -37,7 +38,15 @@ def install(layout: Layout, index: int, folder: str) -> None:
     store = dist.FileStore(os.path.join(folder, "store"), size)
     replace(rendezvous, _store=dist.PrefixStore("user", store))  # in place of a TCP port
     Operations(rank, size, Carrier(rank, store)).install(xm)
+    carry_functional_collectives()
     replace_kernels("XLA", _local_scalar_dense=_read_without_the_gil)
+    wrap(_XLAC, "_run_cached_graph", "_get_graph_hash")(_after_the_running_graph)
+
+
+def _after_the_running_graph(original: Any, *args: Any) -> Any:
+    """torch.compile's calls would wait for it with the GIL, which its carrier needs."""
+    _XLAC._xla_wait_device_ops([])
+    return original(*args)
 
 
 def _read_without_the_gil(tensor: Any) -> Any:

@@ -32,6 +32,7 @@ class Operations:
     def install(self, xm: Any) -> None:
         replace(xm, **{name: getattr(self, name) for name in _NAMES})
         wrap(_XLAC, "_xla_step_marker", "_xla_sync_live_tensors")(self._end_step)
+        wrap(_XLAC, "_clear_pending_irs")(self._forget_step)
         for name in ("reduce", GATHER):  # two, since a graph's hash leaves out the results' shapes
             ffi.register(f"xla_magics_{name}", self._carrier.run)
 
@@ -145,6 +146,10 @@ class Operations:
                 (_upload([0]) if self._baton is None else self._baton) + 1,
             )
         original(*args, **kwargs)
+
+    def _forget_step(self, original: Any, *args: Any) -> None:
+        self._token = self._baton = None  # torch.compile leaves them without values
+        original(*args)
 
     def _members(self, groups: Groups) -> tuple[int, ...]:
         for group in groups or [self._world]:

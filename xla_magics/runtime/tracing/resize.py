@@ -19,7 +19,7 @@ def install() -> None:
     for mode in ("Nearest", "Bilinear"):
         name = f"upsample_{mode.lower()}2d"
         forward, backward = (functools.partial(each, mode) for each in (_forward, _backward))
-        replace_kernels("XLA", False, **{name: forward, f"{name}_backward": backward})
+        replace_kernels("XLA", False, "aten", **{name: forward, f"{name}_backward": backward})
 
 
 def _forward(mode: str, image: torch.Tensor, size: Sequence[int], *options: Any) -> torch.Tensor:
