@@ -24,7 +24,7 @@ _DEADLOCK_GRACE = 2.0
 _FAILURE_GRACE = 5.0  # for the other cores to reach the same error
 _BOUNDARY_GRACE = 3.0  # for a step boundary to come, before stopping anywhere
 _KILL_GRACE = 10.0
-_COMPILE_GRACE = 1.0  # before a compile is worth mentioning
+_MENTION_GRACE = 1.0  # before a compile or a save is worth mentioning
 _LAST_STEP_GRACE = 30.0  # with no graph finished, after an error or a timeout
 _CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".npy", ".npz", ".pkl", ".tar")
 
@@ -117,7 +117,7 @@ class Supervisor:
             return True
         if self._waits_for_checkpoint():
             return False
-        if self._lasted("compile", any(o.is_compiling for o in outcome.launches), _COMPILE_GRACE):
+        if self._lasted("compile", any(o.is_compiling for o in outcome.launches), _MENTION_GRACE):
             self._waits("A step is compiling, which cannot be interrupted without losing weights.")
         return self._last_step_is_lost() if all_left else self._cell_will_not_end()
 
@@ -208,10 +208,11 @@ class Supervisor:
             self._listen(0.02)
 
     def _waits_for_checkpoint(self) -> bool:
-        if self._files_being_written() and self._presses_when_waiting is None:
-            self._refresh()  # a short save may be over since its core last spoke
         files = self._files_being_written()
-        if not files or not self._waits(f"Waiting for {join_words(files)} to be written."):
+        is_slow = self._lasted("saving", files, _MENTION_GRACE)
+        if not files or (
+            is_slow and not self._waits(f"Waiting for {join_words(files)} to be written.")
+        ):
             return False
         self._since.pop("ending", None)  # the graces begin again when it is done
         return True
