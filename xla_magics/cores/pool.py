@@ -69,7 +69,8 @@ class Pool:
         environment = core_environment(layout, os.environ)
         is_reusable = self.group and self.group.environment == environment and not self.outdated()
         if self.group and not (is_reusable and self.group.launcher.poll() is None):
-            self.close()
+            self.group.close()  # it has no cores, and the ledger has already planned this run
+            self.group = None
         say(announcement(layout))
         if self.group is None:
             self.group, self._origins = Group(environment, self._dying), Origins()

@@ -20,6 +20,7 @@ import cloudpickle
 
 from xla_magics.base.figures import KIB
 from xla_magics.transfer import tensors
+from xla_magics.transfer.memmaps import reduce_memmap
 from xla_magics.transfer.names import globals_read, nested_code
 
 _SHARED_BUFFER_BYTES = 64 * KIB
@@ -126,6 +127,8 @@ class NotebookPickler(Pickler):
             return _lock_holder, (kind, key), {k: v for k, v in vars(value).items() if k != "_lock"}
         elif kind.__module__.startswith("albumentations") and hasattr(kind, "set_random_state"):
             self.pipelines.append(value)
+        elif (reduction := reduce_memmap(value)) is not NotImplemented:
+            return reduction
         elif issubclass(kind, logging.Logger):
             return logging.getLogger, (None if value is logging.root else value.name,)
         elif value is sys.stdout or value is sys.stderr:

@@ -61,6 +61,7 @@ class Settings:
     environment: dict[str, str]
     loggers: dict[str, _Logger]
     warning_filters: tuple[Any, ...]
+    default_dtype: Any  # None if the notebook has not imported torch
 
     @classmethod
     def capture(cls) -> "Settings":
@@ -70,7 +71,8 @@ class Settings:
             if not name.startswith(_RUNTIME_PREFIXES) and name not in _KERNEL_ONLY
         }
         filters = tuple(rule for rule in warnings.filters if rule[2].__module__ == "builtins")
-        return cls(os.getcwd(), tuple(map(str, sys.path)), environment, _loggers(), filters)
+        dtype = torch.get_default_dtype() if (torch := sys.modules.get("torch")) else None
+        return cls(os.getcwd(), tuple(map(str, sys.path)), environment, _loggers(), filters, dtype)
 
     def apply(self, previous: "Settings | None") -> None:
         """Only what changed since `previous`, so that a cell's own changes last."""
@@ -78,6 +80,8 @@ class Settings:
             os.chdir(self.directory)
         if previous is None or self.path != previous.path:
             sys.path[:] = self.path
+        if self.default_dtype not in (None, previous and previous.default_dtype):
+            sys.modules["torch"].set_default_dtype(self.default_dtype)
         before: Mapping[str, str] = previous.environment if previous else {}
         for name in before.keys() - self.environment.keys():
             os.environ.pop(name, None)

@@ -187,3 +187,29 @@ def test_status_shows_hardware_processes_and_variables(nb):
     text = nb.run("%tpu_status").stdout
     assert "no TPU" in text and "torch_xla 2." in text and "Linear, trained" in text
     assert all(f"process {pid}" in text for pid in nb.core_pids())
+
+
+def test_torch_s_default_dtype_follows_the_notebook(nb):
+    for name in ("torch.float64", "torch.float32"):
+        nb.run(f"torch.set_default_dtype({name})")
+        assert nb.on_cores("str(torch.ones(1).dtype)") == [name] * 2
+
+
+def test_the_cores_write_to_a_memmap_s_file_and_a_fit_does_not(nb):
+    nb.run("rows = np.memmap('rows', 'int32', 'w+', shape=2)")
+    nb.step("rows[rank] = rank + 1")
+    assert nb.value("rows.tolist()") == [1, 2]
+    assert "ran no step" in nb.fail("%%tpu_fit\nrows[0] = 9").text
+    assert nb.value("rows.tolist()") == [1, 2]
+
+
+def test_a_notebook_class_comes_back_from_cores_started_in_a_new_environment(nb):
+    nb.run("class Own(nn.Linear):\n    pass")
+    nb.step("pass", cores=1)
+    nb.run("os.environ['XLA_IR_DEBUG'] = '1'")
+    try:
+        nb.step("model = Own(1, 1)")
+        nb.run("%tpu_pull model")
+        assert nb.value("type(model) is Own")
+    finally:
+        nb.run("del os.environ['XLA_IR_DEBUG']")
