@@ -13,7 +13,7 @@ _PEAK_LABELS = {"measured": "of HBM buffers (measured)", "rehearsal": "of tensor
 
 @dataclass(frozen=True)
 class RunResult:
-    status: Literal["ok", "failed", "stopped"]
+    status: Literal["ok", "failed", "stopped", "budget"]
     cores: int
     tpu: str | None  # None in a rehearsal
     seconds: float
@@ -25,6 +25,8 @@ class RunResult:
     findings: tuple[Finding, ...] = ()
     failed_ranks: tuple[int, ...] = ()
     diagnosis: Diagnosis | None = None
+    budget_line: int | None = None  # the cell line at which `--budget` ended it
+    unset: tuple[str, ...] = ()  # the names that the skipped lines would have assigned
 
     @property
     def rehearsal(self) -> bool:
@@ -41,6 +43,8 @@ class RunResult:
         parts.append(plural(self.compilations, "compilation"))
         if self.peak_bytes is not None and self.peak_source:
             parts.append(f"peak {format_bytes(self.peak_bytes)} {_PEAK_LABELS[self.peak_source]}")
+        if self.status == "budget":
+            parts.append("ended by its budget")
         return " · ".join(parts)
 
 

@@ -51,20 +51,20 @@ class ScriptedCores:
 
     def leave(self, rank, raised=None, xla_failed=False):
         self.stand(rank, phase="finishing")
-        self.say(Left(rank, self.states[rank]["progress"], raised, None, xla_failed, Activity()))
+        self.say(Left(rank, self.states[rank]["progress"], raised, xla_failed, Activity()))
 
-    def finish(self, rank, raised=None, xla_failed=False):
+    def finish(self, rank, raised=None, xla_failed=False, cut=None):
         self.leave(rank, raised, xla_failed)
-        self.say(
-            Finished(rank, Activity(), raised, xla_failed, None, self.states[rank]["launched"])
-        )
+        launched = self.states[rank]["launched"]
+        self.say(Finished(rank, Activity(), raised, xla_failed, None, launched, cut=cut))
 
-    def supervise(self, timeout=None, independent=False):
+    def supervise(self, timeout=None, independent=False, budget=None):
         """The failure's message, or None."""
         run = SimpleNamespace(cell=SimpleNamespace(filename="cell"), independent=independent)
         relay = SimpleNamespace(add=self.notes.append, note=self.notes.append, tick=lambda: None)
-        supervisor = Supervisor(self, run, relay, self.presses, timeout, bool, self.clock)
-        failure = describe_failure(supervisor.supervise(), timeout)
+        supervisor = Supervisor(self, run, relay, self.presses, timeout, bool, budget, self.clock)
+        self.outcome = supervisor.supervise()
+        failure = describe_failure(self.outcome, timeout)
         return failure and failure.message
 
     # What the supervisor calls

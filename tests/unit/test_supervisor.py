@@ -5,7 +5,7 @@ from scripted_cores import ERROR, ScriptedCores
 
 from xla_magics.cores.group import Died
 from xla_magics.protocol.events import Progress, StopOrder
-from xla_magics.protocol.messages import Text
+from xla_magics.protocol.messages import Cut, Text
 
 
 @pytest.fixture
@@ -44,6 +44,30 @@ def test_cores_that_do_not_stop_are_interrupted_and_then_ended(cores):
     message = cores.supervise(timeout=20)
     assert next(at for at, order in cores.orders if order.now) == 23 and cores.killed_at == 30
     assert "Timed out after 20 s" in message and "all 2 cores: at cell line 2" in message
+
+
+def test_a_budget_waits_for_a_slow_step_and_is_no_failure(cores):
+    for rank in range(2):
+        cores.at(120, cores.finish, rank, cut=Cut(4, frozenset()))
+    assert cores.supervise(budget=100) is None and cores.outcome.stop_reason == "budget"
+    assert cores.orders == [(100, StopOrder(at_boundary=1, is_budget=True))]
+
+
+def test_a_cell_that_ends_before_its_budget_s_stop_arrives_was_not_cut(cores):
+    finish_at(cores, 6)
+    assert cores.supervise(budget=5) is None and cores.outcome.stop_reason is None
+
+
+def test_a_budget_that_has_to_end_the_cores_is_a_failure(cores):
+    assert cores.supervise(budget=5).startswith("The budget ran out. The cores could not stop")
+    assert next(at for at, order in cores.orders if order.now) == 35 and cores.killed_at == 42
+
+
+def test_the_stop_button_still_fails_a_cell_whose_budget_has_run_out(cores):
+    cores.at(6, cores.press)
+    for rank in range(2):
+        cores.at(7, cores.finish, rank, cut=Cut(4, frozenset()))
+    assert cores.supervise(budget=5).startswith("Stopped.")
 
 
 def test_a_checkpoint_is_waited_for_until_a_second_press(cores):

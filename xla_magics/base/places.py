@@ -33,5 +33,10 @@ def notebook_frames() -> Iterator[FrameType]:
     return (frame for frame in frames() if package_of(frame) == "__main__")
 
 
+def cell_lines(filename: str, frame: FrameType | None = None) -> Iterator[int]:
+    """Innermost first."""
+    return (f.f_lineno for f in frames(frame) if f.f_code.co_filename == filename)
+
+
 def cell_line(filename: str, frame: FrameType | None = None) -> int | None:
-    return next((f.f_lineno for f in frames(frame) if f.f_code.co_filename == filename), None)
+    return next(cell_lines(filename, frame), None)

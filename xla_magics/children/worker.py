@@ -4,9 +4,11 @@ import dataclasses
 import os
 import sys
 import sysconfig
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from xla_magics.children import displays, tracebacks
+from xla_magics.children.budget import Assignments, cut_short
 from xla_magics.children.output import Outbox
 from xla_magics.protocol import messages
 from xla_magics.protocol.messages import Finished, Poll, Pull, Pulled, Raised, Run, Status, Value
@@ -51,15 +53,16 @@ class Worker:
         try:
             self._receive(run)
         except Exception as error:
-            self._say_left(refusal := self._describe(error), None)
+            self._say_left(refusal := self._describe(error))
             return Finished(core.rank, core.activity(), refusal, False, None)
 
         identities = {name: id(value) for name, value in namespace.items()}
         held: list[BaseException] = []
-        result, raised, stopped_at = self._execute(run, held)
+        scope = Assignments(namespace)
+        result, raised, has_ended = self._execute(run, scope if run.has_budget else namespace, held)
         if raised:
             core.note_error(raised)
-        self._say_left(raised, stopped_at)
+        self._say_left(raised)
         try:
             if not core.xla_failed:
                 core.finish_step(held)
@@ -72,10 +75,13 @@ class Worker:
         displays.close_figures()
 
         assigned = {name for name, value in namespace.items() if identities.get(name) != id(value)}
-        if raised is None and stopped_at is None:
-            assigned |= run.stores
+        is_cut = core.gate.is_over_budget and core.gate.was_stopped
+        assigned |= run.stores if has_ended and not (raised or is_cut) else scope.names
+        report = core.end_run(raised, assigned)
+        if is_cut:
+            report = cut_short(report, run.cell, core.gate.stopped_in, namespace)
         return dataclasses.replace(
-            core.end_run(raised, assigned),
+            report,
             values={} if raised or core.xla_failed else {n: self._pickle(n) for n in run.out},
             module_files=self._new_module_files() if core.rank == 0 else {},
         )
@@ -88,22 +94,22 @@ class Worker:
             self._labels[source.filename] = source.label
         self.core.begin_run(run)
 
-    def _say_left(self, raised: Raised | None, stopped_at: int | None) -> None:
+    def _say_left(self, raised: Raised | None) -> None:
         core = self.core
-        state = core.gate.progress, raised, stopped_at, core.xla_failed, core.activity()
+        state = core.gate.progress, raised, core.xla_failed, core.activity()
         self._outbox.send(messages.Left(core.rank, *state))
 
     def _execute(
-        self, run: Run, held: list[BaseException]
-    ) -> tuple[Any, Raised | None, int | None]:
-        """The last expression's value, what was raised, and the line where a stop ended it."""
+        self, run: Run, scope: Mapping[str, Any], held: list[BaseException]
+    ) -> tuple[Any, Raised | None, bool]:
+        """The last expression's value, what was raised, and whether the cell reached its end."""
         gate, namespace = self.core.gate, self.core.side.namespace
         try:
             statements, expression = run.cell.compile_with_result()
             try:
                 gate.phase = "running"
-                exec(statements, namespace)
-                return eval(expression, namespace) if expression else None, None, None
+                exec(statements, namespace, scope)
+                return eval(expression, namespace, scope) if expression else None, None, True
             finally:
                 gate.phase = "finishing"
         except BaseException as error:
@@ -111,9 +117,7 @@ class Worker:
             raised = self._describe(error)
             # Lightning turns an interrupt into an exit. After a mismatch, no value is real.
             is_stop = gate.was_stopped and isinstance(error, KeyboardInterrupt | SystemExit)
-            if is_stop or self.core.launches.is_mismatched:
-                return None, None, raised.line or 0
-            return None, raised, None
+            return None, None if is_stop or self.core.launches.is_mismatched else raised, False
 
     def _describe(self, error: BaseException) -> Raised:
         return tracebacks.describe(error, self._filename, self._labels, self.core.side.namespace)

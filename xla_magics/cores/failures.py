@@ -26,9 +26,13 @@ class Failure:
     framework: Framework | None = None
 
 
-def describe_failure(outcome: Outcome, timeout: float | None) -> Failure | None:
+def describe_failure(
+    outcome: Outcome, timeout: float | None, independent: bool = False
+) -> Failure | None:
     parts = [*_deaths(outcome), *_errors(outcome)]
-    if outcome.stop_reason:
+    is_level = independent or len({activity.steps for activity in outcome.activities}) == 1
+    is_planned = outcome.stop_reason == "budget" and (outcome.hang or is_level)
+    if outcome.stop_reason and (outcome.was_killed or not is_planned):
         parts.append(_stop(outcome, timeout))
     elif (outcome.hang or outcome.was_killed) and not outcome.dead and not outcome.xla_failed:
         parts.append(Failure(_hang(outcome)))
@@ -119,6 +123,8 @@ def _hang(outcome: Outcome) -> str:
 def _stop(outcome: Outcome, timeout: float | None) -> Failure:
     timed_out = outcome.stop_reason == "timeout"
     lines = [f"Timed out after {timeout:g} s." if timed_out else "Stopped."]
+    if outcome.stop_reason == "budget":
+        lines = ["The budget ran out."]
     steps = {activity.steps for activity in outcome.activities}
     samples = {activity.model.weight_sample for activity in outcome.activities}
     if outcome.was_killed or outcome.is_spoiled:

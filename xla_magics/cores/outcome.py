@@ -8,7 +8,7 @@ from xla_magics.base.hardware import Layout
 from xla_magics.cores.group import Process
 from xla_magics.protocol.events import Activity, Progress
 from xla_magics.protocol.launches import Launched
-from xla_magics.protocol.messages import Finished, Left, Raised, Status
+from xla_magics.protocol.messages import Cut, Finished, Left, Raised, Status
 
 
 @dataclass
@@ -19,7 +19,7 @@ class Outcome:
     left: dict[int, Left] = field(default_factory=dict)  # in the order of leaving
     finished: dict[int, Finished] = field(default_factory=dict)
     dead: list[Process] = field(default_factory=list)
-    stop_reason: Literal["button", "timeout"] | None = None
+    stop_reason: Literal["button", "timeout", "budget"] | None = None
     was_forced: bool = False  # stopped away from a step boundary
     was_killed: bool = False
     hang: str | None = None  # why the cores could never have gone on
@@ -75,6 +75,16 @@ class Outcome:
         """Whether what came of mismatched collectives may have reached the weights."""
         mismatched = [each for each in self.launches if each.is_mismatched]
         return any(each.is_spoiled or self.furthest().updates for each in mismatched)
+
+    @property
+    def cuts(self) -> dict[int, Cut]:
+        return {rank: report.cut for rank, report in sorted(self.finished.items()) if report.cut}
+
+    @property
+    def unset(self) -> list[str]:
+        """The names that a cut has taken from every core."""
+        each = [set(cut.unset) for cut in self.cuts.values()]
+        return sorted(set.intersection(*each)) if len(each) == self.ranks else []
 
     def dumped_line(self, process: Process) -> int | None:
         found = re.search(rf'File "{re.escape(self.filename)}", line (\d+)', process.stacks)

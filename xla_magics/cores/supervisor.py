@@ -1,6 +1,7 @@
 """Sees one run through: relays what the cores say, and ends it when they cannot."""
 
 import contextlib
+import dataclasses
 import math
 import time
 from collections.abc import Callable
@@ -24,6 +25,7 @@ _DEADLOCK_GRACE = 2.0
 _FAILURE_GRACE = 5.0  # for the other cores to reach the same error
 _BOUNDARY_GRACE = 3.0  # for a step boundary to come, before stopping anywhere
 _KILL_GRACE = 10.0
+_BUDGET_GRACE = 27.0  # on top of those two: nobody is waiting, and a step may be slow
 _MENTION_GRACE = 1.0  # before a compile or a save is worth mentioning
 _LAST_STEP_GRACE = 30.0  # with no graph finished, after an error or a timeout
 _CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".npy", ".npz", ".pkl", ".tar")
@@ -38,6 +40,7 @@ class Supervisor:
         presses: Presses,
         timeout: float | None,
         observe: Callable[[Outcome], bool],
+        budget: float | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """`observe` sees the run after each poll, and answers whether it wants memory readings."""
@@ -47,6 +50,7 @@ class Supervisor:
         self.outcome = Outcome(group.layout, run.cell.filename)
         now = self._clock()
         self._deadline = now + timeout if timeout else math.inf
+        self._budget_ends = math.inf if budget is None else now + budget
         self._next_poll = now + _POLL_SECONDS / 2
         self._since: dict[str, float] = {}  # when each condition was first seen
         self._said: set[str] = set()
@@ -68,6 +72,8 @@ class Supervisor:
             self._listen(0)
         if any(own.is_mismatched for own in outcome.launches):
             outcome.hang = waits.describe_hang(outcome, set())
+        if outcome.stop_reason == "budget" and not (outcome.cuts or outcome.was_killed):
+            outcome.stop_reason = None  # the cell got to its end first
         return outcome
 
     def _listen(self, seconds: float) -> None:
@@ -102,8 +108,7 @@ class Supervisor:
 
     def _must_kill(self) -> bool:
         outcome, together = self.outcome, not self._run.independent
-        if not outcome.stop_reason and (self._presses.count or self._clock() > self._deadline):
-            self._stop_at_next_step()
+        self._notice_stop()
         all_left = len({*outcome.left, *outcome.over}) == outcome.ranks
         if together and self._lasted("death", outcome.dead, _DEATH_GRACE):
             return True
@@ -120,6 +125,19 @@ class Supervisor:
         if self._lasted("compile", any(o.is_compiling for o in outcome.launches), _MENTION_GRACE):
             self._waits("A step is compiling, which cannot be interrupted without losing weights.")
         return self._last_step_is_lost() if all_left else self._cell_will_not_end()
+
+    def _notice_stop(self) -> None:
+        outcome, before = self.outcome, self.outcome.stop_reason
+        if before not in (None, "budget"):
+            return
+        if self._presses.count or self._clock() > self._deadline:
+            outcome.stop_reason = "button" if self._presses.count else "timeout"
+            self._since["ending"] = self._clock()
+        elif not before and self._clock() > self._budget_ends:
+            outcome.stop_reason = "budget"
+            self._since["ending"] = self._clock()
+        if outcome.stop_reason and not before:
+            self._stop_at_next_step()
 
     def _is_hung(self) -> bool:
         """Proven, and past saving: cores that only met the wrong collective can be stopped."""
@@ -145,9 +163,10 @@ class Supervisor:
 
     def _cell_will_not_end(self) -> bool:
         grace = _BOUNDARY_GRACE if self.outcome.stop_reason else _FAILURE_GRACE
-        if self._lasted("ending", True, grace) and not self._firm:
+        extra = _BUDGET_GRACE * (self.outcome.stop_reason == "budget" and not self.outcome.errors)
+        if self._lasted("ending", True, grace + extra) and not self._firm:
             self._stop_anywhere()
-        if not self._lasted("ending", True, _KILL_GRACE):
+        if not self._lasted("ending", True, _KILL_GRACE + extra):
             return False
         # A cell that waits for a compile, or for its queued steps, cannot be interrupted yet.
         device, host = self._stalls.still_for("device"), self._stalls.still_for("host")
@@ -166,8 +185,6 @@ class Supervisor:
 
     def _stop_at_next_step(self) -> None:
         outcome = self.outcome
-        outcome.stop_reason = "button" if self._presses.count else "timeout"
-        self._lasted("ending", True, 0)
         self._refresh(hold=True)
         outcome.positions = waits.describe_positions(outcome, self._group)
         furthest = outcome.furthest()
@@ -177,7 +194,7 @@ class Supervisor:
             order = StopOrder(after_collective=furthest.collectives)
         else:
             order = StopOrder(at_boundary=furthest.boundaries + 1)
-        self._group.send(order)
+        self._group.send(dataclasses.replace(order, is_budget=outcome.stop_reason == "budget"))
 
     def _stop_anywhere(self) -> None:
         self._refresh(hold=True)

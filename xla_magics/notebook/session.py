@@ -18,6 +18,7 @@ class Options:
     fresh: bool = False
     show_all: bool = False
     timeout: float | None = None
+    budget: float | None = None
     independent: bool = False
     spmd: bool = False
     ignore: frozenset[str] = frozenset()
@@ -32,6 +33,7 @@ class Session:
         self.monitor = Monitor(self.pool)
         self.last_cell: tuple[str, Options] | None = None
         self.last_run: RunResult | None = None
+        self.shuffled: dict[str, frozenset[int]] = {}  # `Core.shuffled` when each `--out` came
 
     def core_only_names(self) -> dict[str, str]:
         """Each name that the notebook lacks, with the source of the cell that assigned it."""

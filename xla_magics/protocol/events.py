@@ -40,6 +40,7 @@ class StopOrder:
     max_collectives: int | None = None  # rather than begin one more
     max_updates: int | None = None
     now: bool = False  # anywhere, once it has reached both maxima
+    is_budget: bool = False
 
 
 @dataclass(frozen=True)

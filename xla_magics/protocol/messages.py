@@ -55,6 +55,7 @@ class Run:
     out: tuple[str, ...] = ()
     independent: bool = False
     show_all: bool = False
+    has_budget: bool = False
 
 
 @dataclass(frozen=True)
@@ -137,7 +138,6 @@ class Left:
     rank: int
     progress: Progress
     raised: Raised | None
-    stopped_at: int | None  # the cell line, or 0, if a stop ended it
     xla_failed: bool
     activity: Activity
 
@@ -152,6 +152,14 @@ class Value:
 
 
 @dataclass(frozen=True)
+class Cut:
+    """The budget ended the cell on this core."""
+
+    line: int | None
+    unset: frozenset[str]
+
+
+@dataclass(frozen=True)
 class Finished:
     rank: int
     activity: Activity
@@ -163,6 +171,8 @@ class Finished:
     values: dict[str, Value] = field(default_factory=dict)
     memory: DeviceMemory | None = None
     peak_bytes: int = 0  # in this run, from the same source as `memory`
+    cut: Cut | None = None
+    shuffled: frozenset[int] = frozenset()  # as `Core.shuffled`
     module_files: dict[str, tuple[str, float]] = field(default_factory=dict)  # path and mtime
 
 

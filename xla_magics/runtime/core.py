@@ -13,7 +13,7 @@ import torch_xla
 
 from xla_magics.base.figures import join_names
 from xla_magics.base.hardware import Layout
-from xla_magics.base.places import cell_line
+from xla_magics.base.places import cell_lines
 from xla_magics.errors import XlaMagicsError
 from xla_magics.protocol.events import Activity
 from xla_magics.protocol.launches import Collective
@@ -48,12 +48,14 @@ class Core:
         self.probe: Probe | None = None
         self.independent = self.xla_failed = False
         self.saving: str | None = None
+        # The lengths of the data sets last dealt out shuffled, with no training since.
+        self.shuffled: set[int] = set()
         self.note: Callable[[str], None] = print
         self.announce: Callable[[], None] = lambda: None
 
     def expect_run(self) -> None:
         """On the listening thread, so that a stop that follows at once finds the new gate."""
-        self.gate = Gate()
+        self.gate = Gate(lines=self._lines)
         self.launches = Launches(self.layout.tpu is None and self.layout.processes > 1)
 
     def begin_run(self, run: Run) -> None:
@@ -73,8 +75,12 @@ class Core:
 
     def line(self) -> int | None:
         """Where the cell stands. Any thread may ask."""
+        return next(iter(self._lines()), None)
+
+    def _lines(self) -> tuple[int, ...]:
         is_own = threading.get_ident() == self.thread
-        return cell_line(self.filename, None if is_own else sys._current_frames()[self.thread])
+        frame = None if is_own else sys._current_frames()[self.thread]
+        return tuple(cell_lines(self.filename, frame))
 
     def enter_collective(self, name: str, groups: Sequence[Sequence[int]] | None) -> Collective:
         if self.independent:
@@ -143,6 +149,7 @@ class Core:
         return dataclasses.replace(
             report,
             inventory=inventory,
+            shuffled=frozenset(self.shuffled),
             random_state=self.seeds.end_run() if self.rank == 0 else None,
             memory=reading,
             peak_bytes=peak or self.meter.run_peak,

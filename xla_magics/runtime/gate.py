@@ -13,13 +13,18 @@ _HOLD_SECONDS = 3.0  # a core whose kernel has gone quiet carries on
 class Gate:
     """Counts what one core begins. The kernel holds all gates, reads them, then gives an order."""
 
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self,
+        clock: Callable[[], float] = time.monotonic,
+        lines: Callable[[], tuple[int, ...]] = tuple,
+    ) -> None:
         self.progress = Progress()
         self.phase: Phase = "idle"
-        self.was_stopped = False
+        self.was_stopped = self.is_over_budget = False
+        self.stopped_in: tuple[int, ...] = ()  # the cell's lines on the stack, innermost first
         self.protection = 0  # above zero, an interrupt would leave something half done
         self._order = StopOrder()
-        self._clock, self._held_until = clock, 0.0
+        self._clock, self._lines, self._held_until = clock, lines, 0.0
         self._changed = threading.Condition()
 
     def hold(self) -> None:
@@ -29,6 +34,7 @@ class Gate:
     def give(self, order: StopOrder) -> None:
         with self._changed:
             self._order, self._held_until = order, 0.0
+            self.is_over_budget |= order.is_budget
             self._changed.notify_all()
 
     def before_collective(self) -> None:
@@ -53,7 +59,7 @@ class Gate:
         """True if the core is to be interrupted where it stands. The order is then spent."""
         if self.protection or self.phase not in ("running", "data") or not self._has_caught_up():
             return False
-        self._order, self.was_stopped = StopOrder(), True
+        self._spend_order()
         return True
 
     @contextlib.contextmanager
@@ -87,6 +93,9 @@ class Gate:
 
     def _stop_if(self, condition: bool) -> None:
         if condition:
-            # Once only: a handler that saves a checkpoint needs its collectives.
-            self._order, self.was_stopped = StopOrder(), True
+            self._spend_order()
             raise Stopped
+
+    def _spend_order(self) -> None:
+        """Once only: a handler that saves a checkpoint needs its collectives."""
+        self._order, self.was_stopped, self.stopped_in = StopOrder(), True, self._lines()

@@ -1,6 +1,5 @@
-"""Ties torch's and torch_xla's steps, updates and saves to the core that makes them."""
+"""Ties torch's and torch_xla's steps and updates to the core that makes them."""
 
-import os
 from typing import Any
 
 import torch
@@ -12,14 +11,12 @@ from torch.optim.optimizer import (
 )
 
 from xla_magics.base.patching import wrap
-from xla_magics.protocol.events import Stopped
 from xla_magics.runtime import current_core
 
 
 def install() -> None:
     _hook_step_boundaries()
     _hook_training()
-    _hook_saving()
 
 
 def _hook_step_boundaries() -> None:
@@ -61,6 +58,7 @@ def _hook_training() -> None:
         if (core := current_core()) and core.probe:
             core.gate.before_update()
             core.gate.protection += 1
+            core.shuffled.clear()
             if core.probe.update(optimizer):
                 first_steps.add(id(optimizer))
                 core.note_continuation(core.weights.first_update(optimizer))
@@ -90,27 +88,3 @@ def _hook_training() -> None:
                 if (new := module._parameters.get(name)) is not old:
                     core.weights.follow_move(old, new)
         return result
-
-
-def _hook_saving() -> None:
-    def save(original: Any, *args: Any, **kwargs: Any) -> Any:
-        core = current_core()
-        if core and core.launches.is_mismatched:  # its values are not real
-            raise Stopped
-        if core is None or core.gate.phase != "running":
-            return original(*args, **kwargs)
-        target = args[1] if len(args) > 1 else kwargs.get("f", kwargs.get("file_or_path"))
-        path = target if isinstance(target, str | os.PathLike) else getattr(target, "name", None)
-        with core.gate.during("saving"):
-            core.saving = os.path.abspath(path) if isinstance(path, str | os.PathLike) else None
-            try:
-                core.announce()  # now, because writing may not let the status thread run
-                result = original(*args, **kwargs)
-                if core.saving and core.launches.is_mismatched:
-                    core.note(f"Do not load {core.saving}: the cores parted while it was written.")
-                return result
-            finally:
-                core.saving = None
-
-    wrap(torch, "save")(save)
-    wrap(xm, "save")(save)

@@ -129,6 +129,12 @@ def _hook_data_loaders() -> None:
                 loading.workers = loader.num_workers
                 loading.batch = getattr(loader.batch_sampler, "batch_size", None)
 
+    @wrap(torch.utils.data.DistributedSampler, "__iter__")
+    def deal(original: Any, sampler: Any) -> Any:
+        if core := _core_fed():
+            (core.shuffled.add if sampler.shuffle else core.shuffled.discard)(len(sampler.dataset))
+        return original(sampler)
+
     @wrap(dataloader._DatasetKind, "create_fetcher")
     def create_fetcher(original: Any, *args: Any) -> Any:
         if getattr(_feeding, "pid", os.getpid()) != os.getpid():  # in a forked worker

@@ -20,6 +20,7 @@ from xla_magics.runtime import (
     hooks,
     loaders,
     rehearsal,
+    saving,
     seeds,
 )
 from xla_magics.runtime.core import Core
@@ -34,6 +35,7 @@ def start(layout: Layout, index: int, folder: str, serve: Callable[[Core], None]
     # It took the stream when the launcher imported it.
     wrap(xm, "master_print")(lambda original, *a, **k: original(*a, **{"fd": sys.stdout, **k}))
     hooks.install()
+    saving.install()
     collectives.install()
     loaders.install()
     seeds.install(lambda: here.seeds if (here := current_core()) else None, layout.is_threaded)

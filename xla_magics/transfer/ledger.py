@@ -81,6 +81,7 @@ class Ledger:
         self._class_digests: dict[type, bytes] = {}
         self._tokens: dict[int, str] = {}
         self._taken: dict[str, bool] = {}
+        self._copies: dict[str, int] = {}  # the id of what last came back under each name
 
     def plan(self, names: Names, given: Iterable[str]) -> Plan:
         self.notice_rebinding()
@@ -148,7 +149,7 @@ class Ledger:
 
     def record_copy(self, name: str, value: Any, tokens: Mapping[str, Any] | None = None) -> None:
         """Put a value from the cores in the notebook, without that counting as its write."""
-        self.notebook.namespace[name] = value
+        self.notebook.namespace[name], self._copies[name] = value, id(value)
         entry = self._entries.setdefault(name, _Entry(value))
         entry.binding, entry.is_copy, entry.is_current = value, True, True
         entry.digest, entry.part_ids = None, frozenset()
@@ -158,6 +159,13 @@ class Ledger:
                 self._taken[token] = entry.trained
             contents = Survey(self.notebook).try_of(name)
             entry.digest = contents.digest if contents else None
+
+    def record_unset(self, name: str, is_awaited: bool) -> None:
+        """The cores have dropped it: no earlier copy may pass for this run's."""
+        self._lost.pop(name, None)
+        namespace = self.notebook.namespace
+        if is_awaited or self._copies.pop(name, None) == id(namespace.get(name, _UNBOUND)):
+            namespace.pop(name, None)
 
     def notice_rebinding(self, assigned: Collection[str] = ()) -> None:
         """`assigned` catches `step = 0` run again, which binds the very same object."""

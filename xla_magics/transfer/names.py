@@ -21,7 +21,7 @@ class Read:
 @dataclass
 class Names:
     reads: dict[str, Read] = field(default_factory=dict)
-    stores: dict[str, None] = field(default_factory=dict)  # in order
+    stores: dict[str, int] = field(default_factory=dict)  # in order, each with its first line
     imported: set[str] = field(default_factory=set)
     certain_stores: set[str] = field(default_factory=set)  # on every path through the code
     function_reads: set[str] = field(default_factory=set)  # by the functions that it defines
@@ -46,6 +46,16 @@ def analyse(tree: ast.Module) -> Names:
         elif isinstance(node, ast.ImportFrom) and node.module:
             flow.names.imports.update(f"{node.module}.{alias.name}" for alias in node.names)
     return flow.names
+
+
+def results_from(tree: ast.Module, line: int) -> set[str]:
+    """What the statement around this line and the later ones assign, unless they start from it."""
+    rest = analyse(ast.Module([node for node in tree.body if (node.end_lineno or 0) >= line], []))
+    return {
+        name
+        for name, first in rest.stores.items()
+        if name not in rest.imported and (name not in rest.reads or rest.reads[name].line > first)
+    }
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
@@ -83,9 +93,9 @@ class _Flow:
         for inner in self.uncalled.pop(name, (line, set()))[1]:
             self.read(inner, line, assigned)
 
-    def store(self, names: Iterable[str], assigned: set[str]) -> None:
+    def store(self, names: Iterable[str], line: int, assigned: set[str]) -> None:
         for name in names:
-            self.names.stores[name] = None
+            self.names.stores.setdefault(name, line)
             assigned.add(name)
 
     def block(self, statements: list[ast.stmt], assigned: set[str]) -> set[str]:
@@ -148,6 +158,6 @@ class _Flow:
             self.uncalled[node.name] = (node.lineno, later)
         steps = dis.get_instructions(code)
         stored = [step.argval for step in steps if step.opname == "STORE_NAME"]
-        self.store(stored, assigned)
+        self.store(stored, node.lineno, assigned)
         if isinstance(node, ast.Import | ast.ImportFrom):
             self.names.imported.update(stored)

@@ -1,10 +1,6 @@
 """Gathering predictions, a fold on each core, and one model over all cores."""
 
 import pytest
-import torch
-from torch.utils.data import DataLoader, DistributedSampler
-
-from xla_magics import XlaMagicsError, gather
 
 PREDICT = """
 sampler = DistributedSampler(X, world_size, rank, shuffle={})
@@ -24,19 +20,20 @@ def test_gather_on_eight_cores_equals_one_core(nb, shuffle):
         nb.run("torch.testing.assert_close(xla_magics.gather(own, len(X)), expected)")
 
 
-@pytest.mark.parametrize("length", [1, 3, 8, 9, 23])
-@pytest.mark.parametrize("form", [list, torch.tensor, lambda rows: torch.tensor(rows).numpy()])
-def test_gather_drops_the_padding_of_any_length(length, form):
-    samplers = [DistributedSampler(range(length), 8, rank, seed=1) for rank in range(8)]
-    by_rank = [form(list(sampler)) for sampler in samplers]
-    assert list(map(int, gather(by_rank, samplers[0]))) == list(range(length))
+def test_gather_refuses_the_data_set_of_a_sampler_that_shuffled(nb):
+    nb.run("X, model = torch.randn(9, 3), nn.Linear(3, 2)")
+    nb.step(PREDICT.format(True), "--out own")
+    assert "shuffled these 9 samples" in nb.fail("xla_magics.gather(own, X)").error
+    assert "shuffled these 9 samples" in nb.failing_step("xla_magics.gather(own, 9)").error
 
 
-def test_gather_refuses_what_it_cannot_put_in_order():
-    with pytest.raises(XlaMagicsError, match="Rank 1 has 1 predictions"):
-        gather([[0, 2], [1]], 4)
-    with pytest.raises(XlaMagicsError, match="RandomSampler"):
-        gather([[0], [1]], DataLoader(range(2), shuffle=True))
+def test_a_shuffled_pass_that_trained_says_nothing_about_later_predictions(nb):
+    nb.step("""
+        optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters())
+        for _ in DataLoader(range(4), sampler=DistributedSampler(range(4), world_size, rank)):
+            optimizer.step()
+    """)
+    assert nb.on_cores("xla_magics.gather([rank, rank + 2], 4)") == [[0, 1, 2, 3]] * 2
 
 
 FOLD = """

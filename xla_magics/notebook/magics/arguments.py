@@ -11,6 +11,7 @@ from xla_magics.base.places import frames, package_of
 
 _QUOTED_OR_COMMENT = re.compile(r"""(?<!\w)("[^"]*"|'[^']*')|(?<!\S)#.*""")
 _BETWEEN_USER_AND_MAGIC = ("xla_magics", "IPython", "decorator")
+_DURATION = re.compile("".join(rf"(?:(\d*\.?\d+){unit} *)?" for unit in "hms"), re.IGNORECASE)
 NAME_LIST = {"nargs": "+", "action": "extend", "default": []}  # read it with `split_names`
 
 
@@ -37,6 +38,15 @@ def positive_number(text: str) -> float:
     if not 0 < value < math.inf:
         raise argparse.ArgumentTypeError(f"needs a number above 0, not {text!r}")
     return value
+
+
+def duration(text: str) -> float:
+    """In seconds. A bare number is refused: it could mean hours as well."""
+    found = _DURATION.fullmatch(unquoted(text))
+    hours, minutes, seconds = map(float, found.groups("0") if found else "000")
+    if not (total := 3600 * hours + 60 * minutes + seconds):
+        raise argparse.ArgumentTypeError(f"needs a time such as 8h30m, 90m or 5s, not {text!r}")
+    return total
 
 
 def unquoted(text: str) -> str:

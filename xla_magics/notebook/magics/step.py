@@ -10,6 +10,7 @@ from IPython.core.magic_arguments import argument, magic_arguments
 from xla_magics.base.figures import join_names
 from xla_magics.notebook.magics.arguments import (
     NAME_LIST,
+    duration,
     parse_line,
     positive_count,
     positive_number,
@@ -40,6 +41,7 @@ class StepMagics(Magics):
     @argument(
         "--timeout", type=positive_number, metavar="SECONDS", help="stop the cell after this long"
     )
+    @argument("--budget", type=duration, metavar="8h30m", help="end the cell then, with no error")
     @argument("--watch", action="store_true", help="show %%hbm_watch under this cell")
     @argument("--independent", action="store_true", help="a fold or a setting on each core")
     @argument("--spmd", action="store_true", help="run once over all cores, with a `mesh`")
@@ -68,6 +70,7 @@ class StepMagics(Magics):
             fresh=args.fresh,
             show_all=args.show == "all",
             timeout=args.timeout,
+            budget=args.budget,
             independent=args.independent,
             spmd=args.spmd,
             ignore=frozenset((*ignored, *self.ignore)),

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from xla_magics.base.figures import format_ranks
 from xla_magics.cores.outcome import Outcome
 from xla_magics.notebook.session import Session
-from xla_magics.transfer.ledger import Ledger, Plan
+from xla_magics.transfer.ledger import Plan
 from xla_magics.transfer.names import Names
 
 
@@ -28,7 +28,7 @@ def settle(
     return None
 
 
-def bring_back(ledger: Ledger, outcome: Outcome, name: str) -> Iterator[str]:
+def bring_back(session: Session, outcome: Outcome, name: str) -> Iterator[str]:
     """Yields a note for whatever could not come."""
     values: list[object] = [None] * outcome.ranks
     problems: dict[str, list[int]] = {}
@@ -38,7 +38,7 @@ def bring_back(ledger: Ledger, outcome: Outcome, name: str) -> Iterator[str]:
             continue
         try:
             if value.stream:
-                [values[rank]] = ledger.notebook.load(value.stream)
+                [values[rank]] = session.ledger.notebook.load(value.stream)
                 returned += 1
             elif not value.is_missing:
                 problems.setdefault(str(value.problem), []).append(rank)
@@ -48,6 +48,7 @@ def bring_back(ledger: Ledger, outcome: Outcome, name: str) -> Iterator[str]:
         who = format_ranks(ranks, outcome.ranks)
         yield f"`{name}` could not come back from {who} ({problem}). The cores still hold it."
     if returned:
-        ledger.record_copy(name, values)
+        session.ledger.record_copy(name, values)
+        session.shuffled[name] = next(iter(outcome.finished.values())).shuffled
     elif not problems:
         yield f"`{name}` could not come back: no core assigned it."

@@ -1,6 +1,8 @@
 """How a run ends for the user: its closing line, or its error."""
 
-from xla_magics.base.figures import format_ranks
+from typing import Literal
+
+from xla_magics.base.figures import format_ranks, join_names
 from xla_magics.cores.failures import Failure, describe_loss
 from xla_magics.cores.outcome import Outcome
 from xla_magics.diagnose import Diagnosis
@@ -12,8 +14,9 @@ def summarise(outcome: Outcome, seconds: float, has_failed: bool) -> RunResult:
     peaks = [(r.peak_bytes, r.memory.source) for r in outcome.finished.values() if r.memory]
     peak_bytes, peak_source = max(peaks, default=(None, None))
     failed = {*outcome.errors, *(rank for process in outcome.dead for rank in process.ranks)}
+    cuts = [*outcome.cuts.values()] if outcome.stop_reason == "budget" else []
     return RunResult(
-        status="stopped" if outcome.stop_reason else "failed" if has_failed else "ok",
+        status=_status(outcome, has_failed),
         cores=outcome.layout.cores,
         tpu=outcome.layout.tpu.name if outcome.layout.tpu else None,
         seconds=seconds,
@@ -23,7 +26,24 @@ def summarise(outcome: Outcome, seconds: float, has_failed: bool) -> RunResult:
         peak_bytes=peak_bytes,
         peak_source=peak_source,
         failed_ranks=tuple(sorted(failed)),
+        budget_line=cuts[0].line if cuts else None,
+        unset=tuple(outcome.unset),
     )
+
+
+def _status(outcome: Outcome, has_failed: bool) -> Literal["ok", "failed", "stopped", "budget"]:
+    if outcome.stop_reason == "budget":
+        return "failed" if has_failed else "budget"
+    return "stopped" if outcome.stop_reason else "failed" if has_failed else "ok"
+
+
+def describe_cut(outcome: Outcome, result: RunResult) -> str:
+    who = f"on {format_ranks(outcome.cuts, outcome.ranks)}"
+    line = f" at cell line {result.budget_line}" * bool(result.budget_line)
+    text = f"The budget ended the cell{line}, after step {result.steps}, {who}."
+    if result.unset:
+        text += f" Unset, since the lines that assign them did not run: {join_names(result.unset)}."
+    return text
 
 
 def step_error(

@@ -16,7 +16,7 @@ from xla_magics.diagnose.diagnosis import diagnose
 from xla_magics.notebook.session import Options, Session
 from xla_magics.notebook.step.books import bring_back, settle
 from xla_magics.notebook.step.checks import check_out_name, remarks_on_older_code, restart_if_needed
-from xla_magics.notebook.step.closing import step_error, summarise
+from xla_magics.notebook.step.closing import describe_cut, step_error, summarise
 from xla_magics.notebook.step.facts import collect_facts
 from xla_magics.protocol.messages import Run
 from xla_magics.transfer.cell import Cell, gather_sources
@@ -53,15 +53,17 @@ class Step:
                 self._relay.note(note)
             plan = session.ledger.plan(names, self._given)
             with counting_presses() as presses:
-                outcome = self._supervise(plan, presses)
+                outcome = self._supervise(plan, presses, started)
             self._observe(outcome)
-            failure = describe_failure(outcome, options.timeout)
+            failure = describe_failure(outcome, options.timeout, options.independent)
             lost = settle(session, plan, outcome, cell.source, names, options.independent)
 
         if others := self._relay.close():
             display(render_other_ranks(others, outcome.ranks))
+        for name in outcome.unset:
+            session.ledger.record_unset(name, is_awaited=name in options.out)
         for name in options.out if failure is None or options.independent else ():
-            for note in bring_back(session.ledger, outcome, name):
+            for note in () if name in outcome.unset else bring_back(session, outcome, name):
                 self._relay.note(note)
         diagnosis = None
         if failure and failure.evidence:
@@ -78,11 +80,13 @@ class Step:
             display(diagnosis)
             if diagnosis.is_oom:
                 session.monitor.mark("oom")
+        if session.last_run.status == "budget" or outcome.unset:
+            self._relay.note(describe_cut(outcome, session.last_run))
         if failure:
             raise step_error(outcome, failure, diagnosis, lost, options.independent)
         print(session.last_run)
 
-    def _supervise(self, plan: Plan, presses: Presses) -> Outcome:
+    def _supervise(self, plan: Plan, presses: Presses, started: float) -> Outcome:
         options, shell = self._options, self._session.shell
         if self._pool.layout is None:
             self._pool.start(self._layout, plan.modules, presses, print)
@@ -98,11 +102,13 @@ class Step:
             options.out,
             options.independent,
             options.show_all,
+            has_budget=options.budget is not None,
         )
         assert self._pool.group
         self._session.monitor.begin_run()
+        budget = options.budget and options.budget - (time.perf_counter() - started)
         supervisor = Supervisor(
-            self._pool.group, run, self._relay, presses, options.timeout, self._observe
+            self._pool.group, run, self._relay, presses, options.timeout, self._observe, budget
         )
         try:
             return supervisor.supervise()
@@ -119,7 +125,8 @@ class Step:
         return monitor.is_running
 
     def _findings(self, outcome: Outcome) -> tuple[Finding, ...]:
-        alone = self._options.independent or outcome.stop_reason or outcome.errors
+        is_broken_off = outcome.errors or outcome.stop_reason not in (None, "budget")
+        alone = self._options.independent or is_broken_off
         ignored = self._options.ignore | (REPLICA_KINDS if alone else frozenset())
         memory = next((r.memory for r in outcome.finished.values() if r.memory), None)
         limits = self._session.monitor.surroundings(memory)
