@@ -1,6 +1,5 @@
 """Cores that say what a test tells them to, at the times that it sets."""
 
-import os
 from types import SimpleNamespace
 
 from clock import Clock
@@ -15,6 +14,7 @@ from xla_magics.protocol.events import Activity, Progress, StopOrder
 from xla_magics.protocol.launches import Collective, Launched
 from xla_magics.protocol.messages import Finished, Left, Poll, Raised, Status
 
+NO_PID = 2**22 + 1  # above any that Linux gives
 ERROR = Raised("KeyError", "'x'", "KeyError: 'x'", (("cell", 3),), 3, Report("none", "none"), None)
 
 
@@ -23,7 +23,7 @@ class ScriptedCores:
 
     def __init__(self):
         self.clock, self.presses, self.layout = Clock(), Presses(), Layout(2, 2)
-        self.processes = [Process(None, {}, os.getpid(), [rank]) for rank in range(2)]
+        self.processes = [Process(None, {}, NO_PID, [rank]) for rank in range(2)]
         self.states = [
             {"phase": "running", "progress": Progress(), "line": 2, "launched": Launched()}
             for _ in range(2)
