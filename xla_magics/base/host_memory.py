@@ -1,4 +1,4 @@
-"""The host's RAM, as the container sees them."""
+"""The host's RAM, as the container sees it."""
 
 import contextlib
 import os

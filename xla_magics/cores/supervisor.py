@@ -132,11 +132,12 @@ class Supervisor:
             return
         if self._presses.count or self._clock() > self._deadline:
             outcome.stop_reason = "button" if self._presses.count else "timeout"
-            self._since["ending"] = self._clock()
         elif not before and self._clock() > self._budget_ends:
             outcome.stop_reason = "budget"
-            self._since["ending"] = self._clock()
-        if outcome.stop_reason and not before:
+        else:
+            return
+        self._since["ending"] = self._clock()
+        if not before:
             self._stop_at_next_step()
 
     def _is_hung(self) -> bool:

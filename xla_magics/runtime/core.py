@@ -6,7 +6,7 @@ import pickle
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch_xla
@@ -55,7 +55,7 @@ class Core:
 
     def expect_run(self) -> None:
         """On the listening thread, so that a stop that follows at once finds the new gate."""
-        self.gate = Gate(lines=self._lines)
+        self.gate = Gate(lines=lambda: tuple(self._lines()))
         self.launches = Launches(self.layout.tpu is None and self.layout.processes > 1)
 
     def begin_run(self, run: Run) -> None:
@@ -75,12 +75,12 @@ class Core:
 
     def line(self) -> int | None:
         """Where the cell stands. Any thread may ask."""
-        return next(iter(self._lines()), None)
+        return next(self._lines(), None)
 
-    def _lines(self) -> tuple[int, ...]:
+    def _lines(self) -> Iterator[int]:
         is_own = threading.get_ident() == self.thread
         frame = None if is_own else sys._current_frames()[self.thread]
-        return tuple(cell_lines(self.filename, frame))
+        return cell_lines(self.filename, frame)
 
     def enter_collective(self, name: str, groups: Sequence[Sequence[int]] | None) -> Collective:
         if self.independent:
