@@ -36,8 +36,8 @@ class Outcome:
 
 def measure(shell: InteractiveShell, case: Case, only_limits: bool) -> Outcome:
     shell.user_ns["BATCH"] = case.batch
-    request = Request(case.cell, TARGETS[case.target], Variable.parse("BATCH"))
-    with open_judge(shell, request, {}, Budget(ram_limit=11 * GIB, jobs=1)) as judge:
+    request = Request(case.cell, TARGETS[case.target], Variable.parse("BATCH"), finish=True)
+    with open_judge(shell, request, Budget(ram_limit=11 * GIB, jobs=1)) as judge:
         judge.start()
 
         @functools.cache

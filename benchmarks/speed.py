@@ -1,6 +1,6 @@
 """`%%tpu_step` and `%hbm_watch` beside their peers, in real kernels. Run it on an idle machine.
 
-python benchmarks/speed.py [cells|steps|sharing|growth|watch ...]
+python benchmarks/speed.py [cells|steps|hooks|home|sharing|growth|watch ...]
 """
 
 import json
@@ -37,6 +37,26 @@ def timed_loop(device, width, steps):
         xm.optimizer_step(optimizer)
     xm.wait_device_ops()
     print("per step", (time.perf_counter() - start) / (steps - 5))
+"""
+# Samples the cell's thread. Our wrappers pass the user's own work on in the lines that are skipped.
+OWN_TIME = """
+def own_time(device, width, steps):
+    import collections, linecache, signal
+    spent, last = collections.Counter(), [time.thread_time()]
+    def sample(_, frame):
+        took = time.thread_time() - last[0]
+        while frame and frame.f_globals.get("__name__", "").partition(".")[0] != "xla_magics":
+            frame = frame.f_back
+        line = frame and linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
+        if line and not any(word in line for word in ("original(", "exec(")):
+            spent[f"{frame.f_code.co_name}: {line.strip()}"] += took / steps
+        last[0] = time.thread_time()
+        signal.setitimer(signal.ITIMER_REAL, 0.0003)  # a repeating one would interrupt this
+    signal.signal(signal.SIGALRM, sample)
+    signal.setitimer(signal.ITIMER_REAL, 0.0003)
+    timed_loop(device, width, steps)
+    signal.signal(signal.SIGALRM, signal.SIG_IGN)
+    return spent
 """
 # The cores skip torch_xla's search for JAX at every batch. That must not hide their overhead.
 PLAIN = "torch_xla.debug.profiler.maybe_get_jax = lambda **_: None\n%unload_ext xla_magics"
@@ -84,6 +104,34 @@ def steps():
             )
 
 
+def hooks():
+    with notebook() as nb:
+        nb.run(IMPORTS + MODEL + OWN_TIME)
+        for name, size in (("a tiny step", "16, 2000"), ("a larger step", "384, 400")):
+            step = step_time(nb, step_cell(f"timed_loop(device, {size})", cores=1))
+            [own] = nb.on_cores(f"sum(own_time(device, {size}).values())", cores=1)
+            compare(f"our hooks' CPU time in {name}; the step", own, step, "0.02")
+
+
+def home():
+    """The peer reads as many weights in a cell that brings nothing home."""
+    make = "nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(16)))"
+    change = "for p in {}.to(device).parameters(): p.data += 1\ntorch_xla.sync()\n"
+    cells = (
+        change.format("model"),
+        change.format("own"),
+        change.format("own") + "[p.cpu() for p in own.parameters()];",
+        "model.to(device);",
+    )
+    with notebook() as nb:
+        nb.run(f"{IMPORTS}\nmodel = {make}")
+        nb.step(f"own = {make}", cores=1)
+        rounds = [[seconds(nb, step_cell(cell, cores=1)) for cell in cells] for _ in range(10)]
+    ours, idle, theirs, unchanged = map(statistics.median, zip(*rounds[1:], strict=True))
+    compare("256 MiB of weights coming home; their `.cpu()`", ours - idle, theirs - idle, "1.25")
+    compare("a whole cell that leaves them unchanged; likewise", unchanged, theirs - idle, "")
+
+
 def total_pss(nb):
     return sum(process.memory_full_info().pss for process in (nb.process, *nb.descendants()))
 
@@ -96,6 +144,7 @@ def sharing():
         with notebook() as nb:
             nb.run(f"{IMPORTS}\nbig = {make}")
             nb.step("torch.ones(2**20).sum(), np.ones(9).sum();", cores=8)
+            idle = seconds(nb, step_cell("pass", cores=8), 9)
             before = total_pss(nb)
             nb.step("big.sum();", cores=8)
             added = total_pss(nb) - before
@@ -106,7 +155,6 @@ def sharing():
                 "",
                 "1.25 GiB",
             )
-            idle = seconds(nb, step_cell("pass", cores=8), 9)
             check = seconds(nb, step_cell("len(big);", cores=8), 9) - idle
             compare(
                 f"checking that {kind} for changes; one copy",
@@ -194,7 +242,7 @@ def twelve_hours():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (cells, steps, sharing, growth, watch)}
+    parts = {part.__name__: part for part in (cells, steps, hooks, home, sharing, growth, watch)}
     row("Ours; the peer", "Ours", "Peer", "Ratio", "Target")
     row(*["---"] * 5)
     for name in sys.argv[1:] or parts:

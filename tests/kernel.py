@@ -133,7 +133,8 @@ class Kernel:
         return self.value("answer")
 
     def clear(self):
-        self.run(f"{SESSION}.pool.stop_cores(); {SESSION}.ledger._lost.clear()\n%reset -f")
+        self.run(f"{SESSION}.core_edits._held.clear()")
+        self.run(f"{SESSION}.pool.stop_cores(); {SESSION}.ledger._owned.clear()\n%reset -f")
         self.run(IMPORTS)
 
     def core_pids(self):

@@ -105,6 +105,33 @@ MESSAGES = {
         "hbm_compile",
         {"capacity": 95 * GIB},
     ),
+    "early abort": (
+        "Compilation failure: Aborting compilation early because it's unlikely to have enough "
+        "device memory. Requires 2.00T, has 15.50G available.",
+        "hbm_compile",
+        {"used": 2048 * GIB, "capacity": 15.5 * GIB},
+    ),
+    "shortened": (
+        "it says used 20.00G of 15.75G hbm",
+        "hbm_compile",
+        {"used": 20 * GIB, "capacity": CAPACITY},
+    ),
+    "sflag": (
+        "Ran out of memory in memory space sflag. Used 2.5K of 2.0K sflag.",
+        "vmem",
+        {"used": 2560, "capacity": 2048},
+    ),
+    "offloaded": (
+        "Ran out of memory in memory space host. Used 150.00G of 128.00G host. Exceeded host "
+        "capacity by 22.00G.",
+        "host_ram",
+        {"used": 150 * GIB, "capacity": 128 * GIB, "exceeded": 22 * GIB},
+    ),
+    "torch on a cpu": (
+        "DefaultCPUAllocator: can't allocate memory: you tried to allocate 4096 bytes.",
+        "host_ram",
+        {"requested": 4096},
+    ),
     "buffer": (BUFFER, "hbm_runtime", {"requested": 48 * MIB, "free": 12.5 * MIB}),
     "program": (PROGRAM, "hbm_runtime", {"requested": 12 * GIB, "free": 9 * GIB}),
     "request": (
@@ -157,5 +184,17 @@ MESSAGES = {
     "nprocs": (NPROCS, "setup", {}),
     "presets": (PRESETS, "setup", {}),
     "mismatch": (MISMATCH, "setup", {}),
+    "libpython": ("ImportError: libpython3.12.so.1.0: cannot open shared object file", "setup", {}),
+    "checkpointing": ("AttributeError: module 'torch' has no attribute 'xla'", "setup", {}),
+    "saving": ("Attempted to access the data pointer on an invalid python storage.", "setup", {}),
     "busy": ("ABORTED: The TPU is already in use by process with pid 12.", "setup", {}),
 }
+
+
+def traceback(*functions, file="/kaggle/working/train.py"):
+    frames = (f'  File "{file}", line 7, in {name}\n    result = call()\n' for name in functions)
+    return f"Traceback (most recent call last):\n{''.join(frames)}RuntimeError: "
+
+
+EVALUATION = traceback("main", "train_fold", "valid_fn", "forward") + ATTENTION
+PREDICTIONS = traceback("evaluation_loop", "nested_concat", file="transformers/trainer.py") + CUDA

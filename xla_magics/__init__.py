@@ -1,6 +1,6 @@
 """IPython magics for PyTorch on TPUs. Load them with ``%load_ext xla_magics``."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from xla_magics.base.installation import __version__ as __version__
 from xla_magics.diagnose import Diagnosis, explain
@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from xla_magics.results import RunResult
     from xla_magics.watch.timeline import Sample
 
-__all__ = ["Diagnosis", "XlaMagicsError", "explain", "gather", "last_run", "timeline"]
+__all__ = ["Diagnosis", "XlaMagicsError", "explain", "gather", "last_run", "shard", "timeline"]
+_Model = TypeVar("_Model")
 
 # The extension is imported on demand: the cores and `explain` have no use for IPython.
 
@@ -28,6 +29,21 @@ def timeline() -> "list[Sample]":
     from xla_magics.notebook.extension import current_session
 
     return current_session().monitor.timeline.samples()
+
+
+def shard(model: _Model) -> _Model:
+    """Under ``%%tpu_step --spmd``, move a model to the cores with each matrix split over them.
+
+    Its optimizer's state follows, and from then on `MpDeviceLoader` splits each batch.
+    """
+    from xla_magics import runtime
+
+    if not hasattr(model, "named_parameters"):
+        raise XlaMagicsError(f"shard takes a torch.nn.Module, not a {type(model).__name__}.")
+    if (said := runtime.shard(model)) is None:
+        raise XlaMagicsError("shard works only in a cell that starts with `%%tpu_step --spmd`.")
+    print(said)
+    return model
 
 
 def load_ipython_extension(shell: Any) -> None:

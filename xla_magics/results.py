@@ -51,6 +51,8 @@ class RunResult:
 class StepError(XlaMagicsError):
     """A `%%tpu_step` that failed or was stopped."""
 
+    variables: tuple[tuple[str, str], ...] = ()  # of the frame that failed: names and descriptions
+
     def __init__(
         self, message: str, diagnosis: Diagnosis | None = None, interrupted: bool = False
     ) -> None:

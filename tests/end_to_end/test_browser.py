@@ -28,7 +28,31 @@ while not os.path.exists("enough"):
     torch_xla.sync()
     time.sleep(2)""",
 ]
-CHART = ".jp-OutputArea img.widget-image"
+MESSAGE = "Ran out of memory in memory space hbm. Used 24.61G of 15.75G hbm."
+OUTPUT_CELLS = [
+    "%load_ext xla_magics\nimport time, torch, torch_xla.distributed.parallel_loader as pl\n"
+    "from tqdm.auto import tqdm\nclass CFG:\n    batch_size = 64",
+    """\
+%%tpu_step --cores 2 --show all
+import os
+for epoch in tqdm(range(1), "epoch"):
+    for _ in tqdm(iter(lambda: os.path.exists("enough"), True), "batch", leave=False):
+        time.sleep(0.1)""",
+    f"""\
+%%tpu_step --cores 2
+model = torch.nn.Linear(8, 8).to(device)
+optimizer = torch.optim.AdamW(model.parameters())
+loader = torch.utils.data.DataLoader(torch.ones(640, 8), CFG.batch_size)
+for x in pl.MpDeviceLoader(loader, device):
+    model(x).mean().backward()
+    raise RuntimeError({MESSAGE!r})""",
+    "%tpu_explain --label 'a made-up message, not from a TPU'",
+]
+CHART = ".jp-OutputArea .jp-RenderedImage img"
+COLUMN = 800  # Kaggle's
+OVERFLOWING = """[...document.querySelectorAll('.jp-OutputArea-output')]
+    .filter(each => each.scrollWidth > each.clientWidth + 1).map(each => each.innerText)"""
+pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
 
 
 @contextlib.contextmanager
@@ -61,7 +85,10 @@ def jupyter_lab(folder):
         yield f"http://127.0.0.1:{port}/doc/tree/demo.ipynb?token={token}"
     finally:
         server.terminate()
-        server.wait(30)
+        with contextlib.suppress(subprocess.TimeoutExpired):  # it can wait on a restarted kernel
+            server.wait(15)
+        server.kill()
+        server.wait()
 
 
 def command(page, name, arguments=None):
@@ -86,21 +113,36 @@ def wait_for_new_charts(page, count):
         expect(page.locator(CHART)).not_to_have_attribute("src", shown, timeout=30_000)
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
-def test_the_chart_moves_while_a_cell_runs(tmp_path):
+@contextlib.contextmanager
+def running(folder, cells):
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
     notebook = nbformat.v4.new_notebook(
-        cells=[*map(nbformat.v4.new_code_cell, CELLS)], metadata=kernel
+        cells=[*map(nbformat.v4.new_code_cell, cells)], metadata=kernel
     )
-    nbformat.write(notebook, tmp_path / "demo.ipynb")
-    pictures = Path(os.environ.get("SCREENSHOTS", tmp_path))
-    with jupyter_lab(tmp_path) as url, sync_playwright() as playwright:
+    nbformat.write(notebook, folder / "demo.ipynb")
+    with jupyter_lab(folder) as url, sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": 1120, "height": 1100})
+        page = browser.new_page(viewport={"width": COLUMN + 100, "height": 1600})
         page.goto(url)
         page.wait_for_selector(".jp-Notebook-ExecutionIndicator[data-status=idle]", timeout=120_000)
         page.evaluate("jupyterapp.shell.collapseLeft()")
         run_all_cells(page)
+        yield page
+
+
+def photograph(page, part, name, folder):
+    for theme in ("Dark", "Light"):
+        command(page, "apputils:change-theme", {"theme": f"JupyterLab {theme}"})
+        page.wait_for_selector(f"body[data-jp-theme-name='JupyterLab {theme}']", state="attached")
+        page.wait_for_selector("#jupyterlab-splash", state="detached")
+        pictures = Path(os.environ.get("SCREENSHOTS", folder))
+        part.screenshot(path=pictures / f"{name}_{theme.lower()}.png")
+        assert page.evaluate(OVERFLOWING) == []
+    assert page.locator(".jp-OutputArea-output").first.bounding_box()["width"] <= COLUMN
+
+
+def test_the_chart_moves_while_a_cell_runs_and_is_there_after_a_restart(tmp_path):
+    with running(tmp_path, CELLS) as page:
         gauges, step = page.locator(".xla-watch"), page.locator(".jp-CodeCell").nth(1)
         expect(gauges).to_contain_text("core 7", timeout=120_000)
         wait_for_new_charts(page, 3)
@@ -108,15 +150,31 @@ def test_the_chart_moves_while_a_cell_runs(tmp_path):
         expect(gauges).to_contain_text("160 MiB", timeout=60_000)
         wait_for_new_charts(page, 3)
         expect(step.locator(".jp-InputPrompt")).to_have_text("[*]:")
-        for theme in ("Light", "Dark"):
-            command(page, "apputils:change-theme", {"theme": f"JupyterLab {theme}"})
-            page.wait_for_selector(
-                f"body[data-jp-theme-name='JupyterLab {theme}']", state="attached"
-            )
-            page.wait_for_selector("#jupyterlab-splash", state="detached")
-            picture = pictures / f"hbm_watch_{theme.lower()}.png"
-            page.locator(".jp-CodeCell").first.screenshot(path=picture)
+        photograph(page, page.locator(".jp-CodeCell").first, "hbm_watch", tmp_path)
         (tmp_path / "enough").touch()
         expect(step).to_contain_text("8 cores (CPU rehearsal)", timeout=60_000)
         assert step.locator(".jp-OutputArea-child").count() == 1
         wait_for_new_charts(page, 1)
+
+        page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+        page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+        page.reload()
+        expect(gauges).to_contain_text("160 MiB", timeout=120_000)
+        assert page.locator(CHART).evaluate("image => image.naturalWidth") > 0
+        assert "Error displaying widget" not in page.inner_text(".jp-Notebook")
+
+
+def test_bars_move_in_place_and_a_diagnosis_fits_the_column(tmp_path):
+    with running(tmp_path, OUTPUT_CELLS) as page:
+        cells = page.locator(".jp-CodeCell")
+        bars = cells.nth(1).locator(".jp-OutputArea")
+        expect(bars).to_contain_text(re.compile(r"\[rank 1\] batch: [2-9]\dit"), timeout=120_000)
+        assert [bars.inner_text().count(name) for name in ("epoch", "batch")] == [2, 2]
+        (tmp_path / "enough").touch()
+        expect(cells.nth(2)).to_contain_text("The diagnosis is above", timeout=60_000)
+        assert [bars.inner_text().count(name) for name in ("epoch: 100%", "batch")] == [2, 0]
+        cells.nth(3).locator(".jp-InputPrompt").click()
+        command(page, "notebook:run-cell")
+        diagnosis = cells.nth(3).locator(".xla-diagnosis")
+        expect(diagnosis).to_contain_text("CFG.batch_size = ", timeout=60_000)
+        photograph(page, diagnosis, "diagnosis", tmp_path)

@@ -39,6 +39,10 @@ SHOWN = {
         r"(?s)bfloat16 autocast.*CFG\.batch_size = \d+.*ACCUMULATE = \d",
         r"Fits on a v3-8",
     ],
+    "lora_7b_without_a_tpu": [
+        r"(?s)on a v5e-8, sharded\n.*Weights 1\.7\d GiB",
+        r"training \(cell line \d+\) +[\d.]+ GiB.*\n +inference \(cell line \d+\) +[\d.]+ GiB",
+    ],
     "k_folds_and_submission": [
         r"(?s)\[cores_diverged\](?!.*cores_diverged)",
         r"\[rank 4\] accuracy 9",
@@ -64,8 +68,6 @@ def test_demo(name, tmp_path):
     if name == "k_folds_and_submission":
         assert len((tmp_path / "submission.csv").read_text().splitlines()) == 1 + 297
     if os.environ.get("SAVE_DEMOS"):
-        for output in outputs_of(notebook):
-            output.get("data", {}).pop(WIDGET, None)  # with no kernel, it would hide the picture
         nbformat.write(notebook, DEMOS / f"{name}.ipynb")
 
 
@@ -83,4 +85,4 @@ def check_outputs(name, notebook):
         assert found, pattern
         position = found.start()
     if name == "quickstart":
-        assert "image/png" in outputs[0].data
+        assert "image/png" in outputs[1].data

@@ -8,9 +8,10 @@ from kernel import IMPORTS, Kernel
 LISTED = set(Path(__file__).with_name("patches.txt").read_text().splitlines())
 TOUCH_EVERYTHING = """
 import importlib.util
-import IPython.display, torch_xla.distributed.spmd
+import IPython.display, torch_xla.distributed.fsdp, torch_xla.distributed.spmd
+import torch_xla.experimental.spmd_fully_sharded_data_parallel
 if importlib.util.find_spec("lightning"):
-    import accelerate, lightning, tqdm.notebook, transformers.training_args
+    import accelerate, lightning, tqdm.notebook, transformers.trainer
 list(pl.MpDeviceLoader(DataLoader([1]), device))
 """
 TARGETS = "sorted(sys.modules['xla_magics.base.patching'].targets)"
@@ -20,7 +21,12 @@ counters.check(device)
 if importlib.util.find_spec("lightning"):
     lightning.Trainer(accelerator="tpu", logger=False).strategy.teardown()
 """
-OPTIONAL = ("accelerate", "lightning", "safetensors", "tqdm", "transformers")
+IN_A_TRACE = """
+if importlib.util.find_spec("lightning"):
+    import timm, torchvision, transformers.modeling_utils, transformers.trainer_callback
+"""
+OPTIONAL = ("accelerate", "lightning", "safetensors", "timm", "torchvision", "tqdm", "transformers")
+FOR_TORCHVISION = "torch.nn.modules.module.Module.load_state_dict"
 
 
 def test_every_patch_finds_its_target_and_is_listed(tmp_path):
@@ -30,9 +36,12 @@ def test_every_patch_finds_its_target_and_is_listed(tmp_path):
         found = set(nb.on_cores(TARGETS)[0])
         nb.run("os.environ['XLA_MAGICS_THREADS'] = '1'")
         found |= set(nb.on_cores(TARGETS, "--fresh")[0])
-        report = f"\nopen('traced', 'w').write('\\n'.join({TARGETS}))"
-        assert "ran no step" in nb.fail(f"%%tpu_fit{TOUCH_EVERYTHING}{report}").text
-    found |= set((tmp_path / "traced").read_text().splitlines())
+        nb.run(f"os.environ['XDG_CACHE_HOME'] = '{tmp_path}/cache'")  # where a trace may write
+        report = f"\nopen('cache/traced', 'w').write('\\n'.join({TARGETS}))"
+        assert "ran no step" in nb.fail(f"%%tpu_fit{TOUCH_EVERYTHING}{IN_A_TRACE}{report}").text
+    found |= set((tmp_path / "cache/traced").read_text().splitlines())
     found = {t for t in found if not t.startswith("IPython.core")}  # where depends on its version
     absent = tuple(name for name in OPTIONAL if not importlib.util.find_spec(name))
+    if "torchvision" in absent:
+        absent += (FOR_TORCHVISION,)
     assert found == {target for target in LISTED if not target.startswith(absent)}

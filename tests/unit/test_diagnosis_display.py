@@ -68,7 +68,7 @@ def test_text_leads_with_the_verdict_and_names_its_sources():
     assert lines[:3] == [
         "[recorded]",
         "Out of TPU memory (HBM), while compiling",
-        "  Needs at least 22.0 GiB per core, has 15.8 GiB, 6.25 GiB over (compiler)",
+        "  Needs at least 22.0 GiB per core, has 15.7 GiB, 6.3 GiB over (compiler)",
     ]
     assert all(line.isprintable() for line in lines)
 

@@ -60,3 +60,33 @@ def test_a_file_that_is_no_log_is_never_written_to(path):
     with pytest.raises(XlaMagicsError):
         Log(path)
     assert path.read_text() == "my notes"
+
+
+@pytest.mark.parametrize(
+    ("good", "bad"),
+    [
+        ('"host_limit":8', '"host_limit":0'),
+        ('"time":5.0', '"time":NaN'),
+        ('"time":5.0', '"time":1e300'),
+        ('"used":1', '"used":null'),
+        ('"used":1,', ""),
+        ('"peak":2', '"peak":"2"'),
+        ('"measured"', '"guessed"'),
+        ('"kernel":1', '"kernel":[]'),
+        ("7.5", "Infinity"),
+        ('["oom"]', '["party"]'),
+    ],
+)
+def test_a_line_with_an_impossible_value_is_refused_by_its_number(path, good, bad):
+    path.write_text(VERSION_1.replace(good, bad))
+    with pytest.raises(XlaMagicsError, match=r"Line 2 of .* is damaged: "):
+        read_log(path)
+
+
+def test_the_duty_cycle_and_a_stop_are_kept(path):
+    for _ in range(2):
+        log = Log(path)
+        log.append(SAMPLE)
+        log.append(dataclasses.replace(SAMPLE, duty_percent=40.0))
+    found = [(each.follows_a_stop, each.duty_percent) for each in read_log(path)]
+    assert found == [(True, None), (False, 40.0)] * 2

@@ -5,16 +5,16 @@ import os
 import numpy as np
 import pytest
 
-from xla_magics.transfer.pickling import NotebookPickler, Side
+from xla_magics.transfer.pickling import Pickler, load
 
 VALUES = np.arange(200_000.0).reshape(500, 400)
 
 
 def sent(value):
     """The copy, and the bytes that carried it."""
-    pickler = NotebookPickler(Side({}), bool)
+    pickler = Pickler(share_buffers=True)
     pickler.dump(value)
-    [copy] = Side({}).load(pickler.file.getvalue(), pickler.buffers)
+    copy = load(pickler.file.getvalue(), {}.get, pickler.buffers)
     return copy, pickler.file.tell() + sum(map(len, pickler.buffers))
 
 

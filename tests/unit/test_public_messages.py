@@ -7,11 +7,16 @@ import pytest
 
 from xla_magics.diagnose import explain
 
-FOLDER = Path(__file__).parents[3] / "shared" / "oom"
-if not FOLDER.is_dir():
+SHARED = Path(__file__).parents[3] / "shared"
+if not (SHARED / "oom").is_dir():
     pytest.skip("the collection of public messages is not here", allow_module_level=True)
 
-EXPECTED = json.loads((FOLDER / "expected.json").read_text())
+EXPECTED = {
+    f"{listing.parent.name}/{name}": values
+    for listing in SHARED.glob("*/expected.json")
+    if listing.parent.name in ("oom", "errors")
+    for name, values in json.loads(listing.read_text()).items()
+}
 FIELDS = (
     "kind",
     "ambiguous",
@@ -26,7 +31,7 @@ FIELDS = (
 @pytest.mark.parametrize("name", EXPECTED)
 def test_figures(name):
     expected = EXPECTED[name]
-    found = explain((FOLDER / name).read_bytes()).to_dict()
+    found = explain((SHARED / name).read_bytes()).to_dict()
     assert {field: found[field] for field in FIELDS} == {field: expected[field] for field in FIELDS}
     if expected["first_allocation_shape"]:
         assert found["allocations"][0]["shape"] == expected["first_allocation_shape"]

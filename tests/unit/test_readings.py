@@ -57,6 +57,8 @@ def metrics_server(used, totals):
             for device, size in (used if "usage" in request.metric_name else totals).items():
                 metric = reply.metric.metrics.add()
                 metric.attribute.value.int_attr, metric.gauge.as_int = device, size
+                if "dutycycle" in request.metric_name:
+                    metric.gauge.as_double = 10.0 * device
             return reply
 
     server = grpc.server(concurrent.futures.ThreadPoolExecutor(1))
@@ -78,8 +80,9 @@ def test_the_metrics_service_merges_ports_and_a_missing_answer_is_a_gap():
                 1: DeviceMemory(6, None, None, "measured"),
                 2: DeviceMemory(7, None, 16, "measured"),
             }
+            assert client.duty_percent() == 10
         assert list(client.read()) == [0, 1]
-    assert client.read() == {}
+    assert (client.read(), client.duty_percent()) == ({}, None)
     client.close()
 
 

@@ -12,18 +12,23 @@ LIMIT = 16 * 10**9
 @settings(derandomize=True, deadline=None, max_examples=300)
 @given(
     start=st.sampled_from([1, 8, 20, 64, 100, 512]),
-    largest=st.integers(1, 4000),
+    largest=st.integers(1, 400_000),
     fixed=st.integers(0, LIMIT // 2),
+    bend=st.sampled_from([0.4, 1, 2]),
+    step=st.sampled_from([1, 8]),
 )
-def test_five_compiles_find_the_largest_sensible_batch_on_a_straight_line(start, largest, fixed):
+def test_a_search_ends_below_a_batch_that_was_seen_to_fail(start, largest, fixed, bend, step):
     def judge(batch):
-        needed = fixed + (LIMIT - fixed) * batch / (largest + 0.5)
+        needed = fixed + (LIMIT - fixed) * (batch / (largest + 0.5)) ** bend
         split = Split(fixed, 0, 0, needed - fixed, 0)
         fits = needed <= LIMIT
         return Candidate("", batch, fits=fits, within_margin=fits, needed_bytes=needed, split=split)
 
     tried = [judge(start)]
-    while batch := search.next_batch(tried, LIMIT):
+    while batch := search.next_batch(tried, LIMIT, step):
+        assert batch % step == 0
         tried.append(judge(batch))
-    assert len(tried) <= 5
-    assert search.best_of(tried) >= max(b for b in search.SENSIBLE_BATCHES if b <= largest)
+    best = search.best_of(tried, step) or 0
+    following = min(b * step for b in search.SENSIBLE_BATCHES if b * step > best)
+    assert best <= largest < search.first_failure(tried, step).batch <= following
+    assert len(tried) <= (6 if bend == 1 else 12)

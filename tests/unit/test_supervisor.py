@@ -180,6 +180,13 @@ def test_a_stop_waits_for_a_compile_until_a_second_press(cores, presses_again):
     assert cores.killed_at == (100 if presses_again else None)
 
 
+def test_a_timeout_that_waits_asks_for_a_first_press(cores):
+    cores.launch(0, 0, is_compiling=True)
+    cores.at(100, cores.press)
+    cores.supervise(timeout=1)
+    assert cores.killed_at == 100 and "Press stop to end" in cores.notes[0]
+
+
 def test_a_stop_waits_while_the_device_works_off_its_queue(cores):
     for second in range(32):
         cores.at(2 * second, cores.launch, 0, 0, graphs_done=second)
@@ -199,5 +206,5 @@ def test_a_death_ends_the_others_unless_they_work_alone(cores, independent, kill
 
 def test_the_others_get_a_moment_to_meet_the_same_xla_failure(cores):
     cores.at(1, cores.finish, 0, ERROR, xla_failed=True)
-    assert "destroys its tensors" in cores.supervise()
+    assert "destroys the tensors" in cores.supervise()
     assert cores.killed_at == 6

@@ -16,7 +16,18 @@ def format_bytes(size: float) -> str:
             break
         size /= 1024
     digits = 0 if unit == "B" or abs(size) >= 100 else 1 if abs(size) >= 10 else 2
-    return f"{size:.{digits}f} {unit}"
+    # Halves go down: the "15.75G" of a message is the 15.748 GiB that a core has.
+    return f"{size * (1 - 1e-9):.{digits}f} {unit}"
+
+
+def format_gap(one: float, other: float) -> str:
+    """Their difference, as a reader gets it from the two figures that `format_bytes` gives."""
+    (first, unit), (second, other_unit) = (format_bytes(size).split() for size in (one, other))
+    digits = min(len(figure.partition(".")[2]) for figure in (first, second))
+    shown = round(abs(float(first) - float(second)), digits)
+    if unit != other_unit or shown < 1:  # then the exact one tells more
+        return format_bytes(abs(one - other))
+    return f"{shown:.{digits}f} {unit}"
 
 
 def format_seconds(seconds: float) -> str:

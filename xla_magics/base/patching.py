@@ -1,7 +1,8 @@
 """Every change to a library goes through here. Only our child processes make any."""
 
 import functools
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
@@ -43,3 +44,29 @@ def wrap(owner: Any, *names: str) -> Callable[[Wrapper], None]:
             setattr(owner, name, around(wrapper, require(owner, name)))
 
     return install
+
+
+def wrap_everywhere(wrappers: Iterable[tuple[Any, str, Wrapper]]) -> None:
+    """Like `wrap`, and also wherever a module has imported the function by name."""
+    new = {}
+    for owner, name, wrapper in wrappers:
+        original = require(owner, name)
+        new[id(original)] = _Wrapped(wrapper, original)
+    for module in list(sys.modules.values()):
+        names = vars(module) if issubclass(type(module), ModuleType) else {}
+        if not new.keys().isdisjoint(map(id, names.values())):
+            names.update({name: new[id(old)] for name, old in names.items() if id(old) in new})
+
+
+class _Wrapped:
+    """Like a built-in function, it does not turn into a method when a class holds it."""
+
+    def __init__(self, wrapper: Wrapper, original: Any) -> None:
+        functools.update_wrapper(self, original, updated=())
+        self._call = functools.partial(wrapper, original)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+    def __reduce__(self) -> str:
+        return str(vars(self)["__qualname__"])

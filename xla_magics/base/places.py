@@ -6,6 +6,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from types import FrameType
+from typing import Any
 
 OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -31,6 +32,16 @@ def package_of(frame: FrameType) -> str:
 
 def notebook_frames() -> Iterator[FrameType]:
     return (frame for frame in frames() if package_of(frame) == "__main__")
+
+
+def function_locals(frame: FrameType) -> list[tuple[str, Any]]:
+    if frame.f_code.co_name == "<module>":
+        return []
+    snapshot = frame.f_locals
+    items = list(snapshot.items())
+    if type(snapshot) is dict:  # before Python 3.13 this copy would keep the step's tensors alive
+        snapshot.clear()
+    return items
 
 
 def cell_lines(filename: str, frame: FrameType | None = None) -> Iterator[int]:

@@ -23,12 +23,16 @@ class Assignments(collections.ChainMap[str, Any]):
 
 
 def cut_short(
-    report: Finished, cell: Cell, lines: tuple[int, ...], namespace: dict[str, Any]
+    report: Finished,
+    cell: Cell,
+    lines: tuple[int, ...],
+    namespace: dict[str, Any],
+    assigned: set[str],
 ) -> Finished:
     """`lines` are the cell's on the stack when it was stopped, innermost first."""
     if (inventory := report.inventory) is None:
         return report
-    unset = results_from(ast.parse(cell.text), lines[-1] if lines else 0) - inventory.assigned
+    unset = results_from(ast.parse(cell.text), lines[-1] if lines else 0) - assigned
     unset -= {name for name, holding in inventory.holdings.items() if holding.updated}
     for name in unset:
         namespace.pop(name, None)

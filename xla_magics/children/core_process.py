@@ -16,9 +16,9 @@ from typing import Any
 from xla_magics import runtime
 from xla_magics.base.hardware import Layout
 from xla_magics.children import output
-from xla_magics.children.worker import Worker
+from xla_magics.children.worker import Order, Worker
 from xla_magics.protocol.events import StopOrder, Stopped
-from xla_magics.protocol.messages import Poll, Pull, Ready, Run, StartFailed
+from xla_magics.protocol.messages import Poll, Ready, Run, StartFailed
 
 _FLUSH_SECONDS = 0.1
 _INTERRUPT = signal.SIGUSR2
@@ -43,7 +43,7 @@ class CoreProcess:
     def __init__(self, kernel: Connection) -> None:
         self._kernel = kernel
         self.outbox = output.install(kernel)
-        self._workers: dict[Worker, queue.SimpleQueue[Run | Pull]] = {}
+        self._workers: dict[Worker, queue.SimpleQueue[Order]] = {}
         signal.signal(_INTERRUPT, _raise_if_ordered)
         threading.Thread(
             target=_for_ever, args=[self._listen], name="xla_magics", daemon=True
@@ -53,7 +53,7 @@ class CoreProcess:
         """Runs on a device's thread for the life of the process."""
         is_threaded = core.layout.is_threaded
         sys.modules["__main__"] = _MainOfThisThread("__main__") if is_threaded else core.main
-        worker, inbox = Worker(core, self.outbox), queue.SimpleQueue[Run | Pull]()
+        worker, inbox = Worker(core, self.outbox), queue.SimpleQueue[Order]()
         self._workers = {**self._workers, worker: inbox}
         self.outbox.adopt(core.rank)
         self.outbox.send(Ready(core.rank))
@@ -85,9 +85,9 @@ class _MainOfThisThread(types.ModuleType):
 
     def __getattr__(self, name: str) -> Any:
         core = runtime.current_core()
-        if core is None or name not in core.side.namespace:
+        if core is None or name not in core.namespace:
             raise AttributeError(name)
-        return core.side.namespace[name]
+        return core.namespace[name]
 
 
 def _for_ever(work: Callable[[], None]) -> None:

@@ -1,4 +1,4 @@
-"""`display`, figures and progress bars on a core, which has no IPython shell."""
+"""`display` and figures on a core, which has no IPython shell."""
 
 import builtins
 import functools
@@ -24,7 +24,6 @@ def install(publish: Callable[..., None]) -> None:
         sys.modules["matplotlib"].use(os.environ["MPLBACKEND"])
     for module in ("IPython.display", "IPython.core.display_functions", "IPython.core.display"):
         wrapt.register_post_import_hook(_redirect_ipython, module)
-    wrapt.register_post_import_hook(_use_text_bars, "tqdm.notebook")
 
 
 def display(*values: Any, display_id: Any = None, update: bool = False, **options: Any) -> Any:
@@ -80,12 +79,3 @@ def close_figures() -> None:
 def _redirect_ipython(module: Any) -> None:
     if "display" in vars(module):  # each version of IPython has it in two of the three
         replace(module, display=display, clear_output=clear_output)
-
-
-def _use_text_bars(module: Any) -> None:
-    """A widget made on a core would reach no browser."""
-    import tqdm
-
-    replace(
-        module, tqdm=tqdm.tqdm, tqdm_notebook=tqdm.tqdm, trange=tqdm.trange, tnrange=tqdm.trange
-    )

@@ -128,6 +128,7 @@ class Launcher:
 def _import_shared(modules: tuple[str, ...]) -> None:
     runtime.load()
     imported = preload(modules)
+    runtime.prepare()
     if runtime.is_started():
         raise RuntimeError(
             f"importing {', '.join(imported)} took the device before the cores could"

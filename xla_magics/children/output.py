@@ -12,9 +12,9 @@ from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 from xla_magics.base.figures import KIB
-from xla_magics.children import displays
+from xla_magics.children import bars, displays
 from xla_magics.errors import XlaMagicsError
-from xla_magics.protocol.messages import Display, Text
+from xla_magics.protocol.messages import Bar, Display, Text
 from xla_magics.runtime import current_core
 
 # Lines go at once, so that a crash cannot swallow the last ones; only a flood is batched.
@@ -76,6 +76,11 @@ class Outbox:
         if os.getpid() == self._pid:
             self.send(Display(self.rank(), *fields))
 
+    def bar(self, key: int, text: str | None) -> bool:
+        if is_own := os.getpid() == self._pid:
+            self.send(Bar(self.rank(), key, text))
+        return is_own
+
     def _may_send_directly(self) -> bool:
         second = int(time.monotonic())
         self._lines = self._lines + 1 if second == self._second else 0
@@ -116,6 +121,7 @@ def install(kernel: Connection) -> Outbox:
                 handler.setStream(replaced[handler.stream])
     builtins.input = getpass.getpass = _refuse_input
     displays.install(outbox.display)
+    bars.install(outbox.bar)
     return outbox
 
 

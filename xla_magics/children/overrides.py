@@ -1,7 +1,7 @@
 """Give a variable another value for one run of a cell, wherever it is assigned."""
 
 import ast
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from xla_magics.protocol.variables import Variable
@@ -17,7 +17,9 @@ class Overrides:
         self._variables = watched
         self.originals: dict[Variable, Any] = {}
 
-    def start(self, namespace: dict[str, Any]) -> None:
+    def start(self, namespace: dict[str, Any], again: Collection[str]) -> None:
+        """A later call sets only the names in `again`, which have just been assigned."""
+
         def apply(index: int) -> None:
             variable = self._variables[index]
             if variable.exists(namespace):
@@ -25,9 +27,10 @@ class Overrides:
                 if variable in self._values:
                     variable.set(namespace, self._values[variable])
 
-        namespace[_HOOK] = apply
-        for index in range(len(self._variables)):
-            apply(index)
+        is_first, namespace[_HOOK] = _HOOK not in namespace, apply
+        for index, variable in enumerate(self._variables):
+            if is_first or variable.root in again:
+                apply(index)
 
     def rewrite(self, node: Any) -> None:
         """Changes a cell's tree in place. Functions and classes have scopes of their own."""

@@ -6,6 +6,7 @@ no client, so it needs no TPU and takes none.
 
 import ctypes
 import json
+import os
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
@@ -131,11 +132,12 @@ def main(parent: int, path: str) -> None:
     folder = Path(path)
     job = json.loads((folder / "job.json").read_text())
     libtpu = _Libtpu(job["library"])
+    os.chdir(folder)  # for the dumps
     topology = libtpu.describe(TARGETS[job["target"]])
     options = _compile_options(job["cores"], job["sharded"])
     answer: dict[str, Any]
     try:
-        answer = {"stats": libtpu.compile(topology, (folder / "graph.pb").read_bytes(), options)}
+        answer = {"memory": libtpu.compile(topology, (folder / "graph.pb").read_bytes(), options)}
     except PjrtError as error:
         answer = {"error": str(error)}
     (folder / "answer.json").write_text(json.dumps(answer))

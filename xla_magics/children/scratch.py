@@ -2,26 +2,33 @@
 
 import ast
 import dataclasses
+import gc
 import numbers
 import os
 import pickle
+import subprocess
 import sys
 import tempfile
 import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xla_magics import runtime
 from xla_magics.base.places import is_users_file
 from xla_magics.base.processes import die_with_parent
-from xla_magics.children.file_guard import FileGuard
+from xla_magics.children.guard import Guard
 from xla_magics.children.overrides import Overrides
 from xla_magics.children.preload import preload
 from xla_magics.errors import XlaMagicsError
 from xla_magics.protocol.graphs import Capture
-from xla_magics.protocol.jobs import Setting, Subject
+from xla_magics.protocol.jobs import Outside, Question, Setting, Subject
 from xla_magics.transfer.cell import Cell, SourceFile
+
+if TYPE_CHECKING:
+    from xla_magics.runtime import Recorder
+
+_EARLIER = "An earlier `%%tpu_step` cell"
 
 
 def main(parent: int, descriptor: str) -> None:
@@ -29,15 +36,17 @@ def main(parent: int, descriptor: str) -> None:
     runtime.load(tracing=True)
     connection, server = Connection(int(descriptor)), os.getpid()
     while True:
-        # The two pickles are loaded only in the children: that runs the user's code.
-        folder, subject, setting = connection.recv()
+        folder, modules, subject, setting = connection.recv()
         if (folder / "modules").exists():  # what one run has needed, the later ones inherit
-            preload((folder / "modules").read_text().split())
+            modules = (folder / "modules").read_text().split()
+        preload(modules)
+        # Each step boundary searches the collector's objects, of which imports make a million.
+        gc.freeze()
         child = os.fork()
         if child == 0:
             try:
                 die_with_parent(server)
-                _answer(connection, subject, setting, folder)
+                _answer(connection, pickle.loads(subject), pickle.loads(setting), folder)
             except BaseException:
                 traceback.print_exc()
                 os._exit(1)
@@ -45,38 +54,46 @@ def main(parent: int, descriptor: str) -> None:
         connection.send(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 
 
-def _answer(connection: Connection, subject: bytes, setting: bytes, folder: Path) -> None:
+def _answer(connection: Connection, subject: Subject, setting: Setting, folder: Path) -> None:
+    def ask(question: Question) -> tuple[str, ...]:
+        connection.send(question)
+        return tuple(connection.recv())
+
     with open(folder / "answer", "wb") as answer, open(folder / "modules", "w") as modules:
-        connection.close()
+        subject.snapshot.hold()
+        tempfile.tempdir = str(folder / "files")
+        guard = Guard(tempfile.tempdir)
+        guard.install()
         try:
-            pickle.dump(_run(pickle.loads(subject), pickle.loads(setting), folder), answer)
+            pickle.dump(_run(subject, setting, Outside(ask, guard.close_off)), answer)
         except XlaMagicsError as error:
             pickle.dump(str(error), answer)
         print(*sys.modules, file=modules)
 
 
-def _run(subject: Subject, setting: Setting, folder: Path) -> Capture:
-    recorder = runtime.trace(subject, setting)
-    tempfile.tempdir = tempfile.mkdtemp(dir=folder)
-    FileGuard(Path(tempfile.tempdir), lambda: recorder.has_placeholders).install()
-    namespace = subject.snapshot.restore()
-    namespace.update(recorder.given)
-    os.environ["WANDB_MODE"] = "disabled"  # stand-in losses belong in nobody's dashboard
+def _run(subject: Subject, setting: Setting, outside: Outside) -> Capture:
+    recorder = runtime.trace(subject, outside)
     recorder.install()
-    overrides = Overrides(dict(setting.values), subject.variables)
-    overrides.start(namespace)
-    resized = False
-    if subject.batch and subject.batch in overrides.originals:
-        old = overrides.originals[subject.batch]
-        resized = recorder.loaders.resize(old, dict(setting.values).get(subject.batch, old))
+    namespace = subject.snapshot.restore(recorder.device)
+    namespace.update(recorder.given)
+    recorder.loops.rewriter.rewrite_functions(
+        each.filename for each in subject.snapshot.sources[1:]
+    )
+    # Stand-in losses belong in nobody's dashboard.
+    os.environ.update(WANDB_MODE="disabled", TMPDIR=tempfile.gettempdir())
+    overrides, resized = Overrides(dict(setting.values), subject.variables), False
     for cell in (*subject.earlier_cells, subject.cell):
-        recorder.restart()
-        failure = _execute(cell, namespace, overrides)
-        if failure is not None and not recorder.stopped:
-            where = "The cell" if cell is subject.cell else "An earlier `%%tpu_step` cell"
-            raise XlaMagicsError(_describe(failure, where, recorder.has_placeholders))
-        recorder.end_cell()
-        del failure
+        is_judged = cell is subject.cell
+        if is_judged or cell is subject.earlier_cells[0]:
+            namespace.update({n: pickle.loads(value) for n, value in subject.from_cores.items()})
+            overrides.start(namespace, again=subject.from_cores)
+        if subject.batch in overrides.originals and cell is (*subject.earlier_cells, cell)[0]:
+            old = overrides.originals[subject.batch]
+            resized = recorder.loaders.resize(old, dict(setting.values).get(subject.batch, old))
+        recorder.begin_cell(explores=setting.explores and is_judged)
+        if is_judged:
+            recorder.apply_flags(subject, setting)
+        _execute(cell, "The cell" if is_judged else _EARLIER, namespace, overrides, recorder)
     for variable in subject.variables:
         if variable not in overrides.originals:
             raise XlaMagicsError(
@@ -87,17 +104,50 @@ def _run(subject: Subject, setting: Setting, folder: Path) -> Capture:
     return dataclasses.replace(recorder.finish(), values=values, resized_loader=resized)
 
 
-def _execute(cell: Cell, namespace: dict[str, Any], overrides: Overrides) -> BaseException | None:
+def _execute(
+    cell: Cell, title: str, namespace: dict[str, Any], overrides: Overrides, recorder: "Recorder"
+) -> None:
     SourceFile(cell.filename, "", cell.text).install()
     tree = ast.parse(cell.text, cell.filename)
     overrides.rewrite(tree)
+    is_refused = False  # its pending graph is then an endless one
     try:
-        exec(compile(tree, cell.filename, "exec", dont_inherit=True), namespace)
-    except XlaMagicsError:
-        raise
+        exec(recorder.loops.rewriter.compile(tree, cell.filename), namespace)
     except BaseException as error:
-        return error
-    return None
+        is_refused, ending = isinstance(error, XlaMagicsError), recorder.ending
+        ending.stop_timing()
+        if isinstance(error, SystemExit) and not error.code:
+            pass
+        elif recorder.has_an_answer(counts_pending=not is_refused) or (
+            ending.remark and title is _EARLIER
+        ):
+            ending.remark = ending.remark or _as_gap(error, recorder)
+        elif ending.remark:
+            raise XlaMagicsError(
+                f"{title} was not traced as far as its step. {ending.remark}"
+            ) from None
+        elif is_refused:
+            raise
+        else:
+            raise XlaMagicsError(_describe(error, title, recorder.is_pretending)) from None
+    recorder.end_cell(records=not is_refused)
+
+
+def _as_gap(error: BaseException, recorder: "Recorder") -> str:
+    shown = _users_frames(error)
+    place = recorder.places.name(shown[0].filename, shown[0].lineno or 0) if shown else "there"
+    if isinstance(error, XlaMagicsError):
+        return f"All from {place} on. {error}"
+    message = str(error).strip().partition("\n")[0][:300].rstrip(".")
+    return (
+        f"All from {place} on: it raised {type(error).__name__}: {message}. The cause may be "
+        "stand-in values, shortened loops or discarded files, or a fault of the cell's own."
+    )
+
+
+def _users_frames(error: BaseException) -> list[traceback.FrameSummary]:
+    frames = traceback.extract_tb(error.__traceback__)
+    return [frame for frame in frames if is_users_file(frame.filename)]
 
 
 def _plain(value: Any) -> Any:
@@ -110,13 +160,17 @@ def _plain(value: Any) -> Any:
         return f"<{type(value).__name__}>"
 
 
-def _describe(error: BaseException, where: str, has_placeholders: bool) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    shown = [frame for frame in frames if is_users_file(frame.filename)]
-    lines = [f"{where} failed before its step could be judged:"]
+def _describe(error: BaseException, title: str, is_pretending: bool) -> str:
+    shown = _users_frames(error)
+    lines = [f"{title} failed before its step could be judged:"]
     lines += [f"  line {frame.lineno}, in {frame.name}: {frame.line}" for frame in shown[-4:]]
     lines.append(f"{type(error).__name__}: {str(error)[:1500]}")
-    if has_placeholders:
+    if isinstance(error, OSError | subprocess.CalledProcessError):
+        lines.append(
+            "No file is changed here, and what the cell writes is seen only by its own Python "
+            "code. Download, unpack and convert data in an ordinary cell."
+        )
+    elif is_pretending:
         lines.append(
             "No step is executed here, so losses and predictions are stand-in values. "
             "If that line needs real ones, skip it while you ask."

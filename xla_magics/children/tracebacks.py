@@ -7,6 +7,7 @@ from typing import Any
 
 from xla_magics.base.frameworks import BY_PACKAGE, FRAMEWORKS, Framework
 from xla_magics.base.places import OUR_FOLDER
+from xla_magics.children.failed_frame import variables_at
 from xla_magics.diagnose.diagnosis import read_error
 from xla_magics.protocol.messages import Raised
 
@@ -30,14 +31,16 @@ def describe(
     if isinstance(error, SystemExit):
         message = f"the cell called sys.exit({message})"
         text += "sys.exit() ends the cell with an error. The cores keep running.\n"
+    report = read_error(error)[0]
     return Raised(
         kind=type(error).__name__,
         message=_NATIVE_STACK.sub("", message).strip(),
         traceback=text.replace(", in <module>", "").rstrip(),
         place=tuple((frame.filename, frame.lineno) for frame in summary.stack),
         line=in_cell[-1] if in_cell else None,
-        report=read_error(error)[0],
+        report=report,
         framework=_framework_in(namespace),
+        variables=() if report.is_xla_oom else variables_at(error),
     )
 
 

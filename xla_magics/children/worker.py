@@ -1,5 +1,6 @@
 """Runs a cell on one core, and tidies up after it."""
 
+import contextlib
 import dataclasses
 import os
 import sys
@@ -7,18 +8,34 @@ import sysconfig
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from xla_magics.base.places import is_users_file
 from xla_magics.children import displays, tracebacks
 from xla_magics.children.budget import Assignments, cut_short
 from xla_magics.children.output import Outbox
 from xla_magics.protocol import messages
-from xla_magics.protocol.messages import Finished, Poll, Pull, Pulled, Raised, Run, Status, Value
-from xla_magics.transfer.pickling import Pickler
+from xla_magics.protocol.messages import (
+    Fetch,
+    Finished,
+    Poll,
+    Pull,
+    Pulled,
+    Raised,
+    Rescue,
+    Run,
+    Settle,
+    Status,
+    Value,
+)
 from xla_magics.transfer.settings import Settings
+from xla_magics.transfer.shipment import Shipment
 
 if TYPE_CHECKING:
     from xla_magics.runtime import Core
 
 _INSTALLED = (*{sysconfig.get_path(kind) for kind in ("stdlib", "purelib")}, sys.base_prefix)
+_NEVER_UPGRADED = {"xla_magics", *sys.stdlib_module_names}
+
+Order = Run | Pull | Fetch | Rescue | Settle
 
 
 class Worker:
@@ -27,12 +44,19 @@ class Worker:
         self._settings: Settings | None = None
         self._labels: dict[str, str] = {}
         self._filename = ""
+        self._shipment: Shipment | None = None  # its memory lasts until the kernel's next word
         self._reported_modules: set[str] = set()
         core.note = lambda text: outbox.send(messages.Note(text))
         core.announce = lambda: outbox.send(self.status(None))
 
-    def handle(self, message: Run | Pull) -> None:
-        self._outbox.send(self._run(message) if isinstance(message, Run) else self._pull(message))
+    def handle(self, order: Order) -> None:
+        self._shipment = None
+        if isinstance(order, Run):
+            self._outbox.send(self._run(order))
+        elif isinstance(order, Settle):
+            self.core.keeper.departures.settle(order.accepted, order.forgotten)
+        elif order.rank == self.core.rank:
+            self._outbox.send(self._answer(order))
 
     def status(self, poll: Poll | None) -> Status:
         core = self.core
@@ -49,7 +73,7 @@ class Worker:
         )
 
     def _run(self, run: Run) -> Finished:
-        core, namespace = self.core, self.core.side.namespace
+        core, namespace = self.core, self.core.namespace
         try:
             self._receive(run)
         except Exception as error:
@@ -60,6 +84,7 @@ class Worker:
         held: list[BaseException] = []
         scope = Assignments(namespace)
         result, raised, has_ended = self._execute(run, scope if run.has_budget else namespace, held)
+        core.leave_cell(has_ended)
         if raised:
             core.note_error(raised)
         self._say_left(raised)
@@ -70,6 +95,7 @@ class Worker:
                 if is_shown and not core.launches.is_mismatched:
                     displays.show_result(result)
         except Exception as error:
+            held.append(error)
             raised = raised or self._describe(error)
         del result
         displays.close_figures()
@@ -77,11 +103,21 @@ class Worker:
         assigned = {name for name, value in namespace.items() if identities.get(name) != id(value)}
         is_cut = core.gate.is_over_budget and core.gate.was_stopped
         assigned |= run.stores if has_ended and not (raised or is_cut) else scope.names
-        report = core.end_run(raised, assigned)
+        changes, good_steps = None, None
+        if core.xla_failed and not run.independent:
+            with contextlib.suppress(Exception):  # the failure itself must still be reported
+                changes, good_steps = core.keeper.rescue(held, core.activity().steps)
+        held.clear()
+        # `model = model.to(device)` leaves the name as the notebook gave it.
+        report = core.end_run(raised, assigned - core.keeper.replica.bound_boxes().keys())
         if is_cut:
-            report = cut_short(report, run.cell, core.gate.stopped_in, namespace)
+            report = cut_short(report, run.cell, core.gate.stopped_in, namespace, assigned)
+        if not core.xla_failed:
+            changes = core.keeper.offer()
         return dataclasses.replace(
             report,
+            changes=changes,
+            good_steps=good_steps,
             values={} if raised or core.xla_failed else {n: self._pickle(n) for n in run.out},
             module_files=self._new_module_files() if core.rank == 0 else {},
         )
@@ -103,7 +139,7 @@ class Worker:
         self, run: Run, scope: Mapping[str, Any], held: list[BaseException]
     ) -> tuple[Any, Raised | None, bool]:
         """The last expression's value, what was raised, and whether the cell reached its end."""
-        gate, namespace = self.core.gate, self.core.side.namespace
+        gate, namespace = self.core.gate, self.core.namespace
         try:
             statements, expression = run.cell.compile_with_result()
             try:
@@ -120,26 +156,25 @@ class Worker:
             return None, None if is_stop or self.core.launches.is_mismatched else raised, False
 
     def _describe(self, error: BaseException) -> Raised:
-        return tracebacks.describe(error, self._filename, self._labels, self.core.side.namespace)
+        return tracebacks.describe(error, self._filename, self._labels, self.core.namespace)
 
-    def _pull(self, pull: Pull) -> Pulled:
-        core = self.core
-        tokens = core.weights.tokens_for(core.side.namespace.get(pull.name), pull.token_prefix)
-        return Pulled(
-            core.rank, self._pickle(pull.name, tokens) if core.rank == pull.rank else Value()
-        )
+    def _answer(self, order: Pull | Fetch | Rescue) -> Pulled:
+        keeper = self.core.keeper
+        if isinstance(order, Pull):
+            return Pulled(order.rank, self._pickle(order.name, order.is_stale))
+        with contextlib.suppress(Exception):  # then the kernel says that it is stale, or lost
+            if isinstance(order, Rescue):
+                return Pulled(order.rank, changes=keeper.rescue([], order.steps)[0])
+            self._shipment = keeper.departures.pack(order.accepted)
+        return Pulled(order.rank, shipment=self._shipment)
 
-    def _pickle(self, name: str, *beside: Any) -> Value:
-        side = self.core.side
-        if name not in side.namespace:
+    def _pickle(self, name: str, is_stale: bool = False) -> Value:
+        if name not in self.core.namespace:
             return Value(problem="it was not assigned", is_missing=True)
-        pickler = Pickler({cls: key for key, cls in side.classes.items()})
         try:
-            for value in (side.namespace[name], *beside):
-                pickler.dump(value)
+            return Value(self.core.keeper.replica.dump_copy(self.core.namespace[name], is_stale))
         except Exception as error:
             return Value(problem=f"{type(error).__name__}: {error}")
-        return Value(pickler.file.getvalue())
 
     def _new_module_files(self) -> dict[str, tuple[str, float]]:
         """Of installed packages only the top file, which any upgrade rewrites."""
@@ -150,9 +185,8 @@ class Worker:
                 path = getattr(modules[name], "__dict__", {}).get("__file__")
                 if not isinstance(path, str) or not os.path.exists(path):
                     continue
-                if not name.startswith("xla_magics") and not (
-                    "." in name and path.startswith(_INSTALLED)
-                ):
+                is_fixed = name.partition(".")[0] in _NEVER_UPGRADED and not is_users_file(path)
+                if not (is_fixed or ("." in name and path.startswith(_INSTALLED))):
                     files[name] = path, os.path.getmtime(path)
             self._reported_modules = set(modules)
         return files

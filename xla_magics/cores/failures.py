@@ -24,6 +24,7 @@ class Failure:
     ranks: tuple[int, ...] = ()
     line: int | None = None
     framework: Framework | None = None
+    variables: tuple[tuple[str, str], ...] = ()
 
 
 def describe_failure(
@@ -43,7 +44,7 @@ def describe_failure(
         return None
     lines = [part.message for part in parts]
     if outcome.xla_failed:
-        lines.append("A failed XLA step destroys its tensors, weights included.")
+        lines.append("A failed XLA step destroys the tensors that it was to write.")
     if cut := sorted({*outcome.cut_files, *_files_of_the_dead(outcome)}):
         lines.append(f"Cut off while being written, so do not load: {join_words(cut)}")
     return replace(parts[0], message="\n".join(lines))
@@ -106,7 +107,9 @@ def _errors(outcome: Outcome) -> list[Failure]:
             differ = len({error.message for error in errors.values()}) > 1
             message = f"{where}{f' (as rank {ranks[0]} saw it)' * differ}\n{raised.traceback}"
         evidence = raised.report, printable(raised.traceback)
-        failures.append(Failure(message, evidence, ranks, raised.line, raised.framework))
+        failures.append(
+            Failure(message, evidence, ranks, raised.line, raised.framework, raised.variables)
+        )
     return failures
 
 

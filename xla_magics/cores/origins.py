@@ -19,6 +19,9 @@ class Origins:
         differences = start_up_variables(os.environ).items() ^ self._variables.items()
         changed = sorted({name for name, _ in differences})
         for name, (path, modified) in self._files.items():
-            if not os.path.exists(path) or os.path.getmtime(path) != modified:
+            try:
+                if os.stat(path).st_mtime != modified:
+                    changed.append(name)
+            except OSError:
                 changed.append(name)
         return f"{join_names(changed[:5])} changed after the cores started." if changed else None

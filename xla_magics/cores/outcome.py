@@ -47,6 +47,17 @@ class Outcome:
     def xla_failed(self) -> list[int]:
         return sorted({report.rank for report in self._reports if report.xla_failed})
 
+    @property
+    def survivors(self) -> list[Finished]:
+        """The cores that can give up the training state: those whose XLA failed, or else one."""
+        if self.dead or self.is_spoiled:
+            return []
+        reports = [report for _, report in sorted(self.finished.items()) if report.changes]
+        failed = [report for report in reports if report.xla_failed]
+        failed = [report for report in failed if report.good_steps == failed[0].good_steps]
+        are_replicas = self.furthest().collectives and self.furthest().updates
+        return failed or reports[: bool(are_replicas)]
+
     def progress(self, rank: int) -> Progress:
         report = self.left.get(rank) or self.statuses.get(rank)
         return report.progress if report else Progress()

@@ -1,8 +1,9 @@
 """The cores between cells: started when needed, reused while they are sound."""
 
+import math
 import os
 import threading
-import uuid
+import time
 from collections.abc import Callable, Iterable
 
 import psutil
@@ -13,14 +14,14 @@ from xla_magics.base.hardware import Layout
 from xla_magics.base.installation import check_installation
 from xla_magics.base.processes import describe_exit
 from xla_magics.cores.failures import describe_loss
-from xla_magics.cores.group import Died, Group
+from xla_magics.cores.group import Group
 from xla_magics.cores.interrupts import Presses, counting_presses
 from xla_magics.cores.origins import Origins
 from xla_magics.cores.readings import Readings
 from xla_magics.cores.starting import announcement, start_cores
 from xla_magics.errors import XlaMagicsError
 from xla_magics.protocol.events import DeviceMemory
-from xla_magics.protocol.messages import Finished, Pull, Pulled, Value
+from xla_magics.protocol.messages import Fetch, Finished, Pull, Pulled, Rescue, Value
 from xla_magics.transfer.ledger import Ledger
 
 
@@ -80,44 +81,48 @@ class Pool:
             self.close()
             raise
 
-    def stop_cores(self) -> list[str]:
-        """Returns the names that are lost with them."""
+    def stop_cores(self, rewinds: bool = False) -> list[str]:
+        """Returns the names that are lost with them. `rewinds` is for a fresh start."""
         with self.lock:
             if self.group:
                 self.group.kill_cores()
             self.is_damaged, self.readings = False, Readings()
-            return self._ledger.record_restart()
+            return self._ledger.record_restart(rewinds)
 
-    def close(self) -> list[str]:
+    def close(self, rewinds: bool = False) -> list[str]:
         with self.lock:
             if self.group:
                 self.group.close()
             self.group = None
-            return self.stop_cores()
+            return self.stop_cores(rewinds)
 
     def pull(self, name: str, rank: int) -> Value:
         with self.lock, counting_presses() as presses:
             assert self.group
-            waiting = {rank for process in self.group.living for rank in process.ranks}
-            if rank not in waiting:
+            if not any(rank in process.ranks for process in self.group.living):
                 raise XlaMagicsError(f"There is no running rank {rank} to pull `{name}` from.")
-            self.group.send(Pull(name, rank, uuid.uuid4().hex))
-            value = Value()
-            while waiting:
-                for event in self.group.receive(0.1):
-                    if isinstance(event, Pulled):
-                        waiting.discard(event.rank)
-                        value = event.value if event.rank == rank else value
-                    elif isinstance(event, Died) and rank in event.process.ranks:
-                        died = describe_exit(event.process.exit_code or 0)
-                        loss = describe_loss(self.stop_cores())
-                        raise XlaMagicsError(f"Rank {rank} {died}. {loss}")
-                    elif isinstance(event, Died):
-                        waiting -= set(event.process.ranks)
-                if presses.count > 1:  # a pull cannot be abandoned halfway, so one press waits
-                    loss = describe_loss(self.stop_cores())
-                    raise XlaMagicsError(f"Stopped. {loss}", interrupted=True)
-            return value
+            answer = self.ask(Pull(name, rank, name in self._ledger.stale_names()), presses)
+            if isinstance(answer, str):
+                message = f"{answer} {describe_loss(self.stop_cores())}"
+                raise XlaMagicsError(message, interrupted=presses.count > 1)
+            return answer.value
+
+    def ask(
+        self, order: Pull | Fetch | Rescue, presses: Presses, seconds: float = math.inf
+    ) -> Pulled | str:
+        """The answer, or why none will come: then the cores are of no more use."""
+        assert self.group
+        self.group.send(order)
+        deadline, before = time.monotonic() + seconds, presses.count
+        # It cannot be abandoned halfway, so one press waits.
+        while presses.count < before + 2 and time.monotonic() < deadline:
+            [process] = (each for each in self.group.processes if order.rank in each.ranks)
+            if process.exit_code is not None:
+                return f"Rank {order.rank} {describe_exit(process.exit_code)}."
+            for event in self.group.receive(0.1):
+                if isinstance(event, Pulled):
+                    return event
+        return "Stopped."
 
     def record(self, reports: Iterable[Finished], is_damaged: bool) -> None:
         self.is_damaged = is_damaged

@@ -16,7 +16,7 @@ from xla_magics.cores.outcome import Outcome
 from xla_magics.cores.relay import Relay
 from xla_magics.cores.stalls import Stalls
 from xla_magics.protocol.events import StopOrder
-from xla_magics.protocol.messages import Display, Finished, Left, Note, Poll, Run, Status, Text
+from xla_magics.protocol.messages import Bar, Display, Finished, Left, Note, Poll, Run, Status, Text
 
 _POLL_SECONDS = 0.5
 _ANSWER_SECONDS = 1.0
@@ -28,6 +28,7 @@ _KILL_GRACE = 10.0
 _BUDGET_GRACE = 27.0  # on top of those two: nobody is waiting, and a step may be slow
 _MENTION_GRACE = 1.0  # before a compile or a save is worth mentioning
 _LAST_STEP_GRACE = 30.0  # with no graph finished, after an error or a timeout
+RESCUE_SECONDS = 120.0
 _CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".npy", ".npz", ".pkl", ".tar")
 
 
@@ -79,7 +80,7 @@ class Supervisor:
     def _listen(self, seconds: float) -> None:
         outcome = self.outcome
         for event in self._group.receive(seconds):
-            if isinstance(event, Text | Display):
+            if isinstance(event, Text | Display | Bar):
                 self._relay.add(event)
                 self._stalls.output_events += 1
             elif isinstance(event, Note):
@@ -113,7 +114,7 @@ class Supervisor:
         if together and self._lasted("death", outcome.dead, _DEATH_GRACE):
             return True
         if together and self._lasted("xla", outcome.xla_failed, 0 if all_left else _FAILURE_GRACE):
-            return not self._waits_for_checkpoint()
+            return not (self._waits_for_rescue() or self._waits_for_checkpoint())
         if together and self._is_hung():
             return not self._waits_for_checkpoint()
         if not (outcome.stop_reason or self._firm or (together and outcome.errors)):
@@ -225,6 +226,13 @@ class Supervisor:
         while not is_done() and self._clock() < deadline:
             self._listen(0.02)
 
+    def _waits_for_rescue(self) -> bool:
+        """Only for the ranks that failed: the others may wait in a collective."""
+        is_due = not self.outcome.over.issuperset(self.outcome.xla_failed)
+        if self._lasted("rescuing", is_due, _BOUNDARY_GRACE):
+            is_due = self._waits("XLA has failed. Saving the models that survive.")
+        return is_due and not self._lasted("rescue", True, RESCUE_SECONDS)
+
     def _waits_for_checkpoint(self) -> bool:
         files = self._files_being_written()
         is_slow = self._lasted("saving", files, _MENTION_GRACE)
@@ -239,10 +247,11 @@ class Supervisor:
         """Patience without a limit, until the stop button is pressed once more."""
         if self._presses_when_waiting is None:
             self._presses_when_waiting = self._presses.count
-        for rank, raised in [*self.outcome.errors.items()][:1]:
+        for rank, raised in [*self.outcome.errors.items()][: not self.outcome.xla_failed]:
             summary = raised.message.partition("\n")[0][:200]
             self._say(f"Rank {rank} raised {raised.kind}: {summary}")
-        self._say(f"{reason} Press stop again to end the cores now.")
+        press = "Press stop again" if self._presses_when_waiting else "Press stop"
+        self._say(f"{reason} {press} to end the cores now.")
         return self._presses.count == self._presses_when_waiting
 
     def _files_being_written(self) -> list[str]:
@@ -263,7 +272,8 @@ class Supervisor:
         outcome.positions = waits.describe_positions(outcome, self._group)
         outcome.cut_files = self._files_being_written()
         outcome.was_killed = True
-        self._group.kill_cores()
+        if not outcome.survivors:  # else after the rescue: on a TPU, one core's death ends them all
+            self._group.kill_cores()
 
     def _fresh_positions(self) -> list[str]:
         self._refresh()

@@ -30,10 +30,26 @@ class Case:
         return self.facts.batch_name or "BATCH"
 
     @property
+    def trains(self) -> bool:
+        """An evaluation's first sync may launch the last training step, and a run can tell."""
+        evaluates = self.report.in_evaluation and not self.facts.iterations_in_graph
+        return self.facts.trains and not evaluates
+
+    @property
+    def takes_flags(self) -> bool:
+        return self.facts.step_line is not None and self.dialect == "torch_xla"
+
+    @property
+    def trainers_batch_name(self) -> str:
+        return f"per_device_{'train' if self.trains else 'eval'}_batch_size"
+
+    @property
     def batch_noun(self) -> str:
         if self.on_gpu or not self.uses_torch:
-            return "batch"
-        return "global batch" if self.facts.spmd else "per-core batch"
+            noun = "batch"
+        else:
+            noun = "global batch" if self.facts.spmd else "per-core batch"
+        return noun if self.trains else f"{noun} of the evaluation"
 
     @property
     def computes_in_half_precision(self) -> bool:

@@ -16,6 +16,7 @@ _USUAL_CAPACITY = 16 * GIB
 
 def device_cause(case: Case) -> Cause:
     rules = (
+        _predictions,
         _sparse_core,
         _weights_alone,
         _many_steps,
@@ -64,6 +65,16 @@ def _largest_group(allocations: Sequence[Allocation]) -> str:
     of_shape = f" of `{shape}`" if shape else ""
     subject = f"{count} tensors{of_shape} take" if count > 1 else f"A tensor{of_shape} takes"
     return f"{subject} {format_bytes(size)}"
+
+
+def _predictions(case: Case) -> Cause | None:
+    if not case.report.gathers_predictions:
+        return None
+    return Cause(
+        "predictions",
+        "Predictions pile up. The Trainer keeps every batch's logits on the device until the "
+        "evaluation ends, so a smaller batch does not help.",
+    )
 
 
 def _sparse_core(case: Case) -> Cause | None:
@@ -260,9 +271,10 @@ def _full_before_the_step(case: Case) -> Cause | None:
         )
     return Cause(
         "resident",
-        "The core was already full of tensors that outlive a step: weights, optimizer state, "
-        "prefetched batches, or leftovers of an earlier run. If this came while loading the "
-        "model or in the first step, the model is too large, and no batch will fit.",
+        "The core was already full, and the message does not say of what: weights, optimizer "
+        "state, prefetched batches, leftovers of an earlier run, or a second copy of the model or "
+        "its optimizer, as when one is rebuilt or loaded. If this came while loading the model or "
+        "in the first step, the model is too large, and no batch will fit.",
     )
 
 
@@ -276,8 +288,13 @@ def _activations(case: Case) -> Cause:
         )
     elif report.allocations and report.program_bytes:
         text = f"Activations. {_largest_group(report.allocations)}. {scaling}"
-    elif report.program_bytes or report.form == "temporaries" or case.facts.parameter_bytes:
+    elif report.program_bytes or case.facts.parameter_bytes:
         text = f"Activations. The step's working memory is too large. {scaling}"
     else:
         text = f"Probably activations: the message does not say what fills the memory. {scaling}"
+        if case.trains:
+            text += (
+                " If a smaller batch needs as much, it is copies of the weights: gradients, or "
+                "the sums that gradient accumulation keeps."
+            )
     return Cause("activations", text)

@@ -32,6 +32,13 @@ _LINE_PREFIX = re.compile(
 )
 # Without white space, an entry's number would join a digit that ends the line before it.
 _BEFORE_ENTRY_NUMBER = re.compile(r"(?<=\d)\s+(?=\d{1,3}\\?\.\s+Size:)")
+# Python quotes one line under each frame. IPython quotes several, with their numbers.
+_QUOTED_SOURCE = re.compile(
+    r"""(^[ \t]*File\ "[^\n]{1,500}",\ line\ \d+[^\n]{0,200}\n)[ \t]{3,}(?!File\ ")\S[^\n]*
+      | (^(?:Cell\ In|Input\ In|File\ |[\[<]?<?ipython-input|\[?[/~])[^\n]{0,500}\n)
+        (?:(?:-{0,6}>\ {1,6}|\ {1,8})(?:\d{1,6}(?=\s)|\(\.\.\.\))[^\n]*\n)+""",
+    re.VERBOSE | re.MULTILINE,
+)
 _NOISE = re.compile(r"[\s*`\\\u2500-\u257f]+")
 
 
@@ -48,6 +55,11 @@ def plain_lines(text: str) -> str:
     text = _ENTITY.sub(lambda match: html.unescape(match[0]), text)
     text = text.translate(_STRAIGHT_QUOTES).replace('\\"', '"')
     return _LINE_PREFIX.sub("", _LOG_STAMP.sub("", text))
+
+
+def without_source(lines: str) -> str:
+    """`if "out of memory" in str(e)` or a comment, quoted by a traceback, proves nothing."""
+    return _QUOTED_SOURCE.sub(lambda match: match[1] or match[2], lines)
 
 
 def compact(text: str) -> str:

@@ -21,6 +21,11 @@ def device_advice(case: Case, cause: Cause) -> tuple[Advice, ...]:
         rules = (_batch, _accumulation, _weights_precision, _optimizer, _sharding)
     if cause.name == "padding" and _pads_feature_map(case):
         rules = (_batch, _accumulation, _padding, _input_size, _precision)
+    if not case.trains:
+        if rules is _FOR_ACTIVATIONS or cause.name in ("resident", "kept_tensors"):
+            rules = (_no_gradients, _batch, _keep_predictions_on_host, _input_size, _precision)
+        useless = (_accumulation, _checkpointing, _optimizer, _freeze)
+        rules = tuple(rule for rule in rules if rule not in useless)
     return tuple(advice for rule in rules if (advice := rule(case)))[:_MOST_ADVICE]
 
 
@@ -37,8 +42,8 @@ def _batch(case: Case) -> Advice | None:
         text = f"Divide the {case.batch_noun} by {size.divisor}."
         effect = "For the exact number, pass your batch: `%tpu_explain --batch N`."
     else:
-        name = "per_device_train_batch_size" if case.dialect == "transformers" else None
-        name = name or case.facts.batch_name
+        name = case.facts.batch_name
+        name = name or (case.trainers_batch_name if case.dialect == "transformers" else None)
         subject = f"`{name}`, the {case.batch_noun}," if name else f"the {case.batch_noun}"
         text = f"Set {subject} to {size.batch}."
         if size.needed_bytes is None:
@@ -78,6 +83,17 @@ def _accumulation(case: Case) -> Advice | None:
         effect += " Batch normalisation will see only the smaller batch."
     elif facts.has_batch_norm is None and not attention_scores(case.report.allocations):
         effect += " Batch normalisation, if you use it, sees only the smaller batch."
+    has_flag = "--accumulate" in (facts.step_line or "")
+    if case.takes_flags and (before == 1 or has_flag):
+        return Advice(
+            "accumulation",
+            f"With that batch, update once in {steps} batches. The loop stays as it is.",
+            effect,
+            snippets.step_line(case, f"--accumulate {steps}"),
+            batch=size.batch,
+            accumulation=steps,
+            plain_code=snippets.accumulate(case, size.batch, steps),
+        )
     settings = (terms.accumulation for name, terms in FRAMEWORKS.items() if name == case.dialect)
     setting = next((f": `{name}={steps}`" for name in settings), "")
     return Advice(
@@ -101,7 +117,9 @@ def _precision(case: Case) -> Advice | None:
         f"Compute in {'float16' if case.on_gpu else 'bfloat16'}, with {setting}"
         f"{'' if known else ', unless you already do'}."
     )
-    code = snippets.mixed_precision(case)
+    code, plain = snippets.mixed_precision(case), None
+    if case.takes_flags:
+        code, plain = snippets.step_line(case, "--bf16"), code
     if compiled := [c for c in case.facts.compiled if "bfloat16" in c.precision]:
         fitting = [candidate for candidate in compiled if candidate.fits]
         best = (
@@ -112,7 +130,7 @@ def _precision(case: Case) -> Advice | None:
             f"needs {format_bytes(best.needed_bytes)} (compiler)."
         )
         return Advice(
-            "precision", text, effect, code, "compiler", best.batch, None, best.needed_bytes
+            "precision", text, effect, code, "compiler", best.batch, None, best.needed_bytes, plain
         )
     if case.on_gpu:
         effect = "Shrinks activations, not weights. On an A100 or newer, prefer bfloat16."
@@ -120,7 +138,7 @@ def _precision(case: Case) -> Advice | None:
         effect = "Expect little gain here: attention's softmax stays in float32."
     else:
         effect = "The gain depends on the model: much for a CNN, a few percent for BERT."
-    return Advice("precision", text, effect, code)
+    return Advice("precision", text, effect, code, plain_code=plain)
 
 
 def _input_size(case: Case) -> Advice | None:
@@ -134,7 +152,7 @@ def _input_size(case: Case) -> Advice | None:
             "image_size",
             f"Shrink the images from {height} x {width} to {new_height} x {new_width}.",
             f"About {saving:.0%} less for activations (estimate), at some cost in accuracy.",
-            snippets.smaller_images(new_height, new_width),
+            _respelled(case, height, new_height) or snippets.smaller_images(new_height, new_width),
             "estimate",
         )
     if scores and (shape := shape_of(scores[0])) and (length := shape.attention_length):
@@ -145,13 +163,51 @@ def _input_size(case: Case) -> Advice | None:
             f"Shorten the sequences from {length:,} to {shorter:,} tokens (or image patches).",
             f"Attention scores shrink by {1 - (shorter / length) ** 2:.0%} and other activations "
             f"by {1 - shorter / length:.0%} (estimate). Longer inputs get cut.",
-            snippets.shorter_sequences(shorter) if case.uses_torch else None,
+            _respelled(case, length, shorter)
+            or (snippets.shorter_sequences(shorter) if case.uses_torch else None),
             "estimate",
         )
     if case.batch == 1:
         effect = "The batch is already 1, and activations grow with the size of one sample."
         return Advice("input_size", "Use smaller images or shorter sequences.", effect)
     return None
+
+
+def _respelled(case: Case, old: int, new: int) -> str | None:
+    spelling = case.facts.size_spelling
+    return spelling.set_to(new) if spelling and spelling.value == old else None
+
+
+def _no_gradients(case: Case) -> Advice | None:
+    """Frameworks switch them off, and a run knows whether they are."""
+    if case.dialect not in ("torch", "torch_xla") or not case.facts.trains:
+        return None
+    return Advice(
+        "no_grad",
+        "Evaluate under `torch.no_grad()`, unless you already do.",
+        "`model.eval()` alone keeps every activation, and a loss that is added up keeps them all.",
+        snippets.NO_GRADIENTS,
+    )
+
+
+def _keep_predictions_on_host(case: Case) -> Advice:
+    if case.dialect != "transformers":
+        return _keep_on_host(case)
+    return Advice(
+        "eval_accumulation",
+        "Move each batch's predictions to the host: `eval_accumulation_steps=1`.",
+        "They then pile up in host RAM.",
+        snippets.predictions_to_host(),
+    )
+
+
+def _smaller_predictions(case: Case) -> Advice:
+    return Advice(
+        "predictions",
+        "Keep only what your metric needs of the logits, such as the predicted class.",
+        "For a language model, that is one number a token in place of the whole vocabulary's.",
+        snippets.SMALLER_PREDICTIONS,
+    )
 
 
 def _checkpointing(case: Case) -> Advice:
@@ -335,6 +391,7 @@ def _embeddings(case: Case) -> Advice:
 _Rules = tuple[Callable[[Case], Advice | None], ...]
 _FOR_ACTIVATIONS: _Rules = (_batch, _accumulation, _input_size, _precision, _checkpointing, _sync)
 _RANKING: dict[str, _Rules] = {
+    "predictions": (_smaller_predictions, _keep_predictions_on_host),
     "weights": (_weights_precision, _sharding, _optimizer, _freeze, _batch),
     "many_steps": (_sync_each_iteration, _batch),
     "growth": (_keep_on_host, _sync),

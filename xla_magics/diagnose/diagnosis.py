@@ -15,11 +15,11 @@ from xla_magics.diagnose.host_ram import host_advice, host_cause
 from xla_magics.diagnose.model import Advice, Cause, Diagnosis, Report
 from xla_magics.diagnose.on_chip import on_chip_advice, on_chip_cause
 from xla_magics.diagnose.parse import parse
-from xla_magics.diagnose.setup_errors import SETUP_ERRORS
+from xla_magics.diagnose.setup_errors import SETUP_ERRORS, setup_advice
 from xla_magics.diagnose.shapes import infer_batch
 from xla_magics.diagnose.source import (
     UnreadableInput,
-    exception_files,
+    exception_frames,
     exception_text,
     relevant_text,
 )
@@ -50,12 +50,12 @@ def explain(
 def read_error(source: str | bytes | BaseException) -> tuple[Report, str]:
     """What a message says, and the text that says it."""
     if isinstance(source, BaseException):
-        text, files = relevant_text(exception_text(source)), exception_files(source)
+        text, frames = relevant_text(exception_text(source)), exception_frames(source)
     elif isinstance(source, str | bytes):
-        text, files = relevant_text(source), ""
+        text, frames = relevant_text(source), ""
     else:
         raise TypeError(f"Expected text, bytes or an exception, not {type(source).__name__}.")
-    return parse(text, files), printable(text)
+    return parse(text, frames), printable(text)
 
 
 def revise(
@@ -100,7 +100,7 @@ def diagnose(
         cause=cause.text,
         advice=advice,
         check=wording.compiler_check(case, ran_in_step=facts is not None),
-        notes=tuple(wording.notes(case, inferred)),
+        notes=tuple(wording.notes(case, inferred, advice)),
         label=label,
         message=message,
         report=report,
@@ -118,9 +118,8 @@ def _checked(batch: int) -> int:
 
 
 def _with_facts(report: Report, facts: RunFacts) -> Report:
-    if facts.killed_for_memory and report.kind == "none":
-        report = Report("host_ram", "oom_killer")
-    elif facts.killed_for_memory and report.kind == "host_ram":
+    # The count is the whole machine's, so it only confirms a death.
+    if facts.killed_for_memory and report.kind == "host_ram":
         report = replace(report, ambiguous=False)
     return replace(report, dialect=facts.framework) if facts.framework else report
 
@@ -134,11 +133,17 @@ def _batch_in_shapes(report: Report, facts: RunFacts) -> int | None:
 
 def _cause_and_advice(case: Case) -> tuple[Cause, tuple[Advice, ...]]:
     match case.report.kind:
+        case "none" if error := case.report.earlier_error:
+            text = f"The process that died had failed before, with this error: {error}"
+            return Cause("earlier_error", text), (Advice("earlier_error", "Cure that error."),)
         case "none":
             return _NOT_RECOGNISED, ()
         case "setup":
-            _, text, advice = SETUP_ERRORS[case.report.form]
-            return Cause(case.report.form, text), advice
+            form = case.report.form
+            advice = setup_advice(form, case.report.missing_name)
+            if case.facts.step_line is not None:
+                advice = tuple(each for each in advice if each.action != "tpu_step")
+            return Cause(form, SETUP_ERRORS[form].cause), advice
         case "host_ram":
             return host_cause(case), host_advice(case)
         case "vmem":
@@ -153,4 +158,5 @@ def _figures_source(report: Report) -> Source | None:
         return None
     if report.form == "xla_cpu" and report.kind == "host_ram":
         return "rehearsal"
-    return "compiler" if report.kind in ("hbm_compile", "vmem") else "measured"
+    is_compiled = report.kind in ("hbm_compile", "vmem") or report.form == "offload"
+    return "compiler" if is_compiled else "measured"

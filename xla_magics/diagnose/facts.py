@@ -17,6 +17,19 @@ class CompiledCandidate:
 
 
 @dataclass(frozen=True)
+class Spelling:
+    """Where the user's code sets a number: in a variable, or else in one line."""
+
+    value: int
+    name: str | None
+    pieces: tuple[str, ...]  # of a line, which the number joins
+    remark: str
+
+    def set_to(self, value: int) -> str:
+        return f"{str(value).join(self.pieces)}  # {self.remark}"
+
+
+@dataclass(frozen=True)
 class RunFacts:
     """Every field is optional. Sizes and the batch are per core."""
 
@@ -45,3 +58,9 @@ class RunFacts:
     restarted: bool = False
     lost_names: tuple[str, ...] = ()
     compiled: tuple[CompiledCandidate, ...] = ()
+    batch_step: int = 1  # the cores can split only its multiples
+    trains: bool = True  # the step that failed has a backward pass
+    batch_spelling: Spelling | None = None
+    size_spelling: Spelling | None = None  # of the images' side, or the sequences' length
+    names: frozenset[str] | None = None  # that the notebook and the cell have
+    step_line: str | None = None  # the flags of the `%%tpu_step` that failed

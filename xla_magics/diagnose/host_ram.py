@@ -29,6 +29,12 @@ def host_cause(case: Case) -> Cause:
             "Shared memory. DataLoader workers hand over their batches through `/dev/shm`, "
             "a part of host RAM that is often small, and it filled up.",
         )
+    if report.form == "offload":
+        return Cause(
+            "offload",
+            "Offloaded tensors. The step keeps weights, optimizer state or activations in the "
+            "host's RAM, and needs more there than the compiler allows.",
+        )
     if report.form == "xla_cpu":
         return Cause(
             "one_tensor",
@@ -81,6 +87,8 @@ def host_advice(case: Case) -> tuple[Advice, ...]:
     ranked: tuple[Advice | None, ...]
     if report.form == "shared_memory":
         ranked = (_fewer_workers(case), enlarge)
+    elif report.form == "offload":
+        ranked = (Advice("offload", "Offload less; if it is activations, use a smaller batch."),)
     elif report.form == "xla_cpu":
         ranked = (in_pieces,)
     elif _is_one_request(case):

@@ -50,8 +50,12 @@ class Report:
     sparse_core_bytes: int | None = None
     torch_allocated_bytes: int | None = None  # on a GPU: in tensors
     torch_cached_bytes: int | None = None  # on a GPU: held by PyTorch, but in no tensor
-    space: str | None = None  # vmem or smem
+    space: str | None = None  # vmem, smem, sflag
     operation: str | None = None  # what an on-chip failure was compiling
+    missing_name: str | None = None  # that this torch_xla does not have
+    earlier_error: str | None = None  # which a process died of
+    in_evaluation: bool = False  # by the functions in its traceback, as is the next
+    gathers_predictions: bool = False
     allocations: tuple[Allocation, ...] = ()
     gaps: tuple[str, ...] = ()  # what damage to the text has cost us
 
@@ -78,6 +82,7 @@ class Advice:
     batch: int | None = None
     accumulation: int | None = None
     needed_bytes: int | None = None
+    plain_code: str | None = None  # for a script, where `code` is a magic's flag
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,7 +1,11 @@
 """Failures in vmem and smem, the small memories that one operation works in."""
 
+import re
+
 from xla_magics.diagnose.case import Case
 from xla_magics.diagnose.model import Advice, Cause
+
+_KERNEL = re.compile("custom.call|splash|flash|attention|attn|mha|pallas|mosaic|kernel|gmm")
 
 
 def on_chip_cause(case: Case) -> Cause:
@@ -29,15 +33,15 @@ def on_chip_advice(case: Case) -> tuple[Advice, ...]:
     shorter = Advice(
         "sequence_length",
         "Shorten the longest sequence.",
-        "smem holds scalars and index tables, some of which grow with the length.",
+        "This memory holds scalars, flags and index tables, some of which grow with the length.",
     )
     upgrade = Advice(
         "upgrade",
         "Try a newer libtpu, with the framework version that goes with it.",
         "In code with no custom kernel, this is a fault of the compiler: report it.",
     )
-    if case.report.space == "smem":
+    if case.report.space in ("smem", "sflag"):
         return shorter, blocks, upgrade
-    if case.report.form == "allocation" or case.report.operation == "custom-call":
+    if case.report.form == "allocation" or _KERNEL.search(case.report.operation or ""):
         return blocks, rewrite, upgrade
     return rewrite, blocks, upgrade

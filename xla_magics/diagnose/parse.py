@@ -4,13 +4,13 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
-from xla_magics.diagnose import clean
+from xla_magics.diagnose import clean, frames
 from xla_magics.diagnose.allocations import (
     listed_allocations,
     refused_allocation,
     tensorflow_allocation,
 )
-from xla_magics.diagnose.model import Dialect, Kind, Report
+from xla_magics.diagnose.model import Kind, Report
 from xla_magics.diagnose.patterns import find_size, pattern
 from xla_magics.diagnose.signatures import Signature, errors_in
 
@@ -18,35 +18,24 @@ _UNPROVEN_FORMS = ("tail", "killed", "died", "worker_killed", "worker_died")
 _GPU_SIGNS = r"device:(?:xla_)?gpu|gpu_\d_bfc|bufferassignment oom"
 _LEAD_IN = 200  # some figures come just before the words that a message is known by
 
-# First match wins. PyTorch/XLA's old runtime logged from TensorFlow's source files.
-_DIALECT_SIGNS: tuple[tuple[Dialect, str], ...] = (
-    ("lightning", r"lightning/(?:pytorch/)?(?:trainer|loops|strategies)/"),
-    ("transformers", r"transformers/trainer(?:_seq2seq)?\.py"),
-    ("accelerate", r"accelerate/(?:accelerator|optimizer|launchers)\.py"),
-    ("torch_xla", r"torch_xla|xla_client/|xrt(?:compile|execute)|aten__|statusor access"),
-    (
-        "jax",
-        r"jaxlib|/jax/|[xj][la][ax]runtimeerror|unfilteredstacktrace|op_name=\"p?(?:jit|map)\(",
-    ),
-    (
-        "tensorflow",
-        r"resourceexhaustederror|__inference_|tensorflow(?:_core)?/python|/job:(?:worker|localhost)"
-        r"|oom when allocating tensor with",
-    ),
-)
 
-
-def parse(text: str, traceback_files: str = "") -> Report:
-    written = clean.plain_lines(text)
+def parse(text: str, traceback: str = "") -> Report:
+    """`traceback` has an exception's frames, which its text lacks."""
+    lines = clean.plain_lines(text)
+    written = clean.without_source(lines)
     compact = clean.compact(written)
     folded = clean.fold_case(compact)
-    if not (errors := errors_in(folded, written)):
+    if not (errors := errors_in(folded, written, text)):
         return Report("none", "none")
     signature, start, end, has_others = _choose(errors, len(folded))
     message = folded[start:end]
     kind = _settle_kind(signature, message)
+    if signature.form in ("died", "worker_died") and (cause := frames.earlier_error(written)):
+        return Report("none", "none", earlier_error=cause)
     report = Report(kind, signature.form, ambiguous=signature.form in _UNPROVEN_FORMS)
-    if reader := _READERS.get(signature.kind):
+    if signature.form == "removed":
+        report = replace(report, missing_name=errors[0][1][1])
+    if reader := _read_compile if signature.form == "offload" else _READERS.get(signature.kind):
         report = reader(report, message)
     if kind != "setup" and signature.kind != "host_ram" and not report.allocations:
         allocations, shuffled = listed_allocations(compact[start:end], written, report.space)
@@ -59,7 +48,13 @@ def parse(text: str, traceback_files: str = "") -> Report:
     if has_others:
         gap = "The text holds more than one out-of-memory error. This is the last."
         report = replace(report, gaps=(*report.gaps, gap))
-    return replace(report, dialect=_dialect(report, folded + traceback_files.lower()))
+    evaluates, gathers = frames.phase_of(traceback or written)
+    return replace(
+        report,
+        dialect=frames.dialect_of(report, clean.fold_case(clean.compact(lines + traceback))),
+        in_evaluation=evaluates,
+        gathers_predictions=gathers,
+    )
 
 
 def _choose(
@@ -77,7 +72,7 @@ def _choose(
             floor = match.end()
             break
         first = match
-    if floor == 0 and not any(last.groups()):
+    if floor == 0 and (not any(last.groups()) or signature.compares):
         return signature, 0, length, False
     lead_in = _LEAD_IN if signature.form == "allocation" or floor == 0 else 0
     return signature, max(floor, first.start() - lead_in), length, floor > 0
@@ -85,7 +80,7 @@ def _choose(
 
 def _settle_kind(signature: Signature, message: str) -> Kind:
     """Some wordings are shared by several kinds of memory."""
-    if signature.form == "allocation" and pattern("space=[vsc]mem").search(message):
+    if signature.form == "allocation" and pattern("space=ON_CHIP").search(message):
         return "vmem"
     device = pattern("device:([cgt]pu).{0,12} by allocator").search(message)
     if signature.form == "tensorflow" and device:
@@ -94,15 +89,6 @@ def _settle_kind(signature: Signature, message: str) -> Kind:
     if signature.form in ("buffer", "xla_cpu") and pattern(_GPU_SIGNS).search(message):
         return "gpu"
     return signature.kind
-
-
-def _dialect(report: Report, folded: str) -> Dialect:
-    found = next((name for name, signs in _DIALECT_SIGNS if pattern(signs).search(folded)), None)
-    if report.kind != "gpu":
-        return found or "torch_xla"
-    if report.form == "torch" and found in (None, "torch_xla", "jax", "tensorflow"):
-        return "torch"
-    return "torch" if found in (None, "torch_xla") else found
 
 
 def _read_compile(report: Report, message: str) -> Report:
@@ -127,32 +113,38 @@ def _read_compile(report: Report, message: str) -> Report:
         _read_totals(report, message),
         used_bytes=find_size(
             message,
-            "used SIZE of .{0,16} (?:hbm|[vsc]mem)",
-            "space (?:hbm|[vsc]mem) .? used SIZE",
+            "used SIZE of .{0,16} (?:hbm|host|ON_CHIP)",
+            "space (?:hbm|host|ON_CHIP) .? used SIZE",
             r"hlo temporaries \(SIZE\)",
             "scoped allocation with size SIZE",
+            "requires SIZE, has",
+            "program hbm usage: SIZE /",
         ),
         capacity_bytes=find_size(
             message,
-            "of SIZE (?:hbm|[vsc]mem)",
+            "of SIZE (?:hbm|host|ON_CHIP)",
             r"used [\d.]{1,12}[kmgt] of SIZE",
             r"available hbm \(SIZE\)",
             "and limit SIZE",
+            ", has SIZE available",
+            "program hbm usage: .{0,16} / SIZE",
         ),
-        exceeded_bytes=find_size(message, "(?:hbm|[vsc]mem) (?:capacity|limit) by SIZE"),
+        exceeded_bytes=find_size(message, "(?:hbm|host|ON_CHIP) (?:capacity|limit) by SIZE"),
     )
     if report.kind == "vmem":
         operation = re.search(r"onstackfor%?([a-z_-]{1,60})", message)
         return replace(report, space=_space(message), operation=operation and operation[1])
-    if report.used_bytes is None or report.capacity_bytes is None:
+    if report.kind == "hbm_compile" and None in (report.used_bytes, report.capacity_bytes):
         gap = "The line with the totals (`Used … of … hbm`) is missing or cut: paste it for more."
         return replace(report, gaps=(gap,))
     return report
 
 
 def _space(message: str) -> str | None:
-    match = re.search("[vsc]mem", message)
-    return match[0] if match else None
+    match = pattern(r"(?:space=?|exceeded(?:scoped)?|\d[kmgb]|allocations in)(ON_CHIP)").search(
+        message
+    )
+    return match[1] if match else None
 
 
 def _read_totals(report: Report, message: str) -> Report:
@@ -183,7 +175,11 @@ def _read_runtime(report: Report, message: str) -> Report:
             r"request for [\d.]{1,12} [a-z]{1,3} \(SIZE\)",
             "(?:attempting to (?:allocate|reserve)|request for|could not allocate) SIZE",
         ),
-        free_bytes=find_size(message, "there are SIZE free", "; SIZE available"),
+        free_bytes=find_size(
+            message,
+            "there (?:are|is) (?:only)? SIZE free",
+            "[;,.] (?:only)? SIZE (?:available|free)",
+        ),
         contiguous_bytes=find_size(
             message, "contiguous region of free memory is SIZE", "and SIZE reservable"
         ),
@@ -215,7 +211,7 @@ def _read_gpu(report: Report, message: str) -> Report:
 
 
 def _read_host(report: Report, message: str) -> Report:
-    requested = find_size(message, "(?:(?:tried|unable) to allocate|memory allocating) SIZE")
+    requested = find_size(message, "(?:(?:tried|trying|unable) to allocate|memory allocating) SIZE")
     return replace(report, requested_bytes=requested)
 
 

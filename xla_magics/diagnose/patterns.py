@@ -5,13 +5,14 @@ import re
 
 # The unit is required, so that a figure which was cut short is not read as a smaller one.
 _SIZE = r"(\d[\d,]{0,24}(?:\.\d{1,12})?(?:e\+\d\d)?\.?(?:[kmgtpe]i?b|[kmgtp]|bytes?|b))"
+_ON_CHIP = "(?:[vscib]mem|spmem|sflag)"
 _PARTS = re.compile(r"([\d,]+(?:\.\d+)?(?:e\+\d\d)?)\.?([kmgtpe]?)")
 
 
 @functools.cache
 def pattern(phrase: str) -> re.Pattern[str]:
     """Spaces in `phrase` are only for the reader, and SIZE captures a figure with its unit."""
-    return re.compile(phrase.replace(" ", "").replace("SIZE", _SIZE))
+    return re.compile(phrase.replace(" ", "").replace("SIZE", _SIZE).replace("ON_CHIP", _ON_CHIP))
 
 
 def to_bytes(figure: str) -> int:

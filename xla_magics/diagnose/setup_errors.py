@@ -1,7 +1,19 @@
-"""Errors in starting a TPU, which are often taken for a lack of memory."""
+"""The commonest TPU errors that are not a lack of memory: their wordings, causes and cures."""
+
+from dataclasses import dataclass
 
 from xla_magics.diagnose import snippets
 from xla_magics.diagnose.model import Advice
+
+
+@dataclass(frozen=True)
+class SetupError:
+    title: str  # it ends the headline
+    phrases: tuple[str, ...]  # as a Signature's
+    cause: str
+    advice: tuple[Advice, ...]
+    is_vague: bool = False  # other errors end in these words too, and outrank it
+
 
 _USE_THE_MAGIC = Advice("tpu_step", "Or run the cell with `%%tpu_step`, which takes care of this.")
 _RESTART = Advice(
@@ -9,44 +21,98 @@ _RESTART = Advice(
     "Restart the kernel, and stop any other notebook or script that uses the TPU.",
     "`fuser /dev/vfio/* /dev/accel*` lists the processes that hold it.",
 )
+_MATCHING_LIBTPU = Advice(
+    "versions", 'Run `pip install "torch_xla[tpu]==<your version>"`, and restart.'
+)
+_CHOOSE_A_TPU = Advice(
+    "accelerator",
+    "Choose a TPU, and start the session again. On Kaggle: Settings, Accelerator. On Colab: "
+    "Runtime, Change runtime type.",
+    "`%tpu_doctor` shows which chips this machine has.",
+)
 
-# For each form: the end of the headline, the cause, and the advice.
-SETUP_ERRORS: dict[str, tuple[str, str, tuple[Advice, ...]]] = {
-    "busy": (
+SETUP_ERRORS: dict[str, SetupError] = {
+    "busy": SetupError(
         "the TPU is busy",
+        (
+            r"open\(/dev/(?:vfio|accel).{0,12}(?:device or|operation not)",
+            "tpu is already in use",
+            "libtpu(?:.so)? (?:is)? already in use",
+            "libtpu multi-process lockfile",
+        ),
         "Another process holds the TPU, and only one can. It may be an earlier run, or this "
         "notebook itself if it has used an XLA device, JAX or TensorFlow.",
         (_RESTART,),
     ),
-    "initialized": (
-        "the TPU was used before the cores were started",
-        "This process touched the XLA device before it spawned the cores. One `xla_device()` or "
-        "`.to(device)` in an earlier cell is enough.",
+    "no_tpu": SetupError(
+        "no TPU was found",
+        (
+            "no tpu devices (?:were)? found",
+            "no (?:jellyfish|ba16) devices? found",
+            "xlaaccelerator.? can not run on your system",
+            "tpuaccelerator.? can not run on your system",
+            "pjrt_device is not set",
+            "no devices of tpu kind",
+        ),
+        "The session has no TPU, or torch_xla cannot see it: its libtpu is missing, or "
+        "`PJRT_DEVICE` names something else.",
+        (_CHOOSE_A_TPU, _MATCHING_LIBTPU),
+    ),
+    "old_runtime": SetupError(
+        "the code is for TPUs that no longer exist",
+        (
+            "missing xla configuration",
+            "keyerror: '(?:colab_tpu_addr|tpu_name|tpu_ip(?:_address)?|xrt_tpu_config)'",
+            "make sure to select tpu from edit",
+            "failed to retrieve mesh configuration",
+            "failed to connect to client mesh master",
+            "please provide a tpu name to connect to",
+        ),
+        "It looks for a TPU on another machine, by an address or through XRT. Today's TPUs on "
+        "Kaggle and Colab are in the notebook's own machine, and have no address.",
         (
             Advice(
-                "restart",
-                "Restart the kernel, and use the device only inside the function that you launch.",
-                code=snippets.LAUNCH,
+                "old_setup",
+                "Delete the cell that runs `env-setup.py`, installs `cloud-tpu-client` or an old "
+                "wheel, or reads the TPU's address. Then start a new session, with a TPU.",
+                'The installed torch_xla needs no set-up. In TensorFlow, pass `tpu="local"`.',
             ),
-            _USE_THE_MAGIC,
+            _CHOOSE_A_TPU,
         ),
     ),
-    "nprocs": (
-        "`nprocs` must be None or 1",
-        "Older notebooks pass `nprocs=8`. Today's torch_xla finds the cores itself, and refuses.",
-        (Advice("nprocs", "Leave out `nprocs`.", code=snippets.LAUNCH), _USE_THE_MAGIC),
-    ),
-    "preset_variables": (
-        "the environment is set up for one process",
-        "Kaggle's image presets `TPU_PROCESS_ADDRESSES`, which keeps torch_xla from starting a "
-        "process for each chip.",
+    "not_installed": SetupError(
+        "torch_xla is not installed",
         (
-            Advice("environment", "Remove the preset variables.", code=snippets.CLEAR_PRESETS),
-            _USE_THE_MAGIC,
+            "no module named '(?:torch_xla|_xlac)'",
+            "torch_xla.{0,80}whl is not a supported wheel",
+            "no matching distribution found for torch.xla",
+        ),
+        "Kaggle and Colab have it only in a TPU session. A wheel from an older notebook is for an "
+        "older Python, and does not install.",
+        (
+            _CHOOSE_A_TPU,
+            Advice(
+                "install",
+                "Elsewhere, on Linux: `pip install torch==2.8.0 torch_xla==2.8.0`, and restart.",
+            ),
         ),
     ),
-    "versions": (
+    "libpython": SetupError(
+        "torch_xla cannot find Python's shared library",
+        (r"libpython[\d.m]{1,8}so[\d.]{0,8}: cannot open shared",),
+        "torch_xla is linked against libpython, which conda and uv keep outside the library path.",
+        (
+            Advice(
+                "library_path",
+                "Add the folder that this prints to `LD_LIBRARY_PATH`, before Python starts.",
+                "If libpython is not there, install it: `apt install libpython3-dev`.",
+                snippets.SHOW_LIBRARY_FOLDER,
+            ),
+        ),
+    ),
+    "versions": SetupError(
         "torch and torch_xla do not match",
+        ("_xlac.{0,80} undefined symbol",),
         "torch_xla loads only with the torch of the same minor version. A `pip install` has "
         "probably replaced torch.",
         (
@@ -57,16 +123,187 @@ SETUP_ERRORS: dict[str, tuple[str, str, tuple[Advice, ...]]] = {
             ),
         ),
     ),
-    "libtpu": (
+    "torchvision": SetupError(
+        "torch and torchvision do not match",
+        ("operator torchvision::nms does not exist",),
+        "Each torchvision loads only with its own torch. A `pip install` has replaced one of them.",
+        (
+            Advice(
+                "versions",
+                "Install the pair that matches torch_xla, then restart: for 2.8, "
+                "`pip install torch==2.8.0 torchvision==0.23.0`.",
+            ),
+        ),
+    ),
+    "libtpu": SetupError(
         "libtpu does not match the framework",
+        (
+            "unexpected pjrt_.{0,40} size",
+            "mismatched pjrt plugin",
+            "plugin pjrt api version .{0,24} is older than",
+            "libtpu.so: cannot open shared",
+            "libtpu version mismatch",
+        ),
         "Each release of torch_xla, JAX and TensorFlow needs its own libtpu, and installing or "
         "importing one can replace another's.",
-        (Advice("versions", 'Run `pip install "torch_xla[tpu]==<your version>"`, and restart.'),),
+        (_MATCHING_LIBTPU,),
     ),
-    "no_start": (
+    "tensorflow": SetupError(
+        "TensorFlow has loaded a libtpu that is not its own",
+        ("tpu[a-z_]{1,60} not available in this library",),
+        "transformers and TensorBoard import TensorFlow where it is installed, and it opens the "
+        "TPU with torch_xla's or JAX's libtpu.",
+        (
+            Advice(
+                "tensorflow",
+                "Run `pip uninstall -y tensorflow`, then restart.",
+                "If you need it for data or TensorBoard, install `tensorflow-cpu` in its place.",
+            ),
+        ),
+    ),
+    "removed": SetupError(
+        "this torch_xla does not have that name",
+        (
+            r"module 'torch_xla[\w.]{0,60}' has no attribute '(\w{1,60})'",
+            r"cannot import name '(\w{1,60})' from 'torch_xla",
+            r"no module named 'torch_xla[\w.]{0,60}\.(\w{1,60})'",
+        ),
+        "The code, or a library that it calls, was written for another release of torch_xla. "
+        "If the name is your own line's, check its spelling too.",
+        (
+            Advice(
+                "upgrade",
+                "If a library makes the call, upgrade that library, and restart.",
+                "transformers, Accelerate and Lightning all used names that 2.7 removed.",
+            ),
+        ),
+    ),
+    "initialized": SetupError(
+        "the TPU was used before the cores were started",
+        (
+            "runtime is already initialized",
+            "cannot replicate if number of devices",
+            "initializecomputationclient.{0,2} can only be called",
+            "check failed: !g_computation_client_initialized",
+            "accessing the xla device before processes have spawned",
+            "accelerator should only be initialized inside",
+        ),
+        "This process touched the XLA device before it spawned the cores. One `xla_device()`, "
+        "`.to(device)` or `Accelerator()` in an earlier cell is enough.",
+        (
+            Advice(
+                "restart",
+                "Restart the kernel, and use the device only inside the function that you launch.",
+                code=snippets.LAUNCH,
+            ),
+            _USE_THE_MAGIC,
+        ),
+    ),
+    "nprocs": SetupError(
+        "`nprocs` must be None or 1",
+        ("unsupported nprocs",),
+        "Older notebooks pass `nprocs=8`. Today's torch_xla finds the cores itself, and refuses.",
+        (Advice("nprocs", "Leave out `nprocs`.", code=snippets.LAUNCH), _USE_THE_MAGIC),
+    ),
+    "spawn": SetupError(
+        "spawned processes cannot see the notebook's code",
+        (r"can't get attribute .{1,80} on <module '__main__' \((?:built-in|<class)",),
+        "The default start method, `spawn`, imports your function from a file, and a notebook has "
+        "none. Each process ends at once.",
+        (Advice("fork", 'Pass `start_method="fork"`.', code=snippets.LAUNCH), _USE_THE_MAGIC),
+    ),
+    "forked_autograd": SetupError(
+        "the notebook ran a backward pass before the cores were forked",
+        ("unable to handle autograd's threading in combination with fork",),
+        "A backward pass in the notebook starts threads that a forked process does not inherit.",
+        (
+            Advice("restart", "Restart the kernel, and skip the cells that train in the notebook."),
+            _USE_THE_MAGIC,
+        ),
+    ),
+    "preset_variables": SetupError(
+        "the environment is set up for one process",
+        (
+            r"worker addresses,? got \d",
+            "slice_builder_worker_addresses",
+            # A healthy single process says this of port 8471.
+            r"could not find slicebuilder port (?!8471)\d{4}",
+        ),
+        "Kaggle's image presets `TPU_PROCESS_ADDRESSES`, which keeps torch_xla from starting a "
+        "process for each chip.",
+        (
+            Advice("environment", "Remove the preset variables.", code=snippets.CLEAR_PRESETS),
+            _USE_THE_MAGIC,
+        ),
+    ),
+    "checkpointing": SetupError(
+        "torch's gradient checkpointing does not run on XLA",
+        (
+            "module 'torch' has no attribute 'xla'",
+            "no module named 'torch.xla'",
+            "xla currently does not support use_reentrant",
+        ),
+        "`torch.utils.checkpoint`, which `gradient_checkpointing_enable()` uses too, looks for a "
+        "`torch.xla` that does not exist. torch_xla has its own, for `use_reentrant=True` only.",
+        (
+            Advice(
+                "checkpointing",
+                "Use torch_xla's checkpoint in place of torch's, or of the library's switch.",
+                code=snippets.XLA_CHECKPOINT,
+            ),
+            Advice(
+                "no_checkpointing",
+                "Or switch it off, if the step fits without: `gradient_checkpointing=False`.",
+                "Some trainers, such as TRL's, have it on by default.",
+            ),
+        ),
+    ),
+    "saving": SetupError(
+        "safetensors cannot read tensors on an XLA device",
+        ("data pointer on an invalid python storage",),
+        "It reads a tensor's memory directly, and a device tensor has none on the host. "
+        "`save_pretrained` goes through it.",
+        (
+            Advice(
+                "save",
+                "Save a copy on the host: pass it to `save_file`, or as "
+                "`save_pretrained(folder, state_dict=state)`.",
+                code=snippets.STATE_ON_HOST,
+            ),
+        ),
+    ),
+    "no_start": SetupError(
         "the TPU did not start",
-        "The runtime failed before any model was loaded. The rest of its message names the step "
-        "that failed.",
-        (_RESTART,),
+        (
+            "tpu (?:platform)? initialization failed",
+            "failed to get global tpu topology",
+            "check failed: tpu_status.ok",
+            "failed to establish slicebuilder grpc channel",
+            "failed to get tpu metadata",
+            "runtimeerror: unable to initialize backend 'tpu'",
+        ),
+        "The runtime failed before any model was loaded, and these words do not say why. Usual "
+        "causes: another process has held the TPU, or libtpu does not match the framework.",
+        (_RESTART, _MATCHING_LIBTPU),
+        is_vague=True,
     ),
 }
+
+_IN_RUNTIME = "after `import torch_xla.runtime as xr`"
+_REPLACEMENTS = {
+    "xrt_world_size": f"`xr.world_size()`, {_IN_RUNTIME}",
+    "get_ordinal": f"`xr.global_ordinal()`, {_IN_RUNTIME}",
+    "using_pjrt": "`True`: PJRT is the only runtime",
+    "xla_device": "`torch_xla.device()`",
+    "pjrt": "`torch_xla.runtime`",
+    "xla_sharding": "`torch_xla.distributed.spmd`",
+    "xla_sharded_tensor": "`torch_xla.distributed.spmd`",
+}
+
+
+def setup_advice(form: str, name: str | None) -> tuple[Advice, ...]:
+    """`name` is the one that torch_xla lacks."""
+    advice = SETUP_ERRORS[form].advice
+    if name in _REPLACEMENTS:
+        return Advice("replace", f"In place of `{name}`, write {_REPLACEMENTS[name]}."), *advice
+    return advice

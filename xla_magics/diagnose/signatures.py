@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from xla_magics.diagnose.model import Kind
-from xla_magics.diagnose.patterns import pattern
+from xla_magics.diagnose.patterns import pattern, to_bytes
+from xla_magics.diagnose.setup_errors import SETUP_ERRORS
 
 
 class Strength(enum.IntEnum):
@@ -15,9 +16,18 @@ class Strength(enum.IntEnum):
 
     NOTHING = 0
     DEATH = 1  # a process died, and does not say why
-    SETUP = 2
-    FRAGMENT = 3  # part of an OOM message, or its name alone
-    PROOF = 4
+    TABLE = 2  # the compiler's table of sizes, which it also logs for a step that fits
+    NO_START = 3
+    SETUP = 4
+    FRAGMENT = 5  # part of an OOM message, or its name alone
+    PROOF = 6
+
+
+_LOGGED_TABLE = re.compile(
+    r"(?:\bI\d{4} \d\d:|\d: I )[^\n]{0,200}?"
+    r"(?:Total hbm usage|Program \w+ requirement|Largest program alloc|Unpadded size)"
+    r"|program HBM usage:"
+)
 
 
 @dataclass(frozen=True)
@@ -26,10 +36,11 @@ class Signature:
     form: str
     phrase: str  # starts with plain words; its groups tell one error from another
     verbatim: str | None = None  # for short phrases: must also match the text as it was written
+    compares: bool = False  # its two figures are a need and a limit, and only an excess counts
 
     @functools.cached_property
     def opening(self) -> str:
-        return re.split(r"[(\[\\.]|SIZE|.\?", self.phrase)[0].replace(" ", "")
+        return re.split(r"[(\[\\.]|SIZE|ON_CHIP|.\?", self.phrase)[0].replace(" ", "")
 
     def matches(self, compact: str, written: str) -> list[re.Match[str]]:
         # A substring search is several times faster than a pattern, and nearly always says no.
@@ -37,13 +48,25 @@ class Signature:
             return []
         if self.verbatim and not re.search(self.verbatim, written, re.MULTILINE):
             return []
-        return list(pattern(self.phrase).finditer(compact))
+        found = pattern(self.phrase).finditer(compact)
+        return [m for m in found if not self.compares or to_bytes(m[1]) >= to_bytes(m[2])]
+
+
+def _setup_signatures(vague: bool) -> tuple[Signature, ...]:
+    return tuple(
+        Signature("setup", form, phrase)
+        for form, error in SETUP_ERRORS.items()
+        if error.is_vague == vague
+        for phrase in error.phrases
+    )
 
 
 _SIGNATURES: dict[Strength, tuple[Signature, ...]] = {
     Strength.PROOF: (
         Signature("hbm_compile", "report", "out of memory in memory space hbm (?:.?used SIZE)?"),
-        Signature("vmem", "report", "out of memory in memory space [vsc]mem (?:.?used SIZE)?"),
+        Signature("vmem", "report", "out of memory in memory space ON_CHIP (?:.?used SIZE)?"),
+        Signature("host_ram", "offload", "out of memory in memory space host (?:.?used SIZE)?"),
+        Signature("hbm_compile", "early", "aborting compilation early because it's unlikely"),
         Signature("hbm_compile", "allocation", r"would exceed memory \(size (?:=(\d{1,24})\))?"),
         Signature("hbm_compile", "temporaries", r"hlo temporaries \(SIZE\) exceeds"),
         Signature("hbm_compile", "sparse_core", "tensorcore hbm usage:? SIZE"),
@@ -67,15 +90,21 @@ _SIGNATURES: dict[Strength, tuple[Signature, ...]] = {
         Signature("hbm_compile", "report", "exceeded hbm capacity"),
         Signature("hbm_compile", "report", "compiletimehbmoom"),
         Signature("hbm_compile", "temporaries", "exceeds available hbm"),
-        Signature("vmem", "report", "exceeded (?:scoped)? [vs]mem (?:capacity|limit)"),
+        Signature("vmem", "report", "exceeded (?:scoped)? ON_CHIP (?:capacity|limit)"),
         Signature("vmem", "report", "compiletimescopedvmemoom"),
         Signature("vmem", "report", "scoped allocation with size"),
-        Signature("vmem", "report", "largest program allocations in [vs]mem"),
+        Signature("hbm_compile", "early", "unlikely to have enough (?:device)? memory"),
+        Signature("hbm_compile", "early", "requires SIZE, has SIZE available", compares=True),
+        Signature("hbm_compile", "report", "used SIZE of SIZE hbm", compares=True),
+        Signature("vmem", "report", "used SIZE of SIZE ON_CHIP", compares=True),
+        Signature("hbm_compile", "report", "program hbm usage: SIZE / SIZE", compares=True),
+        Signature("hbm_compile", "report", "out of memory (?:on|in) hbm"),
         Signature("hbm_runtime", "buffer", "error allocating device buffer"),
         Signature("hbm_runtime", "buffer", "that was not possible.? there are SIZE free"),
         Signature("hbm_runtime", "buffer", "runtimebufferallocationfailure"),
         Signature("hbm_runtime", "program", "runtimeprogramallocationfailure"),
         Signature("gpu", "torch", "cuda (?:(?:runtime)? error (?::|.2.:))? out of memory"),
+        Signature("gpu", "torch", r"tried to allocate SIZE [.(] gpu \d"),
         Signature("gpu", "driver", "cuda_error_out_of_memory"),
         Signature("gpu", "driver", "_status_alloc_failed"),
         Signature("gpu", "torch", "outofmemoryerror: (?:allocation on device|hip|xpu)"),
@@ -84,6 +113,9 @@ _SIGNATURES: dict[Strength, tuple[Signature, ...]] = {
         Signature("host_ram", "shared_memory", "killed by signal: bus error"),
         Signature("host_ram", "shared_memory", "unable to (?:write to file </torch_|allocate sh)"),
         Signature("host_ram", "allocator", "cannot allocate memory (?!in static tls)"),
+        Signature("host_ram", "allocator", "you tried to allocate SIZE"),
+        Signature("host_ram", "allocator", "c10 out of memory"),
+        Signature("host_ram", "allocator", "could not allocate memory (?:for|to change) tensor"),
         Signature("host_ram", "allocator", "std::bad_alloc"),
         Signature(
             "host_ram",
@@ -94,25 +126,15 @@ _SIGNATURES: dict[Strength, tuple[Signature, ...]] = {
         Signature("host_ram", "oom_killer", "out of memory: kill"),
         Signature("host_ram", "oom_killer", "oomkilled", verbatim=r"OOMKilled(?!\W{1,4}false)"),
         Signature("host_ram", "oom_killer", "oom-kill", verbatim=r"oom-kill(?::| event)"),
+    ),
+    Strength.SETUP: _setup_signatures(vague=False),
+    Strength.NO_START: _setup_signatures(vague=True),
+    Strength.TABLE: (
         Signature("hbm_compile", "report", "total hbm usage >"),
         Signature("hbm_compile", "report", "program hbm requirement"),
         Signature("hbm_compile", "report", "largest program allocations in hbm"),
+        Signature("vmem", "report", "largest program allocations in [vs]mem"),
         Signature("hbm_compile", "tail", "unpadded size: SIZE"),
-    ),
-    Strength.SETUP: (
-        Signature("setup", "preset_variables", r"worker addresses,? got \d"),
-        Signature("setup", "preset_variables", "slice_builder_worker_addresses"),
-        Signature("setup", "nprocs", "unsupported nprocs"),
-        Signature("setup", "initialized", "runtime is already initialized"),
-        Signature("setup", "initialized", "cannot replicate if number of devices"),
-        Signature("setup", "initialized", "initializecomputationclient.{0,2} can only be called"),
-        Signature("setup", "busy", r"open\(/dev/(?:vfio|accel).{0,12}(?:device or|operation not)"),
-        Signature("setup", "busy", "tpu is already in use"),
-        Signature("setup", "busy", "libtpu(?:.so)? (?:is)? already in use"),
-        Signature("setup", "busy", "libtpu multi-process lockfile"),
-        Signature("setup", "versions", "_xlac.{0,80} undefined symbol"),
-        Signature("setup", "libtpu", "unexpected pjrt_.{0,40} size"),
-        Signature("setup", "no_start", "tpu initialization failed"),
     ),
     Strength.DEATH: (
         Signature("host_ram", "worker_killed", "killed by signal: killed"),
@@ -153,20 +175,21 @@ def _possible_without(stems: tuple[str, ...]) -> dict[Strength, list[Signature]]
 def strongest_in(compact: str, written: str, above: Strength) -> Strength:
     absent = tuple(stem for stem in _SHARED_STEMS if stem not in compact)
     for strength, signatures in _possible_without(absent).items():
-        if strength > above and any(sign.matches(compact, written) for sign in signatures):
+        is_found = strength > above and any(sign.matches(compact, written) for sign in signatures)
+        if is_found and not (strength is Strength.TABLE and _LOGGED_TABLE.search(written)):
             return strength
     return Strength.NOTHING
 
 
-def errors_in(compact: str, written: str) -> list[tuple[Signature, re.Match[str]]]:
+def errors_in(compact: str, written: str, raw: str) -> list[tuple[Signature, re.Match[str]]]:
     """Every proof of an OOM, in order; failing that, the one most telling weaker sign."""
     for strength, signatures in _SIGNATURES.items():
-        found = _matches(signatures, compact, written)
-        if strength is Strength.PROOF:
-            if proofs := sorted(found, key=lambda error: error[1].start()):
-                return proofs
-        elif first := next(found, None):
-            return [first]
+        found = list(_matches(signatures, compact, written))
+        if not found or (strength is Strength.TABLE and _LOGGED_TABLE.search(raw)):
+            continue
+        if strength in (Strength.PROOF, Strength.SETUP):  # what follows the first is its teardown
+            found.sort(key=lambda error: error[1].start())
+        return found if strength is Strength.PROOF else found[:1]
     return []
 
 

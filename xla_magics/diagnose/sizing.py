@@ -68,6 +68,11 @@ def size_batch(report: Report, facts: RunFacts, batch: int | None) -> Sizing | N
     smaller = _tidy_batch(int(min(batch * share, smallest_failure * _LARGEST_CUT)), batch)
     while (left := share_after_cut(report.allocations, batch, smaller)) > share and smaller > 1:
         smaller = _tidy_batch(smaller - 1 - smaller // 256, batch)
+    if smaller % facts.batch_step:
+        smaller = max(1, smaller // facts.batch_step) * facts.batch_step
+        left = share_after_cut(report.allocations, batch, smaller)
+        if smaller >= smallest_failure:
+            return None
     split = _split(report, facts)
     needed = round(split[0] + split[1] * left) if split else None
     source: Source | None = "estimate" if split else None

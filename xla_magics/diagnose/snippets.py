@@ -1,10 +1,12 @@
-"""Code to paste, in each framework's own terms.
+"""Code to paste, in each framework's own terms, with the names that most notebooks have."""
 
-Snippets use the names that most notebooks have: `model`, `optimizer`, `loader`, `loss_fn`,
-`dataset`, `device`, and a batch `x, y`.
-"""
+import re
 
 from xla_magics.diagnose.case import Case
+
+_PLACEHOLDERS = (
+    "BATCH", "model", "optimizer", "loader", "dataset", "loss_fn", "x", "y", "tokenizer", "texts"
+)  # fmt: skip
 
 
 def _lightning(*settings: str) -> str:
@@ -23,8 +25,10 @@ def set_batch(case: Case, batch: int | None, divisor: int) -> str:
     name = case.batch_name
     if batch is None:
         return f"{name} = max(1, {name} // {divisor})  # run once, then rebuild the loader"
+    if case.facts.batch_spelling:
+        return case.facts.batch_spelling.set_to(batch)
     if case.dialect == "transformers":
-        return _transformers(f"per_device_train_batch_size={batch}")
+        return _transformers(f"{case.trainers_batch_name}={batch}")
     return f"{name} = {batch}  # then rebuild the loader"
 
 
@@ -189,10 +193,8 @@ for x, y in loader:  # one loader, with the global batch and no DistributedSampl
 def checkpointing(case: Case) -> str | None:
     if not case.uses_torch:
         return None
-    on_xla = "torch_xla.utils.checkpoint import checkpoint  # torch's own fails on XLA"
-    return _CHECKPOINT.format(
-        origin="torch.utils.checkpoint import checkpoint" if case.on_gpu else on_xla
-    )
+    on_gpu = _CHECKPOINT.format(origin="torch.utils.checkpoint import checkpoint")
+    return on_gpu if case.on_gpu else XLA_CHECKPOINT
 
 
 _CHECKPOINT = """\
@@ -213,6 +215,9 @@ for block in max(stacks, key=lambda m: len(list(m.parameters()))):  # the repeat
     block.forward = partial(recompute, block.forward)
 if hasattr(model, "config"):
     model.config.use_cache = False  # a Hugging Face cache would be filled twice"""
+XLA_CHECKPOINT = _CHECKPOINT.format(
+    origin="torch_xla.utils.checkpoint import checkpoint  # torch's own fails on XLA"
+)
 
 SYNC = """\
 import torch_xla
@@ -255,9 +260,10 @@ def smaller_images(height: int, width: int) -> str:
 def loader_workers(case: Case, workers: int) -> str:
     if case.dialect == "transformers":
         return _transformers(f"dataloader_num_workers={workers}")
+    batch = case.facts.batch_name or case.facts.batch or "BATCH"
     return (
         "from torch.utils.data import DataLoader\n\n"
-        f"loader = DataLoader(dataset, batch_size={case.batch_name}, num_workers={workers})"
+        f"loader = DataLoader(dataset, batch_size={batch}, num_workers={workers})"
         "  # keep your sampler"
     )
 
@@ -299,3 +305,37 @@ SHOW_VERSIONS = """\
 from importlib.metadata import version
 
 print(version("torch"), version("torch_xla"))  # the first two numbers must agree"""
+
+SHOW_LIBRARY_FOLDER = """\
+import sysconfig
+
+print(sysconfig.get_config_var("LIBDIR"))"""
+
+STATE_ON_HOST = "state = {name: tensor.cpu() for name, tensor in model.state_dict().items()}"
+
+NO_GRADIENTS = """\
+import torch
+
+with torch.no_grad():  # around the whole evaluation loop
+    predictions = model(x)"""
+
+SMALLER_PREDICTIONS = """\
+def keep_classes(logits, labels):  # Trainer(..., preprocess_logits_for_metrics=keep_classes)
+    return (logits[0] if isinstance(logits, tuple) else logits).argmax(-1)"""
+
+
+def predictions_to_host() -> str:
+    return _transformers("eval_accumulation_steps=1")
+
+
+def step_line(case: Case, flag: str) -> str:
+    """The cell's own first line, with this flag in place of any older value of it."""
+    name = flag.partition(" ")[0]
+    line = re.sub(rf"{name}(?:[ =]+\d+)?|#.*", "", case.facts.step_line or "")
+    return " ".join(["%%tpu_step", *line.split(), flag])
+
+
+def placeholders_in(code: str) -> list[str]:
+    """The names that it takes to be the notebook's."""
+    code = re.sub(r"#.*", "", code)
+    return [name for name in _PLACEHOLDERS if re.search(rf"(?<![\w.]){name}\b(?!=)", code)]

@@ -4,6 +4,7 @@ import json
 import re
 import traceback
 from collections.abc import Iterator
+from typing import Any
 
 from xla_magics.base.figures import KIB, MIB, format_bytes
 from xla_magics.diagnose.signatures import Strength, strongest_in
@@ -33,10 +34,11 @@ def relevant_text(source: str | bytes) -> str:
     """All of a short message; of a long log, the part around its last and clearest error."""
     check_size(len(source))
     text = source if isinstance(source, str) else _decode(source)
-    text = (_excerpt(text) if len(text) > 2 * _WINDOW else text).lstrip("\ufeff")
-    if not text.strip():
+    text = text.lstrip("\ufeff")
+    if not text or text.isspace():
         raise UnreadableInput("The input is empty. Pass an error message or a log.")
-    return text
+    text = _outputs(text)
+    return _excerpt(text) if len(text) > 2 * _WINDOW else text
 
 
 def exception_text(error: BaseException) -> str:
@@ -48,13 +50,32 @@ def exception_text(error: BaseException) -> str:
     return "".join("".join(lines) for lines in reversed(list(messages)))
 
 
-def exception_files(error: BaseException) -> str:
-    """The files that an exception passed through, which name the framework in use."""
+def exception_frames(error: BaseException) -> str:
+    """The files and functions that an exception passed through, without their source."""
     return "\n".join(
-        frame.f_code.co_filename
+        f'File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}'
         for link in _chain(error)
-        for frame, _ in traceback.walk_tb(link.__traceback__)
+        for frame, line in traceback.walk_tb(link.__traceback__)
     )
+
+
+def _outputs(text: str) -> str:
+    """What a saved notebook or a Kaggle log has printed. Any other text is kept as it is."""
+    try:
+        document = json.loads(text)
+        if isinstance(document, list):
+            return "".join(entry["data"] for entry in document) or text
+        outputs = [each for cell in document["cells"] for each in cell.get("outputs", ())]
+        return "".join(map(_printed, outputs))
+    except (ValueError, RecursionError, LookupError, TypeError, AttributeError):
+        return text
+
+
+def _printed(output: dict[str, Any]) -> str:
+    if "evalue" in output:
+        lines = output.get("traceback") or [f"{output.get('ename')}: {output['evalue']}"]
+        return "\n".join(["", *lines, ""])
+    return "".join(output.get("text") or output.get("data", {}).get("text/plain", ""))
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:

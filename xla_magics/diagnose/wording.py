@@ -1,18 +1,22 @@
 """The headline and the notes around a cause and its advice."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from xla_magics.base.figures import format_bytes, format_ranks, join_names
 from xla_magics.diagnose.case import Case
+from xla_magics.diagnose.model import Advice
 from xla_magics.diagnose.setup_errors import SETUP_ERRORS
+from xla_magics.diagnose.snippets import placeholders_in
 
 
 def headline(case: Case) -> str:
     report, facts = case.report, case.facts
+    if report.earlier_error:
+        return "Not out of memory: a process died of an earlier error"
     if report.kind == "none":
         return "No out-of-memory error found"
     if report.kind == "setup":
-        return f"Not out of memory: {SETUP_ERRORS[report.form][0]}"
+        return f"Not out of memory: {SETUP_ERRORS[report.form].title}"
     memory = {
         "vmem": f"on-chip memory ({report.space or 'vmem'})",
         "host_ram": "shared memory in host RAM" if report.form == "shared_memory" else "host RAM",
@@ -22,7 +26,9 @@ def headline(case: Case) -> str:
     if facts.failed_ranks and (facts.world_size or 0) > 1:
         text += f" on {format_ranks(facts.failed_ranks, facts.world_size or 0)}"
     step = f" step {facts.step:,}" if facts.step else ""
-    if report.kind in ("hbm_compile", "vmem"):
+    if not case.trains and report.kind != "host_ram":
+        text += ", in evaluation" + (f" after{step}" if step else "")
+    elif report.kind in ("hbm_compile", "vmem"):
         text += f", while compiling{step}"
     elif report.form == "program":
         text += f", while loading{step or ' the compiled step'}"
@@ -38,13 +44,13 @@ def compiler_check(case: Case, ran_in_step: bool) -> str | None:
     if not case.report.kind.startswith("hbm") or not case.uses_torch or case.facts.compiled:
         return None
     command = f"tpu_fit --batch {case.batch_name}"
-    name = "" if case.facts.batch_name else ", with the name of your batch variable"
+    name = "" if case.facts.batch_name else ", with a variable of yours in place of `BATCH`"
     if ran_in_step:
         return f"Check with the TPU compiler: `%{command}`{name}."
     return f"Check with the TPU compiler, no TPU needed: put `%%{command}` above your loop{name}."
 
 
-def notes(case: Case, batch_inferred: bool) -> Iterator[str]:
+def notes(case: Case, batch_inferred: bool, advice: Sequence[Advice]) -> Iterator[str]:
     report, facts = case.report, case.facts
     if batch_inferred:
         yield (
@@ -56,6 +62,10 @@ def notes(case: Case, batch_inferred: bool) -> Iterator[str]:
     if report.kind == "host_ram" and facts.host_used_bytes and facts.host_limit_bytes:
         used, limit = format_bytes(facts.host_used_bytes), format_bytes(facts.host_limit_bytes)
         yield f"Host RAM reached {used} of {limit} (measured)."
+    assumed = (name for each in advice for name in placeholders_in(each.code or ""))
+    if lacking := [name for name in dict.fromkeys(assumed) if name not in (facts.names or ())]:
+        known = "" if facts.names is None else ", which this notebook does not have"
+        yield f"Put your own names in the code for {join_names(lacking)}{known}."
     yield from report.gaps
     if facts.lost_names:
         verb = "is" if len(facts.lost_names) == 1 else "are"

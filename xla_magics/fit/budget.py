@@ -50,8 +50,12 @@ class Budget:
                 self._free += count
                 self._changed.notify_all()
 
-    def watch(self, pid: int, finished: Callable[[float], bool]) -> None:
-        """Wait until `finished(timeout)`. After an exception, the caller ends the process."""
+    def watch(self, pid: int, finished: Callable[[float], bool], limit: int | None = None) -> None:
+        """Wait until `finished(timeout)`. After an exception, the caller ends the process.
+
+        `limit` holds where the user has set none.
+        """
+        limit = self.ram_limit or limit
         self._watched.append(pid)
         try:
             while not finished(_POLL_SECONDS):
@@ -59,9 +63,9 @@ class Budget:
                     raise Cancelled
                 # When the host is short, the newest gives way: it has the least work to lose.
                 short = self._watched[-1] == pid and read_memory().free < _RESERVE_BYTES
-                if short or self.ram_limit is not None:
+                if short or limit is not None:
                     used = _resident_bytes(pid)
-                    if short or used > (self.ram_limit or 0):
+                    if short or used > (limit or 0):
                         raise OutOfRam(used, had_company=short and len(self._watched) > 1)
         finally:
             self._watched.remove(pid)

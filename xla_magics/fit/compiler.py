@@ -6,6 +6,7 @@ import importlib.util
 import json
 import os
 import re
+import signal
 import subprocess
 import tempfile
 import time
@@ -20,9 +21,18 @@ from xla_magics.base.figures import format_bytes
 from xla_magics.base.processes import describe_exit, end_child, start_child
 from xla_magics.base.targets import Target
 from xla_magics.errors import XlaMagicsError
+from xla_magics.fit import stages
+from xla_magics.fit.assignment import Assignment, Memory
 from xla_magics.fit.budget import Budget, OutOfRam
 from xla_magics.fit.cache import Cache
+from xla_magics.fit.lifetimes import Buffer, Moment
+from xla_magics.fit.stages import Stage
 
+_ANSWER_FORMAT = 2  # part of the cache key, so that an answer with other fields is a miss
+_IF_SHARDED = (
+    " If the graph is a validation loss over a sharded vocabulary, a TPU's compile may run away "
+    "too: add `--xla_jf_spmd_threshold_for_windowed_einsum_mib=1000000` to `LIBTPU_INIT_ARGS`."
+)
 _OUT_OF_MEMORY = re.compile(
     r"Ran out of memory|would exceed memory|exceeds available HBM|RESOURCE_EXHAUSTED|Hbm ?Oom"
 )
@@ -32,25 +42,15 @@ class CompileFailed(XlaMagicsError):
     """The compiler gave no answer about memory."""
 
 
-@dataclass(frozen=True)
-class Memory:
-    """The compiler's analysis of one program, in bytes on one core."""
-
-    code: int
-    arguments: int
-    outputs: int
-    aliased: int  # outputs that take over a donated argument
-    temporaries: int
-
-    @property
-    def total(self) -> int:
-        return self.arguments + self.outputs - self.aliased + self.temporaries + self.code
+class CompilerOutOfRam(CompileFailed):
+    pass
 
 
 @dataclass(frozen=True)
 class Compiled:
     memory: Memory | None  # None when the compiler ran out of it
     report: str  # its error
+    assignment: Assignment | None  # where the compile was stopped at that point
     seconds: float  # of the compile, whenever that was
     cached: bool
 
@@ -62,38 +62,63 @@ class Compiler:
         self._budget = budget
         self._cache = Cache()
         self._job = {"target": target.name, "cores": cores, "sharded": sharded}
+        self.seconds: list[float] = []  # of each compile that the cache did not spare
         self._flags = compiler_flags(target.generation, os.environ)
 
-    def compile(self, hlo: bytes) -> Compiled:
-        settings = json.dumps([self._job, self.version, self._flags, os.environ.get("XLA_FLAGS")])
-        key = xxhash.xxh3_128_hexdigest(settings.encode() + hlo)
-        answer = self._cache.get(key)
-        cached = answer is not None
-        if answer is None:
-            answer = self._run_within_ram(hlo)
-            if "error" in answer and not _OUT_OF_MEMORY.search(answer["error"]):
-                raise CompileFailed(f"The TPU compiler rejected the step: {answer['error'][:1500]}")
-            self._cache.put(key, answer)
-        memory = Memory(**answer["stats"]) if "stats" in answer else None
-        return Compiled(memory, answer.get("error", ""), answer["seconds"], cached)
+    def compile(self, hlo: bytes, finish: bool = False) -> Compiled:
+        """It stops once the buffers are assigned, unless asked to `finish`."""
+        answer, cached = self._ask(hlo, stages.FINISHED if finish else stages.ASSIGNED)
+        if not cached:
+            self.seconds.append(answer["seconds"])
+        memory = Memory(**answer["memory"]) if "memory" in answer else None
+        early = None
+        if memory and "peak" in answer:
+            peak = tuple(Buffer(**buffer) for buffer in answer["peak"])
+            course = tuple(Moment(**moment) for moment in answer["course"])
+            early = Assignment(memory, peak, course, answer["summary"])
+        return Compiled(memory, answer.get("error", ""), early, answer["seconds"], cached)
 
-    def _run_within_ram(self, hlo: bytes, alone: bool = False) -> dict[str, Any]:
+    def result_shardings(self, hlo: bytes) -> tuple[str, ...]:
+        """Empty where the compiler did not say."""
+        return tuple(self._ask(hlo, stages.SHARDED)[0].get("result_shardings", ()))
+
+    def _ask(self, hlo: bytes, stage: Stage) -> tuple[dict[str, Any], bool]:
+        """Also whether the answer came from the cache."""
+        flags = self._flags, os.environ.get("XLA_FLAGS"), stage.flags, _ANSWER_FORMAT
+        key = xxhash.xxh3_128_hexdigest(json.dumps([self._job, self.version, flags]).encode() + hlo)
+        if (answer := self._cache.get(key)) is not None:
+            return answer, True
+        answer = self._run_within_ram(hlo, stage)
+        if "error" in answer and not _OUT_OF_MEMORY.search(answer["error"]):
+            raise CompileFailed(f"The TPU compiler rejected the step: {answer['error'][:1500]}")
+        self._cache.put(key, answer)
+        return answer, False
+
+    def _run_within_ram(self, hlo: bytes, stage: Stage, alone: bool = False) -> dict[str, Any]:
         try:
             with self._budget.slot(alone):
-                return self._run(hlo)
+                return self._run(hlo, stage)
         except OutOfRam as error:
             used, try_alone = error.used_bytes, error.had_company and not alone
         if try_alone:
-            return self._run_within_ram(hlo, alone=True)
-        limit = self._budget.ram_limit
-        why = "over `--max-ram`" if limit and used > limit else "before the machine ran out"
-        raise CompileFailed(
+            return self._run_within_ram(hlo, stage, alone=True)
+        given = self._budget.ram_limit
+        why = "before the machine ran out"
+        cure = (
+            "Free some RAM (`%tpu_reset` stops the cores), or ask about a model with fewer layers."
+        )
+        if given and used > given:
+            why = "over `--max-ram`"
+        elif not given and used > (stage.ram_limit or used):
+            why, cure = "far more than is usual", "`--max-ram` allows more."
+        if self._job["sharded"]:
+            cure += _IF_SHARDED
+        raise CompilerOutOfRam(
             f"The compiler was stopped at {format_bytes(used)} of host RAM, {why}. That says "
-            "nothing about the TPU's memory. Free some RAM (`%tpu_reset` stops the cores), "
-            "or ask about a model with fewer layers."
+            f"nothing about the TPU's memory. {cure}"
         )
 
-    def _run(self, hlo: bytes) -> dict[str, Any]:
+    def _run(self, hlo: bytes, stage: Stage) -> dict[str, Any]:
         started = time.monotonic()
         with tempfile.TemporaryDirectory(prefix="tpu_fit-") as name:
             folder = Path(name)
@@ -101,19 +126,36 @@ class Compiler:
             job = self._job | {"library": self._library}
             (folder / "job.json").write_text(json.dumps(job))
             with open(folder / "log", "wb") as log:
-                process = start_child("pjrt", folder, self._environment(folder), stderr=log)
+                process = start_child("pjrt", folder, self._environment(folder, stage), stderr=log)
             try:
-                self._budget.watch(process.pid, lambda timeout: _has_ended(process, timeout))
+                if (answer := self._wait_for(stage, process, folder / stages.DUMPS)) is None:
+                    self._budget.watch(process.pid, lambda timeout: _has_ended(process, timeout))
             finally:
                 end_child(process)
-            if not (folder / "answer.json").exists():
-                raise CompileFailed(self._describe_crash(process.returncode, folder / "log"))
-            answer: dict[str, Any] = json.loads((folder / "answer.json").read_text())
+            if answer is None:
+                if not (folder / "answer.json").exists():
+                    raise CompileFailed(self._describe_crash(process.returncode, folder / "log"))
+                answer = dict(json.loads((folder / "answer.json").read_text()))
         return answer | {"seconds": time.monotonic() - started}
 
-    def _environment(self, folder: Path) -> dict[str, str]:
+    def _wait_for(
+        self, stage: Stage, process: subprocess.Popen[bytes], dumps: Path
+    ) -> dict[str, Any] | None:
+        self._budget.watch(
+            process.pid,
+            lambda timeout: _has_ended(process, timeout) or stage.is_reached(dumps),
+            stage.ram_limit,
+        )
+        process.send_signal(signal.SIGSTOP)  # generating code would take gigabytes while we read
+        try:
+            return stage.read(dumps)
+        finally:
+            process.send_signal(signal.SIGCONT)
+
+    def _environment(self, folder: Path, stage: Stage) -> dict[str, str]:
         # The host's own TPU_* variables describe its chips, not the target's.
         inherited = {key: value for key, value in os.environ.items() if not key.startswith("TPU_")}
+        inherited["XLA_FLAGS"] = f"{inherited.get('XLA_FLAGS', '')} {stage.flags}".strip()
         return inherited | {
             "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
             "LIBTPU_INIT_ARGS": self._flags,

@@ -7,13 +7,14 @@ from xla_magics.base.frameworks import FRAMEWORKS
 from xla_magics.diagnose import CompiledCandidate, Diagnosis, RunFacts, snippets
 from xla_magics.diagnose.diagnosis import diagnose
 from xla_magics.fit import search
+from xla_magics.fit.judge import CLOSE
 from xla_magics.fit.request import Request
 from xla_magics.fit.result import Candidate, Recommendation
 from xla_magics.protocol.graphs import AUTOCAST, Capture
 
 _AUTOCAST_LINE = """\
 with torch.autocast("xla", dtype=torch.bfloat16):
-    ...  # the forward pass and the loss, but not backward()"""
+    ...  # the forward pass, but not backward()"""
 
 
 def compiled_candidates(candidates: Sequence[Candidate]) -> tuple[CompiledCandidate, ...]:
@@ -26,9 +27,9 @@ def compiled_candidates(candidates: Sequence[Candidate]) -> tuple[CompiledCandid
     )
 
 
-def plan_for(tried: Sequence[Candidate], global_batch: int | None) -> Candidate | None:
+def plan_for(tried: Sequence[Candidate], step: int, global_batch: int | None) -> Candidate | None:
     """The largest batch that fits, unless one nearly as large keeps the global batch."""
-    fitting = [each for each in tried if each.within_margin]
+    fitting = [each for each in tried if each.within_margin and (each.batch or 0) % step == 0]
     best = max(fitting, key=lambda each: each.batch or 0, default=None)
     if best is None or ((best.global_batch or 0) > (global_batch or 0) and best.accumulation == 1):
         return best
@@ -41,14 +42,18 @@ def plan_for(tried: Sequence[Candidate], global_batch: int | None) -> Candidate 
 
 
 class Conclusions:
-    def __init__(self, request: Request, capture: Capture, candidates: Sequence[Candidate]) -> None:
+    def __init__(
+        self, request: Request, capture: Capture, candidates: Sequence[Candidate], step: int
+    ) -> None:
+        """The cores can split only the batches that are multiples of `step`."""
+        self._step = step
         self._request = request
         self._capture = capture
         self._candidates = candidates
         self._written = candidates[0]
         like = self._written.precision, self._written.values
         self._own = [each for each in candidates if (each.precision, each.values) == like]
-        self.best_batch = search.best_of(self._own) if request.batch else None
+        self.best_batch = search.best_of(self._own, step) if request.batch else None
 
     def diagnosis(self) -> Diagnosis | None:
         report, message = self._written.report, self._written.message
@@ -57,12 +62,12 @@ class Conclusions:
     def recommendations(self) -> Iterator[Recommendation]:
         if self._request.batch is None:
             return
-        own = plan_for(self._own, self._written.global_batch)
+        own = plan_for(self._own, self._step, self._written.global_batch)
         if own is not None:
             yield self._recommend(own)
         other = [each for each in self._candidates if each.precision != self._written.precision]
         other = [each for each in other if each.values == self._written.values]
-        halved = plan_for(other, self._written.global_batch)
+        halved = plan_for(other, self._step, self._written.global_batch)
         if halved is not None and (own is None or (halved.batch or 0) > (own.batch or 0)):
             yield self._recommend(halved)
 
@@ -82,22 +87,42 @@ class Conclusions:
         problems = {each.problem: each for each in reversed(self._candidates) if each.problem}
         for problem, candidate in problems.items():
             yield f"Not judged ({candidate.label}): {problem}"
-        if line := self._capture.stopped_at_line:
+        yield from self._capture.coverage
+
+    def caveats(self) -> Iterator[str]:
+        written = self._written
+        if written.is_too_close:
             yield (
-                f"Only the first steps of the loop at cell line {line} were traced. What follows "
-                "it, such as validation, was not: ask about that in a cell of its own."
+                f"The need is within {CLOSE:.0%} of the capacity, and only a finished compile "
+                "could settle it. "
+                + (
+                    "Ask about this setting alone."
+                    if self._candidates[1:] or self._request.batch
+                    else "That took more host RAM than there is, or than `--max-ram` allows."
+                )
             )
+        if written.batch and written.batch % self._step:
+            yield f"A batch of {written.batch} cannot be split evenly into {self._step} shards."
+        for graph in self._capture.graphs:
+            if graph.holdings.piled_up > 0.01 * self._request.target.capacity_bytes:
+                yield (
+                    f"Each pass of the {graph.phase} leaves tensors on the device. The need "
+                    f"includes {format_bytes(graph.holdings.piled_up)} (estimate) for the passes "
+                    "that were skipped. Move results to the host with `.cpu()`."
+                )
+        yield from self._capture.caveats
 
     def _search_notes(self, name: str) -> Iterator[str]:
         best = self.best_batch
         if best is None:
-            smallest = min(each.batch or 0 for each in self._own)
-            yield f"No batch down to {smallest} fits with the margin in {self._written.precision}."
-        elif untried := search.open_batches(self._own):
+            least = min(self._own, key=lambda each: each.batch or 0)
+            phase = least.worst_phase
+            cause = f": the {phase.name} needs most" if phase and least.phases[1:] else ""
             yield (
-                f"The search ended after {search.MAX_COMPILES} compiles, so {untried[0]} may fit "
-                f"too. To go on, set `{name}` to {best} and ask again."
+                f"No batch down to {least.batch} fits with the margin in {least.precision}{cause}."
             )
+        elif (failure := search.first_failure(self._own, self._step)) and failure.fits is None:
+            yield f"A batch above {best} may fit too: {failure.batch} could not be judged."
         if self._capture.resized_loader:
             yield (
                 "The DataLoader was built before the cell, and was resized for this search only. "
@@ -117,19 +142,23 @@ class Conclusions:
                 f" The global batch goes from {written.global_batch:,} to {plan.global_batch:,}, "
                 "so check the learning rate."
             )
-        loop = ""
-        steps, framework = plan.accumulation, self._capture.framework
-        if steps != self._capture.accumulation:
-            if terms := FRAMEWORKS.get(framework):
+        flags, plain = [], []
+        steps, capture = plan.accumulation, self._capture
+        if steps != capture.accumulation:
+            if terms := FRAMEWORKS.get(capture.framework):
                 lines.append(f"{terms.accumulation} = {steps}  # pass it to {terms.settings}")
+            elif capture.accumulation > self._request.accumulate:
+                lines.append(f"# and have your loop update once in {steps} batches")
             else:
-                lines.append(f"ACCUMULATE = {steps}  # batches per optimizer step")
+                flags.append(f"--accumulate {steps}")
+                plain += [snippets.accumulating_loop(steps, self._request.spmd)] * (steps > 1)
             text += self._cost_of_accumulating(plan.needed_bytes)
-            if framework == "torch_xla" and self._capture.accumulation == 1:
-                loop = snippets.accumulating_loop(steps, self._request.spmd)
         if plan.precision == AUTOCAST != written.precision:
-            lines.append(_AUTOCAST_LINE)
-        return Recommendation(f"In {text}", "\n".join(lines), loop)
+            flags.append("--bf16")
+            plain.append(_AUTOCAST_LINE)
+        if flags:
+            lines.append(f"# and after %%tpu_step: {' '.join(flags)}")
+        return Recommendation(f"In {text}", "\n".join(lines), "\n\n".join(plain))
 
     def _cost_of_accumulating(self, needed: int) -> str:
         gradients = max(graph.holdings.trainable for graph in self._capture.graphs)
@@ -146,11 +175,18 @@ class Conclusions:
 
     def _facts(self) -> RunFacts:
         request, capture, split = self._request, self._capture, self._written.split
+        phase, batch, shapes = self._written.worst_phase, self._written.batch, capture.input_shapes
+        trains = phase is None or phase.trains
+        if phase and not trains:  # it may have a batch of its own
+            graphs = (graph for graph in capture.graphs if graph.phase == phase.name)
+            shapes = max(graphs, key=lambda graph: graph.unfused_bytes).input_shapes
+            batch = None if shapes and shapes[0][0] != batch else batch
         return RunFacts(
-            batch=self._written.batch,
-            batch_name=request.batch.spelling if request.batch else None,
-            world_size=request.cores,
-            input_shapes=capture.input_shapes,
+            batch=batch,
+            batch_name=request.batch.spelling if request.batch and batch else None,
+            trains=trains,
+            world_size=1 if request.independent else request.cores,
+            input_shapes=shapes,
             parameter_bytes=split.weights if split else None,
             optimizer_bytes=split.optimizer if split else None,
             optimizer_name=capture.optimizer_name,
@@ -159,6 +195,11 @@ class Conclusions:
             has_batch_norm=capture.has_batch_norm,
             framework=capture.framework,
             spmd=request.spmd,
-            iterations_in_graph=capture.iterations_in_graph,
-            compiled=compiled_candidates(self._candidates),
+            batch_step=self._step if request.batch else request.cores if request.spmd else 1,
+            iterations_in_graph=capture.iterations_in_graph if trains else 1,
+            compiled=tuple(
+                each
+                for each in compiled_candidates(self._candidates)
+                if each.batch % self._step == 0
+            ),
         )

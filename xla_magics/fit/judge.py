@@ -1,21 +1,25 @@
 """Judge one setting of a cell: trace it, compile its graphs, and add up the need."""
 
+import contextlib
 import dataclasses
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from xla_magics.base.figures import MIB
 from xla_magics.diagnose.sizing import keep_global_batch
 from xla_magics.errors import XlaMagicsError
-from xla_magics.fit.compiler import Compiler
+from xla_magics.fit.compiler import CompileFailed, Compiler, CompilerOutOfRam
 from xla_magics.fit.need import with_need
 from xla_magics.fit.request import Request
-from xla_magics.fit.result import Candidate
+from xla_magics.fit.result import Candidate, Phase
+from xla_magics.fit.temporaries import StepFlags, remember, step_key
 from xla_magics.fit.tracer import Tracer
-from xla_magics.protocol.graphs import AUTOCAST, Capture
+from xla_magics.protocol.graphs import AUTOCAST, OTHER_WORK, TRAINING, Capture, Graph
 from xla_magics.protocol.jobs import Setting, Subject
 
+CLOSE = 0.03  # of the capacity: how far an early figure may be from the final one
 _NEGLIGIBLE_BYTES = 16 * MIB
 
 
@@ -27,14 +31,13 @@ class Judge:
         self._tracer = tracer
         self._compiler = compiler
         self.libtpu = compiler.version
-        self._labels = {source.filename: source.label for source in subject.snapshot.sources}
-        self._labels |= {cell.filename: "earlier %%tpu_step cell" for cell in subject.earlier_cells}
-        self._labels[subject.cell.filename] = "cell"
+        self._subject = subject
         self._lock = threading.Lock()
         self._captures: dict[str, Capture] = {}
+        self._batches: dict[int, int] = {}  # the first that gave each set of graphs
         self.finished: list[Candidate] = []
         self.running: dict[str, tuple[str, float]] = {}  # label: (stage, since)
-        self.compile_seconds: list[float] = []
+        self.compile_seconds = compiler.seconds
         self.batch: int | None = None
 
     def start(self) -> None:
@@ -54,16 +57,21 @@ class Judge:
             precision=AUTOCAST if autocast else self.written.precision,
             batch=batch,
             values=values,
-            as_written=setting == Setting(),
+            as_written=not (setting.values or autocast),
             **self._accumulation(batch),
         )
         label = candidate.label
         try:
             self.running[label] = ("tracing", time.monotonic())
             capture = self._trace(setting)
-            self._check_batch_is_full(capture, batch)
+            # At a smaller batch, padding to the longest sample no longer hides the short ones.
+            if not setting.explores and _sample_shapes(capture) != _sample_shapes(self.written):
+                capture = self._trace(dataclasses.replace(setting, explores=True))
+            if batch != self.batch:
+                self._check_batch_is_full(capture, batch)
             self.running[label] = ("compiling", time.monotonic())
             candidate = self._with_need(candidate, capture)
+            self._remember(candidate, setting, capture)
         except XlaMagicsError as error:
             if candidate.as_written:
                 raise
@@ -97,9 +105,21 @@ class Judge:
                 )
 
     @property
-    def caveats(self) -> tuple[str, ...]:
-        captures = list(self._captures.values())
-        return tuple(dict.fromkeys(each for capture in captures for each in capture.caveats))
+    def batch_step(self) -> int:
+        """What a batch must be a multiple of, for the cores to split it."""
+        cores, shards = self._request.cores, self.written.batch_shards
+        is_even = self._request.spmd and (self.batch or 0) % cores == 0
+        return shards if shards > 1 else cores if is_even else 1
+
+    @property
+    def not_reached(self) -> tuple[str, ...]:
+        """Another setting's trace may have ended sooner than that of the cell as written."""
+        others = (each for capture in list(self._captures.values()) for each in capture.ended)
+        ends = () if self.written.ended else list(dict.fromkeys(others))[:1]
+        extra = (f"With another setting: {each[0].lower()}{each[1:]}" for each in ends)
+        phases = (phase for each in self.finished for phase in each.phases if phase.fits is None)
+        failed = {phase.name: f"The {phase.name}. {phase.problem}" for phase in phases}
+        return (*failed.values(), *self.written.ended, *self.written.not_reached, *extra)
 
     def _setting(self, batch: int | None, values: dict[str, Any], autocast: bool) -> Setting:
         variables = {trial.variable.spelling: trial.variable for trial in self._request.trials}
@@ -110,13 +130,15 @@ class Judge:
         ]
         if self._request.batch and batch != self.batch:
             changes.append((self._request.batch, batch))
-        return Setting(tuple(changes), autocast)
+        # With only another batch or precision, what was uniform stays so.
+        explores = not self.written.is_uniform or len(changes) > (batch != self.batch)
+        return Setting(tuple(changes), autocast, explores or not (changes or autocast))
 
     def _trace(self, setting: Setting) -> Capture:
         with self._lock:  # runs take turns: each holds the model in RAM
             key = repr(setting)
             if key not in self._captures:
-                self._captures[key] = self._tracer.trace(setting)
+                self._captures[key] = self._tracer.trace(self._subject, setting)
             return self._captures[key]
 
     def _is_unchanged(self, setting: Setting) -> bool:
@@ -127,31 +149,116 @@ class Judge:
         return [graph.hlo for graph in graphs] == [graph.hlo for graph in self.written.graphs]
 
     def _check_batch_is_full(self, capture: Capture, batch: int | None) -> None:
+        graphs = hash(tuple(graph.hlo for graph in capture.graphs))
+        if batch and (smaller := self._batches.setdefault(graphs, batch)) < batch:
+            raise XlaMagicsError(
+                f"The step is the same as at {smaller:,}: the data may have run out."
+            )
         was, now = ([shape[0] for shape in each.input_shapes] for each in (self.written, capture))
         if batch and now and self.batch in was and max(now) < batch:
             raise XlaMagicsError(f"The loader gave only {max(now):,} samples, not {batch:,}.")
 
     def _with_need(self, candidate: Candidate, capture: Capture) -> Candidate:
-        """That of the graph that needs most."""
-        capacity, most = self._request.target.capacity_bytes, 0
-        largest = candidate = dataclasses.replace(candidate, precision=capture.precision)
-        for graph in sorted(capture.graphs, key=lambda graph: -graph.unfused_bytes):
-            at_most = 2 * graph.unfused_bytes + graph.holdings.untouched  # doubled for padding
-            if largest.fits and (at_most < most or graph.unfused_bytes < _NEGLIGIBLE_BYTES):
-                continue
-            compiled = self._compiler.compile(graph.hlo)
-            if not compiled.cached:
-                self.compile_seconds.append(compiled.seconds)
-            judged = with_need(candidate, graph, compiled, capacity, self._labels)
-            if not judged.fits:
-                return judged
-            if not largest.fits or (judged.needed_bytes or 0) > most:
-                largest, most = judged, judged.needed_bytes or 0
-        return dataclasses.replace(largest, within_margin=most <= self._request.limit)
+        """That of the phase that needs most."""
+        candidate = dataclasses.replace(candidate, precision=capture.precision)
+        phases: dict[str, list[Graph]] = {}
+        for graph in capture.graphs:
+            phases.setdefault(graph.phase, []).append(graph)
+        # Whatever calls a model gets its figure, however small. The rest only if it might matter.
+        main = [name for name in phases if not name.startswith(OTHER_WORK)]
+        worst: dict[str, Candidate] = {}
+        failures: dict[str, CompileFailed] = {}
+
+        def judge(name: str, graphs: list[Graph]) -> None:
+            try:
+                worst[name] = self._worst_of(candidate, graphs)
+            except CompileFailed as error:
+                failures[name] = error
+
+        with ThreadPoolExecutor(len(main) or 1, "tpu_fit") as pool:
+            list(pool.map(judge, main, [phases[name] for name in main]))
+        for name in (name for name in phases if name not in main):
+            rivals = worst.values()
+            if left := [g for g in phases[name] if not any(_cannot_exceed(g, r) for r in rivals)]:
+                judge(name, left)
+        for name, error in failures.items():  # a verdict on the rest would be no answer
+            if name.startswith(TRAINING) or not worst.keys() & (main or phases):
+                raise error
+        largest = max(worst.values(), key=_severity)
+        listed = {name: Phase(name, each.fits, each.needed_bytes) for name, each in worst.items()}
+        listed |= {name: Phase(name, None, None, str(error)) for name, error in failures.items()}
+        return dataclasses.replace(
+            largest,
+            within_margin=bool(largest.fits) and (largest.needed_bytes or 0) <= self._request.limit,
+            is_final=all(each.is_final for each in worst.values()),
+            phases=tuple(listed[name] for name in phases if name in listed),
+        )
+
+    def _worst_of(self, candidate: Candidate, graphs: list[Graph]) -> Candidate:
+        largest, *others = sorted(graphs, key=lambda graph: -graph.unfused_bytes)
+        worst = self._judge_graph(candidate, largest)
+        for graph in others:
+            if not _cannot_exceed(graph, worst):
+                worst = max(worst, self._judge_graph(candidate, graph), key=_severity)
+        return worst
+
+    def _judge_graph(self, candidate: Candidate, graph: Graph) -> Candidate:
+        request, capacity = self._request, self._request.target.capacity_bytes
+
+        def judge(finish: bool) -> Candidate:
+            compiled = self._compiler.compile(graph.hlo, finish)
+            return with_need(candidate, graph, compiled, capacity, self._subject.labels)
+
+        def finish(early: Candidate) -> Candidate:
+            """Only the early files tell what is alive at the peak."""
+            self.running[candidate.label] = ("finishing the compile of", time.monotonic())
+            final = judge(finish=True)
+            report = final.report
+            if report and early.report and final.compiles:  # it is over only by its results
+                report = dataclasses.replace(report, allocations=early.report.allocations)
+            picture = early.picture.for_need(final.needed_bytes) if early.picture else None
+            return dataclasses.replace(final, report=report, picture=picture)
+
+        judged = judge(finish=False)
+        if judged.is_final:
+            return judged
+        if request.finish:
+            return finish(judged)
+        if abs((judged.needed_bytes or 0) - capacity) > CLOSE * capacity:
+            return judged
+        if request.batch is None and not request.trials:
+            with contextlib.suppress(CompilerOutOfRam):
+                return finish(judged)
+        return dataclasses.replace(judged, is_too_close=True)
+
+    def _remember(self, candidate: Candidate, setting: Setting, capture: Capture) -> None:
+        request, size = self._request, candidate.split.temporaries if candidate.split else None
+        # What `--try` changes may not show in the first call.
+        is_tried = any(variable != request.batch for variable, _ in setting.values)
+        if candidate.fits and size is not None and capture.first_call and not is_tried:
+            bf16 = request.bf16 or setting.autocast
+            flags = StepFlags(
+                request.single_core, request.spmd, request.independent, request.accumulate, bf16
+            )
+            key = step_key(self._subject.cell.source, flags, capture.first_call)
+            remember(key, size, request.target.name)
 
     def _accumulation(self, batch: int | None) -> dict[str, Any]:
         if batch is None or self.batch is None:
             return {}
-        copies = 1 if self._request.spmd else self._request.cores
+        copies = self._request.replicas
         steps, total = keep_global_batch(self.batch, self.written.accumulation, batch, copies)
         return {"accumulation": steps, "global_batch": total}
+
+
+def _severity(candidate: Candidate) -> tuple[bool, int]:
+    return not candidate.fits, candidate.needed_bytes or 0
+
+
+def _cannot_exceed(graph: Graph, rival: Candidate) -> bool:
+    at_most = 2 * graph.unfused_bytes + graph.holdings.untouched  # doubled for padding
+    return at_most < (rival.needed_bytes or 0) + _NEGLIGIBLE_BYTES
+
+
+def _sample_shapes(capture: Capture) -> set[tuple[str, tuple[int, ...]]]:
+    return {(graph.phase, shape[1:]) for graph in capture.graphs for shape in graph.input_shapes}

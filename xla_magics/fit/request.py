@@ -2,8 +2,8 @@
 
 import ast
 import difflib
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from xla_magics.base.figures import join_names
@@ -13,6 +13,8 @@ from xla_magics.errors import XlaMagicsError
 from xla_magics.protocol.jobs import Subject
 from xla_magics.protocol.variables import Variable
 from xla_magics.transfer.cell import Cell
+from xla_magics.transfer.home import Home
+from xla_magics.transfer.library_edits import Spot
 from xla_magics.transfer.snapshot import Snapshot
 
 DEFAULT_MARGIN = 0.05
@@ -46,14 +48,33 @@ class Request:
     single_core: bool = False
     spmd: bool = False
     other_precision: bool = True
+    independent: bool = False
+    finish: bool = False  # every compile, which also checks the on-chip memories
+    accumulate: int = 1
+    bf16: bool = False
 
     @property
     def cores(self) -> int:
         return 1 if self.single_core else self.target.cores
 
     @property
+    def replicas(self) -> int:
+        """How many batches make one global batch."""
+        return 1 if self.spmd or self.independent else self.cores
+
+    @property
     def limit(self) -> int:
         return round(self.target.capacity_bytes * (1 - self.margin))
+
+
+@dataclass(frozen=True)
+class OnCores:
+    """What the next `%%tpu_step` would find on the cores, and not in the notebook."""
+
+    makers: Mapping[str, str] = field(default_factory=dict)  # the source that assigned each name
+    pull: Callable[[str], bytes | None] = lambda name: None  # a plain value, pickled
+    home: Home | None = None
+    edits: Mapping[Spot, Any] = field(default_factory=dict)
 
 
 def choose_target(name: str | None) -> Target:
@@ -61,42 +82,54 @@ def choose_target(name: str | None) -> Target:
     return find_target(name or (tpu.name if tpu else DEFAULT_TARGET))
 
 
-def make_subject(shell: Any, request: Request, core_only: Mapping[str, str]) -> Subject:
-    """`core_only` gives the source of the cell that made each name that only the cores hold."""
+def make_subject(shell: Any, request: Request, on_cores: OnCores) -> Subject:
     cell, _ = Cell.parse(request.source)
     tried = (trial.variable for trial in request.trials)
     variables = (*filter(None, [request.batch]), *tried)
     if len({(variable.root, variable.steps) for variable in variables}) < len(variables):
         raise XlaMagicsError("A variable can be given only once, to `--batch` or to one `--try`.")
-    earlier = _earlier_sources(shell, request.source, core_only, [request.source])
-    source = "\n".join([*earlier, request.source])
-    for variable in variables:
-        _check_exists(variable, shell.user_ns, ast.parse(source))
     # A variable that the cell does not read may still have sized a loader that it does.
-    roots = [variable.root for variable in variables if variable.root in shell.user_ns]
+    known = {*shell.user_ns, *on_cores.makers}
+    roots = [variable.root for variable in variables if variable.root in known]
+    pulled: dict[str, bytes] = {}
+    own = "\n".join([*roots, request.source])
+    earlier = _earlier_sources(shell, own, on_cores, [request.source], pulled)
+    source = "\n".join([*earlier, own])
+    for variable in variables:
+        if variable.root not in pulled:
+            _check_exists(variable, shell.user_ns, ast.parse(source))
     return Subject(
-        snapshot=Snapshot.take(shell, "\n".join([*roots, source])),
+        snapshot=Snapshot.take(shell, source, on_cores.home, on_cores.edits),
         cell=cell,
         earlier_cells=tuple(Cell.parse(each)[0] for each in earlier),
+        from_cores=pulled,
         cores=request.cores,
         spmd=request.spmd,
+        independent=request.independent,
         batch=request.batch,
         variables=variables,
+        accumulate=request.accumulate,
+        bf16=request.bf16,
     )
 
 
 def _earlier_sources(
-    shell: Any, source: str, core_only: Mapping[str, str], seen: list[str]
+    shell: Any, source: str, on_cores: OnCores, seen: list[str], pulled: dict[str, bytes]
 ) -> list[str]:
-    """The cells to replay first, each after those that it needs itself."""
-    if not core_only:
+    """The cells to replay first, each after those that it needs itself. Fills in `pulled`."""
+    if not on_cores.makers:
         return []
-    wanted = {*Snapshot.take(shell, source).missing, *Cell.parse(source)[1].reads}
+    names = Cell.parse(source)[1]
+    wanted = {*Snapshot.take(shell, source).reads, *names.reads}
     ordered = []
-    for name, maker in core_only.items():
-        if name in wanted and maker not in seen:
+    for name, maker in on_cores.makers.items():
+        if name not in wanted or name in pulled:
+            continue
+        if (value := on_cores.pull(name)) is not None:
+            pulled[name] = value
+        elif maker not in seen:
             seen.append(maker)
-            ordered += [*_earlier_sources(shell, maker, core_only, seen), maker]
+            ordered += [*_earlier_sources(shell, maker, on_cores, seen, pulled), maker]
     return ordered
 
 

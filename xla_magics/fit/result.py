@@ -5,6 +5,8 @@ from typing import Any
 
 from xla_magics.diagnose import Diagnosis
 from xla_magics.diagnose.model import Report
+from xla_magics.fit.picture import Picture
+from xla_magics.protocol.graphs import TRAINING
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,20 @@ class Split:
 
 
 @dataclass(frozen=True)
+class Phase:
+    """A part of the cell, such as its training or its validation."""
+
+    name: str
+    fits: bool | None  # None when the compiler gave no answer: see `problem`
+    needed_bytes: int | None
+    problem: str = ""
+
+    @property
+    def trains(self) -> bool:
+        return self.name.startswith(TRAINING)
+
+
+@dataclass(frozen=True)
 class Candidate:
     """One setting of the cell. `fits` is None when it could not be judged: see `problem`."""
 
@@ -31,13 +47,22 @@ class Candidate:
     fits: bool | None = None
     within_margin: bool = False
     needed_bytes: int | None = None
-    compiles: bool = False  # otherwise `needed_bytes` is a lower bound
+    compiles: bool = False  # its arguments and temporaries fit, which is all that libtpu checks
     split: Split | None = None
     accumulation: int | None = None  # micro-batches that come nearest to the cell's global batch
     global_batch: int | None = None
     message: str = field(default="", repr=False)  # the compiler's, when it ran out of memory
     problem: str = ""
     report: Report | None = field(default=None, repr=False)  # of a step that does not fit
+    phases: tuple[Phase, ...] = ()  # the other fields are for the one that needs most
+    is_lower_bound: bool = False  # the compiler gave up before it knew the whole need
+    is_final: bool = False  # the compile was finished, so on-chip memory was checked too
+    is_too_close: bool = False  # to the capacity, for a compile that was not finished
+    picture: Picture | None = field(default=None, repr=False)
+
+    @property
+    def worst_phase(self) -> Phase | None:
+        return max(self.phases, key=lambda p: (p.fits is False, p.needed_bytes or 0), default=None)
 
     @property
     def label(self) -> str:
@@ -51,7 +76,7 @@ class Candidate:
 class Recommendation:
     text: str
     code: str
-    loop: str = ""  # how to accumulate, for a plain loop that does not yet
+    loop: str = ""  # what the flags in `code` do, as plain code for a script
 
 
 @dataclass(frozen=True, repr=False)
@@ -74,6 +99,8 @@ class FitResult:
     compile_count: int = 0  # the rest came from the cache
     compile_seconds: float = 0.0
     seconds: float = 0.0
+    independent: bool = False
+    not_reached: tuple[str, ...] = ()  # the verdict says nothing about these
 
     @property
     def fits(self) -> bool:
@@ -86,6 +113,14 @@ class FitResult:
     @property
     def split(self) -> Split | None:
         return self.candidates[0].split
+
+    @property
+    def picture(self) -> Picture | None:
+        return self.candidates[0].picture
+
+    @property
+    def phases(self) -> tuple[Phase, ...]:
+        return self.candidates[0].phases
 
     # The views import this module, so they are imported late.
     def __repr__(self) -> str:

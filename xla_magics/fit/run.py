@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,7 @@ from xla_magics.fit.budget import Budget
 from xla_magics.fit.compiler import Compiler
 from xla_magics.fit.conclusions import Conclusions
 from xla_magics.fit.judge import Judge
-from xla_magics.fit.request import Request, make_subject
+from xla_magics.fit.request import OnCores, Request, make_subject
 from xla_magics.fit.result import Candidate, FitResult
 from xla_magics.fit.tracer import Tracer
 from xla_magics.protocol.graphs import FLOAT32
@@ -31,28 +31,27 @@ class FitProgress:
 
 @contextlib.contextmanager
 def open_judge(
-    shell: Any, request: Request, core_only: Mapping[str, str], budget: Budget
+    shell: Any, request: Request, budget: Budget, on_cores: OnCores | None = None
 ) -> Iterator[Judge]:
     check_installation()
     compiler = Compiler(request.target, request.cores, request.spmd, budget)
-    subject = make_subject(shell, request, core_only)
-    with (
-        contextlib.closing(subject.snapshot),
-        contextlib.closing(Tracer(subject, budget)) as tracer,
-    ):
-        yield Judge(request, subject, tracer, compiler)
+    # The tracer starts first: its imports take longer than the snapshot.
+    with contextlib.closing(Tracer(request.cores, request.spmd, budget, compiler)) as tracer:
+        subject = make_subject(shell, request, on_cores or OnCores())
+        with contextlib.closing(subject.snapshot):
+            yield Judge(request, subject, tracer, compiler)
 
 
 def run(
     shell: Any,
     request: Request,
-    core_only: Mapping[str, str],
     budget: Budget,
     show: Callable[[FitProgress], None],
+    on_cores: OnCores | None = None,
 ) -> FitResult:
     """`show` is called on this thread, which is also the one that the stop button reaches."""
     started = time.monotonic()
-    with open_judge(shell, request, core_only, budget) as judge, contextlib.ExitStack() as stack:
+    with open_judge(shell, request, budget, on_cores) as judge, contextlib.ExitStack() as stack:
         pool = ThreadPoolExecutor(budget.jobs + 1, "tpu_fit")
         stack.callback(pool.shutdown, cancel_futures=True)
         stack.callback(budget.cancelled.set)  # runs first, so that the shutdown is quick
@@ -79,7 +78,7 @@ def run(
         finish([check, *tracks])
 
     candidates = tuple(candidate for track in tracks for candidate in track.result())
-    conclusions = Conclusions(request, judge.written, candidates)
+    conclusions = Conclusions(request, judge.written, candidates, judge.batch_step)
     return FitResult(
         target=request.target.name,
         cores=request.cores,
@@ -91,12 +90,14 @@ def run(
         batch_name=request.batch.spelling if request.batch else None,
         best_batch=conclusions.best_batch,
         recommendations=tuple(conclusions.recommendations()),
-        caveats=judge.caveats,
+        caveats=tuple(conclusions.caveats()),
         notes=tuple(conclusions.notes()),
         diagnosis=conclusions.diagnosis(),
         compile_count=len(judge.compile_seconds),
         compile_seconds=sum(judge.compile_seconds),
         seconds=time.monotonic() - started,
+        independent=request.independent,
+        not_reached=judge.not_reached,
     )
 
 
@@ -119,14 +120,14 @@ def _follow(
     tried = [judge.judge(judge.batch, values, autocast)]
     if judge.batch is None or (tried[0].fits is None and not tried[0].as_written and not autocast):
         return tried
-    while batch := search.next_batch(tried, request.limit):
+    step = judge.batch_step
+    while batch := search.next_batch(tried, request.limit, step):
         tried.append(judge.judge(batch, values, autocast))
     # A slightly smaller batch that divides the cell's own keeps the global batch exactly.
-    best = search.best_of(tried) or 0
-    per_update = judge.batch * judge.written.accumulation
-    divisors = (size for size in range(best, best // 2, -1) if per_update % size == 0)
-    divisor = next(divisors, None)
-    known = {each.batch for each in tried}
-    if best < judge.batch and divisor and divisor not in known and len(tried) < search.MAX_COMPILES:
-        tried.append(judge.judge(divisor, values, autocast))
+    best = search.best_of(tried, step) or 0
+    if best < judge.batch:
+        per_update = judge.batch * judge.written.accumulation
+        divisors = (size for size in range(best, best // 2, -step) if per_update % size == 0)
+        if (divisor := next(divisors, None)) and divisor not in {each.batch for each in tried}:
+            tried.append(judge.judge(divisor, values, autocast))
     return tried

@@ -1,49 +1,41 @@
 """Choose the next batch to compile, so that a few compiles find the largest that fits."""
 
+import math
 from collections.abc import Sequence
 
 from xla_magics.fit.result import Candidate
 
-MAX_COMPILES = 5
-LARGEST_BATCH = 8192
 # Powers of two and the halves between them: from 16 up, they fill the TPU's tiles of 8.
-SENSIBLE_BATCHES = sorted(
-    {size * 2**power for size in (1, 3) for power in range(14)} - {12288, 24576}
-)
+SENSIBLE_BATCHES = sorted({size << power for size in (1, 3) for power in range(40)})
+_LONGEST_LEAP = 64  # a line through two tiny batches says little, and a batch takes host RAM
 
 
-def best_of(tried: Sequence[Candidate]) -> int | None:
-    return max((each.batch or 0 for each in tried if each.within_margin), default=None)
+def best_of(tried: Sequence[Candidate], step: int = 1) -> int | None:
+    fitting = (each.batch or 0 for each in tried if each.within_margin)
+    return max((batch for batch in fitting if batch % step == 0), default=None)
 
 
-def open_batches(tried: Sequence[Candidate]) -> list[int]:
-    """Those above the best so far, and below the next one that failed."""
-    best = best_of(tried) or 0
-    failed = [each.batch or 0 for each in tried if not each.within_margin]
-    ceiling = min((batch for batch in failed if batch > best), default=LARGEST_BATCH + 1)
-    return [batch for batch in SENSIBLE_BATCHES if best < batch < ceiling]
+def first_failure(tried: Sequence[Candidate], step: int = 1) -> Candidate | None:
+    """The smallest batch above the best that did not fit, or could not be judged."""
+    best = best_of(tried, step) or 0
+    failed = (each for each in tried if not each.within_margin and (each.batch or 0) > best)
+    return min(failed, key=lambda each: each.batch or 0, default=None)
 
 
-def next_batch(tried: Sequence[Candidate], limit: int) -> int | None:
-    """None when the search is over. `limit` is the capacity less the margin."""
-    choices = open_batches(tried)
-    remaining = MAX_COMPILES - len(tried)
-    if not choices or remaining <= 0:
+def next_batch(tried: Sequence[Candidate], limit: int, step: int = 1) -> int | None:
+    """None once the batch next above the best has failed. `limit` is the capacity less the margin.
+
+    Every batch is a multiple of `step`.
+    """
+    best, failure = best_of(tried, step) or 0, first_failure(tried, step)
+    ceiling = (failure and failure.batch) or math.inf
+    choices = [size * step for size in SENSIBLE_BATCHES if best < size * step < ceiling]
+    if not choices:
         return None
-    best = best_of(tried)
-    guess = _predict(tried, limit) or choices[len(choices) // 2]
-    if best is None:
-        # Every miss shows that the prediction runs high, and the last compile has to fit.
-        guess /= 2 if remaining == 1 else 1.5 if len(tried) > 1 else 1
-    index = max(0, sum(batch <= guess for batch in choices) - 1)
-    # Near the limit the compiler recomputes, so far more can fit than a line predicts: where it
-    # is possible, choose so that the remaining compiles can settle either outcome.
-    reach = 2 ** (remaining - 1) - 1
-    if len(choices) <= 2 * reach + 1 and (best is not None or remaining > 1):
-        index = min(max(index, len(choices) - 1 - reach), reach)
-    elif index == 0 and all(each.within_margin for each in tried) and len(tried) > 1:
-        index = 1
-    return choices[min(index, len(choices) - 1)]
+    guess = min(_predict(tried, limit) or math.inf, _LONGEST_LEAP * best or math.inf)
+    if guess >= ceiling:  # what failed gave no figure, or none that the line agrees with
+        return choices[len(choices) // 2]
+    return max((batch for batch in choices if batch <= guess), default=choices[0])
 
 
 def _predict(tried: Sequence[Candidate], limit: int) -> float | None:

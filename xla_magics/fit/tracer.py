@@ -1,10 +1,14 @@
 """The kernel's side of the scratch process: a setting in, the cell's graphs out."""
 
+import contextlib
 import multiprocessing
 import os
 import pickle
+import shutil
 import tempfile
 from pathlib import Path
+
+import psutil
 
 from xla_magics.base.environment import core_environment
 from xla_magics.base.figures import format_bytes
@@ -12,35 +16,39 @@ from xla_magics.base.hardware import Layout
 from xla_magics.base.processes import describe_exit, end_child, start_child
 from xla_magics.errors import XlaMagicsError
 from xla_magics.fit.budget import Budget, OutOfRam
+from xla_magics.fit.compiler import CompileFailed, Compiler
 from xla_magics.protocol.graphs import Capture
-from xla_magics.protocol.jobs import Setting, Subject
+from xla_magics.protocol.jobs import Question, Setting, Subject
 
 
 class Tracer:
     """Create it on a thread that outlives it. It traces one setting at a time."""
 
-    def __init__(self, subject: Subject, budget: Budget) -> None:
-        self._budget, self._subject = budget, pickle.dumps(subject)
+    def __init__(self, cores: int, spmd: bool, budget: Budget, compiler: Compiler) -> None:
+        self._budget, self._compiler = budget, compiler
         self._temporary = tempfile.TemporaryDirectory(prefix="tpu_fit-")
         self._folder = Path(self._temporary.name)
         self._connection, theirs = multiprocessing.Pipe()
         with theirs, open(self._folder / "log", "wb") as log:
-            end, environment = theirs.fileno(), _environment(subject)
+            end, environment = theirs.fileno(), _environment(cores if spmd else 1)
             self._process = start_child("scratch", end, environment, pass_fds=[end], stderr=log)
 
-    def trace(self, setting: Setting) -> Capture:
+    def trace(self, subject: Subject, setting: Setting) -> Capture:
+        files = self._folder / "files"  # all that the cell writes
+        shutil.rmtree(files, ignore_errors=True)
+        files.mkdir(exist_ok=True)
+        pickles = pickle.dumps(subject), pickle.dumps(setting)
         try:
-            self._connection.send((self._folder, self._subject, pickle.dumps(setting)))
-            self._budget.watch(self._process.pid, self._connection.poll)
-            code = self._connection.recv()
+            self._connection.send((self._folder, sorted(subject.snapshot.modules), *pickles))
+            code = self._serve()
         except (EOFError, OSError):
             code = self._process.wait() or 1
         except OutOfRam as error:
-            end_child(self._process)
+            self._abandon_run()
             raise XlaMagicsError(
                 f"Tracing the cell was stopped at {format_bytes(error.used_bytes)} of host "
-                "RAM, before the machine ran out. The step is not executed, but the weights "
-                "and one batch are still built in RAM."
+                "RAM, before the machine ran out. No step is executed and no weights are made, "
+                "but the cell's data and a few batches are still built in RAM."
             ) from None
         if code != 0:
             last_words = (self._folder / "log").read_text(errors="replace").splitlines()[-8:]
@@ -56,10 +64,34 @@ class Tracer:
         self._connection.close()
         self._temporary.cleanup()
 
+    def _serve(self) -> int:
+        """Answer the run's questions. Returns its exit code."""
+        while True:
+            self._budget.watch(self._process.pid, self._connection.poll)
+            message: Question | int = self._connection.recv()
+            if not isinstance(message, Question):
+                return message
+            shardings: tuple[str, ...] = ()
+            with contextlib.suppress(CompileFailed):  # the verdict will say so, if it matters
+                shardings = self._compiler.result_shardings(message.hlo)
+            self._connection.send(shardings)
 
-def _environment(subject: Subject) -> dict[str, str]:
+    def _abandon_run(self) -> None:
+        """A search goes on with a smaller batch, so only the fork is ended, if there is one."""
+        forks = psutil.Process(self._process.pid).children(recursive=True)
+        for fork in forks:
+            with contextlib.suppress(psutil.Error):
+                fork.kill()
+        if not forks:
+            end_child(self._process)
+        with contextlib.suppress(EOFError, OSError):
+            while isinstance(self._connection.recv(), Question):
+                pass
+
+
+def _environment(devices: int) -> dict[str, str]:
     return core_environment(Layout(1, 1), os.environ) | {
-        "CPU_NUM_DEVICES": str(subject.cores if subject.spmd else 1),
+        "CPU_NUM_DEVICES": str(devices),
         "XLA_IR_DEBUG": "1",  # source lines
         "XLA_HLO_DEBUG": "1",
         "MPLBACKEND": "agg",

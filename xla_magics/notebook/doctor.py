@@ -248,7 +248,7 @@ class Doctor:
         if side not in self._fits:
             self._session.shell.user_ns["side"] = side
             request = Request(_IMPORTS + _SQUARE, self._target)
-            self._fits[side] = run(self._session.shell, request, {}, Budget(), lambda _: None)
+            self._fits[side] = run(self._session.shell, request, Budget(), lambda _: None)
         return self._fits[side]
 
 

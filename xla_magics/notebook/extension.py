@@ -1,12 +1,15 @@
 """Loading and unloading: every magic and hook is listed here, once."""
 
 import atexit
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 from IPython.core.getipython import get_ipython
 
+from xla_magics.cores.interrupts import counting_presses
 from xla_magics.errors import XlaMagicsError
+from xla_magics.notebook import assignments
 from xla_magics.notebook.hooks import CellHooks
 from xla_magics.notebook.magics.doctor import DoctorMagics
 from xla_magics.notebook.magics.explain import ExplainMagics
@@ -21,6 +24,7 @@ class Extension:
         self._shell = shell
         self.session = session = Session(shell)
         hooks, explain = CellHooks(session), ExplainMagics(shell, session.monitor.mark)
+        self._transformer = hooks
         self._watch = WatchMagics(shell, session)
         self._magics = [
             StepMagics(shell, session),
@@ -29,22 +33,26 @@ class Extension:
             FitMagics(shell, session, explain),
             DoctorMagics(shell, session),
         ]
+        after: list[Any] = [hooks, explain, self._watch]
         self._hooks: list[tuple[str, Callable[[Any], None]]] = [
             ("pre_run_cell", hooks.before_cell),
-            ("post_run_cell", hooks.after_cell),
-            ("post_run_cell", explain.after_cell),
-            ("post_run_cell", self._watch.after_cell),
+            *(("post_run_cell", _undisturbed(each.after_cell)) for each in after),
         ]
 
     def load(self) -> None:
         self._shell.register_magics(*self._magics)
         for event, hook in self._hooks:
             self._shell.events.register(event, hook)
+        self._shell.ast_transformers.append(self._transformer)
+        assignments.listen(self.session.ledger.notice_assignment)
         atexit.register(self.session.close)
         self._shell.meta.xla_magics = self
 
     def unload(self) -> None:
         del self._shell.meta["xla_magics"]
+        with contextlib.suppress(ValueError):
+            self._shell.ast_transformers.remove(self._transformer)
+        assignments.listen(None)
         atexit.unregister(self.session.close)
         for event, hook in self._hooks:
             self._shell.events.unregister(event, hook)
@@ -58,6 +66,16 @@ class Extension:
         self._watch.stop()
         if lost := self.session.pool.close():
             print(f"The cores are stopped. Lost with them: {', '.join(lost)}.")
+
+
+def _undisturbed(hook: Callable[[Any], None]) -> Callable[[Any], None]:
+    """A second press of stop comes after the cell, where IPython would print our traceback."""
+
+    def call(result: Any) -> None:
+        with counting_presses():
+            hook(result)
+
+    return call
 
 
 def current_session() -> Session:

@@ -1,14 +1,31 @@
 """The state that the magics share, for as long as the extension is loaded."""
 
+import ast
+import contextlib
+import math
+import re
+import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from xla_magics.base.figures import did_you_mean
+from xla_magics.base.hardware import attached_tpu
 from xla_magics.cores.pool import Pool
 from xla_magics.errors import XlaMagicsError
+from xla_magics.fit.request import OnCores
+from xla_magics.fit.temporaries import recall
+from xla_magics.notebook.core_edits import CoreEdits
+from xla_magics.notebook.edited_spots import EditedSpots
+from xla_magics.notebook.stale import warnings_for
 from xla_magics.results import RunResult
 from xla_magics.transfer.ledger import Ledger
+from xla_magics.transfer.pickling import stands_alone
 from xla_magics.watch.monitor import Monitor
+
+_PLAIN_KINDS = {"bool", "dtype", "float", "float64", "int", "int64", "NoneType", "str"}
+# Other objects may be data sets or models, so the cell that made them is traced instead.
+_SETTINGS = re.compile(r"cfg|conf|flags|args|hparams|settings", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -22,6 +39,10 @@ class Options:
     independent: bool = False
     spmd: bool = False
     ignore: frozenset[str] = frozenset()
+    home_bytes: float = math.inf
+    watch: bool = False
+    accumulate: int = 1
+    bf16: bool = False
     line: str = ""  # as it was typed
 
 
@@ -33,15 +54,58 @@ class Session:
         self.monitor = Monitor(self.pool)
         self.last_cell: tuple[str, Options] | None = None
         self.last_run: RunResult | None = None
+        self.has_accumulated = False
+        self.running = ast.Module([], [])  # the notebook's code, as IPython last ran it
+        self._warned: set[str] = set()  # about that code
+        self.edited_spots = EditedSpots(shell.user_ns, shell.user_ns.get("_ih", ()))
+        self.core_edits = CoreEdits(shell.user_ns)
         self.shuffled: dict[str, frozenset[int]] = {}  # `Core.shuffled` when each `--out` came
 
-    def core_only_names(self) -> dict[str, str]:
-        """Each name that the notebook lacks, with the source of the cell that assigned it."""
-        cells = self.ledger.assigning_cells()
-        return {name: source for name, source in cells.items() if name not in self.shell.user_ns}
+    def on_cores(self) -> OnCores:
+        """For a fit."""
+        ledger, namespace = self.ledger, self.shell.user_ns
+        ledger.notice_rebinding()
+        live = ledger.owned_by_cores()
+
+        def pull(name: str) -> bytes | None:
+            holding = ledger.holdings.get(name)
+            if name not in live or holding is None or holding.device_bytes:
+                return None
+            if holding.kind not in _PLAIN_KINDS and not _SETTINGS.search(name):
+                return None
+            stream = self.pool.pull(name, 0).stream
+            return stream if stream and stands_alone(stream) else None
+
+        return OnCores(
+            {n: s for n, s in ledger.assigning_cells().items() if n in live or n not in namespace},
+            pull,
+            ledger.home,
+            self.edited_spots.read(),
+        )
+
+    def recall_temporaries(self, step_keys: Iterable[str]) -> None:
+        tpu = attached_tpu()
+        for key in step_keys:
+            if found := recall(key, tpu.name if tpu else None):
+                self.monitor.temporaries[key] = found
+
+    def begin_code(self, tree: ast.Module) -> None:
+        self.running, self._warned = tree, set()
+        self.edited_spots.notice(tree)
+        if self.ledger.holdings:
+            with contextlib.suppress(SyntaxError, RecursionError):  # IPython reports it
+                self.warn(warnings_for(self.ledger, tree))
+
+    def warn(self, warnings: Iterable[str]) -> None:
+        for warning in (each for each in warnings if each not in self._warned):
+            self._warned.add(warning)
+            print(warning, file=sys.stderr, flush=True)
 
     def pull(self, name: str, rank: int = 0) -> None:
+        home = self.ledger.home
         if name not in self.ledger.holdings:
+            if spare := self.ledger.spare_of(name):  # rescued, and not yet put back
+                return self.ledger.record_copy(name, home.load_copy(home.dump_copy(spare.value[0])))
             if self.pool.layout is None:
                 raise XlaMagicsError(f"No cores are running, so there is no `{name}` to pull.")
             raise XlaMagicsError(
@@ -50,8 +114,7 @@ class Session:
         value = self.pool.pull(name, rank)
         if value.stream is None:
             raise XlaMagicsError(f"`{name}` cannot come back from the cores: {value.problem}.")
-        copy, tokens = self.ledger.notebook.load(value.stream)
-        self.ledger.record_copy(name, copy, tokens)
+        self.ledger.record_copy(name, home.load_copy(value.stream))
 
     def close(self) -> None:
         self.monitor.stop()

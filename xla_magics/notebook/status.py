@@ -50,12 +50,15 @@ def _processes(pool: Pool) -> list[str]:
 
 def _holdings(ledger: Ledger) -> list[str]:
     holdings = {name: h for name, h in ledger.holdings.items() if h.kind != "module"}
+    stale = ledger.stale_names()
     owned, width = ledger.owned_by_cores(), max(map(len, holdings), default=0)
     lines = []
     for name in sorted(holdings, key=lambda n: (not holdings[n].trained, n not in owned, n)):
         holding = holdings[name]
         origin = "set on the cores" if name in owned else "follows the notebook"
         facts = [holding.kind, "trained" if holding.trained else origin]
+        if name in stale:
+            facts.append(f"stale in the notebook: it {stale[name].value}")
         if holding.device_bytes:
             facts.append(f"{format_bytes(holding.device_bytes)} of tensors on the device")
         lines.append(f"{name:<{width}}  {', '.join(facts)}")

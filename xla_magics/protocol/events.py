@@ -60,6 +60,8 @@ class Compiles:
     count: int = 0
     seconds: float = 0.0
     last_graph: int = 0
+    in_generate: int = 0
+    generate_line: int | None = None
     shapes_seen: dict[Shapes, int] = field(default_factory=dict)
     shapes_compiled: dict[Shapes, int] = field(default_factory=dict)
 
@@ -94,13 +96,23 @@ class Loading:
     batch_hashes: list[tuple[int, ...]] = field(default_factory=list)  # one for each tensor
 
 
+class FirstCall(NamedTuple):
+    """Of a cell's first model. It tells two runs of the same code apart."""
+
+    parameter_bytes: int | None
+    precision: str | None
+    input_shapes: Shapes
+
+
 @dataclass
 class Model:
     line: int | None = None
+    first_call: FirstCall | None = None
     input_shapes: Shapes = ()
     parameter_bytes: int | None = None
     precision: str | None = None
     has_batch_norm: bool | None = None
+    is_evaluating: bool = False  # the open graph has only forward passes, without gradients
     weight_sample: tuple[float, ...] = ()
 
 
@@ -111,6 +123,9 @@ class Updates:
     state_bytes: int | None = None
     accumulation: int | None = None
     learning_rates: tuple[float, ...] = ()
+    first_settings: dict[str, object] = field(default_factory=dict)  # as `lr` and `betas`
+    on_device: int = 0
+    on_host: int = 0
 
 
 @dataclass
@@ -128,6 +143,8 @@ class Activity:
     model: Model = field(default_factory=Model)
     updates: Updates = field(default_factory=Updates)
     growth: list[Growth] = field(default_factory=list)
+    gpu_code: dict[str, int | None] = field(default_factory=dict)  # each with its cell line
+    written: dict[str, int | None] = field(default_factory=dict)  # files, likewise
 
     @property
     def steps(self) -> int:

@@ -4,8 +4,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from xla_magics.base.frameworks import Framework
+from xla_magics.protocol.events import FirstCall
 
 FLOAT32, AUTOCAST, BFLOAT16 = "float32", "bfloat16 autocast", "bfloat16"
+TRAINING, INFERENCE, OTHER_WORK = "training", "inference", "other work"  # how a phase's name begins
+FORWARD, BACKWARD, UPDATE = "forward", "backward", "update"  # the stages of a step
 
 
 @dataclass(frozen=True)
@@ -14,9 +17,16 @@ class Origin:
 
     operator: str  # aten__softmax
     module: str = ""  # BertModel.encoder.layer.3.attention
-    backward: bool = False
+    stage: str = FORWARD
     file: str = ""
     line: int = 0
+    is_recomputed: bool = False  # a module's forward pass, run again for the backward one
+
+    @property
+    def path(self) -> str:
+        is_backward = self.module and self.stage == BACKWARD and not self.is_recomputed
+        module = f"{self.module} (backward)" if is_backward else self.module
+        return "/".join(filter(None, [module, self.operator]))
 
 
 @dataclass(frozen=True)
@@ -29,6 +39,7 @@ class Holdings:
     inputs: int = 0  # the batch, and those that the loader has prefetched
     prefetched: int = 0
     prefetched_batches: int = 0
+    piled_up: int = 0  # what the passes that were skipped would have added to a list of results
     untouched: int = 0  # alive, but no part of the graph, so the compiler does not see them
 
 
@@ -39,6 +50,16 @@ class Graph:
     opcodes: set[str] = field(default_factory=set)
     unfused_bytes: int = 0  # every instruction's result at once: no schedule needs more
     holdings: Holdings = field(default_factory=Holdings)
+    phase: str = ""  # training (cell line 9)
+    input_shapes: tuple[tuple[int, ...], ...] = ()
+
+    @property
+    def operators(self) -> frozenset[str]:
+        return frozenset(each.path for each in self.origins)
+
+    def origin(self, number: int | None) -> Origin:
+        """None is for what the compiler added."""
+        return Origin("") if number is None else self.origins[number]
 
 
 @dataclass(frozen=True)
@@ -48,10 +69,15 @@ class Capture:
     caveats: tuple[str, ...] = ()
     values: dict[str, Any] = field(default_factory=dict)  # of the watched variables, as written
     input_shapes: tuple[tuple[int, ...], ...] = ()
-    stopped_at_line: int | None = None  # None when the cell ran to its end
+    ended: tuple[str, ...] = ()  # where and why, if the trace ended before the cell did
+    not_reached: tuple[str, ...] = ()
+    coverage: tuple[str, ...] = ()  # how much of each loop and each loader was seen
+    is_uniform: bool = True  # later batches and later passes showed nothing that the first did not
+    batch_shards: int = 1  # under SPMD, the parts that the inputs' first dimension is split into
     optimizer_name: str | None = None
     accumulation: int = 1
     iterations_in_graph: int = 1
     has_batch_norm: bool = False
     resized_loader: bool = False  # one that the notebook built with the batch
     framework: Framework = "torch_xla"
+    first_call: FirstCall | None = None

@@ -6,9 +6,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from xla_magics.protocol import wire
-from xla_magics.protocol.graphs import Graph, Holdings, Origin
+from xla_magics.protocol.graphs import BACKWARD, FORWARD, UPDATE, Graph, Origin
 
 _MODULE_COMPUTATION, _MODULE_ID, _MODULE_FRAMES, _MODULE_DONORS = 3, 5, 17, 18
+_PROTO_MODULE, _MODULE_RESULT_SHARDING = 1, 12
+_TUPLE_SHARDINGS, _REPLICATES_LAST, _TILING = 5, 6, (3, 4, 9, 10)
 _COMPUTATION_INSTRUCTION = 2
 _OPCODE, _SHAPE, _METADATA = 2, 3, 7
 _OP_TYPE, _OP_NAME, _FRAME_ID = 1, 2, 15
@@ -16,27 +18,26 @@ _ELEMENT_TYPE, _DIMENSIONS = 2, 3
 # By PrimitiveType. The rest are one byte wide, or are tuples and tokens.
 _ELEMENT_BYTES = {3: 2, 4: 4, 5: 8, 7: 2, 8: 4, 9: 8, 10: 2, 11: 4, 12: 8, 15: 8, 16: 2, 18: 16}
 
-_SCOPE = re.compile(r"(forward|backward)<([^<>]*)>")
+_SCOPE = re.compile(rf"({FORWARD}|{BACKWARD}|{UPDATE})<([^<>]*)>")
 _NUMBERED_OPERATOR = re.compile(r'Operator: [^\n]*?op_name="origin(\d+)[^\n]*')
 
 
-def scope_name(module: str, backward: bool) -> str:
-    """The torch_xla scope that marks what is traced inside it as this module's."""
-    return f"{'backward' if backward else 'forward'}<{module}>"
+def scope_name(stage: str, module: str = "") -> str:
+    """The torch_xla scope that marks what is traced inside it as this stage's and module's."""
+    return f"{stage}<{module}>"
 
 
 def prepare(
     traced: bytes,
     donors: Iterable[int] = (),
     is_users: Callable[[str], bool] = bool,
-    held: Holdings | None = None,
 ) -> Graph:
     """Mark the donated parameters, and swap each instruction's source location for a number.
 
     A cell's file name changes whenever it is edited. Without it, equal steps give equal bytes
     and share a cache entry; `name_origins` puts the locations back into the compiler's report.
     """
-    graph = Graph(holdings=held or Holdings())
+    graph = Graph()
     parts = list(wire.fields(traced))
     index = next((value for number, value, _ in parts if number == _MODULE_FRAMES), b"")
     locations = _locations(index, is_users)
@@ -62,12 +63,33 @@ def name_origins(report: str, origins: Sequence[Origin], labels: Mapping[str, st
 
     def describe(match: re.Match[str]) -> str:
         origin = origins[int(match[1])]
-        path = filter(None, [origin.module + " (backward)" * origin.backward, origin.operator])
         file = labels.get(origin.file, origin.file)
         place = f' source_file="{file}" source_line={origin.line}' if file else ""
-        return f'Operator: op_name="{"/".join(path)}"{place}'
+        return f'Operator: op_name="{origin.path}"{place}'
 
     return _NUMBERED_OPERATOR.sub(describe, report)
+
+
+def result_shardings(dumped: bytes) -> tuple[str, ...]:
+    """How the compiler chose to shard each result, as XLA prints it. `dumped` is an HloProto."""
+    module = wire.last_values(dumped).get(_PROTO_MODULE, b"")
+    if not dumped.startswith(wire.nested(_PROTO_MODULE, module)):  # it is still being written
+        return ()
+    if (whole := wire.last_values(module).get(_MODULE_RESULT_SHARDING)) is None:
+        return ()
+    parts = [value for number, value, _ in wire.fields(whole) if number == _TUPLE_SHARDINGS]
+    return tuple(map(_print_sharding, parts or [whole]))
+
+
+def _print_sharding(sharding: bytes) -> str:
+    values = wire.last_values(sharding)
+    tiles, listed, counted, order = (
+        ",".join(map(str, wire.unpack(values.get(field, b"")))) for field in _TILING
+    )
+    if not tiles:
+        return "{replicated}"
+    ending = " last_tile_dim_replicate" if values.get(_REPLICATES_LAST) else ""
+    return f"{{devices=[{tiles}]{listed or f'<=[{counted}]T({order})'}{ending}}}"
 
 
 def _prepare_instruction(
@@ -98,9 +120,10 @@ def _size(shape: bytes) -> int:
 def _origin(metadata: bytes, locations: dict[int, tuple[str, int]]) -> Origin:
     values = wire.last_values(metadata)
     scopes = _SCOPE.findall(values.get(_OP_NAME, b"").decode())
-    direction, module = scopes[-1] if scopes else ("", "")
+    (stage, _), (inner, module) = (scopes[0], scopes[-1]) if scopes else [(FORWARD, "")] * 2
+    is_recomputed = (stage, inner) == (BACKWARD, FORWARD)
     file, line = locations.get(values.get(_FRAME_ID, 0), ("", 0))
-    return Origin(values.get(_OP_TYPE, b"").decode(), module, direction == "backward", file, line)
+    return Origin(values.get(_OP_TYPE, b"").decode(), module, stage, file, line, is_recomputed)
 
 
 def _locations(index: bytes, is_users: Callable[[str], bool]) -> dict[int, tuple[str, int]]:

@@ -1,7 +1,8 @@
 """What the kernel asks of the scratch process."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from xla_magics.protocol.variables import Variable
 from xla_magics.transfer.cell import Cell
@@ -15,10 +16,21 @@ class Subject:
     snapshot: Snapshot
     cell: Cell
     earlier_cells: tuple[Cell, ...]  # they made the names that only the live cores hold
+    from_cores: dict[str, bytes]  # plain values that the cores assigned, pickled
     cores: int
     spmd: bool
+    independent: bool
     batch: Variable | None
     variables: tuple[Variable, ...]  # all that some setting changes, the batch included
+    accumulate: int = 1
+    bf16: bool = False
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """What a result calls each of the files."""
+        labels = {source.filename: source.label for source in self.snapshot.sources}
+        labels |= {cell.filename: "earlier %%tpu_step cell" for cell in self.earlier_cells}
+        return labels | {self.cell.filename: "cell"}
 
 
 @dataclass(frozen=True)
@@ -26,4 +38,20 @@ class Setting:
     """How one run differs from the cell as written."""
 
     values: tuple[tuple[Variable, Any], ...] = ()
-    autocast: bool = False
+    autocast: bool = False  # as with --bf16
+    explores: bool = True  # reads each loader ahead, and runs passes from all over each loop
+
+
+@dataclass(frozen=True)
+class Question:
+    """From a trace under SPMD: how does the compiler shard this graph's results?"""
+
+    hlo: bytes
+
+
+@dataclass(frozen=True)
+class Outside:
+    """What a trace needs from the process that runs it."""
+
+    ask: Callable[[Question], tuple[str, ...]]
+    close_off: Callable[[Callable[[str], NoReturn]], None]  # it gets the call that ends the trace

@@ -1,5 +1,7 @@
 """What the kernel, the launcher and the cores say to each other."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,9 +12,11 @@ from xla_magics.protocol.events import Activity, DeviceMemory, Phase, Progress
 from xla_magics.protocol.launches import Launched
 from xla_magics.transfer.cell import Cell, SourceFile
 from xla_magics.transfer.ledger import Inventory
+from xla_magics.transfer.offers import Changes, Place
 from xla_magics.transfer.parcel import Parcel
 from xla_magics.transfer.random_state import RandomState
 from xla_magics.transfer.settings import Settings
+from xla_magics.transfer.shipment import Shipment
 
 # Kernel and launcher
 
@@ -56,13 +60,40 @@ class Run:
     independent: bool = False
     show_all: bool = False
     has_budget: bool = False
+    home_bytes: float = math.inf  # the most that comes home by itself
+    accumulate: int = 1
+    bf16: bool = False
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """Asks one core for the changes that are to come home."""
+
+    rank: int
+    accepted: Sequence[Place]
+
+
+@dataclass(frozen=True)
+class Rescue:
+    """Asks a core that has finished for its training state, before the others are ended."""
+
+    rank: int
+    steps: int
+
+
+@dataclass(frozen=True)
+class Settle:
+    """The notebook has taken these changes, and no core needs those objects."""
+
+    accepted: Sequence[Place] = ()
+    forgotten: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
 class Pull:
     name: str
     rank: int
-    token_prefix: str
+    is_stale: bool = False
 
 
 @dataclass(frozen=True)
@@ -91,6 +122,15 @@ class Text:
     rank: int
     stream: str
     text: str
+
+
+@dataclass(frozen=True)
+class Bar:
+    """A progress bar's latest state."""
+
+    rank: int
+    key: int
+    text: str | None  # None when it has closed
 
 
 @dataclass(frozen=True)
@@ -129,6 +169,7 @@ class Raised:
     line: int | None  # in the cell
     report: Report  # what its messages say about memory
     framework: Framework | None  # that the cell's names belong to
+    variables: tuple[tuple[str, str], ...] = ()  # of the user's innermost frame, described
 
 
 @dataclass(frozen=True)
@@ -167,6 +208,8 @@ class Finished:
     xla_failed: bool
     inventory: Inventory | None  # None if the parcel did not load
     launched: Launched = field(default_factory=Launched)
+    changes: Changes | None = None
+    good_steps: int | None = None  # that a rescue's changes stand after
     random_state: RandomState | None = None
     values: dict[str, Value] = field(default_factory=dict)
     memory: DeviceMemory | None = None
@@ -178,5 +221,9 @@ class Finished:
 
 @dataclass(frozen=True)
 class Pulled:
+    """The answer to a Pull, a Fetch or a Rescue."""
+
     rank: int
-    value: Value
+    value: Value = Value()
+    shipment: Shipment | None = None
+    changes: Changes | None = None

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 from xla_magics.base.hardware import Layout
 from xla_magics.protocol.events import DeviceMemory
-from xla_magics.protocol.jobs import Setting, Subject
+from xla_magics.protocol.jobs import Outside, Subject
 
 if TYPE_CHECKING:
     from xla_magics.runtime.core import Core as Core
-    from xla_magics.runtime.tracing.recorder import Recorder
+    from xla_magics.runtime.tracing.recorder import Recorder as Recorder
 
 _cores: dict[int, "Core"] = {}  # by thread
 os.register_at_fork(after_in_child=_cores.clear)  # a DataLoader worker is no core
@@ -25,6 +25,11 @@ os.register_at_fork(after_in_child=_cores.clear)  # a DataLoader worker is no co
 def load(tracing: bool = False) -> Any:
     """The slow imports, for a process that is about to fork. They take no device."""
     return importlib.import_module(".tracing.recorder" if tracing else ".startup", __name__)
+
+
+def prepare() -> None:
+    """What the cores can share of their start, for the process that forks them."""
+    load().prepare()
 
 
 def is_started() -> bool:
@@ -47,10 +52,19 @@ def nearest_core() -> "Core | None":
     return current_core() or (next(iter(_cores.values())) if len(_cores) == 1 else None)
 
 
-def trace(subject: Subject, setting: Setting) -> "Recorder":
+def trace(subject: Subject, outside: Outside) -> "Recorder":
     """Make this process rank 0 of a TPU that runs nothing."""
-    recorder: Recorder = load(tracing=True).Recorder(subject, setting)
+    recorder: Recorder = load(tracing=True).Recorder(subject, outside)
     return recorder
+
+
+def shard(model: Any) -> str | None:
+    """Returns what to tell the user, or None where the cell does not run under SPMD."""
+    if not (is_started() and sys.modules["torch_xla.runtime"].is_spmd()):
+        return None
+    from xla_magics.runtime import spreading
+
+    return spreading.shard(model)
 
 
 def read_own_memory(is_idle: bool) -> dict[int, DeviceMemory] | None:

@@ -61,6 +61,8 @@ def _through_gate(name: str, original: Any, *args: Any, **kwargs: Any) -> Any:
         core.launches.trace(collective)
         with core.probe.uncounted():
             result = original(*args, **kwargs)
+    for tensors in (each for each in (*args, *kwargs.values()) if type(each) is list):
+        core.keeper.replica.suspect(tensors)  # a list is reduced in place
     if name == "collective_broadcast":
-        core.weights.accept_as_unchanged(args[0] if args else kwargs["tensors"])
+        core.keeper.weights.accept_as_unchanged(args[0] if args else kwargs["tensors"])
     return result

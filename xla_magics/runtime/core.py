@@ -6,6 +6,7 @@ import pickle
 import re
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -19,16 +20,23 @@ from xla_magics.protocol.events import Activity
 from xla_magics.protocol.launches import Collective
 from xla_magics.protocol.messages import Finished, Raised, Run
 from xla_magics.runtime import loaders, memory
+from xla_magics.runtime.accumulation import Accumulator
+from xla_magics.runtime.autocast import Autocast
 from xla_magics.runtime.gate import Gate
 from xla_magics.runtime.given import given_names
+from xla_magics.runtime.keeper import Keeper
 from xla_magics.runtime.launches import Launches
 from xla_magics.runtime.probes.probe import Probe
 from xla_magics.runtime.seeds import Seeds
-from xla_magics.runtime.weights import Weights
 from xla_magics.transfer import mailbox
-from xla_magics.transfer.pickling import Pickler, Side
+from xla_magics.transfer.ledger import Inventory
+from xla_magics.transfer.pickling import Pickler
 from xla_magics.transfer.snapshot import new_main_module
 
+_FALSE_ALARMS = (
+    r"Using `torch\.compile.*global hooks",  # ours finds the model, and an extra call does no harm
+    r"Seems like `optimizer\.step\(\)` has been overridden",  # its mark is not pickled
+)
 _EXECUTION_ERROR = re.compile(r"Bad StatusOr access: (?!UNIMPLEMENTED|INVALID_ARGUMENT)")
 
 
@@ -37,15 +45,16 @@ class Core:
 
     def __init__(self, rank: int, layout: Layout, folder: str) -> None:
         self.rank, self.layout, self.main = rank, layout, new_main_module()
-        self.side = Side(vars(self.main), folder)
-        self.device = torch_xla.device()
+        self.namespace, self.device = vars(self.main), torch_xla.device()
         self.thread = threading.get_ident()
         self.meter = memory.Meter(self.device, layout)
+        self.keeper = Keeper(self.namespace, rank, layout, folder, self.meter)
         self.seeds = Seeds(rank, self.device, layout.is_threaded)
-        self.weights = Weights(self.side)
         self.expect_run()
         self.filename = ""  # of the latest cell
         self.probe: Probe | None = None
+        self.accumulator: Accumulator | None = None
+        self._autocast: Autocast | None = None
         self.independent = self.xla_failed = False
         self.saving: str | None = None
         # The lengths of the data sets last dealt out shuffled, with no training since.
@@ -59,16 +68,34 @@ class Core:
         self.launches = Launches(self.layout.tpu is None and self.layout.processes > 1)
 
     def begin_run(self, run: Run) -> None:
-        arrival, namespace = run.parcel.unpack(self.side), self.side.namespace
-        self.weights.begin_run()
-        self.weights.receive(arrival.trainables)
-        self.seeds.begin_run(run.random_state, arrival.pipelines)
+        namespace = self.namespace
+        for pattern in set(_FALSE_ALARMS) - {
+            rule[1] and rule[1].pattern for rule in warnings.filters
+        }:
+            warnings.filterwarnings("ignore", pattern)
+        self.keeper.begin_run(run)
+        self.seeds.begin_run(run.random_state, self.keeper.replica.pipelines())
         self.independent = run.independent
         lacks_mesh = self.layout.spmd and "mesh" not in namespace
         namespace.update(given_names(self.rank, self.layout.ranks, lacks_mesh))
         self._peak_before = self.meter.begin_run()
         self.filename = run.cell.filename
-        self.probe = Probe(self.filename, self.meter, lambda: loaders.queued_bytes(self))
+        if run.accumulate > 1:
+            self.accumulator = Accumulator(run.accumulate, self.layout.spmd)
+        self._autocast = Autocast() if run.bf16 else None  # before the probe, which looks for it
+        self.probe = Probe(
+            self.filename,
+            self.meter,
+            lambda: loaders.queued_bytes(self),
+            self.keeper.before_forward,
+            compares_data=self.layout.ranks > 1 and not run.independent,
+        )
+
+    def leave_cell(self, has_ended: bool) -> None:
+        for flag in (self.accumulator, self._autocast):
+            if flag and (note := flag.close()) and has_ended:
+                self.note(note)
+        self.accumulator = self._autocast = None
 
     def activity(self) -> Activity:
         return probe.snapshot() if (probe := self.probe) else Activity()
@@ -96,13 +123,13 @@ class Core:
     def exchange(self, value: Any) -> list[Any]:
         """Every core's value, by rank, with its tensors on the CPU."""
         torch_xla.sync()
-        (pickler := Pickler({})).dump(value)
+        payload = Pickler().dumps(value)
         self.meter.wait_for_device()
         collective = dataclasses.replace(self.enter_collective("gather", None), on_host=True)
         with self.launches.running(collective):
             name = f"{self.filename} {self.launches.report().counts[collective.channel]}"
-            place = self.side.folder, name, self.rank, self.layout.ranks
-            return [*map(pickle.loads, mailbox.exchange(*place, pickler.file.getvalue()))]
+            place = self.keeper.replica.folder, name, self.rank, self.layout.ranks
+            return [*map(pickle.loads, mailbox.exchange(*place, payload))]
 
     def note_error(self, raised: Raised) -> None:
         """A failed execution shows only when something reads one of its results."""
@@ -141,14 +168,14 @@ class Core:
         self.probe, self.gate.phase = None, "idle"
         if self.xla_failed:
             return report
-        inventory, changed_again = self.weights.inventory(assigned)
+        holdings, changed_again = self.keeper.weights.holdings()
         self.note_continuation(changed_again)
         reading = self.meter.read()
         # The runtime's peak cannot be reset, so it is this cell's only if it rose.
         peak = reading.peak if reading and reading.peak != self._peak_before else None
         return dataclasses.replace(
             report,
-            inventory=inventory,
+            inventory=Inventory(holdings, frozenset(assigned)),
             shuffled=frozenset(self.shuffled),
             random_state=self.seeds.end_run() if self.rank == 0 else None,
             memory=reading,

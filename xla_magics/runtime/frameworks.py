@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 from torch.utils._pytree import tree_map_only
@@ -13,6 +14,7 @@ from torch_xla._internal import pjrt, tpu
 from wrapt import register_post_import_hook
 
 from xla_magics.base.patching import replace, wrap
+from xla_magics.runtime import batch_norm, current_core, hugging_face, spreading
 
 _LIGHTNING_PACKAGES = (
     ("lightning.pytorch", "lightning.fabric"),
@@ -28,12 +30,15 @@ def install(cores: int, is_independent: Callable[[], bool] = lambda: False) -> N
 
     replace(tpu, num_available_devices=devices)
     _accept_older_code()
+    _allow_the_cache_again()
+    batch_norm.install()
+    spreading.install()
     adapters: dict[str, Callable[[Any], None]] = {
         "torch_xla.debug.profiler": _leave_jax_alone,
         "torch_xla.distributed.spmd.xla_sharding": _leave_jax_alone,
         "accelerate.state": _allow_another_precision,
         "accelerate.accelerator": _autocast_on_a_tpu_too,
-        "transformers.training_args": _avoid_fused_optimizer,
+        **hugging_face.adapters(),
     }
     for trainer, fabric in _LIGHTNING_PACKAGES:
         adapters |= {
@@ -67,6 +72,24 @@ def _accept_older_code() -> None:
     }
     for name, function in removed.items():
         vars(xm).setdefault(name, function)
+
+
+def _allow_the_cache_again() -> None:
+    """The cores outlive the cell, and torch_xla takes a cache only before its first compile."""
+    asked: set[str] = set()
+
+    @wrap(xr, "initialize_cache")
+    def initialize(original: Any, path: Any, readonly: bool = False) -> None:
+        if (path := os.fspath(path)) in asked:
+            return
+        asked.add(path)
+        note = "torch_xla's persistent cache is reported to be written but not loaded on a TPU."
+        if torch_xla._XLAC._xla_computation_cache_is_initialized():
+            note += f" These cores have compiled already, so `{path}` is not used until --fresh."
+        else:
+            original(path, readonly)
+        if core := current_core():
+            core.note(note)
 
 
 def _count_devices_afresh(module: Any, devices: Callable[[], int]) -> None:
@@ -135,13 +158,3 @@ def _allow_another_precision(module: Any) -> None:
 def _autocast_on_a_tpu_too(module: Any) -> None:
     """On a TPU, Accelerate leaves bf16 to XLA_USE_BF16, which a started process no longer reads."""
     replace(module, is_bf16_available=lambda ignore_tpu=False: True)
-
-
-def _avoid_fused_optimizer(module: Any) -> None:
-    """transformers' default optimizer has no XLA kernel; the plain one computes the same."""
-
-    @wrap(module.TrainingArguments, "__post_init__")
-    def check(original: Any, arguments: Any) -> None:
-        if arguments.optim == "adamw_torch_fused":
-            arguments.optim = "adamw_torch"
-        original(arguments)

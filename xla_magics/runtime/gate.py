@@ -77,7 +77,9 @@ class Gate:
             self._wait()
             count, most = getattr(self.progress, what), getattr(self._order, f"max_{what}")
             self._stop_if(most is not None and count >= most)
-            self.progress = self.progress._replace(**{what: count + 1})
+            collectives, updates, boundaries = self.progress
+            is_update = what == "updates"
+            self.progress = Progress(collectives + 1 - is_update, updates + is_update, boundaries)
 
     def _has_caught_up(self) -> bool:
         order = self._order

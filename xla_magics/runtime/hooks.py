@@ -9,14 +9,19 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
+from wrapt import register_post_import_hook
 
 from xla_magics.base.patching import wrap
-from xla_magics.runtime import current_core
+from xla_magics.runtime import current_core, moves
 
 
 def install() -> None:
     _hook_step_boundaries()
     _hook_training()
+    moves.install()
+    register_post_import_hook(
+        _hook_sharding, "torch_xla.distributed.fsdp.xla_fully_sharded_data_parallel"
+    )
 
 
 def _hook_step_boundaries() -> None:
@@ -27,6 +32,7 @@ def _hook_step_boundaries() -> None:
             original(*args, **kwargs)
             return
         with core.gate.during("sync"):
+            core.keeper.replica.release()
             core.launches.before_sync()
             core.probe.timer.before_sync()
             try:
@@ -36,6 +42,7 @@ def _hook_step_boundaries() -> None:
                 raise
             # torch_xla does this after the step's closures, so not when a stop comes out of them.
             torch_xla._XLAC._set_all_reduce_token(str(core.device), None)
+            core.keeper.checkpoint = None  # its buffers are donated
             core.probe.boundary()
             core.meter.after_sync()
 
@@ -61,7 +68,9 @@ def _hook_training() -> None:
             core.shuffled.clear()
             if core.probe.update(optimizer):
                 first_steps.add(id(optimizer))
-                core.note_continuation(core.weights.first_update(optimizer))
+                core.note_continuation(core.keeper.first_update(optimizer))
+            if core.keeper.checkpoint:
+                core.keeper.checkpoint.before_update(optimizer)
 
     def after_update(optimizer: Any, *_: Any) -> None:
         if (core := current_core()) and core.probe:
@@ -79,12 +88,10 @@ def _hook_training() -> None:
             core.probe.backward()
         original(tensors, *args, **kwargs)
 
-    @wrap(torch.nn.Module, "_apply")
-    def convert(original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
-        before = dict(module._parameters)
-        result = original(module, *args, **kwargs)
+
+def _hook_sharding(module: Any) -> None:
+    @wrap(module.XlaFullyShardedDataParallel, "__init__")
+    def shard(original: Any, wrapper: Any, module: Any, *args: Any, **kwargs: Any) -> None:
         if core := current_core():
-            for name, old in before.items():
-                if (new := module._parameters.get(name)) is not old:
-                    core.weights.follow_move(old, new)
-        return result
+            core.keeper.replica.note_sharded(module)
+        original(wrapper, module, *args, **kwargs)

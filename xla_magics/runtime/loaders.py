@@ -1,6 +1,7 @@
 """Data loaders on a core: errors surface, waits are timed, and nothing outlives its loop."""
 
 import contextlib
+import dis
 import itertools
 import os
 import threading
@@ -11,22 +12,21 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
-import xxhash
-from torch.utils._pytree import tree_leaves
 from torch.utils.data import dataloader
 from torch_xla.distributed import parallel_loader
 from torch_xla.utils import keyd_queue
 
 from xla_magics.base.patching import replace, wrap
-from xla_magics.base.places import cell_line
+from xla_magics.base.places import cell_line, frames, package_of
 from xla_magics.runtime import current_core
 from xla_magics.runtime.memory import tensor_bytes
+from xla_magics.runtime.probes.batches import HASHED_BATCHES, hash_tensors, tensors_in
 from xla_magics.runtime.seeds import PrivateStream, mix
 
 if TYPE_CHECKING:
     from xla_magics.runtime.core import Core
 
-_HASHED_BATCHES = 4
+_FOR_ITER = dis.opmap["FOR_ITER"]
 _JOIN_SECONDS = 2.0
 
 _feeding = threading.local()  # on a loader's thread, `core` is the core that it feeds
@@ -104,7 +104,9 @@ def _hook_device_loaders() -> None:
         if item is None:
             _close(loader, core)  # joins the thread, so that its error is there to be raised
         elif not loader._taken:
-            loader._batch_bytes = tensor_bytes(_tensors_in(item))
+            loader._batch_bytes = tensor_bytes(tensors_in(item))
+        if item is not None and not _is_in_a_loop():
+            core.seeds.pause_background()  # the iterator may be kept for long
         loader._taken += 1
         return item
 
@@ -157,8 +159,8 @@ def _hook_data_loaders() -> None:
             batch = original(batches)
         if (core := _core_fed()) and (probe := core.probe):
             hashes = probe.activity.loading.batch_hashes
-            if len(hashes) < _HASHED_BATCHES:
-                hashes.append(_hash_tensors(batch))
+            if len(hashes) < HASHED_BATCHES:
+                hashes.append(hash_tensors(batch))
         return batch
 
 
@@ -174,12 +176,21 @@ class _PrivateFetcher:
         if current_core():
             lent = seeds.fetching_here(self._stream, next(self._seeds))
         else:
-            lent = seeds.fetching_in_background(self._stream)
+            lent = seeds.fetching_in_background(self._stream, is_ours=_core_fed() is not None)
         with lent:
             return self._fetcher.fetch(indices)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._fetcher, name)
+
+
+def _is_in_a_loop() -> bool:
+    """False if the notebook has asked for one batch with `next`."""
+    callers = (each for each in frames() if package_of(each) not in ("xla_magics", "torch_xla"))
+    frame = next(callers, None)
+    if frame is None or package_of(frame) != "__main__":
+        return True
+    return frame.f_code.co_code[frame.f_lasti] == _FOR_ITER
 
 
 def _core_fed() -> "Core | None":
@@ -197,14 +208,3 @@ def _waiting(core: "Core") -> Iterator[None]:
     with core.gate.during("data"):
         yield
     probe.waited_for_batch(time.perf_counter() - started)
-
-
-def _tensors_in(batch: Any) -> list[Any]:
-    return [*filter(torch.is_tensor, tree_leaves(dict(batch) if hasattr(batch, "keys") else batch))]
-
-
-def _hash_tensors(batch: Any) -> tuple[int, ...]:
-    tensors = [t for t in _tensors_in(batch) if t.is_cpu and t.layout == torch.strided]
-    flat = (tensor.detach().flatten() for tensor in tensors)
-    samples = (values[:: 1 + len(values) // 1024].tolist() for values in flat)
-    return tuple(xxhash.xxh3_64_intdigest(repr(sample).encode()) for sample in samples)

@@ -3,9 +3,8 @@
 import functools
 import gc
 import itertools
-import math
 import operator
-import re
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,15 +14,17 @@ import torch_xla.core.xla_model as xm
 
 from xla_magics.base.hardware import Layout
 from xla_magics.protocol.events import DeviceMemory
+from xla_magics.runtime.sharding import shard_count
 
-_TILING = re.compile(r"devices=\[([\d,]+)\]")
+# The collector cannot see a tensor that autograd holds, so weights are found through these.
+modules = weakref.WeakValueDictionary[int, Any]()
 
 
 def tensor_bytes(tensors: Iterable[Any]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
-def live_tensors() -> list[Any]:
+def live_tensors(with_gradients: bool = True) -> list[Any]:
     """Every XLA tensor that Python can reach, with its gradient.
 
     Only for the thread that uses them, between two of the cell's calls into torch.
@@ -36,7 +37,10 @@ def live_tensors() -> list[Any]:
     with torch._C.DisableTorchFunction():  # a mode would run Python
         on_device = filter(operator.attrgetter("is_xla"), tensors)
         found = list(itertools.filterfalse(torch._C.TensorBase._fix_weakref, on_device))
-    found += [t.grad for t in found if t.is_leaf and t.grad is not None]
+    for module in (reference() for reference in modules.valuerefs()):
+        own = [] if module is None else [*module._parameters.values(), *module._buffers.values()]
+        found += [tensor for tensor in own if tensor is not None and tensor.is_xla]
+    found += [t.grad for t in found if with_gradients and t.is_leaf and t.grad is not None]
     return list({id(tensor): tensor for tensor in found}.values())
 
 
@@ -107,13 +111,7 @@ def _count(device: Any) -> int:
 
 def bytes_per_core(tensor: Any) -> int:
     """Under SPMD, the size of one shard."""
-    if not tensor.is_xla:
-        return 0
-    spec, shards = torch_xla._XLAC._get_xla_sharding_spec(tensor), 1
-    if tiling := _TILING.search(spec):
-        tiles = [int(count) for count in tiling[1].split(",")]
-        shards = math.prod(tiles[:-1] if "last_tile_dim_replicate" in spec else tiles)
-    return tensor_bytes([tensor]) // shards
+    return tensor_bytes([tensor]) // shard_count(tensor) if tensor.is_xla else 0
 
 
 def read_own_devices(is_idle: bool) -> dict[int, DeviceMemory] | None:

@@ -11,6 +11,7 @@ import torch_xla.core.xla_model as xm
 from xla_magics.base.patching import wrap
 from xla_magics.protocol.events import Stopped
 from xla_magics.runtime import current_core
+from xla_magics.runtime.probes.habits import note_written
 
 
 def install() -> None:
@@ -32,6 +33,8 @@ def _announced(original: Any, *args: Any, **kwargs: Any) -> Any:
         try:
             core.announce()  # now, because writing may not let the status thread run
             result = original(*args, **kwargs)
+            if original.__module__.startswith("torch."):  # `xm.save` writes only on the master
+                note_written(core.saving)
             if core.saving and core.launches.is_mismatched:
                 core.note(f"Do not load {core.saving}: the cores parted while it was written.")
             return result
@@ -54,6 +57,7 @@ def _atomic(original: Any, data: Any, file_or_path: Any, *args: Any, **kwargs: A
             if path.exists():
                 shutil.copymode(path, partial)
             partial.replace(path)
+            note_written(path)
     finally:
         core.gate.protection -= 1
         partial.unlink(missing_ok=True)

@@ -1,9 +1,12 @@
 """Random numbers: one shared stream for weights and splits, one for each core's augmentation."""
 
 import contextlib
+import dataclasses
 import functools
 import random
+import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -14,8 +17,10 @@ import torch_xla
 import xxhash
 
 from xla_magics.base.patching import replace, wrap
+from xla_magics.base.places import frames
 from xla_magics.transfer.random_state import RandomState
 
+_IDLE_SECONDS = 0.2
 _DRAWING_FUNCTIONS = ("rand", "randn", "randint", "randperm", "normal", "multinomial", "bernoulli")
 _DRAWING_METHODS = ("uniform_", "normal_", "random_", "bernoulli_")
 
@@ -62,29 +67,34 @@ class Seeds:
         self._pipelines: list[weakref.ref[Any]] = []
         self._in_background: list[PrivateStream] = []
         self._fetching = threading.Lock()
-        self._paused = False
+        self._may_fetch, self._thread = threading.Event(), threading.get_ident()
 
     def begin_run(self, state: RandomState, pipelines: Iterable[Any]) -> None:
         """The cell goes on from the notebook's random state, as an ordinary cell would."""
         self.end_pass()
+        self._began_with = state
+        seed = xxhash.xxh32_intdigest(state.torch) if state.torch else mix(hash(state.python[1]))
         if state.numpy is None:
-            numpy.random.seed(mix(state.python))
+            numpy.random.seed(mix(seed, hash(state.python[1])))
         if state.torch is None:
-            torch.default_generator.manual_seed(mix(state.python))
+            torch.default_generator.manual_seed(seed)
         state.restore()
-        seed = xxhash.xxh32_intdigest(state.torch or repr(state.python).encode())
         if self.generator:
             self.generator.manual_seed(seed)
-        self._pipelines = [ref for ref in self._pipelines if ref() is not None]
-        self._pipelines += map(weakref.ref, pipelines)
+        self._pipelines = [*map(weakref.ref, pipelines)]
         self.seed_device(seed)
         self.seed_pipelines(mix(seed, self._rank))
 
     def end_run(self) -> RandomState:
-        """One draw from each, so that the next run differs even if this one drew nothing."""
+        """The next run's dropout must differ even if this one drew nothing on the host."""
         self.end_pass()
-        random.random(), numpy.random.random(), torch.rand(1, generator=torch.default_generator)
-        return RandomState.capture()
+        if self._began_with.torch is None:
+            random.random()
+        state = RandomState.capture()
+        if state.torch is None or state.torch != self._began_with.torch:
+            return state
+        # Its first bytes only record the seed, so the notebook draws what it would have drawn.
+        return dataclasses.replace(state, torch=xxhash.xxh64_digest(state.torch) + state.torch[8:])
 
     def seed_device(self, seed: int) -> None:
         torch_xla.manual_seed(mix(seed, self._rank), self._device)
@@ -112,26 +122,41 @@ class Seeds:
             stream.leave()
 
     @contextlib.contextmanager
-    def fetching_in_background(self, stream: PrivateStream) -> Iterator[None]:
-        """The cell runs meanwhile, so the shared stream is set aside until the pass ends."""
-        with self._fetching:
-            if not self._in_background and not self.generator:
-                self._in_background.append(stream)
-                stream.enter()
-            yield
+    def fetching_in_background(self, stream: PrivateStream, is_ours: bool) -> Iterator[None]:
+        """The cell runs meanwhile, so the shared stream is set aside until the pass ends.
+
+        We know when the cell waits for `MpDeviceLoader`, but not for a thread of the user's.
+        """
+        while True:
+            with self._fetching:
+                if self._may_fetch.is_set():
+                    if not self._in_background and not self.generator:
+                        self._in_background.append(stream)
+                        stream.enter()
+                    yield
+                    return
+            clock = time.pthread_getcpuclockid(self._thread)
+            before = time.clock_gettime(clock)
+            if not (self._may_fetch.wait(_IDLE_SECONDS) or is_ours or self._is_building()):
+                used = time.clock_gettime(clock) - before
+                if used < _IDLE_SECONDS / 10:
+                    self._may_fetch.set()
 
     def pause_background(self) -> None:
-        """A model is being built: it gets the shared stream, and loaders wait."""
-        if not self._paused:
-            self._fetching.acquire()
-            self._paused = True
-            if self._in_background:
-                self._in_background.pop().leave()
+        """The cell gets the shared stream, for a model or a split, and loaders wait."""
+        if self._may_fetch.is_set():
+            self._may_fetch.clear()  # first, or a busy loader would always win the lock
+            with self._fetching:
+                if self._in_background:
+                    self._in_background.pop().leave()
 
     def resume_background(self) -> None:
-        if self._paused:
-            self._paused = False
-            self._fetching.release()
+        if not self._may_fetch.is_set():
+            self._may_fetch.set()
+
+    def _is_building(self) -> bool:
+        stack = frames(sys._current_frames()[self._thread])
+        return any(frame.f_code.co_name in ("__init__", "from_pretrained") for frame in stack)
 
     def end_pass(self) -> None:
         self.pause_background()
@@ -149,17 +174,23 @@ def install(seeds_here: Callable[[], Seeds | None], is_threaded: bool) -> None:
                 seeds.generator.manual_seed(int(seed))
         return original(seed)
 
-    def on_new_parameter(*_: Any) -> None:
+    def take_shared_stream(*_: Any) -> None:
         if seeds := seeds_here():
             seeds.pause_background()
 
-    torch.nn.modules.module.register_module_parameter_registration_hook(on_new_parameter)
+    torch.nn.modules.module.register_module_parameter_registration_hook(take_shared_stream)
 
     if is_threaded:
         draw = functools.partial(_draw_from_own_generator, seeds_here)
         wrap(torch, *_DRAWING_FUNCTIONS)(draw)
         wrap(torch.Tensor, *_DRAWING_METHODS)(draw)
         replace(torch.utils.data.dataset, randperm=torch.randperm)
+
+    @wrap(torch.utils.data.dataset, "randperm")
+    def split(original: Any, *args: Any, **kwargs: Any) -> Any:
+        take_shared_stream()
+        return original(*args, **kwargs)
+
     wrap(torch.nn.Parameter, "uniform_", "normal_")(_initialise_on_host)
 
 

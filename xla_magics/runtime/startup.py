@@ -1,5 +1,6 @@
 """Taking the devices, in a process forked from the launcher."""
 
+import functools
 import os
 import sys
 from collections.abc import Callable
@@ -8,23 +9,37 @@ import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 from torch_xla._internal import pjrt
 
 from xla_magics.base.hardware import Layout
 from xla_magics.base.installation import is_tested
 from xla_magics.base.patching import wrap
 from xla_magics.runtime import (
+    accumulation_hooks,
+    checkpointing,
     collectives,
     current_core,
     frameworks,
     hooks,
+    hugging_face,
     loaders,
     rehearsal,
     saving,
     seeds,
 )
+from xla_magics.runtime.accumulation import Accumulator
 from xla_magics.runtime.core import Core
-from xla_magics.runtime.probes import counters
+from xla_magics.runtime.probes import counters, habits
+
+
+@functools.cache
+def prepare() -> None:
+    """These search every module. In a fork, that would copy the pages that the cores share."""
+    habits.hook_writes()
+    hugging_face.hook_safetensors()
+    checkpointing.install()
+    accumulation_hooks.hook_clipping(_accumulator)
 
 
 def start(layout: Layout, index: int, folder: str, serve: Callable[[Core], None]) -> None:
@@ -36,8 +51,13 @@ def start(layout: Layout, index: int, folder: str, serve: Callable[[Core], None]
     wrap(xm, "master_print")(lambda original, *a, **k: original(*a, **{"fd": sys.stdout, **k}))
     hooks.install()
     saving.install()
+    habits.install()
     collectives.install()
     loaders.install()
+    accumulation_hooks.install(_accumulator)
+    accumulation_hooks.hook_loader(
+        _accumulator, _BaseDataLoaderIter, "__next__", lambda batches: batches._index_sampler
+    )
     seeds.install(lambda: here.seeds if (here := current_core()) else None, layout.is_threaded)
     frameworks.install(cores=layout.ranks, is_independent=collectives.is_independent)
 
@@ -65,3 +85,7 @@ def start(layout: Layout, index: int, folder: str, serve: Callable[[Core], None]
         pjrt.initialize_multiprocess(index, layout.processes)
         xr._init_world_size_ordinal()
     serve_device()
+
+
+def _accumulator() -> Accumulator | None:
+    return core.accumulator if (core := current_core()) else None

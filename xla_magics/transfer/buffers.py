@@ -1,19 +1,24 @@
 """Big buffers: hashed to notice changes, and handed to all cores as one copy in shared memory."""
 
-import collections
 import mmap
 import os
+import threading
+import uuid
 import weakref
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import xxhash
 
 from xla_magics.base.figures import MIB
 
+THREADS = min(8, os.cpu_count() or 1)
 _CHUNK = 32 * MIB
 _ALIGNMENT = 64
+_SEGMENT_BYTES = 64 * MIB
+# The last byte of a page's entry in /proc/self/pagemap: absent, or present and still the file's.
+_UNWRITTEN_PAGE = bytes(flags for flags in range(256) if flags & 0x20 or not flags & 0xC0)
 
 
 def digest(data: memoryview | bytes) -> bytes:
@@ -21,57 +26,96 @@ def digest(data: memoryview | bytes) -> bytes:
         return xxhash.xxh3_128_digest(data)
     view = memoryview(data)
     chunks = [view[start : start + _CHUNK] for start in range(0, len(view), _CHUNK)]
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:  # xxhash releases the GIL
+    with ThreadPoolExecutor(THREADS) as pool:  # xxhash releases the GIL
         return xxhash.xxh3_128_digest(b"".join(pool.map(xxhash.xxh3_128_digest, chunks)))
 
 
-@dataclass(frozen=True)
-class Extent:
-    path: str
-    offset: int
-    size: int
+@dataclass(unsafe_hash=True)
+class Address:
+    path: str = field(compare=False)
+    name: str  # a path is used again once its descriptor has been closed
+
+    def hold(self) -> None:
+        """For a process that is about to lose its right to open another's descriptors."""
+        self.path = f"/proc/self/fd/{os.open(self.path, os.O_RDWR)}"
 
 
 class Segment:
     """A memory file, closed with its last reference. Unlike /dev/shm it has no size limit."""
 
     def __init__(self) -> None:
-        self._fd = os.memfd_create("xla_magics")
-        self._end = 0
+        self._fd, self.size = os.memfd_create("xla_magics"), 0
+        self.path, self.name = f"/proc/{os.getpid()}/fd/{self._fd}", uuid.uuid4().hex
         weakref.finalize(self, os.close, self._fd)
-        self.extents: dict[tuple[bytes, int], Extent] = {}
 
-    def append(self, key: tuple[bytes, int], data: memoryview) -> None:
+    def reserve(self, size: int) -> "Extent":
+        extent = Extent(self, self.size, size)
+        self.size += size + -size % _ALIGNMENT
+        return extent
+
+    def write(self, data: memoryview, offset: int) -> None:
         written = 0
         while written < len(data):
-            written += os.pwrite(self._fd, data[written:], self._end + written)
-        self.extents[key] = Extent(f"/proc/{os.getpid()}/fd/{self._fd}", self._end, len(data))
-        self._end += len(data) + -len(data) % _ALIGNMENT
+            written += os.pwrite(self._fd, data[written:], offset + written)
+
+    def __reduce__(self) -> Any:
+        return Address, (self.path, self.name)
 
 
-def share(
-    buffers: Sequence[memoryview], existing: Sequence[Segment]
-) -> tuple[tuple[Extent, ...], set[Segment]]:
-    """Where each buffer lies, and the segments to keep. Only new content is copied."""
-    extents, used, fresh = [], set(), None
-    repeats = collections.Counter[bytes]()
-    for buffer in buffers:
-        content = digest(buffer)
-        repeats[content] += 1
-        key = content, repeats[content]  # two equal arrays must not become one
-        segment = next((segment for segment in existing if key in segment.extents), None)
-        if segment is None:
-            segment = fresh = fresh or Segment()
-            segment.append(key, buffer)
-        extents.append(segment.extents[key])
-        used.add(segment)
-    return tuple(extents), used
+@dataclass(frozen=True)
+class Extent:
+    segment: Segment | Address
+    offset: int
+    size: int
 
 
-def open_extents(extents: Sequence[Extent]) -> list[memoryview]:
-    """Copy-on-write views: a core that writes gets pages of its own."""
-    mappings = {}
-    for path in {extent.path for extent in extents}:
-        with open(path, "rb") as file:
-            mappings[path] = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
-    return [mappings[e.path][e.offset : e.offset + e.size] for e in extents]
+class Segments(list[Segment]):
+    """Those of one shipment. Small buffers lie apart, so that none keeps a big one alive."""
+
+    _lock = threading.Lock()
+
+    def __init__(self) -> None:
+        self._open: dict[tuple[bool, int], Segment] = {}
+
+    def put(self, data: memoryview) -> Extent:
+        """From any thread. Each has files of its own, since writers to one file take turns."""
+        use = len(data) < MIB, threading.get_ident()
+        with self._lock:
+            segment = self._open.get(use)
+            if segment is None or segment.size + len(data) > _SEGMENT_BYTES:
+                self.append(segment := Segment())
+                self._open[use] = segment
+            extent = segment.reserve(len(data))
+        segment.write(data, extent.offset)
+        return extent
+
+
+class Mappings:
+    """Each segment is mapped once, so that two views of the same bytes stay one memory."""
+
+    def __init__(self, access: int = mmap.ACCESS_COPY) -> None:
+        self._access = access
+        self._open = weakref.WeakValueDictionary[str, mmap.mmap]()
+        self._latest: mmap.mmap | None = None
+
+    def view(self, extent: Extent) -> memoryview:
+        if not extent.size:
+            return memoryview(bytearray())
+        if (mapping := self._open.get(extent.segment.name)) is None:
+            with open(extent.segment.path, "r+b") as file:
+                mapping = mmap.mmap(file.fileno(), 0, access=self._access)
+            self._open[extent.segment.name] = mapping
+        if self._access != mmap.ACCESS_COPY:
+            self._latest = mapping  # its views are brief, and the next is usually its neighbour
+        return memoryview(mapping)[extent.offset : extent.offset + extent.size]
+
+
+def is_unwritten(address: int, size: int) -> bool:
+    """Of a copy-on-write mapping. Hashing it instead would read every page, on every core."""
+    first, last = address // mmap.PAGESIZE, (address + size - 1) // mmap.PAGESIZE
+    try:
+        with open("/proc/self/pagemap", "rb", buffering=0) as pages:
+            entries = os.pread(pages.fileno(), 8 * (last + 1 - first), 8 * first)
+    except OSError:  # some sandboxes hide it
+        return False
+    return bool(entries) and not entries[7::8].translate(None, _UNWRITTEN_PAGE)

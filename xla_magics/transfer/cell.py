@@ -58,6 +58,8 @@ class Cell:
         lines = self.text.splitlines()
         number = min(error.lineno or 1, len(lines))
         line = lines[number - 1]
+        if line.lstrip().startswith("%%"):
+            return f"cell line {number}: put `{line.strip()}` on the first line, above this magic."
         if _IPYTHON_SYNTAX.match(line):
             return (
                 f"cell line {number}: `{line.strip()}` is IPython syntax, and the cores run plain "

@@ -1,22 +1,24 @@
-"""Who owns each name, the notebook or the cores, and so what the next run must send."""
+"""Whose each name is, the notebook's or the cores', and so what the next run must send."""
 
-import dataclasses
-import uuid
-import weakref
-from collections.abc import Collection, Iterable, Mapping
+import collections
+import sys
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from xla_magics.base.figures import join_names
-from xla_magics.transfer.buffers import Segment
+from xla_magics.errors import XlaMagicsError
+from xla_magics.transfer import notes
+from xla_magics.transfer.following import Followed, follow, loaded_submodules
+from xla_magics.transfer.heap import Node, reach
+from xla_magics.transfer.home import Home
+from xla_magics.transfer.library_edits import Spot
 from xla_magics.transfer.names import Names
-from xla_magics.transfer.parcel import Parcel, pack
-from xla_magics.transfer.pickling import NotebookPickler, Side, loaded_submodules
-from xla_magics.transfer.survey import Survey
-from xla_magics.transfer.tensors import trainables_in
-
-_UNBOUND: Any = object()
-_REBOUND: Any = object()
+from xla_magics.transfer.offers import Changes, Place, Verdict, Why
+from xla_magics.transfer.owned import UNBOUND, Owned, digest_of
+from xla_magics.transfer.parcel import IMPORTS, Parcel
+from xla_magics.transfer.sending import Sending
+from xla_magics.transfer.shipment import Shipment
+from xla_magics.transfer.sorting import ATOMS, is_code, is_users_module
 
 
 @dataclass(frozen=True)
@@ -35,297 +37,310 @@ class Inventory:
 
     holdings: dict[str, Holding] = field(default_factory=dict)
     assigned: frozenset[str] = frozenset()
-    # Tokens of the notebook's objects that the core moved or trained; True for trained.
-    taken: dict[str, bool] = field(default_factory=dict)
 
 
 @dataclass
-class _Entry:
-    binding: Any  # what the name meant in the notebook when the cores got or set theirs
-    digest: bytes | None = None
-    part_ids: frozenset[int] = frozenset()
-    segments: Collection[Segment] = ()
-    uses: frozenset[str] = frozenset()  # the globals that its code reads
-    assigned_by: str | None = None  # the source of the cell that set it on the cores
-    trained: bool = False
-    is_copy: bool = False  # the binding came back from the cores
-    is_current: bool = False  # and they have not trained since
+class _Followed:
+    """A name whose value is the notebook's."""
 
-    @property
-    def belongs_to_cores(self) -> bool:
-        return self.binding is not _REBOUND and (
-            self.trained or self.is_copy or self.assigned_by is not None
-        )
+    binding: Any
+    box: Node
 
 
 @dataclass
 class Plan:
-    parcel: Parcel
+    sending: Sending
+    followed: Followed
+    scope: Mapping[str, Any]
     notes: list[str]
     missing: list[str]  # read, but neither side has them
-    filenames: set[str]
     modules: set[str]
-    trainable_names: list[str]
     uses: frozenset[str]
-    entries: dict[str, _Entry]
-    class_digests: dict[type, bytes]
-    segments: set[Segment]
+
+    @property
+    def parcel(self) -> Parcel:
+        return self.sending.parcel
+
+    @property
+    def filenames(self) -> set[str]:
+        return {code.co_filename for code in self.followed.code}
 
 
 class Ledger:
-    def __init__(self, namespace: dict[str, Any]) -> None:
-        self.notebook = Side(namespace)
+    def __init__(self, namespace: dict[str, Any], home: Home | None = None) -> None:
+        self.home = home or Home(namespace)
         self.holdings: dict[str, Holding] = {}
-        self._entries: dict[str, _Entry] = {}
-        self._lost: dict[str, _Entry] = {}
-        self._class_digests: dict[type, bytes] = {}
-        self._tokens: dict[int, str] = {}
-        self._taken: dict[str, bool] = {}
-        self._copies: dict[str, int] = {}  # the id of what last came back under each name
+        self._followed: dict[str, _Followed] = {}
+        self._owned: dict[str, Owned] = {}
+        self.bound: dict[str, Node] = {}  # the boxes whose values the cores' names have
+        self._only_on_cores: set[str] = set()  # trained there, and since rebound in the notebook
+        self._is_untidy = False
 
-    def plan(self, names: Names, given: Iterable[str]) -> Plan:
-        self.notice_rebinding()
-        namespace, survey = self.notebook.namespace, Survey(self.notebook)
-        owned = {name: e.uses for name, e in self._entries.items() if e.belongs_to_cores}
-        reads = list(survey.follow(names, given, owned))
-        present = [name for name in reads if name in namespace and name not in owned]
-        edited = [name for name in present if self._is_edited(name, survey)]
-        new = [name for name in present if name not in self._entries or self._was_rebound(name)]
-        sending = self._with_sharers([*edited, *new], survey)
+    def plan(
+        self,
+        names: Names,
+        given: Collection[str],
+        local: Mapping[str, Any] | None = None,
+        edits: Mapping[Spot, Any] | None = None,
+    ) -> Plan:
+        """`local` has the variables of the function that runs the cell."""
+        edited = {str(spot): value for spot, value in (edits or {}).items()}
+        scope = collections.ChainMap(dict(local or {}), self.home.namespace, edited)
+        self.notice_rebinding(scope)
+        if self._is_untidy:
+            self.home.tidy(self.boxes())
+            self._is_untidy = False
+        sending = Sending(self.home)
+        sending.parcel.edits = {str(spot): spot for spot in edits or ()}
+        try:
+            return self._plan(names, given, scope, sending)
+        except BaseException:
+            sending.look.close()
+            raise
 
-        contents = [survey.of(name) for name in {*present, *sending}]
-        notes = self._conflicts([name for name in reads if name in owned], survey)
-        notes += self._replacements(sending) + self._losses(reads)
-        class_digests = {
-            cls: own.digest
-            for cls, own in survey.classes.items()
-            if own.digest != self._class_digests.get(cls)
-            and (cls in self._class_digests or any(cls in c.classes for c in contents))
-        }
-        parcel, segments = self._pack(sending, edited, class_digests, survey)
-        modules = {module for c in contents for module in c.modules}
-        attributes = names.attributes.union(*(c.attributes for c in contents))
-        submodules = loaded_submodules(modules, attributes)
-        dropped = [n for n in self._entries if self._was_rebound(n) and n not in namespace]
-        return Plan(
-            parcel=dataclasses.replace(
-                parcel, submodules=tuple(sorted(submodules)), dropped=tuple(dropped)
-            ),
-            notes=notes,
-            missing=[name for name in reads if name not in namespace and name not in owned],
-            filenames={filename for c in contents for filename in c.filenames},
-            trainable_names=[name for name in present if survey.of(name).trainables],
-            modules=modules | submodules | names.imports,
-            uses=frozenset(
-                names.function_reads.union(
-                    *(c.globals for c in contents),
-                    *(owned[name] for name in reads if name in owned),
-                    (name for name in present if isinstance(namespace[name], type)),
-                )
-            ),
-            entries={name: self._entry_for(name, survey, segments) for name in sending},
-            class_digests=class_digests,
-            segments=segments,
-        )
+    def record_sent(self, plan: Plan) -> None:
+        plan.sending.commit()
+        self._only_on_cores.clear()
+        self.bound = {n: box for n, box in self.bound.items() if n not in plan.parcel.dropped}
+        for name, box in plan.followed.boxes.items():
+            if name == IMPORTS or name in plan.parcel.edits:
+                self.home.forget([box])
+                continue
+            self.bound[name] = box
+            if name in self._owned and self._owned[name].spare is box:
+                self._owned[name].is_lost = False
+            else:
+                self._owned.pop(name, None)
+                self._followed[name] = _Followed(box.value[0], box)
 
     def record_run(self, plan: Plan, source: str, inventories: Collection[Inventory]) -> None:
-        """The cores received `plan` and ran the cell."""
-        self._entries.update(plan.entries)
-        self._class_digests.update(plan.class_digests)
         self.holdings = {}
         for inventory in inventories:
             for name, holding in inventory.holdings.items():
                 if name not in self.holdings or holding.trained > self.holdings[name].trained:
                     self.holdings[name] = holding
-            for name in sorted(inventory.assigned):
-                self._record_assignment(name, source, plan.uses)
-        self._entries = {n: entry for n, entry in self._entries.items() if n in self.holdings}
-        for name, entry in self._entries.items():
-            entry.trained = self.holdings[name].trained
-            entry.is_current &= not self.holdings[name].updated
-            self._lost.pop(name, None)
-        everywhere = set.intersection(*(set(inventory.taken) for inventory in inventories))
-        self._taken = {token: any(i.taken[token] for i in inventories) for token in everywhere}
+        assigned = {name for inventory in inventories for name in inventory.assigned}
+        self.record_assignments(plan, source, sorted(assigned & self.holdings.keys()))
+        self.bound = {name: box for name, box in self.bound.items() if name in self.holdings}
+        for name, owned in list(self._owned.items()):
+            if name in self.holdings:
+                owned.is_trained = self.holdings[name].trained
+                owned.is_behind |= self.holdings[name].updated
+            elif not owned.is_lost:
+                self._disown(name)
 
-    def record_copy(self, name: str, value: Any, tokens: Mapping[str, Any] | None = None) -> None:
+    def record_assignments(self, plan: Plan, source: str, names: Iterable[str]) -> None:
+        for name in names:
+            self.bound.pop(name, None)
+            if (owned := self._owned.get(name)) is None:
+                owned = self._owned[name] = Owned(plan.scope.get(name, UNBOUND))
+                owned.digest = digest_of(owned.binding) if name in self._followed else None
+            owned.source, owned.uses = source, plan.uses
+            owned.is_behind, owned.is_lost = True, False
+            self._set_spare(owned, None)
+
+    def come_home(
+        self,
+        changes: Sequence[Changes],
+        fetch: Callable[[list[Place]], Shipment | None],
+        independent: bool = False,
+        is_everyone: bool = True,
+    ) -> Verdict:
+        """`fetch` asks the first of these cores for what they agree on."""
+        home, namespace = self.home, self.home.namespace
+        verdict = home.judge(changes, self.boxes(), independent, is_everyone)
+        if verdict.accepted:
+            home.receive(verdict, fetch(verdict.accepted))
+        home.settle(changes, verdict)
+        self._is_untidy |= bool(verdict.forgotten)
+        for name, followed in self._followed.items():  # what cannot change in place comes as new
+            if namespace.get(name, UNBOUND) is followed.binding is not followed.box.value[0]:
+                namespace[name] = followed.binding = followed.box.value[0]
+        verdict.rescued = {name: key for name, key in verdict.rescued.items() if key in home.nodes}
+        for name, key in verdict.rescued.items():
+            owned = self._owned.setdefault(name, Owned(namespace.get(name, UNBOUND)))
+            self._set_spare(owned, home.nodes[key])
+        return verdict
+
+    def record_copy(self, name: str, value: Any) -> None:
         """Put a value from the cores in the notebook, without that counting as its write."""
-        self.notebook.namespace[name], self._copies[name] = value, id(value)
-        entry = self._entries.setdefault(name, _Entry(value))
-        entry.binding, entry.is_copy, entry.is_current = value, True, True
-        entry.digest, entry.part_ids = None, frozenset()
-        if tokens:  # a pulled model: what is built on it means the cores' one, and edits conflict
-            for token, trainable in tokens.items():
-                self._remember(trainable, token)
-                self._taken[token] = entry.trained
-            contents = Survey(self.notebook).try_of(name)
-            entry.digest = contents.digest if contents else None
+        self.home.namespace[name] = value
+        owned = self._owned.setdefault(name, Owned(value))
+        owned.binding, owned.digest = value, digest_of(value)
+        owned.is_copy, owned.is_behind = True, False
+        if holding := self.holdings.get(name):
+            owned.is_trained = holding.trained
+        self._set_spare(owned, self.bound.get(name, owned.spare))
+        self._unfollow(name)
 
-    def record_unset(self, name: str, is_awaited: bool) -> None:
+    def record_unset(self, name: str, is_awaited: bool, was_copy: bool) -> None:
         """The cores have dropped it: no earlier copy may pass for this run's."""
-        self._lost.pop(name, None)
-        namespace = self.notebook.namespace
-        if is_awaited or self._copies.pop(name, None) == id(namespace.get(name, _UNBOUND)):
-            namespace.pop(name, None)
+        self._disown(name)
+        if is_awaited or was_copy:
+            self.home.namespace.pop(name, None)
 
-    def notice_rebinding(self, assigned: Collection[str] = ()) -> None:
-        """`assigned` catches `step = 0` run again, which binds the very same object."""
-        namespace = self.notebook.namespace
-        for entries in (self._entries, self._lost):
-            for name, entry in entries.items():
-                if name not in namespace and entry.belongs_to_cores:
-                    entry.binding = _UNBOUND  # deleting the notebook's copy spares the cores'
-                elif namespace.get(name, _UNBOUND) is not entry.binding or (
-                    name in assigned and entry.belongs_to_cores and not entry.trained
-                ):
-                    entry.binding, entry.segments = _REBOUND, ()
+    def record_restart(self, rewinds: bool = False) -> list[str]:
+        """The cores are gone. Returns the names that went with them."""
+        stale = self.stale_names()
+        for name, owned in self._owned.items():
+            if owned.spare and (rewinds or (owned.is_copy and name in stale)):  # the copy is newer
+                owned.is_lost = False
+                self._set_spare(owned, None)
+        lost = self.losable_names()
+        for name, owned in list(self._owned.items()):
+            owned.is_lost = True
+            if name == "_" or self.holdings.get(name, Holding("")).kind == "module":
+                self._disown(name)
+        self.home.record_restart(rewinds)
+        self.bound, self.holdings, self._only_on_cores, self._is_untidy = {}, {}, set(), True
+        return lost
 
-    def record_loss(self, plan: Plan, source: str, stores: Iterable[str], trained: bool) -> None:
-        """The cores ran `plan` and cannot report: assume what the cell would have left."""
-        self._entries.update(plan.entries)
-        for name in plan.trainable_names if trained else ():
-            self._entries[name].trained = True
-        for name in stores:
-            self._record_assignment(name, source, plan.uses)
+    def notice_assignment(self, name: str) -> None:
+        """`best = 0` run again binds the very same object."""
+        if (owned := self._owned.get(name)) and not (owned.is_copy and owned.is_trained):
+            self._disown(name)
+        if name in self._followed and hasattr(type(self._followed[name].binding), "cache_clear"):
+            self._unfollow(name)
+
+    def notice_rebinding(self, scope: Mapping[str, Any] | None = None) -> None:
+        scope = self.home.namespace if scope is None else scope
+        for name in [n for n, o in self._owned.items() if scope.get(n, UNBOUND) is not o.binding]:
+            if name in scope:
+                self._disown(name)
+            else:  # deleting the notebook's copy spares the cores'
+                owned = self._owned[name]
+                owned.binding, owned.digest, owned.is_copy = UNBOUND, None, False
+        for name in [
+            n for n, f in self._followed.items() if scope.get(n, UNBOUND) is not f.binding
+        ]:
+            self._unfollow(name)
+
+    def boxes(self) -> list[Node]:
+        spares = (owned.spare for owned in self._owned.values() if owned.spare)
+        return [*(followed.box for followed in self._followed.values()), *spares]
+
+    def spare_of(self, name: str) -> Node | None:
+        return owned.spare if (owned := self._owned.get(name)) else None
+
+    def copies(self) -> set[str]:
+        return {name for name, owned in self._owned.items() if owned.is_copy}
+
+    def owned_by_cores(self) -> set[str]:
+        return {name for name, owned in self._owned.items() if not owned.is_lost}
+
+    def stale_names(self) -> dict[str, Why]:
+        """The cores' names for what has not come home."""
+        boxes = self.bound.items() if self.home.stale else ()
+        return {name: why for name, box in boxes if (why := self.home.why_stale(reach([box])))}
 
     def losable_names(self) -> list[str]:
         """What only the cores have, the trained first."""
-        names = (
-            name
-            for name, entry in self._entries.items()
-            if entry.belongs_to_cores and self.holdings.get(name, Holding("")).kind != "module"
-            if name != "_"
-        )
-        return sorted(names, key=lambda name: not self._entries[name].trained)
+        stale = [name for name, why in self.stale_names().items() if why is not Why.REWOUND]
+        own = [name for name, o in self._owned.items() if not (o.is_lost or o.spare)]
+        held = {name: self.holdings.get(name, Holding("")) for name in (*own, *stale)}
+        names = (name for name, holding in held.items() if holding.kind != "module" and name != "_")
+        return sorted(names, key=lambda name: not held[name].trained)
 
-    def record_restart(self) -> list[str]:
-        """The cores are gone. Returns the names that went with them."""
-        lost = self.losable_names()
-        for name in lost:
-            self._lost[name] = dataclasses.replace(self._entries[name], segments=())
-        self._entries, self._class_digests, self._taken, self.holdings = {}, {}, {}, {}
-        self.notebook.classes.clear()
-        return lost
+    @property
+    def is_ahead(self) -> bool:
+        """Whether any name that the notebook has means something newer on the cores."""
+        return any(o.is_behind and o.binding is not UNBOUND for o in self._owned.values())
 
-    def is_stale(self, name: str) -> bool:
-        """Whether the notebook's value lags behind weights that the cores have trained."""
-        if name not in self.notebook.namespace:
+    def take_warning(self, name: str) -> bool:
+        """Whether the notebook's value lags behind the cores'. Said once, except of weights."""
+        owned, holding = self._owned.get(name), self.holdings.get(name)
+        if not (owned and holding and owned.is_behind) or owned.binding is UNBOUND:
             return False
-        entry = self._entries.get(name)
-        if entry and entry.belongs_to_cores:
-            return entry.trained and not entry.is_current
-        pulled = any(entry.is_current and entry.trained for entry in self._entries.values())
-        return not pulled and any(
-            self._taken.get(self._tokens.get(id(trainable), ""))
-            for trainable in trainables_in(self.notebook.namespace[name])
-        )
-
-    def owned_by_cores(self) -> set[str]:
-        return {name for name, entry in self._entries.items() if entry.belongs_to_cores}
+        owned.is_behind = owned.is_trained
+        return not is_code(owned.binding)
 
     def assigning_cells(self) -> dict[str, str]:
         """For each name that a cell set on the cores, lost ones too, that cell's source."""
-        entries = self._lost | self._entries
-        return {
-            n: e.assigned_by for n, e in entries.items() if e.assigned_by and e.belongs_to_cores
-        }
+        return {name: owned.source for name, owned in self._owned.items() if owned.source}
 
-    def _record_assignment(self, name: str, source: str, uses: frozenset[str]) -> None:
-        if name not in self._entries or self._was_rebound(name):
-            self._entries[name] = _Entry(self.notebook.namespace.get(name, _UNBOUND))
-        self._entries[name].assigned_by, self._entries[name].uses = source, uses
+    def _plan(
+        self, names: Names, given: Collection[str], scope: Mapping[str, Any], sending: Sending
+    ) -> Plan:
+        look, edits = sending.look, sending.parcel.edits
 
-    def _was_rebound(self, name: str) -> bool:
-        return self._entries[name].binding is _REBOUND
+        def source_of(name: str) -> Node | Collection[str]:
+            if (owned := self._owned.get(name)) and not owned.is_lost:
+                return owned.uses
+            if owned and owned.spare:
+                return owned.spare
+            if name in self._followed:
+                return self._followed[name].box
+            return look.box(name, scope[name]) if name in scope else ()
 
-    def _is_edited(self, name: str, survey: Survey) -> bool:
-        entry = self._entries.get(name)
-        if entry is None or entry.digest is None:
-            return False
-        if entry.binding is _REBOUND or entry.binding is _UNBOUND:
-            return False
-        contents = survey.try_of(name)
-        return contents is None or contents.digest != entry.digest
-
-    def _with_sharers(self, names: list[str], survey: Survey) -> list[str]:
-        """Add the names that share a mutable object with these: sent apart, they would not."""
-        names = list(names)
-        for name in names:
-            parts = survey.of(name).parts.keys()
-            for other, entry in self._entries.items():
-                if other in names or entry.belongs_to_cores or entry.binding is _REBOUND:
-                    continue
-                # Stored ids may have been reused since, so a match is checked afresh.
-                theirs = None if parts.isdisjoint(entry.part_ids) else survey.try_of(other)
-                if theirs and not parts.isdisjoint(theirs.parts):
-                    names.append(other)
-        return names
-
-    def _pack(
-        self, names: list[str], edited: list[str], classes: Collection[type], survey: Survey
-    ) -> tuple[Parcel, set[Segment]]:
-        following = {id(trainable) for name in edited for trainable in survey.of(name).trainables}
-
-        def token_on_cores(trainable: Any) -> str | None:
-            token = self._tokens.get(id(trainable), "")
-            if token not in self._taken or (id(trainable) in following and not self._taken[token]):
-                return None
-            return token
-
-        pickler = NotebookPickler(self.notebook, classes.__contains__, token_on_cores)
-        values = {name: self.notebook.namespace[name] for name in names}
-        segments = {segment for entry in self._entries.values() for segment in entry.segments}
-        return pack(pickler, values, classes, self._token_for, segments)
-
-    def _entry_for(self, name: str, survey: Survey, segments: set[Segment]) -> _Entry:
-        contents = survey.of(name)
-        return _Entry(
-            self.notebook.namespace[name],
-            contents.digest,
-            frozenset(contents.parts),
-            segments if contents.has_buffers else (),
-            frozenset(contents.globals),
+        outdated = self.holdings.keys() - self.bound.keys() - self.owned_by_cores() - {*given}
+        cheap = sorted(name for name in outdated if type(scope.get(name, UNBOUND)) in ATOMS)
+        guesses = [*sorted(names.queried), *cheap, *edits]
+        found = follow(names, guesses, given, scope, look, source_of)
+        imported = filter(is_users_module, map(sys.modules.get, sorted(names.imports)))
+        if modules := tuple(imported):
+            found.boxes[IMPORTS] = look.box(IMPORTS, modules)
+            look.visit([found.boxes[IMPORTS]])
+        sending.find_blocked()
+        unsent: dict[Spot, str] = {}
+        for name, box in (self.bound | found.boxes).items():
+            if problem := sending.problem_with(box):
+                use = found.uses.get(name)
+                if use and not use.is_guess and name not in names.stores:  # else it makes its own
+                    raise XlaMagicsError(
+                        f"`{name}` ({use.place}) cannot be sent to the cores: {problem}. "
+                        "Create it inside this cell."
+                    )
+                found.boxes.pop(name, None)
+                outdated |= {name}
+                if name in edits:
+                    unsent[edits[name]] = problem
+        sending.parcel.edits = {name: spot for name, spot in edits.items() if name in found.boxes}
+        sending.pack(found.boxes)
+        submodules = loaded_submodules(self.home.modules, names.attributes | found.attributes)
+        sending.parcel.submodules = tuple(sorted(submodules))
+        sending.parcel.dropped = tuple(outdated - found.boxes.keys())
+        own = {name: self._owned[name] for name in found.uses if name in self._owned}
+        return Plan(
+            sending,
+            found,
+            scope,
+            notes=[
+                *notes.on_unsent_edits(unsent),
+                *notes.on_names(names, found, own, self._only_on_cores),
+                *notes.on_objects(sending, self.home, self.bound | found.boxes, found.boxes),
+            ],
+            missing=[name for name in found.uses if name not in scope and name not in own],
+            modules=self.home.modules | submodules | names.imports,
+            uses=frozenset(
+                names.function_reads.union(
+                    found.globals,
+                    *(owned.uses for owned in own.values()),
+                    (name for name, box in found.boxes.items() if isinstance(box.value[0], type)),
+                )
+            ),
         )
 
-    def _token_for(self, trainable: Any) -> str:
-        if id(trainable) not in self._tokens:
-            self._remember(trainable, uuid.uuid4().hex)
-        return self._tokens[id(trainable)]
+    def _disown(self, name: str) -> None:
+        if owned := self._owned.pop(name, None):
+            if owned.is_trained and not owned.is_lost and not owned.spare:
+                self._only_on_cores.add(name)
+            self.bound.pop(name, None)
+            self._set_spare(owned, None)
 
-    def _remember(self, trainable: Any, token: str) -> None:
-        self._tokens[id(trainable)] = token
-        weakref.finalize(trainable, self._tokens.pop, id(trainable), None)
+    def _unfollow(self, name: str) -> None:
+        if name in self._followed:
+            box = self._followed.pop(name).box
+            if box is not self.spare_of(name):
+                is_trained = self.holdings.get(name, Holding("")).trained
+                if self.bound.pop(name, None) and is_trained:
+                    self._only_on_cores.add(name)
+                self._drop(box)
 
-    def _conflicts(self, names: list[str], survey: Survey) -> list[str]:
-        notes = []
-        for name in names:
-            if self._is_edited(name, survey):
-                entry, contents = self._entries[name], survey.try_of(name)
-                entry.digest = contents.digest if contents else None  # say it once for each edit
-                what = "trained" if entry.trained else "assigned"
-                notes.append(
-                    f"Conflict: `{name}` was edited in place in the notebook, and the cores have "
-                    f"{what} their own. They keep theirs, without the edit. Make the edit inside "
-                    f"this cell, or assign a new `{name}` in the notebook to replace theirs."
-                )
-        return notes
+    def _set_spare(self, owned: Owned, box: Node | None) -> None:
+        old, owned.spare = owned.spare, box
+        if old and old is not box:
+            self._drop(old)
 
-    def _replacements(self, names: list[str]) -> list[str]:
-        replaced = [name for name in names if name in self._entries and self._entries[name].trained]
-        if not replaced:
-            return []
-        return [f"The notebook's new {join_names(replaced)} replaces the cores' trained copy."]
-
-    def _losses(self, names: list[str]) -> list[str]:
-        notes = []
-        for name in names:
-            entry = self._lost.get(name)
-            if entry is None or entry.binding is _REBOUND:
-                continue
-            lost = f"The cores' {'trained ' * entry.trained}`{name}` was lost when they restarted"
-            if entry.binding is _UNBOUND:
-                notes.append(f"{lost}. Run the cell that makes it again.")
-            elif entry.is_copy:
-                notes.append(f"{lost}: this run gets the copy that was brought back earlier.")
-            elif entry.trained:
-                notes.append(f"{lost}: this run gets the notebook's copy, without that training.")
-        return notes
+    def _drop(self, box: Node) -> None:
+        self.home.drop(box)
+        self._is_untidy = True

@@ -4,6 +4,7 @@ import ast
 import dis
 import functools
 import inspect
+import re
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -27,6 +28,8 @@ class Names:
     function_reads: set[str] = field(default_factory=set)  # by the functions that it defines
     attributes: set[str] = field(default_factory=set)
     imports: set[str] = field(default_factory=set)
+    words: set[str] = field(default_factory=set)  # in its strings, which `eval` may be given
+    queried: set[str] = field(default_factory=set)  # as in `frame.query("fold == @fold")`
 
 
 def analyse(tree: ast.Module) -> Names:
@@ -41,9 +44,13 @@ def analyse(tree: ast.Module) -> Names:
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute):
             flow.names.attributes.add(node.attr)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            flow.names.words.update(re.findall(r"\w+", node.value))
+            flow.names.queried.update(re.findall(r"@(\w+)", node.value))
         elif isinstance(node, ast.Import):
             flow.names.imports.update(alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and node.module:
+            flow.names.imports.add(node.module)
             flow.names.imports.update(f"{node.module}.{alias.name}" for alias in node.names)
     return flow.names
 

@@ -1,76 +1,110 @@
-"""cloudpickle, changed so that notebook functions use the namespace that they arrive in."""
+"""cloudpickle, with tensors on the CPU, and shared objects as references to their keys."""
 
-import contextlib
 import contextvars
 import functools
 import io
 import logging
 import marshal
-import os
 import pickle
 import sys
 import types
-import uuid
-import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import cloudpickle
 
 from xla_magics.base.figures import KIB
-from xla_magics.transfer import tensors
+from xla_magics.transfer import buffers
+from xla_magics.transfer.arrays import is_a, is_on_device, memory_at
+from xla_magics.transfer.kinds import find
+from xla_magics.transfer.library_edits import reduce_original
 from xla_magics.transfer.memmaps import reduce_memmap
-from xla_magics.transfer.names import globals_read, nested_code
+from xla_magics.transfer.reductions import reduce_closure, reduce_for_copy
+from xla_magics.transfer.sorting import global_generator, is_code, is_importable
+
+KeyOf = Callable[[Any], int | None]
 
 _SHARED_BUFFER_BYTES = 64 * KIB
 _CACHED_FUNCTION = type(functools.lru_cache(len))
-_LOCK_HOLDERS = ("MpModelWrapper", "MpSerialExecutor")
-_FUNCTION_ATTRIBUTES = (*functools.WRAPPER_ASSIGNMENTS, "__defaults__", "__kwdefaults__")
-
-
-@dataclass
-class Side:
-    """One end of the exchange: the notebook, or one core."""
-
-    namespace: dict[str, Any]
-    folder: str = ""  # for lock files that all cores see
-    classes: dict[str, type] = field(default_factory=dict)  # the notebook's, by key
-    objects: weakref.WeakValueDictionary[str, Any] = field(
-        default_factory=weakref.WeakValueDictionary
-    )  # trainable objects, by token
-
-    def load(self, stream: bytes, buffers: Iterable[memoryview] = ()) -> Iterator[Any]:
-        """Each value that one pickler dumped, in turn."""
-        file = io.BytesIO(stream)
-        unpickler = pickle.Unpickler(file, buffers=buffers)
-        while file.tell() < len(stream):
-            previous = _arriving_at.set(self)
-            try:
-                value = unpickler.load()
-            finally:
-                _arriving_at.reset(previous)
-            yield value
-
-
-_arriving_at: contextvars.ContextVar[Side] = contextvars.ContextVar("arriving_at")
+_object_of: contextvars.ContextVar[Callable[[int], Any]] = contextvars.ContextVar("object_of")
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Sends tensors on the CPU, and the classes in `known` as references. Serves the way back."""
+    """Copies all but the functions, classes and modules that `key_of` knows."""
 
-    def __init__(self, known: Mapping[type, str], share_buffers: bool = False) -> None:
-        self.file = io.BytesIO()
+    def __init__(self, key_of: KeyOf = lambda value: None, share_buffers: bool = False) -> None:
+        self.file, self.key_of, self._is_copy = io.BytesIO(), key_of, not share_buffers
         self.buffers: list[memoryview] = []
-        self._known = known
         callback = functools.partial(_set_aside, self.buffers) if share_buffers else None
         super().__init__(self.file, protocol=5, buffer_callback=callback)
 
+    def dumps(self, value: Any) -> bytes:
+        self.dump(value)
+        self.clear_memo()
+        return self.file.getvalue()
+
+    def digest(self, value: Any) -> bytes:
+        return b"".join(map(buffers.digest, [memoryview(self.dumps(value)), *self.buffers]))
+
+    @property
+    def size(self) -> int:
+        return self.file.tell() + sum(map(len, self.buffers))
+
     def reducer_override(self, value: Any) -> Any:
-        if issubclass(type(value), type) and value in self._known:
-            return _known_class, (self._known[value],)
-        reduction = tensors.reduce_array(value)
+        kind = type(value)
+        if is_code(value) and (key := self.key_of(value)) is not None:
+            return _shared, (key,)
+        if special := reduce_original(value) or reduce_for_copy(value):
+            return special
+        if kind is _CACHED_FUNCTION and value.__module__ == "__main__":
+            return _cached_function, (value.__wrapped__, value.cache_parameters())
+        if kind is types.FunctionType and vars(value).keys() >= {"hooked", "__wrapped__"}:
+            return _optimizer_step, (value.__wrapped__,)
+        is_nested = kind is types.FunctionType and not is_importable(value)
+        if is_nested and (special := reduce_closure(value)):
+            return special
+        if issubclass(kind, logging.Logger):
+            return logging.getLogger, (None if value is logging.root else value.name,)
+        if kind is types.CodeType:
+            # Later versions of marshal depend on reference counts, which would look like an edit.
+            return marshal.loads, (marshal.dumps(value, 2),)
+        if place := global_generator(value):
+            return find, place
+        if value is sys.stdout or value is sys.stderr:
+            return getattr, (sys, "stdout" if value is sys.stdout else "stderr")
+        if not self._is_copy and (reduction := reduce_memmap(value)) is not NotImplemented:
+            return reduction
+        reduction = _reduce_array(value)
         return super().reducer_override(value) if reduction is NotImplemented else reduction
+
+
+class ReferringPickler(Pickler):
+    """Asks `key_of` about every object: lists and dicts never reach `reducer_override`."""
+
+    def persistent_id(self, value: Any) -> int | None:
+        return self.key_of(value)
+
+
+class _Unpickler(pickle.Unpickler):
+    def persistent_load(self, key: int) -> Any:
+        return _shared(key)
+
+
+def load(stream: bytes, object_of: Callable[[int], Any], shared: Iterable[Any] = ()) -> Any:
+    outer = _object_of.set(object_of)
+    try:
+        return _Unpickler(io.BytesIO(stream), buffers=shared).load()
+    finally:
+        _object_of.reset(outer)
+
+
+def stands_alone(stream: bytes) -> bool:
+    """Whether plain pickle can load it: it refers to no shared object."""
+    return _shared.__name__.encode() not in stream
+
+
+def _shared(key: int) -> Any:
+    return _object_of.get()(key)
 
 
 def _set_aside(buffers: list[memoryview], buffer: pickle.PickleBuffer) -> bool:
@@ -81,136 +115,44 @@ def _set_aside(buffers: list[memoryview], buffer: pickle.PickleBuffer) -> bool:
     return False
 
 
-class NotebookPickler(Pickler):
-    """The way out. It notes what a value needs beside itself: globals, source, modules."""
-
-    def __init__(
-        self,
-        notebook: Side,
-        by_value: Callable[[type], bool],
-        token_on_cores: Callable[[Any], str | None] = lambda value: None,
-    ) -> None:
-        super().__init__({}, share_buffers=True)
-        self._notebook, self._by_value, self._token_on_cores = notebook, by_value, token_on_cores
-        self.code: list[types.CodeType] = []
-        self.classes: list[type] = []
-        self.modules: set[str] = set()
-        self.trainables: list[Any] = []
-        self.pipelines: list[Any] = []  # augmentations that carry a generator of their own
-
-    @property
-    def globals(self) -> set[str]:
-        return {name for code in self.code for name in globals_read(code)}
-
-    @property
-    def attributes(self) -> set[str]:
-        return {name for code in self.code for c in nested_code(code) for name in c.co_names}
-
-    def reducer_override(self, value: Any) -> Any:
-        kind = type(value)
-        if kind is types.FunctionType and value.__globals__ is self._notebook.namespace:
-            return self._reduce_function(value)
-        if issubclass(kind, type) and value.__module__ == "__main__":
-            return self._reduce_class(value)
-        if kind is _CACHED_FUNCTION and value.__module__ == "__main__":
-            return _cached_function, (value.__wrapped__, value.cache_parameters())
-        if issubclass(kind, types.ModuleType):
-            self.modules.add(value.__name__)
-        elif issubclass(kind, type | types.FunctionType):
-            self.modules.add(value.__module__ or "")
-        elif tensors.is_trainable(value):
-            if token := self._token_on_cores(value):
-                return _kept_object, (token,)
-            self.trainables.append(value)
-        elif kind.__name__ in _LOCK_HOLDERS and kind.__module__.startswith("torch_xla"):
-            key = str(id(value))
-            return _lock_holder, (kind, key), {k: v for k, v in vars(value).items() if k != "_lock"}
-        elif kind.__module__.startswith("albumentations") and hasattr(kind, "set_random_state"):
-            self.pipelines.append(value)
-        elif (reduction := reduce_memmap(value)) is not NotImplemented:
-            return reduction
-        elif issubclass(kind, logging.Logger):
-            return logging.getLogger, (None if value is logging.root else value.name,)
-        elif value is sys.stdout or value is sys.stderr:
-            return getattr, (sys, "stdout" if value is sys.stdout else "stderr")
-        return super().reducer_override(value)
-
-    def _reduce_function(self, function: types.FunctionType) -> Any:
-        self.code.append(function.__code__)
-        state = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES} | vars(function)
-        closure = {}
-        for index, cell in enumerate(function.__closure__ or ()):
-            with contextlib.suppress(ValueError):  # a cell can be empty
-                closure[index] = cell.cell_contents
-        # Later versions of marshal depend on reference counts, which would look like an edit.
-        code = marshal.dumps(function.__code__, 2)
-        return _function, (code,), (state, closure), None, None, _fill_function
-
-    def _reduce_class(self, cls: type) -> Any:
-        self.classes.append(cls)
-        key = class_key(self._notebook, cls)
-        if not self._by_value(cls):
-            return _known_class, (key,)
-        make, arguments, state, *rest = cloudpickle.Pickler.reducer_override(self, cls)
-        state[0].pop("__slotnames__", None)  # pickle's own cache, which would look like an edit
-        # Untracked by cloudpickle, each thread of a process gets a class bound to its own names.
-        return _class, (key, make, (*arguments[:-2], None, arguments[-1])), state, *rest
-
-
-def class_key(side: Side, cls: type) -> str:
-    key = next((key for key, known in side.classes.items() if known is cls), uuid.uuid4().hex)
-    side.classes[key] = cls
-    return key
-
-
-def loaded_submodules(modules: Iterable[str], attributes: Collection[str]) -> set[str]:
-    """`import a.b` binds only `a`, so follow the attributes that the code uses."""
-    found, waiting = set[str](), list(modules)
-    while waiting:
-        parent = waiting.pop()
-        children = {f"{parent}.{name}" for name in attributes} & sys.modules.keys()
-        waiting += children - found
-        found |= children
-    return found
-
-
-def _known_class(key: str) -> type:
-    return _arriving_at.get().classes[key]
-
-
-def _class(key: str, make: Callable[..., type], arguments: tuple[Any, ...]) -> type:
-    classes = _arriving_at.get().classes
-    if key not in classes:
-        classes[key] = make(*arguments)
-    return classes[key]
-
-
-def _kept_object(token: str) -> Any:
-    return _arriving_at.get().objects[token]
-
-
-def _function(marshalled: bytes) -> types.FunctionType:
-    code = marshal.loads(marshalled)
-    closure = tuple(types.CellType() for _ in code.co_freevars)
-    return types.FunctionType(code, _arriving_at.get().namespace, closure=closure)
-
-
-def _fill_function(function: Any, state: tuple[dict[str, Any], dict[int, Any]]) -> None:
-    attributes, closure = state
-    for name, value in attributes.items():
-        setattr(function, name, value)
-    for index, value in closure.items():
-        function.__closure__[index].cell_contents = value
-
-
 def _cached_function(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
 
 
-def _lock_holder(kind: Any, key: str) -> Any:
-    """A multiprocessing lock only passes to forks; a file lock reaches every core."""
-    import filelock
+def _optimizer_step(step: Callable[..., Any]) -> Any:
+    """Of a notebook's own class. A copy of torch's wrapper would miss this process's hooks."""
+    import torch
 
-    holder = kind.__new__(kind)
-    holder._lock = filelock.FileLock(os.path.join(_arriving_at.get().folder, f"{key}.lock"))
-    return holder
+    hooked = torch.optim.Optimizer.profile_hook_step(step)
+    vars(hooked)["hooked"] = True
+    return hooked
+
+
+def _reduce_array(value: Any) -> Any:
+    """A reduction that leaves the data to protocol 5's buffers, or NotImplemented."""
+    numpy = sys.modules.get("numpy")
+    if numpy and type(value) is numpy.ndarray and not value.flags.forc:
+        return numpy.ascontiguousarray(value).__reduce_ex__(5)
+    # Unpickled as it is, an XLA tensor would take the device. A parameter's data comes next.
+    if is_on_device(value) and not is_a(value, "torch.nn", "Parameter"):
+        return value.detach().cpu().requires_grad_(value.requires_grad).__reduce_ex__(5)
+    if is_a(value, "torch.storage", "TypedStorage"):
+        return _typed_storage, (value._untyped_storage, value.dtype)
+    if is_a(value, "torch", "UntypedStorage") and value.device.type == "cpu" and len(value):
+        memory = memory_at(value.data_ptr(), len(value), value)
+        return _untyped_storage, (pickle.PickleBuffer(memory),)
+    return NotImplemented
+
+
+def _typed_storage(storage: Any, dtype: Any) -> Any:
+    import torch
+
+    return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def _untyped_storage(buffer: Any) -> Any:
+    import torch
+
+    data = torch.frombuffer(buffer, dtype=torch.uint8)
+    # A shared mapping stays where it is; a private copy becomes an ordinary, resizable storage.
+    return (data.clone() if isinstance(buffer, bytearray) else data).untyped_storage()

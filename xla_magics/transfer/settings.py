@@ -8,6 +8,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from wrapt import register_post_import_hook
+
+from xla_magics.transfer import options
+
 # The runtime reads these once, or sets them for each core: they never follow the notebook.
 _RUNTIME_PREFIXES = ("XLA_", "LIBTPU_", "TPU_", "PJRT_", "CLOUD_TPU_", "CPU_NUM_", "GLOO_")
 _KERNEL_ONLY = ("MPLBACKEND", "JPY_PARENT_PID")
@@ -28,6 +32,8 @@ class _Handler:
         styles = {logging.StrFormatStyle: "{", logging.StringTemplateStyle: "$"}
         style = styles.get(type(formatter._style), "%")
         path = getattr(handler, "baseFilename", None)
+        if path and (stream := getattr(handler, "stream", None)) and not stream.closed:
+            _append_from_now_on(stream)
         return cls(handler.level, formatter._fmt, formatter.datefmt, style, path)
 
     def build(self) -> logging.Handler:
@@ -47,7 +53,10 @@ class _Logger:
 
     def apply(self, logger: logging.Logger) -> None:
         logger.setLevel(self.level)
-        if self.handlers is not None:
+        if self.handlers is None:  # it may set a level of its own when it is imported
+            package = logger.name.partition(".")[0]
+            register_post_import_hook(lambda _: logger.setLevel(self.level), package)
+        else:
             logger.propagate = self.propagate
             for old in logger.handlers:
                 old.close()
@@ -58,21 +67,23 @@ class _Logger:
 class Settings:
     directory: str
     path: tuple[str, ...]
+    arguments: tuple[str, ...]
     environment: dict[str, str]
     loggers: dict[str, _Logger]
     warning_filters: tuple[Any, ...]
-    default_dtype: Any  # None if the notebook has not imported torch
+    library_options: options.Options
 
     @classmethod
-    def capture(cls) -> "Settings":
+    def capture(cls, calls: Mapping[str, int]) -> "Settings":
+        """`calls` counts the notebook's, by the function's name."""
         environment = {
             name: value
             for name, value in os.environ.items()
             if not name.startswith(_RUNTIME_PREFIXES) and name not in _KERNEL_ONLY
         }
         filters = tuple(rule for rule in warnings.filters if rule[2].__module__ == "builtins")
-        dtype = torch.get_default_dtype() if (torch := sys.modules.get("torch")) else None
-        return cls(os.getcwd(), tuple(map(str, sys.path)), environment, _loggers(), filters, dtype)
+        place = os.getcwd(), tuple(map(str, sys.path))
+        return cls(*place, _arguments(), environment, _loggers(), filters, options.capture(calls))
 
     def apply(self, previous: "Settings | None") -> None:
         """Only what changed since `previous`, so that a cell's own changes last."""
@@ -80,8 +91,9 @@ class Settings:
             os.chdir(self.directory)
         if previous is None or self.path != previous.path:
             sys.path[:] = self.path
-        if self.default_dtype not in (None, previous and previous.default_dtype):
-            sys.modules["torch"].set_default_dtype(self.default_dtype)
+        if previous is None or self.arguments != previous.arguments:
+            sys.argv[1:] = self.arguments
+        options.apply(self.library_options, previous.library_options if previous else None)
         before: Mapping[str, str] = previous.environment if previous else {}
         for name in before.keys() - self.environment.keys():
             os.environ.pop(name, None)
@@ -92,8 +104,12 @@ class Settings:
         if previous is None or self.warning_filters != previous.warning_filters:
             warnings.resetwarnings()
             warnings.filters[:] = self.warning_filters  # type: ignore[index]
-            # About the hook that finds the model, which an extra call does not harm.
-            warnings.filterwarnings("ignore", r"Using `torch\.compile.*global hooks")
+
+
+def _arguments() -> tuple[str, ...]:
+    """What the notebook gave to a script's `argparse`. The kernel's own would make that fail."""
+    given = sys.argv[1:]
+    return () if given == sys.orig_argv[-len(given) :] else tuple(map(str, given))
 
 
 def _loggers() -> dict[str, _Logger]:
@@ -105,3 +121,10 @@ def _loggers() -> dict[str, _Logger]:
             handlers = None if is_library else tuple(map(_Handler.describe, plain))
             found[name] = _Logger(logger.level, logger.propagate, handlers)
     return found
+
+
+def _append_from_now_on(stream: Any) -> None:
+    """Opened with mode "w", the notebook's log would overwrite the cores' lines."""
+    import fcntl  # Windows has none, and can still explain an error
+
+    fcntl.fcntl(stream, fcntl.F_SETFL, os.O_APPEND)

@@ -1,8 +1,9 @@
 """Samples in, a PNG out. It never touches pyplot, whose figures belong to the user's cells."""
 
+import functools
 import io
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy
@@ -12,20 +13,32 @@ from matplotlib.lines import Line2D
 from PIL import Image
 
 from xla_magics.base.figures import GIB, KIB, MIB
-from xla_magics.watch.timeline import Sample, thin
+from xla_magics.watch.timeline import Sample, Temporaries, thin
 
-# On a transparent ground, these stand out from both a white and a near-black page.
-_INK = "#7b7b7b"
+# Dark on its own white ground: no grey is legible on both a light and a dark page.
+INK = "#3c4043"
+WIDTH, HEIGHT = 700, 430
 _RED = "#e5534b"
 # Okabe and Ito's colours, which the colour-blind tell apart; each core has its own marker too.
-CORE_COLOURS = ("#0a84d0", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#b3a400", _INK)
+CORE_COLOURS = (
+    "#0a84d0",
+    "#e69f00",
+    "#009e73",
+    "#d55e00",
+    "#cc79a7",
+    "#56b4e9",
+    "#b3a400",
+    "#888888",
+)
 _MARKERS = "os^Dv<>P"
 _EVENTS = {
-    "cell": (_INK, "|", "cell start"),
+    "cell": (INK, "|", "cell start"),
     "compile": ("#e69f00", "v", "compilation"),
     "oom": (_RED, "X", "OOM"),
 }
+_UNITS = ((GIB, "GiB"), (MIB, "MiB"), (KIB, "KiB"))
 _MOST_POINTS = 300
+_TICK_SECONDS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600)
 _SPANS = (30, 60, 120, 300, 600, 1200, 1800, 3600, 7200, 14400, 28800, 43200)
 _TITLES = {
     "measured": "HBM buffers in use per core (measured; may leave out temporaries)",
@@ -44,13 +57,14 @@ class _Frame(NamedTuple):
     device_limit: int | None
     host_top: float
     host_limit: int
-    temporaries: tuple[int, str] | None
+    has_duty: bool
+    has_temporaries: bool
 
 
 class Chart:
     def __init__(self) -> None:
         self._frame: _Frame | None = None
-        self._figure = Figure(figsize=(9, 4.2), dpi=100, facecolor="none")
+        self._figure = Figure(figsize=(WIDTH / 100, HEIGHT / 100), dpi=100, facecolor="white")
         self._canvas: Any = FigureCanvasAgg(self._figure)
         self._lines: dict[Any, Line2D] = {}
         self._background: Any = None
@@ -59,21 +73,18 @@ class Chart:
         self,
         samples: Sequence[Sample],
         window: float | None = None,
-        temporaries: tuple[int, str] | None = None,
-        opaque: bool = False,
+        temporaries: Temporaries | None = None,
     ) -> bytes:
-        points = thin(list(samples), _MOST_POINTS)
+        points, temporaries = thin(list(samples), _MOST_POINTS), temporaries or {}
         frame = _frame_for(points, window, temporaries)
         if frame != self._frame:
             self._frame = frame
             self._draw_axes(frame)
         self._canvas.restore_region(self._background)
-        self._set_data(points, frame)
+        self._set_data(points, frame, temporaries)
         for line in self._lines.values():
             self._figure.draw_artist(line)
-        image = Image.fromarray(numpy.asarray(self._canvas.buffer_rgba()))
-        if opaque:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+        image = Image.fromarray(numpy.asarray(self._canvas.buffer_rgba())).convert("RGB")
         file = io.BytesIO()
         # A palette makes the file a quarter of the size, and quicker to compress.
         image.quantize(255, Image.Quantize.FASTOCTREE).save(file, "png", compress_level=3)
@@ -83,23 +94,25 @@ class Chart:
         self._figure.clear()
         self._lines = {}
         device = self._axes(
-            (0.07, 0.56, 0.78, 0.36), _TITLES[frame.source], frame.span, frame.device_top
+            (0.08, 0.6, 0.88, 0.33), _TITLES[frame.source], frame.span, frame.device_top
         )
         ram = self._axes(
-            (0.07, 0.11, 0.56, 0.26), "Host RAM (measured)", frame.span, frame.host_top
+            (0.08, 0.07, 0.52, 0.25), "Host RAM (measured)", frame.span, frame.host_top
         )
-        cpu = self._axes((0.70, 0.11, 0.27, 0.26), "Host CPU, %", frame.span, None)
+        busy = "Host CPU; TPU (dashed), %" if frame.has_duty else "Host CPU, %"
+        cpu = self._axes((0.68, 0.07, 0.28, 0.25), busy, frame.span, None)
         for index, rank in enumerate(frame.ranks):
             style = {"color": CORE_COLOURS[rank % 8], "marker": _MARKERS[rank % 8]}
             # Equal cores coincide: their dashes and markers take turns, so each stays in sight.
             dashes = (6 * index, (6, 6 * (len(frame.ranks) - 1))) if len(frame.ranks) > 1 else "-"
             self._line(("solid", rank), device, color=style["color"], linewidth=0.7)
             self._line(rank, device, label=f"core {rank}", linestyle=dashes, markersize=5, **style)
-        if frame.temporaries:
-            style = {"color": _INK, "linestyle": "-.", "label": "+ temporaries\n(compiler)"}
+        if frame.has_temporaries:
+            style = {"color": INK, "linestyle": "-.", "label": "with temporaries (compiler)"}
             self._line("temporaries", device, linewidth=1.2, **style)
         self._line("ram", ram, color=CORE_COLOURS[0])
         self._line("cpu", cpu, color=CORE_COLOURS[2], linewidth=1.2)
+        self._line("duty", cpu, color=CORE_COLOURS[1], linewidth=1.2, linestyle="--")
         for axes, limit in ((device, frame.device_limit), (ram, frame.host_limit)):
             if limit:
                 axes.axhline(limit, color=_RED, linestyle="--", linewidth=1)
@@ -110,9 +123,9 @@ class Chart:
             self._line(event, device, color=colour, marker=marker, label=label, **along_top)
             for event, (colour, marker, label) in _EVENTS.items()
         ]
-        cores = [line for key, line in self._lines.items() if key in (*frame.ranks, "temporaries")]
-        self._legend(cores, loc="upper left", bbox_to_anchor=(0.86, 0.97))
-        self._legend(marks, loc="upper right", bbox_to_anchor=(0.86, 0.51), ncols=3)
+        marks += [self._lines["temporaries"]] if frame.has_temporaries else []
+        self._legend([self._lines[rank] for rank in frame.ranks[:8]], 0.54)
+        self._legend(marks, 0.49)
         self._canvas.draw()
         self._background = self._canvas.copy_from_bbox(self._figure.bbox)
 
@@ -122,23 +135,26 @@ class Chart:
             axes.set_ylim(0, 104)
             axes.set_yticks([0, 50, 100])
         else:
-            unit, name = next(
-                (u, n) for u, n in ((GIB, "GiB"), (MIB, "MiB"), (KIB, "KiB")) if top >= u
-            )
+            unit, name = next((each for each in _UNITS if top >= each[0]), _UNITS[-1])
             step = _round_up(top / unit / 5) * unit
             ticks = numpy.arange(0, top + 1, step)
             axes.set_yticks(ticks, [f"{tick / unit:g}" for tick in ticks])
             axes.set_ylim(0, top)
-            axes.set_ylabel(name, color=_INK, fontsize=9)
-        unit, name = (3600, "h") if span > 7200 else (60, "min") if span > 120 else (1, "s")
-        ticks = numpy.linspace(-span, 0, 3 if top is None else 6)
-        axes.set_xticks(ticks, [f"{tick / unit:.3g} {name}" if tick else "now" for tick in ticks])
+            axes.set_ylabel(name, color=INK, fontsize=9)
+        most = 2 if top is None else 6
+        apart = next(
+            (each for each in _TICK_SECONDS if span <= most * each),
+            _round_up(span / most / 3600) * 3600,
+        )
+        unit, name = (3600, "h") if apart >= 3600 else (60, "min") if apart >= 60 else (1, "s")
+        ticks = numpy.arange(0, -span - apart / 1000, -apart)
+        axes.set_xticks(ticks, [f"{tick / unit:g} {name}" if tick else "now" for tick in ticks])
         axes.set_xlim(-span, 0)
-        axes.set_title(title, color=_INK, fontsize=10, loc="left", fontweight="bold")
-        axes.tick_params(colors=_INK, labelsize=9)
-        axes.grid(True, color=_INK, alpha=0.2, linewidth=0.6)
+        axes.set_title(title, color=INK, fontsize=10, loc="left", fontweight="bold")
+        axes.tick_params(colors=INK, labelsize=9)
+        axes.grid(True, color=INK, alpha=0.2, linewidth=0.6)
         for side, spine in axes.spines.items():
-            spine.set(color=_INK, visible=side in ("left", "bottom"))
+            spine.set(color=INK, visible=side in ("left", "bottom"))
         return axes
 
     def _line(self, key: Any, axes: Any, **style: Any) -> Line2D:
@@ -147,43 +163,72 @@ class Chart:
         )
         return self._lines[key]
 
-    def _legend(self, lines: list[Line2D], **place: Any) -> None:
+    def _legend(self, lines: list[Line2D], top: float) -> None:
         handles = [Line2D([], [], markersize=5, label=line.get_label()) for line in lines]
         for handle, line in zip(handles, lines, strict=True):
             dashes = "-." if line.get_marker() == "None" else ""
             handle.set(color=line.get_color(), marker=line.get_marker(), linestyle=dashes)
         if handles:
-            place.update(frameon=False, labelcolor=_INK, fontsize=9, labelspacing=0.3)
-            self._figure.legend(handles=handles, **place)
+            self._figure.legend(
+                handles=handles,
+                loc="upper left",
+                bbox_to_anchor=(0.06, top),
+                ncols=len(handles),
+                frameon=False,
+                labelcolor=INK,
+                fontsize=9,
+                columnspacing=0.6,
+                handletextpad=0.2,
+                handlelength=1.4,
+            )
 
-    def _set_data(self, points: list[Sample], frame: _Frame) -> None:
-        times = [point.time - points[-1].time for point in points]
+    def _set_data(self, samples: list[Sample], frame: _Frame, temporaries: Temporaries) -> None:
+        points: list[Sample | None] = []  # None breaks the lines where the watch was stopped
+        times: list[float] = []
+        for sample in samples:
+            new = [None, sample] if sample.follows_a_stop and points else [sample]
+            points += new
+            times += [sample.time - samples[-1].time] * len(new)
+
+        def draw(key: Any, read: Callable[[Sample], float | None]) -> None:
+            values = (read(point) if point else None for point in points)
+            # Beyond the axes, a line would run over the labels.
+            pairs = zip(times, values, strict=True)
+            self._lines[key].set_data(
+                times, [math.nan if v is None or t < -frame.span else v for t, v in pairs]
+            )
+
         spacing = max(1, round(len(points) * frame.span / max(-times[0], 1e-9) / 40))
         for index, rank in enumerate(frame.ranks):
-            sizes = [p.cores[rank].used if rank in p.cores else math.nan for p in points]
-            self._lines["solid", rank].set_data(times, sizes)
-            self._lines[rank].set_data(times, sizes)
+            for key in (("solid", rank), rank):
+                draw(key, functools.partial(_used, ranks=[rank]))
             stride = min(spacing, max(1, len(points) // len(frame.ranks)))
             newest = len(points) - 1 - index * stride
             self._lines[rank].set_markevery(list(range(newest, -1, -stride * len(frame.ranks))))
-        if frame.temporaries:
-            fullest = (max((m.used for m in p.cores.values()), default=math.nan) for p in points)
-            self._lines["temporaries"].set_data(times, [s + frame.temporaries[0] for s in fullest])
-        self._lines["ram"].set_data(times, [point.host_used for point in points])
-        busy = [math.nan if p.cpu_percent is None else p.cpu_percent for p in points]
-        self._lines["cpu"].set_data(times, busy)
+        if frame.has_temporaries:
+            draw("temporaries", functools.partial(_with_temporaries, known=temporaries))
+        draw("ram", lambda point: point.host_used)
+        draw("cpu", lambda point: point.cpu_percent)
+        draw("duty", lambda point: point.duty_percent)
         for event in _EVENTS:
-            when = [t for t, point in zip(times, points, strict=True) if event in point.events]
+            when = [t for t, p in zip(times, points, strict=True) if p and event in p.events]
             self._lines[event].set_data(when, [0.97] * len(when))
 
 
-def _frame_for(
-    points: list[Sample], window: float | None, temporaries: tuple[int, str] | None
-) -> _Frame:
+def _used(sample: Sample, ranks: Sequence[int]) -> int | None:
+    return max((sample.cores[rank].used for rank in ranks if rank in sample.cores), default=None)
+
+
+def _with_temporaries(sample: Sample, known: Temporaries) -> int | None:
+    temporaries, used = sample.temporaries(known), _used(sample, [*sample.cores])
+    return used + temporaries[0] if temporaries and used is not None else None
+
+
+def _frame_for(points: list[Sample], window: float | None, temporaries: Temporaries) -> _Frame:
     readings = [memory for point in points for memory in point.cores.values()]
     limit = max((memory.limit or 0 for memory in readings), default=0)
-    most = max((memory.used for memory in readings), default=0)
-    most += temporaries[0] if temporaries and readings else 0
+    raised = [size for point in points if (size := _with_temporaries(point, temporaries))]
+    most = max([*raised, *(memory.used for memory in readings)], default=0)
     elapsed = points[-1].time - points[0].time
     span = next((span for span in _SPANS if span >= elapsed), 3600 * math.ceil(elapsed / 3600))
     return _Frame(
@@ -194,7 +239,8 @@ def _frame_for(
         device_limit=limit or None,
         host_top=points[-1].host_limit * 1.05,
         host_limit=points[-1].host_limit,
-        temporaries=temporaries if readings else None,
+        has_duty=any(point.duty_percent is not None for point in points),
+        has_temporaries=bool(raised),
     )
 
 

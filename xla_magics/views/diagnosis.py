@@ -3,7 +3,7 @@
 import textwrap
 from dataclasses import dataclass
 
-from xla_magics.base.figures import format_bytes, join_words
+from xla_magics.base.figures import format_bytes, format_gap, join_words
 from xla_magics.diagnose import Allocation, Diagnosis
 from xla_magics.views.html import render
 from xla_magics.views.text import join_blocks, section, wrap
@@ -90,15 +90,17 @@ def _message_lines(message: str) -> list[str]:
 def _figures(diagnosis: Diagnosis) -> str:
     used, capacity = diagnosis.used_bytes, diagnosis.capacity_bytes
     per_core = " per core" if diagnosis.kind.startswith("hbm") else ""
-    excess = diagnosis.exceeded_bytes or (used and capacity and max(0, used - capacity))
     wordings = (
         (f"needs at least {{}}{per_core}", used),
         ("asked for {}", diagnosis.requested_bytes),
         ("{} free", diagnosis.free_bytes),
         ("has {}" if used else f"capacity {{}}{per_core}", capacity),
-        ("{} over", excess or None),
     )
     parts = [words.format(format_bytes(size)) for words, size in wordings if size is not None]
+    if used and capacity and used > capacity:
+        parts.append(f"{format_gap(used, capacity)} over")
+    elif diagnosis.exceeded_bytes:
+        parts.append(f"{format_bytes(diagnosis.exceeded_bytes)} over")
     text = ", ".join(parts)
     return f"{text[0].upper()}{text[1:]} ({diagnosis.figures_source})" if text else ""
 
@@ -124,7 +126,7 @@ def _breakdown(diagnosis: Diagnosis) -> str:
     parts = [f"{name} {format_bytes(size)}" for name, size in sizes.items() if size]
     if not parts:
         return ""
-    text = f"By the message: {', '.join(parts)}."
+    text = f"By the {'message' if diagnosis.message else 'compiler'}: {', '.join(parts)}."
     if report.argument_bytes == 0:
         text += " The weights and optimizer state are not in this total."
     return text

@@ -6,13 +6,17 @@ import textwrap
 
 from markupsafe import Markup
 
-from xla_magics.base.figures import format_bytes, format_seconds, plural
+from xla_magics.base.figures import format_bytes, format_gap, format_seconds, plural
 from xla_magics.diagnose import Diagnosis
 from xla_magics.fit.result import FitResult
 from xla_magics.views.diagnosis import diagnosis_html, diagnosis_text
 from xla_magics.views.fit_table import COLOURS, Table, make_table, need_in_words, verdict_of
 from xla_magics.views.html import render
+from xla_magics.views.picture import picture_html, picture_text
 from xla_magics.views.text import join_blocks, section, wrap
+
+_VERDICTS = {"tight": "Only just fits"}
+_PHASE_VERDICTS = {True: "", False: "does not fit", None: "not judged"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +31,13 @@ def fit_text(result: FitResult) -> str:
     if parts := _parts(result):
         listed = ", ".join(f"{part.name} {format_bytes(part.size)}" for part in parts)
         blocks[0] += wrap(f"{listed[0].upper()}{listed[1:]}.", "  ")
+    if result.picture and not result.candidates[1:]:
+        blocks.append(picture_text(result.picture))
+    if phases := _phases(result):
+        width = max(len(name) for name, _ in phases)
+        blocks.append([f"  {name.ljust(width)}  {need}" for name, need in phases])
+    if result.not_reached:
+        blocks.append(["Not reached, so not judged:", *wrap("\n".join(result.not_reached), "  ")])
     blocks.append(section("But", wrap("\n".join(result.caveats))))
     if diagnosis := _diagnosis(result):
         blocks.append(diagnosis_text(diagnosis).splitlines())
@@ -37,7 +48,7 @@ def fit_text(result: FitResult) -> str:
         code = textwrap.indent(recommendation.code, "    ").splitlines()
         if recommendation.loop and number == 0:
             code += [
-                "A loop that accumulates:",
+                "The flags as plain code, for a script:",
                 *textwrap.indent(recommendation.loop, "    ").splitlines(),
             ]
         blocks.append(section("Or" if number else "Paste", [*wrap(recommendation.text), *code]))
@@ -46,7 +57,7 @@ def fit_text(result: FitResult) -> str:
 
 def fit_html(result: FitResult) -> str:
     table = make_table(result.candidates, result.batch_name) if result.candidates[1:] else None
-    diagnosis = _diagnosis(result)
+    diagnosis, picture = _diagnosis(result), result.picture
     return render(
         "fit.html",
         result=result,
@@ -55,6 +66,8 @@ def fit_html(result: FitResult) -> str:
         headline=_headline(result),
         figures=_figures(result),
         parts=_parts(result),
+        picture=Markup(picture_html(picture, result.capacity_bytes)) if picture else None,
+        phases=_phases(result),
         scale=max(result.capacity_bytes, result.needed_bytes or 0),
         diagnosis=Markup(diagnosis_html(diagnosis)) if diagnosis else None,
         table=table,
@@ -65,12 +78,15 @@ def fit_html(result: FitResult) -> str:
 
 def _headline(result: FitResult) -> str:
     written = result.candidates[0]
-    verdict = {"fits": "Fits", "tight": "Only just fits"}.get(verdict_of(written), "Does not fit")
-    text = f"{verdict} on a {result.target}" + (", sharded" if result.spmd else "")
+    verdict = verdict_of(written)
+    text = f"{_VERDICTS.get(verdict, verdict.capitalize())} on a {result.target}"
+    text += ", sharded" * result.spmd + ", each core alone" * result.independent
     if result.batch_name:
         text += f" with `{result.batch_name}` = {written.batch}"
-        if result.best_batch not in (None, written.batch):
-            text += f"; the largest with {result.margin:.0%} to spare is {result.best_batch}"
+    if result.not_reached and result.fits:
+        text += ", as far as it was traced"
+    if result.best_batch not in (None, written.batch):
+        text += f"; the largest with {result.margin:.0%} to spare is {result.best_batch}"
     return text
 
 
@@ -78,9 +94,17 @@ def _figures(result: FitResult) -> str:
     needed, capacity = result.needed_bytes, result.capacity_bytes
     if needed is None:
         return "The compiler ran out of a memory other than HBM."
-    gap = f"{format_bytes(abs(capacity - needed))} {'to spare' if result.fits else 'over'}"
+    gap = f"{format_gap(capacity, needed)} {'to spare' if result.fits else 'over'}"
     need = need_in_words(result.candidates[0])
     return f"Needs {need} per core, has {format_bytes(capacity)}: {gap} (compiler)"
+
+
+def _phases(result: FitResult) -> list[tuple[str, str]]:
+    rows = []
+    for phase in result.phases if result.phases[1:] else ():
+        need = format_bytes(phase.needed_bytes) if phase.needed_bytes is not None else ""
+        rows.append((phase.name, ", ".join(filter(None, [need, _PHASE_VERDICTS[phase.fits]]))))
+    return rows
 
 
 def _parts(result: FitResult) -> list[_Part]:
@@ -103,10 +127,15 @@ def _diagnosis(result: FitResult) -> Diagnosis | None:
     """Without what the lines around it already say, with fuller figures."""
     if (diagnosis := result.diagnosis) is None:
         return None
+    written = result.candidates[0]
+    subject = (
+        f"the {written.worst_phase.name}" if written.worst_phase and written.phases[1:] else "it"
+    )
     covered = ("batch", "accumulation") if result.recommendations else ()
     return dataclasses.replace(
         diagnosis,
-        headline="Why it does not fit" if result.needed_bytes else diagnosis.headline,
+        headline=f"Why {subject} does not fit" if result.needed_bytes else diagnosis.headline,
+        message=diagnosis.message if written.is_final else "",
         advice=tuple(advice for advice in diagnosis.advice if advice.action not in covered),
         check=diagnosis.check and "To compile these, add `--batch NAME` or `--try NAME=a,b`.",
         used_bytes=None,
@@ -125,8 +154,14 @@ def _chart(result: FitResult, table: Table) -> str:
 
 def _provenance(result: FitResult) -> str:
     work = plural(result.compile_count, "compile") if result.compile_count else "all from the cache"
+    stage = ""
+    if not all(each.is_final or each.fits is None for each in result.candidates):
+        stage = (
+            " Compiles were stopped once their memory was known, so on-chip (vmem) limits were "
+            "not checked; `--finish` does that."
+        )
     return (
         f"Compiled by libtpu {result.libtpu} for {plural(result.cores, 'core')}, not run: {work}, "
         f"{format_seconds(result.seconds)}. Weights, optimizer state and inputs are counted from "
-        "their shapes."
+        f"their shapes.{stage}"
     )

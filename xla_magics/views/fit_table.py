@@ -9,6 +9,7 @@ from xla_magics.fit.result import Candidate
 COLOURS = {
     "fits": "#2f9e63",
     "tight": "#d4920b",
+    "too close to call": "#d4920b",
     "does not fit": "#e5534b",
     "not judged": "#8a8f98",
 }
@@ -37,13 +38,15 @@ class Table:
 def verdict_of(candidate: Candidate) -> str:
     if candidate.fits is None:
         return "not judged"
+    if candidate.is_too_close:
+        return "too close to call"
     return "fits" if candidate.within_margin else "tight" if candidate.fits else "does not fit"
 
 
 def need_in_words(candidate: Candidate) -> str:
     if candidate.needed_bytes is None:
         return ""
-    return ("" if candidate.compiles else "at least ") + format_bytes(candidate.needed_bytes)
+    return ("at least " if candidate.is_lower_bound else "") + format_bytes(candidate.needed_bytes)
 
 
 def make_table(

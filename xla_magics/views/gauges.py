@@ -8,7 +8,7 @@ from xla_magics.protocol.events import DeviceMemory
 from xla_magics.views.chart import CORE_COLOURS
 from xla_magics.views.html import Rendered, render
 from xla_magics.watch.findings import Finding
-from xla_magics.watch.timeline import Sample, host_warning
+from xla_magics.watch.timeline import Sample, Temporaries, host_warning
 
 _CAPTIONS = {
     "measured": "HBM buffers in use (measured). The running program's temporaries may come on "
@@ -30,11 +30,12 @@ class Gauge:
 
 def render_gauges(
     samples: Sequence[Sample],
-    temporaries: tuple[int, str] | None = None,
+    known: Temporaries | None = None,
     findings: Sequence[Finding] = (),
     remarks: Sequence[str] = (),
 ) -> Rendered:
     last = samples[-1]
+    temporaries = last.temporaries(known or {})
     ranks = sorted({rank for sample in samples[-60:] for rank in sample.cores})
     extra = temporaries[0] if temporaries else 0
     largest = max((max(m.peak or 0, m.used + extra) for m in last.cores.values()), default=0)
@@ -42,11 +43,16 @@ def render_gauges(
     source = next((memory.source for memory in last.cores.values()), None)
     caption = _CAPTIONS[source] if source else "No reading from a core: they start with %%tpu_step."
     if temporaries and source:
-        caption += f" Hatched: {format_bytes(extra)} of temporaries (compiler; {temporaries[1]})."
-    host = _host_gauge(last)
+        caption += (
+            f" Grey: {format_bytes(extra)} of temporaries (compiler, for a {temporaries[1]})."
+        )
+    wide = [_host_gauge(last)]
+    if (duty := last.duty_percent) is not None:
+        text = f"{duty:.0f}% of the time (measured duty cycle)"
+        wide.insert(0, Gauge("TPU busy", text, CORE_COLOURS[1], min(1, duty / 100)))
     warnings = [text for text in (host_warning(list(samples)), *remarks) if text]
-    lines = [caption, *map(_as_text, [*cores, host]), *warnings]
-    html = render("gauges.html", caption=caption, cores=cores, host=host, warnings=warnings)
+    lines = [caption, *map(_as_text, [*cores, *wide]), *warnings]
+    html = render("gauges.html", caption=caption, cores=cores, wide=wide, warnings=warnings)
     return Rendered("\n".join(lines), html + render("findings.html", findings=findings))
 
 
@@ -68,7 +74,7 @@ def _host_gauge(sample: Sample) -> Gauge:
     if shares := sample.host_shares:
         text += (
             f": kernel {format_bytes(shares.kernel)}, cores {format_bytes(shares.cores)}, "
-            f"DataLoader workers {format_bytes(shares.workers)}"
+            f"workers {format_bytes(shares.workers)}"
         )
     if sample.cpu_percent is not None:
         text += f" · CPU {sample.cpu_percent:.0f}%"

@@ -10,6 +10,8 @@ from markupsafe import Markup, escape
 
 from xla_magics.base.figures import format_bytes, format_seconds
 
+_LONGEST_UNBROKEN = 48
+
 
 @dataclass(frozen=True)
 class Rendered:
@@ -31,7 +33,13 @@ def render(template: str, **values: Any) -> str:
 
 def _with_code_spans(sentence: str) -> Markup:
     """Escape a sentence, then set its `backticked` parts as code."""
-    return Markup(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", str(escape(sentence))))
+    return Markup(re.sub(r"`([^`\n]+)`", _as_code, str(escape(sentence))))
+
+
+def _as_code(span: re.Match[str]) -> str:
+    """A shape or a name stays in one piece, which JupyterLab's own style would not leave it."""
+    style = ' style="white-space:nowrap"' if len(span[1]) <= _LONGEST_UNBROKEN else ""
+    return f"<code{style}>{span[1]}</code>"
 
 
 @functools.cache

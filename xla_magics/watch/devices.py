@@ -26,6 +26,9 @@ class Devices:
             return self._service.read()
         return readings
 
+    def duty_percent(self) -> float | None:
+        return self._service.duty_percent() if self._service else None
+
     def close(self) -> None:
         if self._service:
             self._service.close()

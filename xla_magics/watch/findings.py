@@ -4,18 +4,19 @@ import collections
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from xla_magics.base.figures import (
     KIB,
     MIB,
-    Source,
     format_bytes,
     format_seconds,
     join_names,
     plural,
 )
 from xla_magics.protocol.events import Activity, Growth, Shapes
+from xla_magics.watch import mistakes
+from xla_magics.watch.finding import Finding as Finding
+from xla_magics.watch.finding import Surroundings as Surroundings
 
 # Training, evaluation and a short last batch of each, or a few buckets, stay under these.
 _HEALTHY_SHAPES = 6
@@ -25,35 +26,17 @@ _HEALTHY_STEPS_IN_GRAPH = 4
 _BUCKETS = 4
 _LEAST_GRAPHS = 8
 _LEAST_READINGS = 5
+_STATIC_CACHE = (
+    "Pad the prompts to one length, and decode in a loop of your own with a static cache, which "
+    "compiles twice: `cache = StaticCache(config=model.config, max_cache_len=total)`, and for each "
+    "token `ids = model(ids, past_key_values=cache).logits[:, -1:].argmax(-1); torch_xla.sync()`."
+)
 _LIBRARY_FIXES = {
     "transformers.masking_utils": (
         "It checks the attention mask for padding, unless the mask has 4 dimensions. For an "
         "encoder, pass `attention_mask=(1.0 - mask[:, None, None].float()) * -1e9`."
     ),
 }
-
-
-@dataclass(frozen=True)
-class Finding:
-    kind: str
-    summary: str
-    evidence: str
-    fix: str
-    line: int | None = None
-
-    @property
-    def title(self) -> str:
-        return self.summary + (f" (cell line {self.line})" if self.line else "")
-
-
-@dataclass(frozen=True)
-class Surroundings:
-    """What the kernel knows and the cores do not."""
-
-    source: Source = "rehearsal"
-    device_limit: int | None = None
-    host_room: int | None = None
-    cpu_percent: float | None = None
 
 
 def find(cores: Sequence[Activity], surroundings: Surroundings) -> list[Finding]:
@@ -63,6 +46,14 @@ def find(cores: Sequence[Activity], surroundings: Surroundings) -> list[Finding]
 
 def _recompiling(cores: Sequence[Activity], _: Surroundings) -> Finding | None:
     core = max(cores, key=lambda activity: activity.compiles.count)
+    if core.compiles.in_generate > _HEALTHY_COMPILATIONS:
+        return Finding(
+            "recompiling",
+            "`generate` compiles for every token",
+            f"Its inputs grow with each token: {plural(core.compiles.in_generate, 'compilation')}.",
+            _STATIC_CACHE,
+            core.compiles.generate_line,
+        )
     shapes = len(core.compiles.shapes_compiled)
     repeats = max(core.compiles.shapes_compiled.values(), default=0)
     by_shape = shapes > _HEALTHY_SHAPES and (
@@ -148,6 +139,8 @@ def _input_bound(cores: Sequence[Activity], surroundings: Surroundings) -> Findi
 def _growing_graph(cores: Sequence[Activity], _: Surroundings) -> Finding | None:
     core = max(cores, key=lambda activity: activity.unsynced.most_iterations)
     count = max(core.unsynced.most_iterations, core.unsynced.most_steps)
+    if core.updates.on_host and not core.updates.on_device:  # there is no graph
+        return None
     if count <= _HEALTHY_ITERATIONS and core.unsynced.most_steps <= _HEALTHY_STEPS_IN_GRAPH:
         return None
     return Finding(
@@ -225,6 +218,7 @@ def _host_sync(cores: Sequence[Activity], _: Surroundings) -> Finding | None:
     core = max(cores, key=lambda activity: activity.reads.reading_graphs)
     if (
         core.reads.training_graphs < _LEAST_GRAPHS
+        or "GradScaler" in core.gpu_code  # which has a finding of its own
         or core.reads.reading_graphs < 0.8 * core.reads.training_graphs
     ):
         return None
@@ -248,60 +242,17 @@ def _host_sync(cores: Sequence[Activity], _: Surroundings) -> Finding | None:
     return Finding("host_sync", "Every step waits for the host", evidence, fix, core.reads.line)
 
 
-def _cores_diverged(cores: Sequence[Activity], _: Surroundings) -> Finding | None:
-    samples = [core.model.weight_sample for core in cores]
-    if not all(samples):  # they are taken when the cell ends
-        return None
-    rates = sorted({core.updates.learning_rates for core in cores})
-    gaps = [abs(a - b) for sample in samples for a, b in zip(sample, samples[0], strict=False)]
-    gap = max((gap for gap in gaps if not math.isnan(gap)), default=0)
-    if len(rates) > 1:
-        low, high = rates[0][0], rates[-1][0]
-        evidence = f"Their learning rates run from {low:g} to {high:g}."
-        fix = (
-            "Give the scheduler the same metric on every core: "
-            '`metric = xm.mesh_reduce("metric", metric, statistics.mean)`.'
-        )
-    elif gap > 1e-6:
-        evidence = f"A sample of their weights differs by up to {gap:.2g}."
-        fix = (
-            "Use `xm.optimizer_step(optimizer)` in place of `optimizer.step()`, and start from one "
-            "model: `xm.broadcast_master_param(model)`. For a model a core, use `--independent`."
-        )
-    else:
-        return None
-    summary = "The cores trained different models"
-    return Finding("cores_diverged", summary, evidence, fix, cores[0].updates.line)
-
-
-def _same_data(cores: Sequence[Activity], _: Surroundings) -> Finding | None:
-    batches = cores[0].loading.batch_hashes
-    if len(cores) < 2 or len(batches) < 2 or not all(core.optimizer_steps for core in cores):
-        return None
-    # One tensor is enough: augmentation makes the images differ, and leaves the labels.
-    columns = [list(zip(*core.loading.batch_hashes, strict=False)) for core in cores]
-    shared = (set(column) for column in zip(*columns, strict=False))
-    if not any(len(same) == 1 and len(set(same.pop())) == len(batches) for same in shared):
-        return None
-    return Finding(
-        "same_data",
-        "Every core trains on the same batches",
-        f"The first {len(batches)} batches were alike on all {len(cores)} cores, so together they "
-        "do the work of one.",
-        "Give the DataLoader `sampler=DistributedSampler(dataset, world_size, rank)`, and call "
-        "`sampler.set_epoch(epoch)` each epoch.",
-        cores[0].loading.line,
-    )
-
-
 _CHECKS: dict[str, Callable[[Sequence[Activity], Surroundings], Finding | None]] = {
+    "off_device": mistakes.off_device,
+    "gpu_code": mistakes.gpu_code,
     "recompiling": _recompiling,
     "input_bound": _input_bound,
     "growing_graph": _growing_graph,
     "leak": _leak,
     "host_sync": _host_sync,
-    "cores_diverged": _cores_diverged,
-    "same_data": _same_data,
+    "cores_diverged": mistakes.cores_diverged,
+    "same_data": mistakes.same_data,
+    "same_file": mistakes.same_file,
 }
 KINDS = tuple(_CHECKS)
 REPLICA_KINDS = frozenset({"cores_diverged", "same_data"})

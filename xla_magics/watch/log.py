@@ -10,14 +10,15 @@ import json
 import os
 from collections.abc import Sequence
 from datetime import datetime, timezone
-from typing import Any
+from typing import Any, Literal, get_args
 
 from xla_magics.errors import XlaMagicsError
 from xla_magics.protocol.events import DeviceMemory
 from xla_magics.watch.host_load import HostShares
-from xla_magics.watch.timeline import Sample, Timeline
+from xla_magics.watch.timeline import Event, Sample, Timeline
 
 FORMAT, VERSION = "xla_magics.hbm_watch", 1
+_LAST_TIME = 2**35
 
 
 class Log:
@@ -31,7 +32,12 @@ class Log:
         self._write("\n" * has_content + json.dumps({"format": FORMAT, "version": VERSION}))
 
     def append(self, sample: Sample) -> None:
-        self._write(json.dumps(dataclasses.asdict(sample), separators=(",", ":")))
+        record = dataclasses.asdict(sample)
+        del record["follows_a_stop"]  # the header says so
+        del record["step_key"]
+        if sample.duty_percent is None:
+            del record["duty_percent"]
+        self._write(json.dumps(record, separators=(",", ":")))
 
     def _write(self, line: str) -> None:
         with open(self.path, "a", encoding="utf-8") as file:
@@ -39,7 +45,7 @@ class Log:
 
 
 def read_log(path: str) -> list[Sample]:
-    timeline, damaged = Timeline(), None
+    timeline, cut, is_first = Timeline(), None, True
     with open(path, "rb") as file:
         _check_header(_parse(file.readline(1024)), path)
         for number, line in enumerate(file, start=2):
@@ -48,14 +54,18 @@ def read_log(path: str) -> list[Sample]:
             record = _parse(line)
             if "format" in record:
                 _check_header(record, path)
-                damaged = None
-            elif damaged:
-                raise XlaMagicsError(f"Line {damaged} of {path} is damaged.")
+                cut, is_first = None, True
+            elif cut:
+                raise XlaMagicsError(f"Line {cut} of {path} is damaged.")
+            elif not record:
+                cut = number  # which is fine for the last line that a kernel wrote
             else:
                 try:
-                    timeline.add(_sample(record))
-                except (KeyError, TypeError, ValueError, AttributeError):
-                    damaged = number  # which is fine for the last line that a kernel wrote
+                    timeline.add(_sample(record, is_first))
+                except (KeyError, TypeError, ValueError, AttributeError) as error:
+                    why = f"it has no {error}" if isinstance(error, KeyError) else error
+                    raise XlaMagicsError(f"Line {number} of {path} is damaged: {why}.") from None
+                is_first = False
     return timeline.samples()
 
 
@@ -66,6 +76,7 @@ def write_csv(samples: Sequence[Sample], path: str) -> None:
     columns += [f"host_{part}_bytes" for part in parts] + ["cpu_percent", "events", "core_source"]
     figures = ("used", "peak", "limit")
     columns += [f"core{rank}_{figure}_bytes" for rank in ranks for figure in figures]
+    columns += ["duty_percent"]
     with open(path, "w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
         writer.writerow(columns)
@@ -80,6 +91,7 @@ def write_csv(samples: Sequence[Sample], path: str) -> None:
                     " ".join(sample.events),
                     next((memory.source for memory in sample.cores.values()), None),
                     *(getattr(sample.cores.get(r), name, None) for r in ranks for name in figures),
+                    sample.duty_percent,
                 ]
             )
 
@@ -102,14 +114,39 @@ def _check_header(record: dict[str, Any], path: str) -> None:
         )
 
 
-def _sample(record: dict[str, Any]) -> Sample:
+def _sample(record: dict[str, Any], is_first: bool) -> Sample:
     shares = record["host_shares"]
     return Sample(
-        time=float(record["time"]),
-        cores={int(rank): DeviceMemory(**memory) for rank, memory in record["cores"].items()},
-        host_used=int(record["host_used"]),
-        host_limit=int(record["host_limit"]),
-        host_shares=HostShares(**shares) if shares else None,
-        cpu_percent=record["cpu_percent"],
-        events=tuple(record["events"]),
+        time=float(_number(record, "time", most=_LAST_TIME)),
+        cores={int(rank): _memory(memory) for rank, memory in record["cores"].items()},
+        host_used=_number(record, "host_used"),
+        host_limit=_number(record, "host_limit", least=1),
+        host_shares=HostShares(**{name: _number(shares, name) for name in shares})
+        if shares
+        else None,
+        cpu_percent=_optional(record, "cpu_percent"),
+        events=tuple(_one_of(event, Event) for event in record["events"]),
+        duty_percent=_optional(record, "duty_percent"),
+        follows_a_stop=is_first,
     )
+
+
+def _memory(record: dict[str, Any]) -> DeviceMemory:
+    sizes = _number(record, "used"), _optional(record, "peak"), _optional(record, "limit")
+    return DeviceMemory(*sizes, _one_of(record["source"], Literal["measured", "rehearsal"]))
+
+
+def _number(record: dict[str, Any], name: str, least: int = 0, most: int = 2**63) -> Any:
+    if type(value := record[name]) not in (int, float) or not least <= value <= most:
+        raise ValueError(f"`{name}` is {json.dumps(value):.40}")
+    return value
+
+
+def _optional(record: dict[str, Any], name: str) -> Any:
+    return None if record.get(name) is None else _number(record, name)
+
+
+def _one_of(value: Any, choices: Any) -> Any:
+    if value not in get_args(choices):
+        raise ValueError(f"{json.dumps(value):.40} is not one of {', '.join(get_args(choices))}")
+    return value

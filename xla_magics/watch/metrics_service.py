@@ -1,6 +1,7 @@
-"""HBM of processes that are not ours, from libtpu's metrics service."""
+"""From libtpu's metrics service: the duty cycle, and the HBM of processes that are not ours."""
 
 import os
+import statistics
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from xla_magics.protocol.events import DeviceMemory
 
 _DEFAULT_PORT = "8431"
 _USED, _TOTAL = "tpu.runtime.hbm.memory.usage.bytes", "tpu.runtime.hbm.memory.total.bytes"
+_DUTY = "tpu.runtime.tensorcore.dutycycle.percent"
 _TIMEOUT_SECONDS = 0.3
 
 
@@ -43,13 +45,19 @@ class MetricsService:
                 readings[device] = DeviceMemory(size, None, totals.get(device), "measured")
         return readings
 
+    def duty_percent(self) -> float | None:
+        chips: dict[int, float] = {}
+        for stub in self._stubs:
+            chips |= self._ask(stub, _DUTY, "as_double")
+        return statistics.fmean(chips.values()) if chips else None
+
     def close(self) -> None:
         for channel in self._channels:
             channel.close()
 
-    def _ask(self, stub: Any, name: str) -> dict[int, int]:
+    def _ask(self, stub: Any, name: str, kind: str = "as_int") -> dict[int, Any]:
         try:
             reply = stub.GetRuntimeMetric(self._request(metric_name=name), timeout=_TIMEOUT_SECONDS)
         except self._error:  # nothing holds the TPU just now
             return {}
-        return {m.attribute.value.int_attr: m.gauge.as_int for m in reply.metric.metrics}
+        return {m.attribute.value.int_attr: getattr(m.gauge, kind) for m in reply.metric.metrics}

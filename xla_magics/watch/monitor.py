@@ -26,7 +26,9 @@ class Monitor:
         self._interval = _DEFAULT_INTERVAL
         self._log: Log | None = None
         self.findings: tuple[Finding, ...] = ()
-        self.temporaries: tuple[int, str] | None = None
+        self.step_key: str | None = None  # of the step that the cores are running
+        self._ended_key: str | None = None  # for one more sample: a short run may have had none
+        self.temporaries: dict[str, tuple[int, str]] = {}
         self.problem: str | None = None
         self._on_sample: Callable[[], None] = lambda: None
         self._thread: threading.Thread | None = None
@@ -50,15 +52,11 @@ class Monitor:
             self._devices = Devices(self._pool)
             self._stopping.clear()
             self._thread = threading.Thread(target=self._run, name="hbm_watch", daemon=True)
-            self.sample()
             self._thread.start()
+            self.sample(is_first=True)
 
     def after_each_sample(self, call: Callable[[], None]) -> None:
         self._on_sample = call
-
-    def show_temporaries(self, size: int, label: str) -> None:
-        """The compiler's figure, to draw above the buffers."""
-        self.temporaries = size, label
 
     def stop(self) -> None:
         if self._thread and self._devices:
@@ -74,6 +72,9 @@ class Monitor:
 
     def begin_run(self) -> None:
         self._compilations, self.findings, self._run_cpu = 0, (), CpuMeter()
+
+    def end_run(self) -> None:
+        self._ended_key, self.step_key = self.step_key, None
 
     def note_run(self, findings: tuple[Finding, ...], compilations: int) -> None:
         self.findings = findings
@@ -95,14 +96,16 @@ class Monitor:
         samples = self.timeline.samples(window=30) if self.is_running else []
         return max((sample.host_used for sample in samples), default=None)
 
-    def sample(self) -> None:
+    def sample(self, is_first: bool = False) -> None:
         with self._sampling:
             if self._devices is None:
                 return
             cores, memory = self._devices.read(_OLDEST_READING), read_memory()
             events = tuple(self._events.popleft() for _ in range(len(self._events)))
             shares, cpu = self._read_shares(), self._cpu.read()
-            sample = Sample(time.time(), cores, memory.used, memory.limit, shares, cpu, events)
+            host, duty = (memory.used, memory.limit, shares, cpu), self._devices.duty_percent()
+            key, self._ended_key = self.step_key or self._ended_key, None
+            sample = Sample(time.time(), cores, *host, events, duty, is_first, key)
             self.timeline.add(sample)
             if log := self._log:
                 try:

@@ -3,13 +3,15 @@
 import dataclasses
 import itertools
 import threading
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 from xla_magics.protocol.events import DeviceMemory
 from xla_magics.watch.host_load import HostShares
 
 Event = Literal["cell", "compile", "oom"]
+Temporaries = Mapping[str, tuple[int, str]]  # by step key: the compiler's bytes, and for which TPU
 
 _MOST_SAMPLES = 2400
 _FILLING_SECONDS = 300
@@ -25,6 +27,12 @@ class Sample:
     host_shares: HostShares | None = None
     cpu_percent: float | None = None
     events: tuple[Event, ...] = ()  # since the sample before
+    duty_percent: float | None = None  # the chips' mean, from libtpu's metrics service
+    follows_a_stop: bool = field(default=False, compare=False)  # of the watch
+    step_key: str | None = field(default=None, compare=False)  # of what ran since the sample before
+
+    def temporaries(self, known: Temporaries) -> tuple[int, str] | None:
+        return known.get(self.step_key) if self.step_key else None
 
 
 class Timeline:
@@ -71,6 +79,8 @@ def _merge(group: list[Sample]) -> Sample:
         max(group, key=lambda sample: sample.host_used),
         time=group[-1].time,
         cores=cores,
+        step_key=next((sample.step_key for sample in reversed(group) if sample.step_key), None),
+        follows_a_stop=any(sample.follows_a_stop for sample in group),
         events=tuple(dict.fromkeys(event for sample in group for event in sample.events)),
     )
 

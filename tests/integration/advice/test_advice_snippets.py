@@ -53,6 +53,7 @@ def offered_snippets():
         *(RunFacts(framework=name) for name in ("lightning", "transformers", "accelerate")),
     ]
     texts = [messages.ATTENTION, messages.WEIGHTS, messages.UNSYNCED, messages.CUDA_FRAGMENTED]
+    texts += [messages.EVALUATION, messages.PREDICTIONS]
     texts += [text for text, _, _ in messages.MESSAGES.values() if "allocating tensor" not in text]
     found = {}
     for facts in runs:

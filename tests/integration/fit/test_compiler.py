@@ -45,7 +45,7 @@ def compiler(name="v5e-1", budget=None):
 
 @pytest.mark.parametrize("name", TARGETS)
 def test_the_capacity_is_the_compiler_s_own(graphs, name):
-    stated = explain(compiler(name).compile(graphs["huge"]).report).capacity_bytes
+    stated = explain(compiler(name).compile(graphs["huge"], finish=True).report).capacity_bytes
     assert stated == pytest.approx(TARGETS[name].capacity_bytes, rel=0.001)
 
 
@@ -54,7 +54,7 @@ def test_a_damaged_cache_is_only_a_miss(graphs):
     assert not first.cached and compiler().compile(graphs["small"]).cached
     assert not compiler("v6e-1").compile(graphs["small"]).cached
     for entry in Path(os.environ["XLA_MAGICS_CACHE"]).glob("fit/*"):
-        entry.write_bytes(entry.read_bytes().replace(b"512", b"513"))
+        entry.write_bytes(entry.read_bytes().replace(b"code", b"mode"))
     again = compiler().compile(graphs["small"])
     assert not again.cached and again.memory == first.memory
 
@@ -73,3 +73,17 @@ def test_a_missing_library_and_a_crash_are_messages(graphs, tmp_path, monkeypatc
     (tmp_path / "libtpu.so").write_text("not a library")
     with pytest.raises(XlaMagicsError, match=r"crashed.*not judged"):
         compiler().compile(graphs["small"])
+
+
+def test_the_buffer_assignment_comes_early_and_agrees_with_the_finished_compile(graphs):
+    early = compiler().compile(graphs["huge"])
+    stated = explain(compiler().compile(graphs["huge"], finish=True).report).used_bytes
+    assert early.memory.temporaries == pytest.approx(stated, rel=0.01)
+    assert [each.shape for each in early.assignment.peak[:18]] == ["f32[12582912,128]"] * 18
+    assert compiler().compile(graphs["huge"]).assignment == early.assignment
+
+
+def test_without_the_early_files_the_compile_is_finished(graphs, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--xla_dump_hlo_module_re=none")
+    compiled = compiler().compile(graphs["small"])
+    assert compiled.assignment is None and compiled.memory.arguments >= 512

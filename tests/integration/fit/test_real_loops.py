@@ -3,14 +3,13 @@
 import os
 
 import pytest
-from IPython.core.interactiveshell import InteractiveShell
-from kernel import IMPORTS
 
 from xla_magics.base.targets import TARGETS
 from xla_magics.fit.budget import Budget
 from xla_magics.fit.request import Request
 from xla_magics.fit.run import open_judge
-from xla_magics.protocol.graphs import AUTOCAST
+from xla_magics.protocol.graphs import AUTOCAST, INFERENCE
+from xla_magics.protocol.jobs import Setting
 from xla_magics.protocol.variables import Variable
 
 LOOP = """
@@ -29,6 +28,8 @@ for epoch in range(10**6):
             optimizer.zero_grad()
             scheduler.step()
         print(loss, loss.item())
+        with torch.no_grad():
+            print((loss > 1).float().item())
 """
 IMAGE, TOKENS = "torch.zeros(3, 32, 32)", "torch.ones(16, dtype=torch.long)"
 BERT = "transformers.BertConfig(hidden_size=24, num_hidden_layers=1, intermediate_size=32)"
@@ -43,46 +44,32 @@ MODELS = {
 }
 
 
-@pytest.fixture
-def shell(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    shell = InteractiveShell()
-    shell.run_cell(IMPORTS).raise_error()
-    return shell
-
-
-def trace(shell, cell):
-    with open_judge(shell, Request(cell, TARGETS["v5e-8"]), {}, Budget()) as judge:
-        judge.start()
-        return judge.written
-
-
 @pytest.mark.parametrize("name", MODELS)
-def test_a_loop_with_clipping_accumulation_a_scheduler_and_prints(shell, name):
+def test_a_loop_with_clipping_accumulation_a_scheduler_and_prints(ask, name):
     model, sample, loss = MODELS[name]
-    capture = trace(shell, LOOP.format(model=model, sample=sample, loss=loss))
+    capture = ask.trace(LOOP.format(model=model, sample=sample, loss=loss))
     assert (capture.accumulation, capture.optimizer_name) == (2, "AdamW")
     assert any(b"all-reduce" in graph.hlo for graph in capture.graphs)
     assert max(graph.holdings.optimizer for graph in capture.graphs) > 0
     assert capture.graphs[0].holdings.prefetched_batches == 16
+    assert not [graph.phase for graph in capture.graphs if graph.phase.startswith(INFERENCE)]
     assert not [caveat for caveat in capture.caveats if "stand-in" in caveat]
 
 
-def test_upsampling_compiles_as_on_a_tpu(shell):
+def test_upsampling_compiles_as_on_a_tpu(ask):
     model = (
         "nn.Sequential(nn.Conv2d(3, 4, 1), nn.Upsample(None, 2), nn.Upsample(None, 2, 'bilinear'))"
     )
     cell = LOOP.format(model=model, sample=IMAGE, loss="model(x).square().mean()")
-    with open_judge(shell, Request(cell, TARGETS["v3-8"]), {}, Budget()) as judge:
+    with open_judge(ask.shell, Request(cell, TARGETS["v3-8"]), Budget()) as judge:
         judge.start()
-        assert judge.judge(None, {}).fits and judge.caveats == ()
+        assert judge.judge(None, {}).fits and judge.written.caveats == ()
         assert b"ResizeBilinearGrad" in judge.written.graphs[0].hlo
 
 
-def test_a_branch_on_a_value_is_noted_and_no_checkpoint_is_overwritten(shell, tmp_path):
+def test_a_branch_on_a_value_is_noted_and_no_checkpoint_is_overwritten(ask, tmp_path):
     (tmp_path / "best.pt").write_text("trained")
-    capture = trace(
-        shell,
+    capture = ask.trace(
         """\
 model = nn.Linear(2, 2).to(device)
 optimizer = torch.optim.SGD(model.parameters())
@@ -104,13 +91,42 @@ for step in range(99):
     assert os.listdir(tmp_path) == ["best.pt"] and (tmp_path / "best.pt").read_text() == "trained"
 
 
-def test_a_loader_built_in_the_notebook_follows_the_batch(shell):
-    shell.run_cell("BATCH = 4\nloader = DataLoader(torch.ones(999, 128), BATCH)")
+def test_a_loader_built_in_the_notebook_follows_the_batch(ask):
+    ask.run("BATCH = 4\nloader = DataLoader(torch.ones(999, 128), BATCH)")
     cell = "model = nn.Linear(128, 1).to(device)\n"
     cell += "for x in pl.MpDeviceLoader(loader, device):\n    model(x).sum().backward()"
     request = Request(cell, TARGETS["v5e-1"], Variable.parse("BATCH"))
-    with open_judge(shell, request, {}, Budget()) as judge:
+    with open_judge(ask.shell, request, Budget()) as judge:
         judge.start()
         judge.check_variables_matter()
         assert judge.written.resized_loader
-    assert shell.user_ns["loader"].batch_size == 4
+    assert ask.shell.user_ns["loader"].batch_size == 4
+
+
+@pytest.mark.parametrize("batches", [2, 500])
+def test_the_flags_are_traced_as_they_run(ask, batches):
+    cell = """\
+model = nn.Linear(256, 256).to(device)
+optimizer = torch.optim.AdamW(model.parameters())
+for x in pl.MpDeviceLoader(DataLoader(torch.ones(9999, 256), 4, drop_last=True), device):
+    optimizer.zero_grad()
+    model(x).mean().backward()
+    xm.optimizer_step(optimizer)
+"""
+    capture = ask.trace(cell, accumulate=batches, bf16=True)
+    assert (capture.accumulation, capture.precision, capture.caveats) == (batches, AUTOCAST, ())
+    updates = [graph for graph in capture.graphs if b"all-reduce" in graph.hlo]
+    assert 0 < len(updates) < len(capture.graphs)
+    assert all(graph.holdings.optimizer for graph in updates)
+
+
+def test_a_search_in_bfloat16_judges_what_the_flag_would_run(ask):
+    cell = """\
+model = nn.Linear(256, 256).to(device)
+nn.functional.mse_loss(model(x := torch.ones(4, 256).to(device)), x).backward()
+"""
+    with open_judge(ask.shell, Request(cell, TARGETS["v5e-8"]), Budget()) as judge:
+        searched = judge._trace(Setting(autocast=True))
+    flagged = ask.trace(cell, bf16=True)
+    assert searched.precision == AUTOCAST and searched.first_call == flagged.first_call
+    assert [each.hlo for each in searched.graphs] == [each.hlo for each in flagged.graphs]

@@ -1,6 +1,7 @@
 """`%%tpu_fit` with the real TPU compiler, on graphs that compile in seconds."""
 
 import pytest
+from kernel import SESSION
 
 GIB = 2**30
 WIDE = """
@@ -63,9 +64,11 @@ def test_the_recommended_batch_fits_and_half_as_much_again_does_not(nb):
     cell = TRAIN.format(batch="CFG.batch_size", length=4096)
     output = nb.fit(cell, "--batch CFG.batch_size")
     best = nb.value("fit.best_batch")
-    precisions = nb.value("[each.precision for each in fit.candidates]")
-    assert {precisions.count(each) for each in ("float32", "bfloat16 autocast")} <= {2, 3, 4, 5}
-    assert "CFG.batch_size = " in output.text and "ACCUMULATE = " in output.text
+    assert nb.value("{each.precision for each in fit.candidates}") == {
+        "float32",
+        "bfloat16 autocast",
+    }
+    assert "CFG.batch_size = " in output.text and "%%tpu_step: --accumulate " in output.text
     assert "<img" in output.html and nb.value("CFG.batch_size") == 256
     assert "(compiler)" in nb.run("%tpu_explain").text.partition("Try")[2]
     nb.run(f"CFG.batch_size = {best}")
@@ -91,9 +94,47 @@ def test_the_last_step_is_judged_with_what_only_the_cores_hold_and_they_are_left
             xm.optimizer_step(optimizer)
     """)
     weights = nb.on_cores("model.weight.tolist()")
+    nb.run("%hbm_watch")
     nb.step("model(torch.ones(2, 8).to(device)).sum().backward()\nxm.reduce_gradients(optimizer)")
-    nb.run("%hbm_watch\n%tpu_fit --out fit")
+    nb.run("%tpu_fit --out fit")
     assert nb.value("fit.fits, fit.split.weights") == (True, 4 * 72)
-    assert "temporaries (compiler" in nb.run("%hbm_watch").text
+    drawn = nb.value(f"[*{SESSION}.monitor.temporaries.values()]")
+    assert drawn == [(nb.value("fit.split.temporaries"), "v5e-8")]
     nb.run("%hbm_watch stop")
     assert nb.on_cores("model.weight.tolist()") == weights
+
+
+def test_a_close_verdict_finishes_the_compile_or_says_that_it_is_too_close(nb):
+    cell = "x = torch.ones(63488, 65536, device=device)\ntorch_xla.sync()\nx += 1"  # 15.5 GiB
+    assert "Only just fits" in nb.fit(cell).text
+    assert nb.value("fit.fits, fit.candidates[0].is_final") == (True, True)
+    output = nb.fit(f"N = 1\n{cell}\ny = x[:N] + 1", "--try N=2")
+    assert "Too close to call" in output.text and "setting alone" in nb.value("fit.caveats[0]")
+    assert nb.value("[each.is_final for each in fit.candidates]") == [False, False]
+
+
+def test_the_values_are_those_that_the_cores_would_use(nb):
+    (nb.folder / "settings.py").write_text("class CFG:\n    length = 8")
+    nb.run("from settings import CFG\nCFG.length = 512\nBATCH = 2\nmodel = nn.Linear(4, 4)")
+    nb.step("model.to(device)\nBATCH = BATCH * 4\nSIZES, FLAGS = [4], {'views': 1}")
+    nb.step("BATCH = BATCH * 4\nFLAGS['views'] = 3")
+    nb.fit(
+        "model(torch.ones(BATCH, FLAGS['views'], CFG.length, *SIZES).to(device)).sum().backward()"
+    )
+    assert nb.value("fit.split.inputs, BATCH") == (32 * 3 * 512 * 4 * 4, 2)
+
+
+def test_independent_cores_are_judged_alone(nb):
+    nb.run("BATCH = 4096")
+    cell = """
+        model = nn.Linear(8, 8).to(device)
+        optimizer = torch.optim.SGD(model.parameters())
+        kept = model(torch.ones(BATCH, 1, 8, device=device)).expand(-1, SIZE, -1).exp()
+        kept.sum().backward()
+        xm.optimizer_step(optimizer)
+    """
+    nb.run("SIZE = 1")
+    nb.step(cell, "--independent")
+    nb.run("SIZE = 2**16")
+    assert "each core alone" in nb.run("%tpu_fit --batch BATCH --no-autocast --out fit").text
+    assert nb.value("fit.candidates[0].global_batch") == 4096

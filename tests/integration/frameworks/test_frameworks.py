@@ -102,6 +102,19 @@ def test_replicas_see_different_data_and_end_equal_in_each_precision(nb, name):
     assert nb.core_pids() == pids
 
 
+def test_accelerate_prepares_the_notebook_s_model_again_after_a_crash(nb):
+    nb.run("from accelerate import Accelerator\nmodel = nn.Sequential(nn.Linear(4, 1))")
+    cell = """
+        seen = []
+        with model[0].register_forward_hook(lambda *call: seen.append(call[2].itemsize)):
+            Accelerator(mixed_precision="bf16").prepare(model)(torch.ones(4).to(device))
+    """
+    for _ in range(2):
+        nb.step(cell, "--out seen")
+        assert nb.value("seen") == [[2], [2]]
+        nb.failing_step("os.kill(os.getpid(), 9)")
+
+
 @pytest.mark.parametrize(
     ("name", "phrases"),
     [

@@ -219,6 +219,6 @@ def test_gather_leaves_the_device_alone(nb):
         rows = xla_magics.gather(torch.arange(rank, 2**21, 2), 2**21)
         seen = torch.equal(rows, torch.arange(2**21)), metrics.counter_value("UncachedCompile")
         xm.rendezvous("both have read theirs")
-        letters = [name for name in os.listdir(xla_magics.runtime.current_core().side.folder)]
+        letters = os.listdir(xla_magics.runtime.current_core().keeper.replica.folder)
     """)
     assert nb.on_cores("seen, letters") == [((True, None), ["store"])] * 2

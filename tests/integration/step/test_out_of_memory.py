@@ -46,5 +46,57 @@ def test_a_killed_core_is_only_likely_to_be_out_of_memory(nb):
 
 def test_words_about_memory_in_a_source_line_cost_nothing(nb):
     output = nb.failing_step(f"kept = 1\nmessage = {MESSAGE!r}; 1 / 0")
-    assert "ZeroDivisionError" in output.error and output.displays == []
+    assert "ZeroDivisionError" in output.error
+    (shown,) = output.displays  # and no diagnosis
+    assert shown["text/plain"].startswith("Variables where it failed")
     assert nb.on_cores("kept") == [1, 1]
+
+
+def test_the_advice_works_as_it_is_printed(nb):
+    nb.run("""
+        class CFG:
+            BATCH_SIZE = 64
+        def make_loader(cfg):
+            return pl.MpDeviceLoader(DataLoader(torch.ones(256, 4), cfg.BATCH_SIZE), device)
+    """)
+    cell = f"""
+model = nn.Linear(4, 4).to(device)
+optimizer = torch.optim.SGD(model.parameters())
+for x in make_loader(CFG):
+    optimizer.zero_grad()
+    model(x).mean().backward()
+    xm.optimizer_step(optimizer)
+    if len(x) == 64:
+        raise ValueError({MESSAGE!r})
+"""
+    assert "plain code" in nb.failing_step(cell).html
+    batch, flags = nb.value("[each.code for each in xla_magics.last_run().diagnosis.advice[:2]]")
+    nb.run(batch)
+    nb.run(flags + cell)
+    assert nb.value("xla_magics.last_run().steps") == 4
+
+
+def test_a_failure_in_validation_is_advised_on_as_one(nb):
+    nb.run("TRAIN_BS, VALID_BS = 8, 32")
+    output = nb.failing_step(f"""
+model = nn.Linear(4, 4).to(device)
+optimizer = torch.optim.SGD(model.parameters())
+for x in pl.MpDeviceLoader(DataLoader(torch.ones(16, 4), TRAIN_BS), device):
+    model(x).mean().backward()
+    xm.optimizer_step(optimizer)
+with torch.no_grad():
+    for x in pl.MpDeviceLoader(DataLoader(torch.ones(64, 4), VALID_BS), device):
+        model(x)
+        raise ValueError({MESSAGE!r})
+""")
+    assert "in evaluation after step 2" in output.text and "VALID_BS = " in output.text
+    assert "--accumulate" not in output.text
+
+
+def test_a_typo_after_an_oom_marks_no_second_one(nb):
+    nb.run("%hbm_watch")
+    nb.fail(f"raise ValueError({MESSAGE!r})")
+    for typo in ("%tpu_explian", "%tpu_explain --bach 8", "pritn(1)", "1 +", "%%tpu_step\n1 +"):
+        nb.fail(typo)
+    nb.run("time.sleep(1.5)\n%hbm_watch stop")
+    assert nb.value("sum(each.events.count('oom') for each in xla_magics.timeline())") == 1

@@ -46,7 +46,33 @@ def test_a_value_is_formatted_as_ipython_formats_it(nb):
 def test_progress_bars_are_text(nb):
     nb.run("from tqdm.auto import tqdm\nfrom tqdm.notebook import trange")
     output = nb.step("for _ in tqdm(range(3)): pass\nfor _ in trange(5): pass")
-    assert "3/3" in output.stderr and "5/5" in output.stderr and "\r" in output.stderr
+    assert "3/3" in output.stderr and "5/5" in output.stderr
+
+
+def test_nested_bars_move_in_place_and_leave_only_what_tqdm_would(nb):
+    nb.run("from tqdm.auto import tqdm")
+    cell = """
+        for _ in tqdm(range(2), "epoch"):
+            for _ in tqdm(range(4), "batch", leave=False):
+                time.sleep(0.2)
+            tqdm.write("saved")
+    """
+    output = nb.step(cell, "--show all")
+    panels = [
+        m["content"]["data"].get("text/plain", "")
+        for m in output.messages
+        if "data" in m["content"]
+    ]
+    starts = [[line[:14] for line in panel.splitlines()] for panel in panels]
+    assert [f"[rank {r}] {name}" for r in (0, 1) for name in ("epoch", "batch")] in starts
+    left = sorted(line[:20] for line in output.stderr.splitlines())
+    assert left == ["[rank 0] epoch: 100%", "[rank 1] epoch: 100%"]
+    assert output.stdout.count("saved") == 4 and not any(output.displays)
+
+
+def test_another_rank_s_figure_is_folded_with_its_output(nb):
+    nb.run("import matplotlib.pyplot as plt")
+    assert 'src="data:image/png;base64,iVBOR' in nb.step("if rank: plt.plot([1]); plt.show()").html
 
 
 def test_native_output_and_the_notebook_s_loggers_are_captured(nb):

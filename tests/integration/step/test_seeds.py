@@ -40,6 +40,16 @@ def test_a_seed_in_the_notebook_repeats_the_run_and_no_seed_does_not(nb):
     assert runs[2][0] != runs[1][0] and runs[2][1] != runs[1][1]
 
 
+def test_a_cell_that_draws_only_on_the_device_leaves_the_notebook_s_draws_alone(nb):
+    draws = "torch.rand(1).item(), np.random.rand(), random.random()"
+    seeds = "torch.manual_seed(0); np.random.seed(0); random.seed(0);"
+    nb.run(seeds)
+    expected = nb.value(draws)
+    nb.run(seeds)
+    first, second = (nb.on_cores("torch.rand(4, device=device).tolist()") for _ in range(2))
+    assert first != second and nb.value(draws) == expected
+
+
 def test_a_seed_in_the_cell_leaves_dropout_different(nb):
     nb.step("torch.manual_seed(0)\nmask = F.dropout(torch.ones(64, device=device))", "--out mask")
     assert not nb.value("torch.equal(*mask)")
@@ -75,6 +85,37 @@ def test_an_albumentations_pipeline_from_the_notebook_differs_by_core(nb, worker
     """)
     drawn = nb.on_cores(f"[x.item() for x in DataLoader(Images(), num_workers={workers})]")
     assert len({*drawn[0], *drawn[1]}) == 8
+
+
+def test_splits_agree_while_an_iterator_is_kept(nb):
+    nb.run(NOISE + "from random import sample")
+    nb.step(
+        """
+        batches = iter(pl.MpDeviceLoader(DataLoader(Noise()), device))
+        split = lambda: torch.utils.data.random_split(range(50), [25, 25])[0].indices
+        next(batches)
+        splits = [np.random.permutation(50).tolist(), sample(range(50), 9), split()]
+        for x in batches:
+            splits.append(split())
+        """,
+        "--out splits",
+    )
+    assert nb.value("splits[0] == splits[1], len(splits[0])") == (True, 6)
+
+
+def test_a_thread_of_the_user_s_fetches_after_a_model_is_built(nb):
+    nb.run(NOISE + "from concurrent.futures import ThreadPoolExecutor")
+    nb.step(
+        """
+        batches, weights = iter(DataLoader(Noise())), []
+        with ThreadPoolExecutor(1) as pool:
+            for _ in range(2):
+                weights.append(nn.Linear(4, 4).weight.tolist())
+                pool.submit(next, batches).result()
+        """,
+        "--out weights --timeout 20",
+    )
+    assert nb.value("weights[0] == weights[1]")
 
 
 def test_two_devices_in_one_process_keep_their_own_names_and_seeds(tmp_path):

@@ -32,9 +32,9 @@ def test_eight_cores_give_the_weights_of_one_process_with_eight_times_the_batch(
     """)
     assert nb.value("len(model)") == 8
     assert output.stderr == ""
-    first, last = output.stdout.splitlines()
+    first, last = output.stdout.rstrip().split("\n", 1)
     assert first == "No TPU here: this is a rehearsal on 8 CPU processes."
-    assert last == nb.value("str(xla_magics.last_run())")
+    assert last.replace("\n", " · ") == nb.value("str(xla_magics.last_run())")
     assert "8 cores (CPU rehearsal)" in last and "8 steps" in last and "(rehearsal)" in last
     assert nb.value("(run := xla_magics.last_run()).status, run.findings") == ("ok", ())
     assert 1 <= nb.value("run.compilations") <= 3

@@ -1,7 +1,5 @@
 """How names travel, and whose weights a run uses."""
 
-import pytest
-
 TRAIN = """
 model.to(device)
 optimizer = torch.optim.SGD(model.parameters(), lr=1)
@@ -71,39 +69,28 @@ def test_a_model_built_again_in_the_cell_is_no_continuation(nb):
     assert "continues" not in nb.step(MODEL + TRAIN).stderr
 
 
-@pytest.mark.parametrize("edit", ["model.eval()", "model.cfg['rate'] = 2"])
-def test_an_edit_in_place_is_a_conflict_and_the_trained_weights_stay(nb, edit):
-    nb.run(MODEL + "\nmodel.cfg = {'rate': 1}")
-    nb.step(TRAIN)
-    nb.run(edit)
-    assert "Conflict: `model`" in nb.step("model").stderr
-    assert weight_on_cores(nb) == [-1, -1]
-
-
-def test_reading_the_stale_copy_warns_and_pulling_ends_that(nb):
+def test_a_pulled_model_is_a_copy_that_goes_stale(nb):
     nb.run(MODEL + "\ndef peek():\n    return model.weight.item()")
     nb.step(TRAIN)
-    assert "%tpu_pull model" in nb.run("model.weight").stderr
-    assert "%tpu_pull model" in nb.run("peek()").stderr
+    assert nb.run("assert peek() == -1").stderr == ""
     assert nb.run("%tpu_pull model\nassert peek() == -1").stderr == ""
-    assert nb.run("model.weight").stderr == ""
     assert nb.value("model.weight.device.type") == "cpu"
     assert "replaces" not in nb.step(TRAIN).stderr
     assert weight_on_cores(nb) == [-2, -2]
-    assert "stale" in nb.run("model.weight").stderr
+    for _ in range(2):
+        assert "%tpu_pull model" in nb.run("peek()").stderr
 
 
-def test_a_restart_says_that_the_untrained_copy_is_sent(nb):
+def test_a_reset_starts_from_what_the_notebook_gave_and_says_so(nb):
     nb.run(MODEL)
     nb.step(TRAIN)
-    assert "`model`" in nb.run("%tpu_reset").stdout
-    assert "without that training" in nb.step("model").stderr
+    nb.run("%tpu_reset")
+    assert "without that training" in nb.step("model.to(device)").stderr
     assert weight_on_cores(nb) == [0, 0]
 
 
 def test_another_number_of_cores_is_refused_rather_than_lose_what_the_cell_reads(nb):
-    nb.run(MODEL)
-    nb.step(TRAIN)
+    nb.step(MODEL + TRAIN)
     assert "would be lost" in nb.failing_step("model", cores=1).error
     assert weight_on_cores(nb) == [-1, -1]
 
@@ -187,12 +174,6 @@ def test_status_shows_hardware_processes_and_variables(nb):
     text = nb.run("%tpu_status").stdout
     assert "no TPU" in text and "torch_xla 2." in text and "Linear, trained" in text
     assert all(f"process {pid}" in text for pid in nb.core_pids())
-
-
-def test_torch_s_default_dtype_follows_the_notebook(nb):
-    for name in ("torch.float64", "torch.float32"):
-        nb.run(f"torch.set_default_dtype({name})")
-        assert nb.on_cores("str(torch.ones(1).dtype)") == [name] * 2
 
 
 def test_the_cores_write_to_a_memmap_s_file_and_a_fit_does_not(nb):

@@ -98,8 +98,9 @@ def test_a_saved_notebook_holds_the_latest_chart(tmp_path):
     cells = ["%load_ext xla_magics", "%hbm_watch", "%%tpu_step --cores 2\npass"]
     notebook = nbformat.v4.new_notebook(cells=[*map(nbformat.v4.new_code_cell, cells)])
     nbclient.execute(notebook, cwd=tmp_path)
-    [output] = notebook.cells[1].outputs
-    assert output.data["image/png"] and "core 1" in output.data["text/plain"]
+    gauges, chart = notebook.cells[1].outputs
+    assert chart.data["image/png"] and "core 1" in gauges.data["text/html"]
+    assert "widget" not in nbformat.writes(notebook)
 
 
 def test_a_terminal_gets_text():
@@ -140,3 +141,40 @@ def test_counting_leaves_alone_the_tensors_that_another_thread_frees(nb):
         cores=1,
     )
     assert output.stderr == ""
+
+
+def test_the_watch_of_a_cell_outlives_clear_output(watched):
+    watched.run("from IPython.display import clear_output")
+    output = watched.step("clear_output()\nprint('after')", "--watch")
+    kinds = [each["msg_type"] for each in output.messages]
+    assert kinds[kinds.index("clear_output") :].count("display_data") >= 2
+
+
+def test_a_widget_gives_way_to_a_still_when_the_watch_stops(nb):
+    live = nb.run("%hbm_watch --widget").displays
+    assert all(any("widget" in kind for kind in data) for data in live)
+    updates = [
+        m["content"]["data"] for m in nb.run("%hbm_watch stop").messages if "data" in m["content"]
+    ]
+    stills = [sorted(data) for data in updates if "text/plain" in data]
+    assert stills == [["text/html", "text/plain"], ["image/png", "text/plain"]]
+
+
+@pytest.mark.parametrize("inside", ["Monitor.sample", "Chart.draw"])
+def test_a_press_of_stop_inside_our_own_code_prints_nothing_and_breaks_nothing(new_kernel, inside):
+    new_kernel.run(f"""
+        import signal, threading
+        from xla_magics.views.chart import Chart
+        from xla_magics.watch.monitor import Monitor
+        def pressed(*args, original={inside}, **kwargs):
+            if threading.current_thread() is threading.main_thread():
+                signal.raise_signal(signal.SIGINT)
+            return original(*args, **kwargs)
+        {inside} = pressed
+    """)
+    texts = [
+        new_kernel.run(cell).text
+        for cell in ("%hbm_watch", "import time; time.sleep(1.5)", "%hbm_watch stop")
+    ]
+    assert "KeyboardInterrupt" not in "".join(texts) and "is stopped" in texts[-1]
+    assert new_kernel.value(SAMPLERS) == 0

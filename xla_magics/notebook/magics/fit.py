@@ -50,6 +50,12 @@ class FitMagics(Magics):
     @argument("--out", metavar="NAME", help="store the result in this variable")
     @argument("--cores", type=positive_count, metavar="N", help="as for tpu_step: 1, or else all")
     @argument("--spmd", action="store_true", help="as for tpu_step: one program over all cores")
+    @argument("--independent", action="store_true", help="as for tpu_step: no collectives")
+    @argument("--accumulate", type=positive_count, metavar="N", help="as for tpu_step")
+    @argument("--bf16", action="store_true", help="as for tpu_step")
+    @argument(
+        "--finish", action="store_true", help="finish each compile: minutes, but checks vmem too"
+    )
     @argument("--jobs", type=positive_count, metavar="N", help="the most compiles to run at once")
     @argument(
         "--max-ram", type=positive_number, metavar="GIB", help="host RAM that a compile may take"
@@ -83,7 +89,7 @@ class FitMagics(Magics):
         display = ProgressDisplay(updates_in_place=hasattr(self.shell, "kernel"))
         result = None
         try:
-            result = run(self.shell, request, self._session.core_only_names(), budget, display.show)
+            result = run(self.shell, request, budget, display.show, self._session.on_cores())
         except KeyboardInterrupt:
             pass
         finally:
@@ -97,7 +103,8 @@ class FitMagics(Magics):
         self._share(result, request.source)
 
     def _request(self, args: Namespace, cell: str | None) -> Request:
-        cores, spmd = args.cores, args.spmd
+        cores, spmd, independent = args.cores, args.spmd, args.independent
+        accumulate, bf16 = args.accumulate, args.bf16
         if cell is None:
             if self._session.last_cell is None:
                 raise UsageError(
@@ -105,6 +112,10 @@ class FitMagics(Magics):
                 )
             cell, last = self._session.last_cell
             cores, spmd = cores or last.cores, spmd or last.spmd
+            accumulate, bf16 = accumulate or last.accumulate, bf16 or last.bf16
+            independent = (independent or last.independent) and not args.spmd
+        if spmd and independent:
+            raise UsageError("--spmd runs one program on all cores, so it cannot be --independent.")
         return Request(
             source=cell,
             target=choose_target(args.tpu and unquoted(args.tpu)),
@@ -114,13 +125,16 @@ class FitMagics(Magics):
             single_core=cores == 1,
             spmd=spmd,
             other_precision=not args.no_autocast,
+            independent=independent,
+            finish=args.finish,
+            accumulate=accumulate or 1,
+            bf16=bf16,
         )
 
     def _share(self, result: FitResult, source: str) -> None:
         """Give the compiler's figures to the watch and to the last diagnosis."""
-        if result.fits and result.split and result.split.temporaries is not None:
-            label = f"compiled for {result.target}"
-            self._session.monitor.show_temporaries(result.split.temporaries, label)
+        samples = self._session.monitor.timeline.samples()
+        self._session.recall_temporaries({each.step_key for each in samples if each.step_key})
         last = self._session.last_cell
         if result.diagnosis is not None:
             self._explainer.last_diagnosis = result.diagnosis

@@ -1,13 +1,23 @@
 """`%%tpu_step`, and the magics that look after its cores."""
 
+import inspect
+from types import FrameType
 from typing import Any
 
 import traitlets
 from IPython.core.error import UsageError
-from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
+from IPython.core.magic import (
+    Magics,
+    cell_magic,
+    line_magic,
+    magics_class,
+    no_var_expand,
+)
 from IPython.core.magic_arguments import argument, magic_arguments
 
-from xla_magics.base.figures import join_names
+from xla_magics.base.figures import GIB, join_names
+from xla_magics.base.places import frames
+from xla_magics.errors import XlaMagicsError
 from xla_magics.notebook.magics.arguments import (
     NAME_LIST,
     duration,
@@ -17,6 +27,7 @@ from xla_magics.notebook.magics.arguments import (
     split_names,
 )
 from xla_magics.notebook.session import Options, Session
+from xla_magics.notebook.stale import warnings_after_a_step
 from xla_magics.notebook.status import describe_status
 from xla_magics.notebook.step.run import Step
 from xla_magics.watch.findings import KINDS
@@ -26,6 +37,9 @@ from xla_magics.watch.findings import KINDS
 class StepMagics(Magics):
     ignore = traitlets.List(
         traitlets.Enum(KINDS), help="Kinds of finding that are never reported."
+    ).tag(config=True)
+    home_gib = traitlets.Float(
+        8, min=0, help="The most, in GiB of changed tensors, that comes home when a cell ends."
     ).tag(config=True)
 
     def __init__(self, shell: Any, session: Session) -> None:
@@ -45,6 +59,10 @@ class StepMagics(Magics):
     @argument("--watch", action="store_true", help="show %%hbm_watch under this cell")
     @argument("--independent", action="store_true", help="a fold or a setting on each core")
     @argument("--spmd", action="store_true", help="run once over all cores, with a `mesh`")
+    @argument(
+        "--accumulate", type=positive_count, default=1, metavar="N", help="update once in N batches"
+    )
+    @argument("--bf16", action="store_true", help="run each model under bfloat16 autocast")
     @argument("--ignore", **NAME_LIST, metavar="KIND", help=f"do not report: {', '.join(KINDS)}")
     @cell_magic
     def tpu_step(self, line: str, cell: str) -> None:
@@ -74,12 +92,22 @@ class StepMagics(Magics):
             independent=args.independent,
             spmd=args.spmd,
             ignore=frozenset((*ignored, *self.ignore)),
+            home_bytes=self.home_gib * GIB,
+            watch=args.watch,
+            accumulate=args.accumulate,
+            bf16=args.bf16,
             line=line,
         )
-        step = Step(self.session, cell, options)
-        if args.watch:
-            self.session.shell.run_line_magic("hbm_watch", "")
-        step.run()
+        session, caller = self.session, _calling_function()
+        step = Step(session, cell, options, dict(caller.f_locals) if caller else None)
+        try:
+            step.show_watch()
+            step.run()
+        except KeyboardInterrupt:  # while the cores run, presses are only counted
+            raise XlaMagicsError("Stopped.", interrupted=True) from None
+        session.warn(
+            warnings_after_a_step(session.ledger, session.running, caller and caller.f_code)
+        )
 
     @no_var_expand
     @magic_arguments()
@@ -122,5 +150,18 @@ class StepMagics(Magics):
         """
         parse_line(self.tpu_reset, line)
         message = "The cores are stopped." if self.session.pool.layout else "No cores were running."
-        lost = self.session.pool.close()
+        lost = self.session.pool.close(rewinds=True)
         print(message + (f" Lost with them: {join_names(lost)}." if lost else ""))
+        if self.session.ledger.home.rewinding:
+            print("The notebook keeps what came home, but the next step starts without it.")
+
+
+def _calling_function() -> FrameType | None:
+    """IPython's `needs_local_scope` gives a cell magic only the globals."""
+    caller = None
+    for frame in frames():  # a shell's subclass may wrap it
+        if frame.f_code.co_name == "run_cell_magic":
+            caller = frame.f_back
+        elif frame is caller:
+            break
+    return caller if caller and caller.f_code.co_flags & inspect.CO_OPTIMIZED else None

@@ -11,6 +11,7 @@ from IPython.display import Image, display
 
 from xla_magics import runtime
 from xla_magics.base.figures import plural
+from xla_magics.cores.interrupts import counting_presses
 from xla_magics.errors import XlaMagicsError
 from xla_magics.notebook.magics.arguments import parse_line, positive_number, unquoted
 from xla_magics.notebook.session import Session
@@ -46,6 +47,7 @@ class WatchMagics(Magics):
         help="how far back to draw; default all",
     )
     @argument("--log", metavar="FILE", help="append each sample, to outlive a killed kernel")
+    @argument("--widget", action="store_true", help="use ipywidgets, which outlive a page reload")
     @line_magic
     def hbm_watch(self, line: str) -> None:
         """Plot each core's memory and the host's RAM, live.
@@ -69,13 +71,15 @@ class WatchMagics(Magics):
             if args.action == "stop":
                 is_running = self._monitor.is_running
                 print("The watch is stopped." if is_running else "No watch is running.")
-                self.stop()
+                with counting_presses():
+                    self.stop()
             elif args.action == "save":
                 self._save(path, args.window)
             elif args.action == "show":
                 self._show_log(path, args.window)
             else:
-                self._start(args.interval, args.window, path)
+                with counting_presses():  # half a start could not be stopped
+                    self._start(args.interval, args.window, path, args.widget)
         except OSError as error:
             raise XlaMagicsError(f"Cannot use {path}: {error.strerror}.") from None
 
@@ -90,7 +94,7 @@ class WatchMagics(Magics):
             self._view.save_still()
         elif ran_cores:
             self._print_gauges()
-        # The widget has it too, but may have scrolled out of sight.
+        # The watch has it too, but may have scrolled out of sight.
         if ran_cores and (warning := host_warning(self._monitor.timeline.samples(window=60))):
             print(warning, file=sys.stderr)
 
@@ -100,7 +104,7 @@ class WatchMagics(Magics):
             self._view.close()
         self._view = None
 
-    def _start(self, interval: float | None, window: float | None, log: str) -> None:
+    def _start(self, interval: float | None, window: float | None, log: str, widget: bool) -> None:
         monitor = self._monitor
         self._seen_run = self._session.last_run
         monitor.start(interval, Log(log) if log else None)
@@ -111,7 +115,7 @@ class WatchMagics(Magics):
 
         self._view = self._view or LiveView(monitor, window)
         self._view.window = window or self._view.window
-        self._view.show()
+        self._view.show(widget)
         monitor.after_each_sample(self._view.refresh)
 
     def _print_gauges(self) -> None:
@@ -130,13 +134,13 @@ class WatchMagics(Magics):
         else:
             from xla_magics.views.chart import Chart
 
-            image = Chart().draw(samples, window, self._monitor.temporaries, opaque=True)
+            image = Chart().draw(samples, window, self._monitor.temporaries)
             with open(path, "wb") as file:
                 file.write(image)
         print(f"Saved {plural(len(samples), 'sample')} to {path}.")
 
     def _show_log(self, path: str, window: float | None) -> None:
-        from xla_magics.views.chart import Chart
+        from xla_magics.views.chart import WIDTH, Chart
         from xla_magics.views.gauges import render_gauges
 
         if not (samples := read_log(path)):
@@ -145,4 +149,4 @@ class WatchMagics(Magics):
         print(f"A replay of {path}: {plural(len(samples), 'sample')}. The bars show the last one.")
         display(render_gauges(samples))
         if self._has_front_end:
-            display(Image(Chart().draw(samples, window)))
+            display(Image(Chart().draw(samples, window), width=WIDTH))

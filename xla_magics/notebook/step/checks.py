@@ -3,6 +3,8 @@
 import ast
 import dis
 import os
+import sys
+from collections.abc import Iterator, Mapping
 from types import FunctionType
 from typing import Any
 
@@ -13,6 +15,7 @@ from xla_magics.cores.failures import describe_loss
 from xla_magics.errors import XlaMagicsError
 from xla_magics.notebook.session import Session
 from xla_magics.transfer.cell import Cell
+from xla_magics.transfer.ledger import Plan
 from xla_magics.transfer.names import Names, Read, nested_code
 
 
@@ -30,7 +33,7 @@ def check_out_name(
 
 
 def _assigned_by_functions(cell: Cell, notebook: dict[str, Any]) -> set[str]:
-    own = [f for f in notebook.values() if type(f) is FunctionType and f.__globals__ is notebook]
+    own = [f for f in notebook.values() if type(f) is FunctionType and f.__module__ == "__main__"]
     return {
         step.argval
         for code in (cell.compile(), *(function.__code__ for function in own))
@@ -38,6 +41,19 @@ def _assigned_by_functions(cell: Cell, notebook: dict[str, Any]) -> set[str]:
         for step in dis.get_instructions(inner)
         if step.opname == "STORE_GLOBAL"
     }
+
+
+def remarks_on_shadowing(
+    plan: Plan, local: Mapping[str, Any], notebook: dict[str, Any]
+) -> list[str]:
+    """The cores have one namespace, for the cell and for the functions that it calls."""
+    both = sorted(plan.followed.globals & local.keys() & notebook.keys())
+    if shadowed := [name for name in both if local[name] is not notebook[name]]:
+        return [
+            f"On the cores, the notebook's functions see this function's {join_names(shadowed)}, "
+            "not the global of that name. Rename one of the two."
+        ]
+    return []
 
 
 def remarks_on_older_code(cell: Cell, names: Names) -> list[str]:
@@ -52,14 +68,38 @@ def remarks_on_older_code(cell: Cell, names: Names) -> list[str]:
     ]
 
 
+def remarks_on_what_stays() -> Iterator[str]:
+    """What the notebook has switched on in torch, and the cores do not take."""
+    if (torch := sys.modules.get("torch")) is None:
+        return
+    # torch keeps these by number, in tables that hold our own hooks on a core.
+    hooks = {
+        getattr(hook, "__name__", type(hook).__name__)
+        for home in ("torch.nn.modules.module", "torch.optim.optimizer")
+        for name, table in vars(sys.modules[home]).items()
+        if name.startswith("_global_") and name.endswith("_hooks")
+        for hook in table.values()
+    }
+    if hooks:
+        yield (
+            f"The cores run without {join_names(sorted(hooks))}: a hook on all modules or all "
+            "optimizers stays in the notebook. Register it in a `%%tpu_step`, or on the object."
+        )
+    if torch.is_anomaly_enabled():
+        yield (
+            "`set_detect_anomaly` stays in the notebook: on the cores it would compile the "
+            "backward pass piece by piece. To look for a NaN there, call it in a `%%tpu_step`."
+        )
+
+
 def restart_if_needed(session: Session, layout: Layout, names: Names, fresh: bool) -> str | None:
     """Returns what the user is to be told."""
     pool, ledger = session.pool, session.ledger
     if fresh:
-        return describe_loss(lost) if (lost := pool.close()) else None
+        return describe_loss(lost) if (lost := pool.close(rewinds=True)) else None
     if reason := pool.reason_to_restart(layout):
-        owned = ledger.owned_by_cores()
-        needed = [name for name in names.reads if name in owned and ledger.holdings[name].trained]
+        losable = [name for name in ledger.losable_names() if name in ledger.holdings]
+        needed = [name for name in losable if name in names.reads and ledger.holdings[name].trained]
         if needed and pool.layout != layout:
             raise XlaMagicsError(
                 f"{reason} That needs a restart, and the trained {join_names(needed)} would be "

@@ -3,10 +3,13 @@
 from typing import Literal
 
 from xla_magics.base.figures import format_ranks, join_names
-from xla_magics.cores.failures import Failure, describe_loss
+from xla_magics.cores.failures import Failure
 from xla_magics.cores.outcome import Outcome
 from xla_magics.diagnose import Diagnosis
+from xla_magics.notebook.step.books import Restart
 from xla_magics.results import RunResult, StepError
+
+_WIDTH = 78
 
 
 def summarise(outcome: Outcome, seconds: float, has_failed: bool) -> RunResult:
@@ -37,6 +40,17 @@ def _status(outcome: Outcome, has_failed: bool) -> Literal["ok", "failed", "stop
     return "stopped" if outcome.stop_reason else "failed" if has_failed else "ok"
 
 
+def closing_lines(result: RunResult) -> str:
+    """A notebook would wrap a longer line in the middle of a word."""
+    lines: list[str] = []
+    for part in str(result).split(" · "):
+        if lines and len(lines[-1]) + len(part) < _WIDTH:
+            lines[-1] += f" · {part}"
+        else:
+            lines.append(part)
+    return "\n".join(lines)
+
+
 def describe_cut(outcome: Outcome, result: RunResult) -> str:
     who = f"on {format_ranks(outcome.cuts, outcome.ranks)}"
     line = f" at cell line {result.budget_line}" * bool(result.budget_line)
@@ -50,14 +64,14 @@ def step_error(
     outcome: Outcome,
     failure: Failure,
     diagnosis: Diagnosis | None,
-    lost: list[str] | None,
+    restart: Restart | None,
     alone: bool,
 ) -> StepError:
     message = failure.message
     if diagnosis and diagnosis.kind.startswith(("hbm", "vmem")):  # its page of text is folded above
         message = f"{diagnosis.headline}. The diagnosis is above."
-    if lost is not None:
-        message += "\n" + describe_loss(lost)
+    if restart:
+        message += f"\n{restart}"
     elif alone and not outcome.stop_reason:
         if done := [rank for rank, report in outcome.finished.items() if not report.raised]:
             message += f"\n{format_ranks(done, outcome.ranks).capitalize()} finished."

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from xla_magics.base.host_memory import oom_kills, read_memory
@@ -10,10 +10,12 @@ from xla_magics.cores.failures import Failure
 from xla_magics.cores.outcome import Outcome
 from xla_magics.diagnose import RunFacts
 from xla_magics.notebook.session import Session
+from xla_magics.notebook.step import spelling
+from xla_magics.notebook.step.books import Restart
+from xla_magics.protocol.events import Shapes
 from xla_magics.transfer.cell import Cell
 
-_BATCH_KEYWORDS = ("batch_size", "per_device_train_batch_size")
-_BATCH_NAME = re.compile(r"(?i)batch|(^|[_.'\"])bs\b")
+_DEVICE_CHOICE = re.compile(r"""(?i)([^#=]*dev(?:ice)?\b)[^#=]*=[^#]*(?:cuda|["']cpu["'])""")
 
 
 def collect_facts(
@@ -21,19 +23,25 @@ def collect_facts(
     outcome: Outcome,
     failure: Failure,
     cell: Cell,
-    lost: list[str] | None,
+    restart: Restart | None,
     oom_kills_before: int | None,
+    line: str,
 ) -> RunFacts:
-    """`lost` is None if the cores were not restarted."""
     activity = outcome.activity(failure.ranks[0] if failure.ranks else 0)
     shapes, layout = activity.model.input_shapes, outcome.layout
-    batch = activity.loading.batch or (shapes[0][0] if shapes and shapes[0] else None)
+    trains = not activity.model.is_evaluating
+    leading = shapes[0][0] if shapes and shapes[0] else None
+    batch = (activity.loading.batch if trains else None) or leading
+    namespace = {**session.shell.user_ns, "world_size": layout.ranks}
+    speller = spelling.Speller([(cell.text, "cell"), *_notebook_cells(session.shell)], namespace)
+    batch_spelling = speller.find(spelling.BATCH, batch, trains) if batch else None
+    in_cell = (node for node in ast.walk(ast.parse(cell.source)) if isinstance(node, ast.Name))
     memory, kills = read_memory(), oom_kills()
     # An optimizer's step is traced before its graph is compiled.
-    step = activity.steps + (not activity.unsynced.steps)
+    step = activity.steps + (not activity.unsynced.steps) if trains else activity.optimizer_steps
     return RunFacts(
         batch=batch,
-        batch_name=batch_name(cell, session.shell.user_ns, batch) if batch else None,
+        batch_name=batch_spelling.name if batch_spelling else None,
         world_size=layout.cores,
         failed_ranks=failure.ranks,
         step=step if activity.steps or shapes else None,
@@ -58,41 +66,34 @@ def collect_facts(
         host_used_bytes=session.monitor.recent_host_peak(),
         host_limit_bytes=memory.limit,
         killed_for_memory=None if None in (kills, oom_kills_before) else kills != oom_kills_before,
-        restarted=lost is not None,
-        lost_names=tuple(lost or ()),
+        restarted=restart is not None,
+        lost_names=tuple(restart.lost if restart else ()),
+        batch_step=layout.cores if layout.spmd else 1,
+        trains=trains,
+        batch_spelling=batch_spelling,
+        size_spelling=speller.find(spelling.SIZE, size) if (size := _size_of(shapes)) else None,
+        names=frozenset({*namespace, *(node.id for node in in_cell)}),
+        step_line=line,
     )
 
 
-def batch_name(cell: Cell, namespace: Mapping[str, Any], batch: int) -> str | None:
-    """The user's own spelling: what is passed as `batch_size`, or a fitting name of that value."""
-    nodes = list(ast.walk(ast.parse(cell.source)))
-    references = (ast.Name, ast.Attribute, ast.Subscript)
-    passed = [n.value for n in nodes if isinstance(n, ast.keyword) and n.arg in _BATCH_KEYWORDS]
-    for value in passed:
-        if isinstance(value, references) and _value(value, namespace) == batch:
-            return ast.unparse(value)
-    for node in nodes:
-        if isinstance(node, ast.Assign) and getattr(node.value, "value", None) == batch:
-            node = node.targets[0]
-        elif not isinstance(node, references) or _value(node, namespace) != batch:
-            continue
-        if _BATCH_NAME.search(spelling := ast.unparse(node)):
-            return spelling
-    named = (name for name, value in namespace.items() if type(value) is int and value == batch)
-    return next(filter(_BATCH_NAME.search, named), None)
-
-
-def _value(node: ast.AST, namespace: Mapping[str, Any]) -> int | None:
-    value = _look_up(node, namespace)
-    return value if type(value) is int else None
-
-
-def _look_up(node: ast.AST, namespace: Mapping[str, Any]) -> Any:
-    if isinstance(node, ast.Name):
-        return namespace.get(node.id)
-    if isinstance(node, ast.Attribute) and _BATCH_NAME.search(node.attr):
-        return getattr(_look_up(node.value, namespace), node.attr, None)
-    if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
-        container = _look_up(node.value, namespace)
-        return container.get(node.slice.value) if isinstance(container, dict) else None
+def device_choice(cell: Cell, shell: Any) -> str | None:
+    """The line that names the host or a GPU as the device. The cores have their own `device`."""
+    for text, label in [(cell.text, "cell"), *_notebook_cells(shell)]:
+        for number, line in enumerate(text.split("\n"), start=1):
+            found = _DEVICE_CHOICE.match(line)
+            if found and (label == "cell" or line[: found.end(1)] != "device"):
+                return f"`{line.strip()}` ({label} line {number})"
     return None
+
+
+def _notebook_cells(shell: Any) -> Iterator[tuple[str, str]]:
+    """The latest first. Those with magics are there as calls, in which nothing is found."""
+    for number, text in reversed(list(enumerate(shell.user_ns.get("_ih", ())))):
+        yield text, f"In [{number}],"
+
+
+def _size_of(shapes: Shapes) -> int | None:
+    """The side of the images, or the length of the sequences."""
+    first = shapes[0] if shapes else ()
+    return first[2] if len(first) == 4 else first[1] if len(first) in (2, 3) else None

@@ -7,6 +7,7 @@ import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as metrics
+from torch_xla import _XLAC
 
 from xla_magics.base.patching import require
 
@@ -36,6 +37,10 @@ def launches() -> int:
     return _value(_UNCACHED) + _value(_CACHED)
 
 
+def has_torch_compiled() -> bool:
+    return _value("DynamoExtractCompiledGraph") > 0
+
+
 def compile_seconds() -> float:
     return float((metrics.metric_data(_TIME) or (0, 0))[1]) / 1e9
 
@@ -57,7 +62,7 @@ def latest_runs() -> list[tuple[float, float]]:
 
 def count_scalar_read() -> None:
     for name in (_TO_CPU, _SCALAR_READ):
-        torch_xla._XLAC._xla_increment_counter(name, 1)
+        _XLAC._xla_increment_counter(name, 1)
 
 
 def reads() -> int:
@@ -74,4 +79,4 @@ def _run_time() -> str:
 
 
 def _value(name: str) -> int:
-    return metrics.counter_value(name) or 0
+    return _XLAC._xla_counter_value(name) or 0

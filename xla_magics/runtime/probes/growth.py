@@ -2,12 +2,11 @@
 
 import collections
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 import psutil
 
-from xla_magics.base.places import notebook_frames
+from xla_magics.base.places import function_locals, notebook_frames
 from xla_magics.protocol.events import Activity, Growth
 from xla_magics.runtime.memory import Meter
 
@@ -26,7 +25,7 @@ class GrowthProbe:
         lengths = {
             name: _length(value)
             for frame in notebook_frames()
-            for name, value in [*frame.f_globals.items(), *_function_locals(frame)]
+            for name, value in [*frame.f_globals.items(), *function_locals(frame)]
             if type(value) in (list, dict, collections.deque, collections.defaultdict)
         }
         self._meter.wait_for_device()  # steps that are still queued hold their inputs and outputs
@@ -38,16 +37,6 @@ class GrowthProbe:
         if len(growth) == _MOST_READINGS:
             del growth[1::2]
         self._next_step = activity.steps + self._stride
-
-
-def _function_locals(frame: FrameType) -> list[tuple[str, Any]]:
-    if frame.f_code.co_name == "<module>":
-        return []
-    snapshot = frame.f_locals
-    items = list(snapshot.items())
-    if type(snapshot) is dict:  # before Python 3.13 this copy would keep the step's tensors alive
-        snapshot.clear()
-    return items
 
 
 def _length(container: Any) -> int:

@@ -1,12 +1,13 @@
 """What the model and its optimizer are, and the shapes and passes of each graph."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 from xla_magics.base.places import cell_line
-from xla_magics.protocol.events import Activity, Shapes
+from xla_magics.protocol.events import Activity, FirstCall, Model, Shapes
 from xla_magics.runtime.memory import tensor_bytes
 from xla_magics.runtime.probes import counters
 from xla_magics.runtime.weights import optimizer_state, optimizer_weights
@@ -16,7 +17,15 @@ _SAMPLED_VALUES = 64
 
 
 class ModelProbe:
-    def __init__(self, activity: Activity, filename: str, device: Any) -> None:
+    def __init__(
+        self,
+        activity: Activity,
+        filename: str,
+        device: Any,
+        on_shapes: Callable[[Shapes, Activity], None],
+        on_input: Callable[[Any], None],
+    ) -> None:
+        self._on_shapes, self._on_input = on_shapes, on_input
         self._activity, self._filename, self._device = activity, filename, device
         self._sampled: list[Any] = []
         self._evaluated: tuple[int, int] | None = None  # a module, and the graph that it was in
@@ -30,6 +39,7 @@ class ModelProbe:
 
     def backward(self) -> None:
         self.backwards += 1
+        self._activity.model.is_evaluating = False
         self._count_iteration(self.backwards)
         self._watch_next_forward()
 
@@ -70,16 +80,25 @@ class ModelProbe:
             return
         if self._evaluated and self._forwards and self._evaluated[0] != id(module):
             return
-        inputs = [t for t in tree_leaves(arguments) if torch.is_tensor(t)]
+        is_flat = all(map(torch.is_tensor, arguments))
+        inputs = arguments if is_flat else [*filter(torch.is_tensor, tree_leaves(arguments))]
         if inputs and inputs[0].device != self._device:
             if inputs[0].device.type != "xla":  # else it is the other thread's call
                 self.stop_watching()
             return
-        if self._activity.model.line is None:
+        model = self._activity.model
+        if model.line is None:
             self._describe(module)
         if not inputs:  # called by keyword: the first layer will show the batch
             return
-        self.shapes = self._activity.model.input_shapes = tuple(tuple(t.shape) for t in inputs)
+        self.shapes = model.input_shapes = tuple(tuple(t.shape) for t in inputs)
+        if model.first_call is None and model.line is not None:
+            model.first_call = FirstCall(model.parameter_bytes, model.precision, self.shapes)
+        is_training = torch.is_grad_enabled() or self.backwards
+        model.is_evaluating = not is_training
+        self._on_shapes(self.shapes, self._activity)
+        if not self.backwards:
+            self._on_input(inputs[0])
         was_marked = self._evaluated == (id(module), self._activity.graphs - 1)
         self._evaluated = id(module), self._activity.graphs
         if torch.is_grad_enabled() or was_marked:
@@ -101,3 +120,15 @@ class ModelProbe:
         model.precision = str(weights[0].dtype).removeprefix("torch.")
         if torch.is_autocast_enabled("xla") or hasattr(module, "_original_forward"):  # Accelerate's
             model.precision = "bfloat16 autocast"
+
+
+def watch_first_call(filename: str, device: Any) -> Model:
+    """For a trace, so that it sees a model's first call just as the cores do."""
+
+    def on_shapes(_: Shapes, activity: Activity) -> None:
+        if activity.model.first_call:
+            probe.stop_watching()
+
+    probe = ModelProbe(activity := Activity(), filename, device, on_shapes, lambda _: None)
+    probe.begin_graph()
+    return activity.model

@@ -3,13 +3,18 @@
 import contextlib
 import copy
 import dataclasses
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
 from xla_magics.protocol.events import Activity, Shapes
+from xla_magics.runtime.device import is_readable
 from xla_magics.runtime.memory import Meter
 from xla_magics.runtime.probes import counters
+from xla_magics.runtime.probes.batches import HASHED_BATCHES, hash_tensors
 from xla_magics.runtime.probes.growth import GrowthProbe
 from xla_magics.runtime.probes.model import ModelProbe
 from xla_magics.runtime.probes.reads import ReadProbe
@@ -21,20 +26,30 @@ _MOST_SHAPES = 512
 class Probe:
     """Lives for one run, on one core."""
 
-    def __init__(self, filename: str, meter: Meter, queued_bytes: Callable[[], int]) -> None:
+    def __init__(
+        self,
+        filename: str,
+        meter: Meter,
+        queued_bytes: Callable[[], int],
+        on_shapes: Callable[[Shapes, Activity], None],
+        compares_data: bool,
+    ) -> None:
+        self._compares_data = compares_data
         self.activity, self.filename = Activity(), filename
-        self.model = ModelProbe(self.activity, filename, meter.device)
+        self.model = ModelProbe(self.activity, filename, meter.device, on_shapes, self._hash_input)
         self._reads = ReadProbe(self.activity.reads, filename)
         self._growth = GrowthProbe(self.activity, meter, queued_bytes)
         self.timer = StepTimer()
         self._started, self._compile_seconds = time.perf_counter(), counters.compile_seconds()
-        self._is_counting = True
+        self._is_counting, self._thread = True, threading.get_ident()
         self._seen_optimizers: set[int] = set()
         self._backwards_in_step = 0
         self._begin_graph()
 
     def snapshot(self) -> Activity:
-        activity: Activity = _copy(self.activity)
+        """The core's own thread sends it at once, so only another needs a deep copy."""
+        is_own = threading.get_ident() == self._thread
+        activity: Activity = copy.copy(self.activity) if is_own else _copy(self.activity)
         activity.seconds = activity.seconds or time.perf_counter() - self._started
         activity.step_seconds = self.timer.seconds_per_step(bool(activity.optimizer_steps))
         return activity
@@ -59,6 +74,14 @@ class Probe:
         else:
             self.activity.loading.wait_seconds += seconds
 
+    def _hash_input(self, batch: Any) -> None:
+        """Where no loader gives the batches. One that a graph has yet to compute is left alone."""
+        loading = self.activity.loading
+        is_wanted = self._compares_data and loading.workers is None and torch.is_grad_enabled()
+        if is_wanted and len(loading.batch_hashes) < HASHED_BATCHES and is_readable(batch):
+            with self.uncounted():
+                loading.batch_hashes.append(hash_tensors([batch.detach().cpu()]))
+
     def backward(self) -> None:
         self._backwards_in_step += 1
         self.model.backward()
@@ -76,8 +99,14 @@ class Probe:
         self._stepped.add(id(optimizer))
         rates = (group.get("lr") for group in optimizer.param_groups)
         updates.learning_rates = tuple(rate for rate in rates if isinstance(rate, float))
+        first = optimizer.param_groups[0]
+        updates.on_device += first["params"][0].is_xla
+        updates.on_host += not first["params"][0].is_xla
+        if not self._seen_optimizers:
+            plain = (int, float, tuple)
+            updates.first_settings = {n: repr(v) for n, v in first.items() if type(v) in plain}
         # By its first weight too: the next fold's optimizer may get this one's address.
-        key = hash((id(optimizer), id(optimizer.param_groups[0]["params"][0])))
+        key = hash((id(optimizer), id(first["params"][0]), first["params"][0].is_xla))
         is_new = key not in self._seen_optimizers
         self._seen_optimizers.add(key)
         return is_new

@@ -1,7 +1,9 @@
-"""Follow the cell's modules: name what each traces, and switch autocast on around them."""
+"""Follow the cell's modules: name what each traces."""
 
 import functools
+import itertools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,47 +11,47 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 from torch_xla import _XLAC
 
+from xla_magics.protocol.graphs import BACKWARD, FORWARD
 from xla_magics.protocol.hlo import scope_name
 
 
 class Modules:
-    def __init__(self, force_autocast: bool) -> None:
-        self._force_autocast = force_autocast
-        self._autocast: torch.autocast | None = None
+    def __init__(self, on_call: Callable[[nn.Module, int], None]) -> None:
+        """`on_call` gets each model that is called on the device, with a serial number."""
+        self._on_call, self._numbers = on_call, itertools.count()
+        self._serials: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
         self._paths: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
         self._scopes: list[Any] = []  # a scope lasts as long as its object
         self._backward_scope: Any = None
+        self._stage_scope: Any = None
         self.roots: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self.saw_autocast = False
+        self.saw_autocast = self.has_batch_norm = False
 
     def install(self) -> None:
         nn.modules.module.register_module_forward_pre_hook(self._enter)
         nn.modules.module.register_module_forward_hook(self._leave, always_call=True)
 
-    def end_forward(self) -> None:
-        """Forced autocast covers the model and the loss, as the `with` block that we advise."""
-        if self._autocast is not None:
-            self._autocast.__exit__(None, None, None)
-            self._autocast = None
-
-    @property
-    def has_batch_norm(self) -> bool:
-        return any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in self._paths)
+    def begin_stage(self, stage: str) -> None:
+        """Scopes are a stack, so the stage cannot change while a module is at work."""
+        if not self._scopes and self._backward_scope is None:
+            self._stage_scope = None
+            if stage != FORWARD:
+                self._stage_scope = _XLAC.profiler.scope_pusher(scope_name(stage))
 
     def _enter(self, module: nn.Module, inputs: Any) -> None:
         if module not in self._paths:
             self.roots.add(module)
             for path, member in module.named_modules(prefix=type(module).__name__):
                 self._paths[member] = path
+                self.has_batch_norm |= isinstance(member, nn.modules.batchnorm._BatchNorm)
         outermost = not self._scopes and self._backward_scope is None
-        if self._force_autocast and outermost and not torch.is_autocast_enabled("xla"):
-            self._autocast = torch.autocast("xla", dtype=torch.bfloat16)
-            self._autocast.__enter__()
-        self.saw_autocast |= torch.is_autocast_enabled("xla")
-        self._scopes.append(_XLAC.profiler.scope_pusher(scope_name(self._paths[module], False)))
+        if outermost and _is_on_device(module):
+            self._on_call(module, self._serials.setdefault(module, next(self._numbers)))
+        self._scopes.append(_XLAC.profiler.scope_pusher(scope_name(FORWARD, self._paths[module])))
 
     def _leave(self, module: nn.Module, inputs: Any, outputs: Any) -> None:
-        self._scopes.pop()
+        del self._scopes[-1:]  # `_enter` may have ended the trace
+        self.saw_autocast |= torch.is_autocast_enabled("xla")  # --bf16's begins after `_enter`
         enter = functools.partial(self._enter_backward, self._paths[module])
         # What is untagged here was made by this module, or just before it by its caller.
         nodes: list[Any] = [leaf.grad_fn for leaf in tree_leaves(outputs) if torch.is_tensor(leaf)]
@@ -63,7 +65,12 @@ class Modules:
 
     def _enter_backward(self, path: str, gradients: Any) -> None:
         self._backward_scope = None  # scopes are a stack: close before opening
-        self._backward_scope = _XLAC.profiler.scope_pusher(scope_name(path, True))
+        self._backward_scope = _XLAC.profiler.scope_pusher(scope_name(BACKWARD, path))
 
     def _leave_backward(self, inputs: Any, outputs: Any) -> None:
         self._backward_scope = None
+
+
+def _is_on_device(module: nn.Module) -> bool:
+    """A loss or a metric has no weights, and is no model."""
+    return any(weight.is_xla for weight in module.parameters())

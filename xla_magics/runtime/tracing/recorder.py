@@ -1,6 +1,6 @@
-"""Record the graph at each step boundary instead of running it, and stop after the first steps."""
+"""Record the graph at each step boundary, and at each read, instead of running it."""
 
-import dataclasses
+import builtins
 from typing import Any
 
 import torch
@@ -10,216 +10,364 @@ from torch.optim.optimizer import (
 )
 from torch_xla import _XLAC
 
+from xla_magics.base.figures import KIB, MIB
 from xla_magics.base.frameworks import BY_PACKAGE, Framework
 from xla_magics.base.patching import replace, wrap
 from xla_magics.base.places import frames, is_users_file, package_of
 from xla_magics.errors import XlaMagicsError
 from xla_magics.protocol import hlo
-from xla_magics.protocol.events import Shapes
-from xla_magics.protocol.graphs import Capture, Holdings
-from xla_magics.protocol.jobs import Setting, Subject
-from xla_magics.runtime.tracing import caveats, resize
+from xla_magics.protocol.graphs import (
+    BACKWARD,
+    FORWARD,
+    INFERENCE,
+    OTHER_WORK,
+    TRAINING,
+    UPDATE,
+    Capture,
+)
+from xla_magics.protocol.jobs import Outside, Question, Setting, Subject
+from xla_magics.runtime import accumulation_hooks, moves
+from xla_magics.runtime.accumulation import Accumulator
+from xla_magics.runtime.autocast import Autocast
+from xla_magics.runtime.probes.model import watch_first_call
+from xla_magics.runtime.tracing import caveats, placeholders, resize, trainers, weightless
+from xla_magics.runtime.tracing.ending import Ending
 from xla_magics.runtime.tracing.holdings import Census
-from xla_magics.runtime.tracing.loaders import Loaders
+from xla_magics.runtime.tracing.loaders import Loaders, Pass
+from xla_magics.runtime.tracing.loops import Loops
 from xla_magics.runtime.tracing.modules import Modules
-from xla_magics.runtime.tracing.pace import Pace, has_optimizer
+from xla_magics.runtime.tracing.places import Places
+from xla_magics.runtime.tracing.progress import MOST_MICRO_BATCHES, Progress
 from xla_magics.runtime.tracing.replicas import become_rank_zero
-from xla_magics.runtime.tracing.tensors import Boundary, inspect_boundary, tensors_by_age
+from xla_magics.runtime.tracing.rewriting import HOOK
+from xla_magics.runtime.tracing.steps import Step, worth_judging
+from xla_magics.runtime.tracing.tensors import (
+    Boundary,
+    inspect_boundary,
+    instances_of,
+    tensors_by_age,
+    total_bytes,
+)
 from xla_magics.runtime.tracing.values import Reads
 from xla_magics.runtime.weights import optimizer_weights
 
-_FORWARD_REPEATS = 3  # of a graph with no backward pass, before its loader is cut short
-
-
-class Enough(BaseException):
-    """Ends the cell. Not an Exception, so that its `except Exception` lets it through."""
-
-
-@dataclasses.dataclass(eq=False)
-class _Step:
-    traced: bytes
-    donors: list[int]
-    holdings: Holdings
-    input_shapes: Shapes
-    reads_data: bool  # a graph that only builds or converts the model does not
-    backward_passes: int
-    updates: bool
-    work: frozenset[object]  # the lines that called backward(), and the optimizers that stepped
-    updates_before: int
-    is_read: bool
-    repeats: int = 1
+_MOST_UNSTEERED_STEPS = 24  # in a loop that neither the user wrote nor a loader feeds
+_ENDLESS = "a library loops there, and cannot be cut short"
+_LONGEST_GROUP = 3  # its first, a middle and its last batch are all the graphs of any longer one
+_LARGE_BYTES = 16 * MIB
 
 
 class Recorder:
-    def __init__(self, subject: Subject, setting: Setting) -> None:
-        self.given = become_rank_zero(subject.cores, subject.spmd)
-        self._cell_file, self._spmd = subject.cell.filename, subject.spmd
-        self._modules, self.loaders = Modules(setting.autocast), Loaders()
+    def __init__(self, subject: Subject, outside: Outside) -> None:
+        self.given = become_rank_zero(subject.cores, subject.spmd, subject.independent)
+        self.device = placeholders.TracedDevice(subject.spmd)
+        self._spmd, self._outside = subject.spmd, outside
+        self._progress = Progress()
+        self.places = Places(subject.cell.filename, subject.labels)
+        self.ending = Ending(self.places)
+        self._modules = Modules(self._on_call)
+        self.loaders = Loaders(self._progress, self.places, self._on_cut, self.ending.pausing)
+        self.loops = Loops(self._progress, self.loaders, self.places, self._on_turn, self._on_cut)
         self._census = Census(self._modules, self.loaders)
         self._mark_step = _XLAC._xla_step_marker
         self._backward_depth = 0  # checkpointing calls backward() within backward()
-        self.has_placeholders = False
-        self.restart()
+        self.is_pretending = False  # values that the cell holds may be stand-ins
+        self._ends: list[str] = []  # also those of the cells that were replayed first
+        self._accumulator: Accumulator | None = None
+        self._batches_per_update = 1
+        self.begin_cell(explores=False)
 
-    def restart(self) -> None:
+    def begin_cell(self, explores: bool) -> None:
         """Forget the steps so far. The device keeps its tensors."""
-        self._steps: dict[bytes, _Step] = {}
+        self._steps: dict[bytes, Step] = {}
         self._caveats: list[str] = []
-        self._pace = Pace(self._spmd)
-        self._work: set[object] = set()
+        self._work: set[object] = set()  # since the last boundary, as are the next four
+        self._forward_at: str | None = None
+        self._backward_at: str | None = None
+        self._forward_keeps_gradients = False
+        self._reads_before_backward: list[bytes] = []
+        self._phase = TRAINING  # of the last step that trained
+        self._training_forwards: set[str | None] = set()
+        self._unsteered = self._cuts_in_turn = self._calls_at_last_step = self._weight_bytes = 0
         self._optimizer_name: str | None = None
         self._framework: Framework = "torch_xla"
-        self.stopped = False
-        self._stopped_at_line: int | None = None
-        self.loaders.forget()
+        vars(self._progress).update(vars(Progress()))
+        self._earlier_optimizers = len(instances_of(torch.optim.Optimizer))
+        self._progress.optimizers = self._earlier_optimizers
+        self.loaders.explores = self.loops.explores = explores
+        for part in (self.loaders, self.loops, self.ending):
+            part.forget()
 
     def install(self) -> None:
-        self._modules.install()
-        self.loaders.install()
-        resize.install()
+        for part in (self._modules, self.loaders, self.loops.rewriter, resize, moves, placeholders):
+            part.install()
+        weightless.install(self._pretend)
+        trainers.install(self._progress, self.loaders.cut_for_library)
+        vars(builtins)[HOOK] = self.loops
         Reads(self._census.is_weight, self._on_stand_in).install()
         replace(_XLAC, _xla_step_marker=self._on_boundary, _xla_sync_live_tensors=self._on_boundary)
-        register_optimizer_step_pre_hook(lambda *_: self._modules.end_forward())
+        register_optimizer_step_pre_hook(self._before_update)
         register_optimizer_step_post_hook(self._on_update)
+        wrap(torch.optim.Optimizer, "__init__")(self._on_new_optimizer)
         wrap(torch.autograd, "backward")(self._backward)
+        accumulation_hooks.install(self._accumulating)
+        accumulation_hooks.hook_clipping(self._accumulating)
+        accumulation_hooks.hook_loader(self._accumulating, Pass, "__next__", lambda p: p.source)
         # On this thread, the backward pass has the user's frames above it.
         torch.autograd.set_multithreading_enabled(False)
 
-    def end_cell(self) -> None:
+    def apply_flags(self, subject: Subject, setting: Setting) -> None:
+        """For the cell that is judged, and not for those that are replayed before it."""
+        if (batches := subject.accumulate) > 1:
+            self._accumulator = Accumulator(batches, self._spmd, min(batches, _LONGEST_GROUP))
+            self._batches_per_update = batches
+        if subject.bf16 or setting.autocast:
+            Autocast()
+        self._model = watch_first_call(subject.cell.filename, self.given["device"])
+
+    def has_an_answer(self, counts_pending: bool) -> bool:
+        """Whether a verdict on what was recorded is worth more than an error."""
+        has_updated = counts_pending and self._progress.now.updates
+        if has_updated or any(step.backward_passes for step in self._steps.values()):
+            return True
+        if self._progress.optimizers > self._earlier_optimizers:  # it was going to train
+            return False
+        return self.is_pretending and any(step.reads_data for step in self._steps.values())
+
+    def end_cell(self, records: bool) -> None:
         """`%%tpu_step` syncs when a cell ends."""
-        self._modules.end_forward()
-        if not self.stopped:
-            self._record_boundary()
-        self._drop_pending()
+        self.ending.stop_timing()
+        self._ends += filter(None, [self.ending.remark])
+        self._unsteered = 0
+        if self._accumulator:
+            self._accumulator.close()
+        self._end_step(records)
 
     def finish(self) -> Capture:
-        steps, passes = self._steps_to_judge(), self._pace.passes
-        graphs = tuple(hlo.prepare(s.traced, s.donors, is_users_file, s.holdings) for s in steps)
-        main = max(zip(graphs, steps, strict=True), key=lambda pair: pair[0].unfused_bytes)[1]
-        traced = {step.input_shapes for step in steps if step.backward_passes}
-        # Beyond the batch dimension, which is smaller in a last batch.
-        loaded = {tuple(shape[1:] for shape in batch) for batch in self.loaders.shapes[-passes:]}
-        shapes_vary = len(traced) > 1 or (passes > 0 and len(loaded) > 1)
-        self._caveats += caveats.about_steps(graphs, shapes_vary, passes > 0)
+        progress, census = self._progress, self._census
+        if not any(s.reads_data or s.work or progress.now.calls for s in self._steps.values()):
+            raise XlaMagicsError(
+                "The cell ran no step on `device`, so there is nothing to judge. "
+                "Include the forward and backward pass, with the model and the batch on `device`."
+            )
+        steps = worth_judging(self._steps.values())
+        graphs = tuple(step.graph for step in steps)
+        main = max(steps, key=lambda step: (bool(step.work), step.prepared.unfused_bytes))
+        self._caveats += self.loaders.describe(varying=True)
+        self._caveats += caveats.about_steps(graphs, progress.now.passes > 0)
+        self._caveats += caveats.about_unsharded(
+            census.unsharded_weights, [*census.unsharded_inputs]
+        )
+        not_reached = [*self.loops.not_reached, *self.loaders.not_reached]
         return Capture(
             graphs=graphs,
-            precision=self._census.precision(),
+            precision=main.precision,
             caveats=tuple(dict.fromkeys(self._caveats)),
             input_shapes=main.input_shapes,
-            stopped_at_line=self._stopped_at_line,
+            ended=tuple(self._ends),
+            not_reached=tuple(dict.fromkeys(not_reached)),
+            coverage=(*self.loops.coverage, *self.loaders.describe(varying=False)),
+            is_uniform=not (self.loaders.shapes_vary or self.loops.found_more),
+            batch_shards=census.batch_shards,
             optimizer_name=self._optimizer_name,
-            accumulation=self._pace.accumulation if len(self._census.optimizers) == 1 else 1,
+            accumulation=self._batches_per_update if self._accumulator else progress.accumulation,
             iterations_in_graph=max(main.backward_passes, 1),
             has_batch_norm=self._modules.has_batch_norm,
             framework=self._framework,
+            first_call=self._model.first_call,
         )
 
+    def _accumulating(self) -> Accumulator | None:
+        return None if self._progress.is_skimming else self._accumulator
+
+    def _pretend(self) -> None:
+        if not self.is_pretending:
+            self.is_pretending = True
+            self._outside.close_off(self.ending.halt)
+
+    def _on_turn(self, has_worked: bool) -> None:
+        self.ending.check()
+        if has_worked:  # and so is no loop over a model's layers
+            self._unsteered = self._cuts_in_turn = 0
+
+    def _on_cut(self) -> None:
+        self._pretend()
+        self.ending.start_timing()
+        if self._accumulator and self._progress.now.updates > 1:
+            self._accumulator.drop_group()  # as the loader's end would have freed it
+        self._unsteered, self._cuts_in_turn = 0, self._cuts_in_turn + 1
+        if self._cuts_in_turn > _MOST_UNSTEERED_STEPS:
+            self.ending.halt(_ENDLESS)
+
+    def _on_call(self, model: torch.nn.Module, serial: int) -> None:
+        self.ending.check()
+        self._pretend()
+        if not self._backward_depth:  # or else it is checkpointing's call
+            self._modules.begin_stage(FORWARD)
+        self._progress.called.append(serial)
+        self._census.note_model(model)
+        self._forward_keeps_gradients = torch.is_grad_enabled()
+        self._progress.now.calls += 1
+        if self._progress.now.calls == self._calls_at_last_step + 1:
+            self._forward_at = self.places.here()
+        if self._progress.called[self._calls_at_last_step :].count(serial) > 4 * MOST_MICRO_BATCHES:
+            raise XlaMagicsError(
+                "The model was called hundreds of times with no step boundary, so on a TPU the "
+                "calls would all grow into one graph. Call `torch_xla.sync()` after each batch."
+            )
+
     def _backward(self, original: Any, tensors: Any, *args: Any, **kwargs: Any) -> None:
-        self._modules.end_forward()
+        self._modules.begin_stage(BACKWARD)
         self._backward_depth += 1
         try:
             original(tensors, *args, **kwargs)
         finally:
             self._backward_depth -= 1
+            self._modules.begin_stage(BACKWARD if self._backward_depth else UPDATE)
         roots = [tensors] if torch.is_tensor(tensors) else tensors
         if self._backward_depth or not any(root.is_xla for root in roots):
             return
+        self._pretend()
         places = ((frame.f_code.co_filename, frame.f_lineno) for frame in frames())
         self._work.add(tuple(place for place in places if is_users_file(place[0])))
-        if not self._pace.passes:
+        self._backward_at = self._backward_at or self.places.here()
+        self._training_forwards.add(self._forward_at)
+        while self._reads_before_backward:  # they were parts of this step
+            self._steps.pop(self._reads_before_backward.pop(), None)
+            self._progress.now.steps -= 1
+        if not self._progress.now.passes:
             for frame in frames():  # the outermost wins
                 self._framework = BY_PACKAGE.get(package_of(frame), self._framework)
-        self._pace.note_backward()
+        self._progress.note_backward()
+
+    def _on_new_optimizer(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        self._progress.optimizers += 1
+        original(*args, **kwargs)
+
+    def _before_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        moves.move_state(optimizer)
+        if self._spmd:
+            placeholders.replicate(optimizer_weights(optimizer))
 
     def _on_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         on_device = any(weight.is_xla for weight in optimizer_weights(optimizer))
         # A wrapper, such as Accelerate's, shares the state of the optimizer that it steps.
         if on_device and not hasattr(optimizer, "optimizer"):
+            is_first = optimizer not in self._census.optimizers
             self._census.optimizers.add(optimizer)
             self._optimizer_name = type(optimizer).__name__
-            self._work.add(id(optimizer))
-            self._pace.note_update()
+            self._work.add(type(optimizer))
+            self._progress.note_update(is_first)
 
     def _on_stand_in(self, tensor: torch.Tensor, fallback: bool) -> None:
-        self.has_placeholders = True
-        self._caveats += caveats.about_stand_in(tensor, fallback, self._cell_file)
-        # Once the cell trains, what it reads is part of a step that a boundary will record.
-        if not self._pace.passes and _XLAC._check_tensor_need_materialization([tensor])[0]:
-            self._record(inspect_boundary(tensors_by_age(), read=tensor), is_read=True)
+        self._pretend()
+        self.ending.check()
+        self._caveats += caveats.about_stand_in(tensor, fallback, self.places.cell_file)
+        # `print(loss)` reads with gradients off, as does many a training metric.
+        may_train = torch.is_grad_enabled() or self._forward_keeps_gradients
+        # What a training step reads is part of the graph that its boundary will record.
+        if may_train and (self._work or self._forward_at in self._training_forwards):
+            return
+        if not _XLAC._check_tensor_need_materialization([tensor])[0]:
+            return
+        if self._progress.now.calls == self._calls_at_last_step and not self._is_large(tensor):
+            return
+        # A read arrives from below functionalization, which has switched itself off.
+        functional = torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Functionalize, False)
+        with self.ending.pausing(), functional:
+            key = self._record(inspect_boundary(tensors_by_age(), read=tensor), is_read=True)
+        if may_train:
+            self._reads_before_backward.append(key)
+
+    def _is_large(self, read: torch.Tensor) -> bool:
+        if self._work:
+            return False
+        traced = _XLAC._get_xla_tensors_hlo_proto([read])
+        return hlo.prepare(traced).unfused_bytes >= _LARGE_BYTES
 
     def _on_boundary(self, *_: Any, **__: Any) -> None:
-        if self.stopped:  # a `finally` block is on its way out, or the cell caught Enough
-            raise Enough
-        self._modules.end_forward()
-        step, optimizers = self._record_boundary(), len(self._census.optimizers)
-        self._drop_pending()
-        if step and step.work:
-            self._stop_if(
-                self._pace.training_has_settled(step.updates_before, step.updates, optimizers)
-            )
+        self.ending.check()
+        if not self._progress.is_skimming:
+            with self.ending.pausing():
+                self._end_step()
 
-    def _record_boundary(self) -> _Step | None:
-        boundary = inspect_boundary(tensors_by_age())
-        step = self._record(boundary, is_read=False) if boundary.results else None
-        self._pace.note_boundary()
+    def _end_step(self, records: bool = True) -> None:
+        """Pending tensors become placeholders: they keep their shapes and hold no data."""
+        device, results, specs = _XLAC._xla_get_default_device(), [], []
+        if records and any(_XLAC._check_device_tensor_need_materialization("")):
+            boundary = inspect_boundary(tensors_by_age())
+            if boundary.results:
+                step = self._steps[self._record(boundary, is_read=False)]
+                if self._spmd:
+                    results, specs = boundary.results, self._shardings(step, boundary.results)
+            del boundary
+        _XLAC._clear_pending_irs(device)
+        self._mark_step(device, [], wait=False, reset_scope=False)
+        placeholders.keep_shardings(results, specs)
+        self._census.weight_ids = self._forward_at = self._backward_at = None
+        self._calls_at_last_step = self._progress.now.calls
+        self._forward_keeps_gradients = False
+        self._reads_before_backward.clear()
         self._work.clear()
-        return step
+        self._modules.begin_stage(FORWARD)
+        self._progress.note_boundary()
 
-    def _record(self, boundary: Boundary, is_read: bool) -> _Step:
-        key, pace = _XLAC._get_graph_hash(boundary.results), self._pace
+    def _shardings(self, step: Step, results: list[torch.Tensor]) -> list[str]:
+        """Where the cell has not said, as for the optimizer's state, the compiler chooses."""
+        specs: list[str] = _XLAC._get_xla_sharding_specs(results)
+        # Asking takes seconds, so a step's small change is left whole.
+        least = 64 * KIB if step.work and step.is_opening else _LARGE_BYTES
+        undecided = (each for each, spec in zip(results, specs, strict=True) if not spec)
+        if step.result_shardings is None and total_bytes(undecided) >= least:
+            step.result_shardings = self._outside.ask(Question(step.prepared.hlo))
+        chosen = step.result_shardings or ()
+        return list(chosen) if len(chosen) == len(results) else specs
+
+    def _record(self, boundary: Boundary, is_read: bool) -> bytes:
+        progress, now = self._progress, self._progress.now
+        work = frozenset() if is_read else frozenset(self._work)
+        if work:
+            phase = self._phase = (
+                f"{TRAINING} ({self._backward_at})" if self._backward_at else self._phase
+            )
+        elif self._forward_at:
+            phase = f"{INFERENCE} ({self._forward_at})"
+        else:
+            phase = f"{OTHER_WORK} ({self.places.here()})"
+        key = _XLAC._get_graph_hash(boundary.results) + phase.encode()
         holdings, input_shapes, reads_data = self._census.count(boundary)
         step = self._steps.get(key)
         if step is None:
-            step = self._steps[key] = _Step(
+            is_opening = all(each.phase != phase for each in self._steps.values())
+            if work:
+                is_opening |= not progress.synced.updates
+                is_opening |= now.first_updates > progress.synced.first_updates
+            step = self._steps[key] = Step(
                 traced=_XLAC._get_xla_tensors_hlo_proto(boundary.results),
                 donors=boundary.donors,
                 holdings=holdings,
+                resident_bytes=total_bytes(boundary.arguments) + holdings.untouched,
                 input_shapes=input_shapes,
                 reads_data=reads_data,
-                backward_passes=pace.passes - pace.synced_passes,
-                updates=pace.updates > pace.synced_updates,
-                work=frozenset(self._work),
-                updates_before=pace.synced_updates,
-                is_read=is_read,
+                phase=phase,
+                backward_passes=0 if is_read else now.passes - progress.synced.passes,
+                work=work,
+                is_opening=is_opening,
+                precision=self._census.precision(),
             )
-        else:
-            step.repeats += 1
-            step.updates_before = pace.synced_updates
-            step.holdings = max(step.holdings, holdings, key=lambda each: each.untouched)
-        if not step.work and self._modules.roots:
-            # Training may follow an evaluation, so leave its loop rather than the cell.
-            if step.repeats >= _FORWARD_REPEATS and has_optimizer():
-                self.loaders.end_current_pass()
-            self._stop_if(pace.inference_has_settled())
-        return step
+            now.novelties += 1
+        elif holdings.untouched > step.holdings.untouched:
+            step.holdings = holdings
+        step.idle_bytes = holdings.untouched
+        step.adds_weights = not progress.latest or holdings.weights != self._weight_bytes
+        self._weight_bytes, progress.latest = holdings.weights, step
+        now.steps += 1
+        self._count_unsteered(step, has_called=now.calls > self._calls_at_last_step)
+        self._calls_at_last_step = now.calls
+        return bytes(key)
 
-    def _drop_pending(self) -> None:
-        """Pending tensors become placeholders: they keep their shapes and hold no data."""
-        device = _XLAC._xla_get_default_device()
-        self.has_placeholders |= any(_XLAC._check_device_tensor_need_materialization(""))
-        _XLAC._clear_pending_irs(device)
-        self._mark_step(device, [], wait=False, reset_scope=False)
-        self._census.weight_ids = None
-
-    def _stop_if(self, has_settled: bool) -> None:
-        if has_settled:
-            self.stopped = True
-            lines = [f.f_lineno for f in frames() if f.f_code.co_filename == self._cell_file]
-            self._stopped_at_line = lines[-1] if lines else None
-            raise Enough
-
-    def _steps_to_judge(self) -> list[_Step]:
-        steps = list(self._steps.values())
-        trains = [step for step in steps if step.work]
-        if trains:
-            # Reads before the first backward pass are parts of the first step.
-            steps = [step for step in steps if not step.is_read or step.repeats > 2]
-        elif not any(step.reads_data or self._modules.roots for step in steps):
-            raise XlaMagicsError(
-                "The cell ran no step on `device`, so there is nothing to judge. "
-                "Include the forward and backward pass, with the model and the batch on `device`."
-            )
-        # Of the versions of a step, the last holds most: the first lacks the optimizer's state,
-        # and a first micro-batch has no gradients to add to.
-        latest = {(step.input_shapes[:1], step.work): step for step in trains}
-        return [*latest.values(), *(step for step in steps if not step.work)]
+    def _count_unsteered(self, step: Step, has_called: bool) -> None:
+        self._unsteered += has_called
+        most = MOST_MICRO_BATCHES + _MOST_UNSTEERED_STEPS if step.work else _MOST_UNSTEERED_STEPS
+        if self._unsteered > most:
+            self.ending.halt(_ENDLESS)

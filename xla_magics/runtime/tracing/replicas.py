@@ -7,18 +7,22 @@ import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 
 from xla_magics.base.patching import replace
-from xla_magics.runtime import frameworks
+from xla_magics.runtime import checkpointing, frameworks, hugging_face
 from xla_magics.runtime.given import given_names
 
 
-def become_rank_zero(cores: int, spmd: bool) -> dict[str, Any]:
+def become_rank_zero(cores: int, spmd: bool, independent: bool) -> dict[str, Any]:
     """Returns the names that `%%tpu_step` gives to a cell."""
     replace(xm, xla_device_hw=lambda device: "TPU")  # or torch_xla.amp.autocast switches itself off
-    frameworks.install(1 if spmd else cores)
+    frameworks.install(1 if spmd else cores, lambda: independent)
+    hugging_face.hook_safetensors()
+    checkpointing.install()
     if spmd:
         xr.use_spmd()
         return given_names(0, 1, with_mesh=True)
     replace(xr, _WORLD_SIZE=cores, _ORDINAL=0)
+    if independent:
+        replace(xm, reduce_gradients=lambda *args, **kwargs: None)
 
     def rendezvous(payload: bytes = b"", ordinals: Any = None, tag: Any = None) -> list[bytes]:
         torch_xla.sync()

@@ -8,15 +8,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch_xla.core.xla_model as xm
+import torch_xla.runtime as xr
 from torch._C import DispatchKey, DispatchKeySet
 from torch_xla import _XLAC
 
 from xla_magics.base.figures import MIB
-from xla_magics.base.patching import replace
+from xla_magics.base.patching import replace, wrap
 from xla_magics.protocol import hlo
 from xla_magics.runtime.kernels import replace_kernels
+from xla_magics.runtime.tracing import placeholders
+from xla_magics.transfer import blanks
 
 _CHEAP_BYTES = 256 * MIB
+_MOST_SIZES = 8
 _NEEDS_A_TPU = {"custom-call", "all-reduce", "all-gather", "reduce-scatter", "all-to-all"}
 _aten = torch.ops.aten
 
@@ -36,8 +41,17 @@ class Reads:
         replace(_XLAC, _xla_get_cpu_tensors=lambda tensors: [*map(self._read, tensors)])
         replace(_XLAC, _xla_sync_multi=lambda *args, **kwargs: None)
         replace_kernels("XLA", _local_scalar_dense=self._item, _to_cpu=self._fall_back)
+        wrap(xm, "all_gather")(self._gather)
         # These two also do other work, so they are caught one key earlier and passed on.
         replace_kernels("BackendSelect", True, _to_copy=self._to_copy, _copy_from=self._copy_from)
+
+    def _gather(self, original: Any, value: Any, dim: int = 0, *args: Any, **kwargs: Any) -> Any:
+        """Libraries gather their tensors' sizes, and go on with them. Each core has rank 0's."""
+        is_small = torch.is_tensor(value) and value.dim() > 0 and value.numel() <= _MOST_SIZES
+        is_plain = not args and kwargs.get("groups") is None and kwargs.get("output") is None
+        if is_small and is_plain and not value.is_floating_point() and self._is_known(value):
+            return torch.cat([value.cpu()] * xr.world_size(), dim).to(value.device)
+        return original(value, dim, *args, **kwargs)
 
     def _item(self, tensor: torch.Tensor) -> Any:
         return self._read(tensor).item()
@@ -50,6 +64,9 @@ class Reads:
         device = options.get("device") or tensor.device
         if tensor.is_xla and device.type == "cpu":
             return self._read(tensor).to(options.get("dtype") or tensor.dtype)
+        if device.type in ("cpu", "xla") and blanks.is_blank(tensor):
+            make = blanks.make if device.type == "cpu" else placeholders.make
+            return make(tensor.shape, options.get("dtype") or tensor.dtype)
         keys = keys.remove(DispatchKey.BackendSelect)
         if device.type == "xla":
             keys = keys.add(DispatchKey.XLA)
@@ -74,6 +91,10 @@ class Reads:
             finally:
                 _XLAC._set_allow_execution(False)
         self._on_stand_in(tensor, fallback)
+        if not fallback and blanks.is_worth_it(tensor) and tensor.nbytes >= MIB:
+            return blanks.make(
+                tensor.shape, tensor.dtype
+            )  # it may be a weight on its way to a file
         # Ones survive a division, a logarithm and a mask; zero is an index into anything.
         is_index = (
             tensor.dim() > 0 and not tensor.is_floating_point() and tensor.dtype != torch.bool

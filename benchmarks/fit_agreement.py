@@ -1,0 +1,68 @@
+"""The memory that libtpu knows early in a compile, beside the finished compile's.
+
+    python benchmarks/fit_agreement.py
+
+It uses the libtpu of the Python that runs it, and takes about half an hour.
+"""
+
+import os
+import tempfile
+
+from advice_cases import PRELUDE, Case
+from harness import row
+from IPython.core.interactiveshell import InteractiveShell
+
+from xla_magics.base.figures import GIB
+from xla_magics.base.targets import TARGETS
+from xla_magics.fit.budget import Budget
+from xla_magics.fit.compiler import Compiler
+from xla_magics.fit.request import Request
+from xla_magics.fit.run import open_judge
+
+LLAMA = (
+    "transformers.LlamaForCausalLM(transformers.LlamaConfig(hidden_size=2048, "
+    "intermediate_size=5632, num_hidden_layers=1, num_attention_heads=16, use_cache=False, "
+    "attn_implementation='eager'))"
+)
+T5 = "transformers.T5ForConditionalGeneration(transformers.T5Config(num_layers=1, {}))"
+MIXER = "timm.models.MlpMixer(num_blocks=2, embed_dim=768)"
+CASES = {
+    "BERT": Case("BERT", "v5e-8", "bert(1024, 2, 1024)", "tokens(1024)", 32),
+    "GPT-2": Case("GPT", "v3-8", "gpt(768, 1, 1024, 50257)", "tokens(1024)", 16),
+    "Llama": Case("GPT", "v5e-8", LLAMA, "tokens(1024)", 16, autocast=True),
+    "T5": Case("GPT", "v6e-8", T5.format("decoder_start_token_id=0"), "tokens(512)", 64),
+    "ViT": Case("ViT", "v5e-8", "vit(512, 16, 768, 1)", "images(512)", 64),
+    "MLP-Mixer": Case("ViT", "v3-8", MIXER, "images(224)", 512),
+    "CNN": Case("CNN", "v5e-8", "cnn(64, 2)", "images(224)", 128, autocast=True),
+    "ResNet-10": Case("CNN", "v5e-8", "timm.create_model('resnet10t')", "images(224)", 256),
+    "ConvNeXt": Case("CNN", "v3-8", "timm.models.ConvNeXt(depths=[1] * 4)", "images(224)", 256),
+    "U-Net": Case("U-Net", "v3-8", "UNet([32, 64], 'nearest')", "masks(256)", 64),
+}
+
+
+def main():
+    shell = InteractiveShell.instance()
+    shell.run_cell(PRELUDE).raise_error()
+    row("Model", "TPU", "libtpu", "Early", "Final", "Difference", "Early after", "Final after")
+    row(*["---"] * 8)
+    for name, case in CASES.items():
+        shell.user_ns["BATCH"] = case.batch
+        target, budget = TARGETS[case.target], Budget(ram_limit=8 * GIB)
+        with open_judge(shell, Request(case.cell, target), budget) as judge:
+            judge.start()
+            graph = max(judge.written.graphs, key=lambda graph: graph.unfused_bytes)
+        compiler = Compiler(target, target.cores, False, budget)
+        early, final = (compiler.compile(graph.hlo, finish) for finish in (False, True))
+        sizes = early.memory.total, final.memory.total
+        row(
+            *(name, case.target, compiler.version),
+            *(f"{size / GIB:.2f} GiB" for size in sizes),
+            f"{sizes[0] / sizes[1] - 1:+.1%}",
+            *(f"{each.seconds:.0f} s" for each in (early, final)),
+        )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["XLA_MAGICS_CACHE"] = cache
+        main()

@@ -1,0 +1,35 @@
+import pytest
+from IPython.core.interactiveshell import InteractiveShell
+from kernel import IMPORTS
+
+from xla_magics.base.targets import TARGETS
+from xla_magics.fit.budget import Budget
+from xla_magics.fit.request import Request
+from xla_magics.fit.run import open_judge, run
+
+
+class Asker:
+    """A notebook in this process. Only the traces and the compiles have processes of their own."""
+
+    def __init__(self):
+        self.shell = InteractiveShell()
+        self.run(IMPORTS)
+
+    def run(self, code):
+        self.shell.run_cell(code, store_history=True).raise_error()
+
+    def trace(self, cell, budget=None, **options):
+        request = Request(cell, TARGETS["v5e-8"], **options)
+        with open_judge(self.shell, request, budget or Budget()) as judge:
+            judge.start()
+            return judge.written
+
+    def fit(self, cell, budget=None, **options):
+        request = Request(cell, TARGETS["v5e-8"], **options)
+        return run(self.shell, request, budget or Budget(), lambda _: None)
+
+
+@pytest.fixture
+def ask(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Asker()

@@ -1,0 +1,86 @@
+"""Advice names the variable that the user's own code sets, or quotes their line."""
+
+import oom_messages as messages
+import pytest
+
+from xla_magics.diagnose import RunFacts, explain
+from xla_magics.notebook.step.spelling import BATCH, SIZE, Speller
+
+NOTEBOOK = """
+class CFG:
+    BATCH_SIZE, VALID_BATCH_SIZE, n_batches, side, tokens = 64, 64, 64, 512, 384
+FLAGS = {"per_core": 64, "total": 128}
+world_size = 2
+def make(data, size=64):
+    return DataLoader(data, size, shuffle=True)
+def loaders(cfg):
+    n = cfg.BATCH_SIZE
+    return DataLoader(valid, batch_size=cfg.VALID_BATCH_SIZE), DataLoader(train, batch_size=n)
+"""
+REBUILD = "  # then rebuild the loader"
+
+
+def spell(cell, setting=BATCH, value=64, trains=True, notebook=NOTEBOOK):
+    names = {}
+    exec(notebook, names)
+    found = Speller([(cell, "cell"), (notebook, "In [1],")], names).find(setting, value, trains)
+    return found and found.set_to(16)
+
+
+@pytest.mark.parametrize(
+    ("cell", "code"),
+    [
+        ("DataLoader(data, FLAGS['per_core'])", "FLAGS['per_core'] = 16" + REBUILD),
+        ("make(data, size=FLAGS['per_core'])", "FLAGS['per_core'] = 16" + REBUILD),
+        ("loaders(CFG)", "CFG.BATCH_SIZE = 16" + REBUILD),
+        ("n = FLAGS['per_core']\nmake(data, n)", "FLAGS['per_core'] = 16" + REBUILD),
+        ("x = 1\nN = 64\nmake(data, N)", "N = 16  # at cell line 2"),
+        ("class C:\n    b = 64\nmake(data, C.b)", "C.b = 16  # at cell line 2"),
+        ("make(data)", "def make(data, size=16):  # In [1], line 6"),
+        ("if é:\n    é = DataLoader(é, 64, 64)", "é = DataLoader(é, 16, 64)  # cell line 2"),
+        ("make(data, FLAGS['total'] // world_size)", "make(data, 16)  # cell line 1"),
+        ("train()", "CFG.BATCH_SIZE = 16" + REBUILD),
+    ],
+)
+def test_the_batch(cell, code):
+    assert spell(cell) == code
+
+
+def test_an_evaluation_has_its_own():
+    assert spell("loaders(CFG)", trains=False) == "CFG.VALID_BATCH_SIZE = 16" + REBUILD
+
+
+@pytest.mark.parametrize(
+    ("cell", "value", "start"),
+    [
+        ("A.Resize(CFG.side, CFG.side)", 512, "CFG.side = 16  #"),
+        ("T.Resize((512, 512))", 512, "T.Resize((16, 16))  #"),
+        ("A.Resize(height=512, width=512)", 512, "A.Resize(height=16, width=16)  #"),
+        ("tokenizer(texts, max_length=CFG.tokens)", 384, "CFG.tokens = 16  #"),
+    ],
+)
+def test_the_size(cell, value, start):
+    assert spell(cell, SIZE, value).startswith(start)
+
+
+@pytest.mark.parametrize("cell", ["a = b\nb = a\nmake(data, a)", "make(data, 8)", "make(*both)"])
+def test_nothing_is_made_up(cell):
+    assert (
+        spell(cell, notebook="n_batches = 64\ndef make(d, n): return make(d, DataLoader(d, n))")
+        is None
+    )
+
+
+def test_names_that_the_notebook_lacks_are_said_to_be_stand_ins():
+    facts = RunFacts(batch=32, names=frozenset({"model", "optimizer", "loader", "x", "y"}))
+    notes = " ".join(explain(messages.ATTENTION, facts=facts).notes)
+    assert "for `BATCH`, `loss_fn`, `tokenizer` and `texts`, which this notebook does not" in notes
+
+
+def test_a_step_is_given_flags_with_the_plain_code_beside_them():
+    facts = RunFacts(batch=32, accumulation=2, step_line="--spmd --accumulate=2  # fold 0")
+    advice = {each.action: each for each in explain(messages.ATTENTION, facts=facts).advice}
+    steps = 2 * 32 // advice["batch"].batch
+    assert advice["accumulation"].code == f"%%tpu_step --spmd --accumulate {steps}"
+    assert f"ACCUMULATE = {steps}" in advice["accumulation"].plain_code
+    assert advice["precision"].code == "%%tpu_step --spmd --accumulate=2 --bf16"

@@ -1,0 +1,44 @@
+"""tqdm on a core. A notebook cannot move its cursor up, so each bar is sent as a record."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import wrapt
+
+from xla_magics.base.patching import replace, wrap
+
+
+def install(send: Callable[[int, str | None], bool]) -> None:
+    """`send` takes a bar's key and its text, and answers whether it could."""
+    wrapt.register_post_import_hook(lambda module: _redirect(module.tqdm, send), "tqdm.std")
+    wrapt.register_post_import_hook(_use_text_bars, "tqdm.notebook")
+
+
+def _redirect(tqdm: Any, send: Callable[[int, str | None], bool]) -> None:
+    @wrap(tqdm, "display")
+    def display(original: Any, bar: Any, msg: str | None = None, pos: int | None = None) -> Any:
+        text, is_closing = str(bar) if msg is None else msg, bar.disable
+        if not (_is_on_screen(bar) and send(id(bar), None if is_closing else text)):
+            return original(bar, msg, pos)
+        if is_closing:
+            bar.fp.write(text)  # for one that stays, tqdm then ends the line
+        return False
+
+    @wrap(tqdm, "clear")
+    def clear(original: Any, bar: Any, *args: Any, **kwargs: Any) -> None:
+        if not bar.disable and not _is_on_screen(bar):
+            original(bar, *args, **kwargs)
+
+
+def _is_on_screen(bar: Any) -> bool:
+    return bar.fp in (sys.stdout, sys.stderr)
+
+
+def _use_text_bars(module: Any) -> None:
+    """A widget made on a core would reach no browser."""
+    import tqdm
+
+    replace(
+        module, tqdm=tqdm.tqdm, tqdm_notebook=tqdm.tqdm, trange=tqdm.trange, tnrange=tqdm.trange
+    )

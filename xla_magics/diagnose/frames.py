@@ -1,0 +1,70 @@
+"""What a traceback says beside its last line: the framework, the phase, an earlier error."""
+
+import re
+
+from xla_magics.diagnose.model import Dialect, Report
+from xla_magics.diagnose.patterns import pattern
+
+# First match wins. PyTorch/XLA's old runtime logged from TensorFlow's source files.
+_DIALECT_SIGNS: tuple[tuple[Dialect, str], ...] = (
+    ("lightning", r"lightning/(?:pytorch/)?(?:trainer|loops|strategies)/"),
+    ("transformers", r"transformers/trainer(?:_seq2seq)?\.py"),
+    ("accelerate", r"accelerate/(?:accelerator|optimizer|launchers)\.py"),
+    ("torch_xla", r"torch_xla|xla_client/|xrt(?:compile|execute)|aten__|statusor access"),
+    (
+        "jax",
+        r"jaxlib|/jax/|[xj][la][ax]runtimeerror|unfilteredstacktrace|op_name=\"p?(?:jit|map)\(",
+    ),
+    (
+        "tensorflow",
+        r"resourceexhaustederror|__inference_|tensorflow(?:_core)?/python|/job:(?:worker|localhost)"
+        r"|oom when allocating tensor with",
+    ),
+)
+_FUNCTION = re.compile(r"(?:line \d+,|\.py(?::\d+,|\]\([^)\s]*\))?|[\w-]>) in (?:[\w<>]+\.)*(\w+)")
+_EVALUATES = re.compile(
+    r"(?:^|_)(?:eval|evaluate|evaluation|val|valid|validate|validation|predict|prediction"
+    r"|inference|infer|generate)(?:_|$)|^_?test(?:_(?:step|fn|loop|epoch|model|one_epoch))?$"
+)
+_TRAINS = re.compile(r"backward|train|optimizer_step")
+_GATHERS = {"nested_concat", "torch_pad_and_concatenate"}
+_NAMED_ERROR = re.compile(
+    r"^[ \t]*((?:[\w.]{0,80}(?:Error|Exception)): [^\n]+|[^\n]{0,200}Check failed: [^\n]+)",
+    re.MULTILINE,
+)
+# Each only says that another process is gone.
+_TEARDOWN = re.compile(
+    r"EOFError|Connection\w+Error|BrokenPipeError|FileNotFoundError: \[Errno 2\][^:]*$"
+    r"|terminated abruptly|exited unexpectedly|BrokenProcessPool|[Kk]ernel (?:died|appears)"
+)
+
+
+def dialect_of(report: Report, folded: str) -> Dialect:
+    found = next((name for name, signs in _DIALECT_SIGNS if pattern(signs).search(folded)), None)
+    if report.kind != "gpu":
+        return found or "torch_xla"
+    if report.form == "torch" and found in (None, "torch_xla", "jax", "tensorflow"):
+        return "torch"
+    return "torch" if found in (None, "torch_xla") else found
+
+
+def phase_of(lines: str) -> tuple[bool, bool]:
+    """Whether the last traceback is in an evaluation, and whether it gathers its predictions."""
+    tracebacks = [*map(_FUNCTION.findall, lines.split("Traceback (most recent call last)"))]
+    functions: list[str] = next(filter(None, reversed(tracebacks)), [])
+    evaluates = False
+    for name in functions:  # the innermost decides: training calls validation
+        if _TRAINS.search(name):
+            evaluates = False
+        elif _EVALUATES.search(name):
+            evaluates = True
+    gathers = not _GATHERS.isdisjoint(functions)
+    return evaluates or gathers, gathers
+
+
+def earlier_error(lines: str) -> str | None:
+    """The error nearest above a pool's or a worker's death, which is then only its effect."""
+    deaths = re.finditer(r"terminated abruptly|exited unexpectedly|BrokenProcessPool", lines)
+    end = max((death.start() for death in deaths), default=0)
+    named = [match[1] for match in _NAMED_ERROR.finditer(lines) if match.end() <= end]
+    return next((line[:300] for line in reversed(named) if not _TEARDOWN.search(line)), None)

@@ -1,0 +1,101 @@
+"""Where a step's memory goes: over the step, and at its peak by module and by line."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from xla_magics.diagnose.shapes import Shape
+from xla_magics.fit.assignment import Assignment
+from xla_magics.fit.lifetimes import Buffer
+from xla_magics.protocol.graphs import FORWARD, Graph, Origin
+
+_INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)")
+
+
+@dataclass(frozen=True)
+class Share:
+    """Of what a step has made and still holds at its peak."""
+
+    name: str  # empty for what belongs to no module, or to no line of the user's
+    size_bytes: int
+    padding_bytes: int = 0
+    recomputed_bytes: int = 0  # by the compiler, or by gradient checkpointing
+
+
+@dataclass(frozen=True)
+class Point:
+    stage: str  # forward, backward or update
+    used_bytes: int
+
+
+@dataclass(frozen=True)
+class Picture:
+    """`held_bytes`, `reserved_bytes` and either list of shares add up to `needed_bytes`."""
+
+    needed_bytes: int
+    held_bytes: int  # all through the step: weights, optimizer state, inputs and other tensors
+    course: tuple[Point, ...]  # in the order of the compiler's schedule, which is not a clock
+    by_module: tuple[Share, ...]
+    by_line: tuple[Share, ...]
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.held_bytes + sum(share.size_bytes for share in self.by_module)
+
+    @property
+    def peak_index(self) -> int:
+        return max(reversed(range(len(self.course))), key=lambda n: self.course[n].used_bytes)
+
+    @property
+    def reserved_bytes(self) -> int:
+        """Idle at the peak: gaps between buffers, room for later results, the program itself."""
+        return self.needed_bytes - self.peak_bytes
+
+    def for_need(self, needed: int | None) -> "Picture | None":
+        """None for a need that these parts cannot add up to."""
+        return replace(self, needed_bytes=needed) if needed and needed >= self.peak_bytes else None
+
+
+def make_picture(early: Assignment, graph: Graph, labels: Mapping[str, str]) -> Picture | None:
+    if not early.course:
+        return None
+    held = early.memory.arguments + graph.holdings.untouched
+    points, stage = [], FORWARD
+    for moment in early.course:
+        if moment.origin is not None:
+            stage = graph.origins[moment.origin].stage
+        points.append(Point(stage, held + moment.size))
+    made = [(graph.origin(buffer.origin), buffer) for buffer in early.peak]
+
+    def by(name: Callable[[Origin], str]) -> tuple[Share, ...]:
+        return add_up(_share(name(origin), origin, buffer) for origin, buffer in made)
+
+    def line(origin: Origin) -> str:
+        file = labels.get(origin.file) or os.path.basename(origin.file)
+        return f"{file}, line {origin.line}" if file else ""
+
+    modules = by(lambda origin: _INDEX.sub("*", origin.module))
+    picture = Picture(0, held, tuple(points), modules, by(line))
+    return picture.for_need(early.memory.total + graph.holdings.untouched)
+
+
+def add_up(shares: Iterable[Share]) -> tuple[Share, ...]:
+    """One for each name, the largest first."""
+    totals: dict[str, Share] = {}
+    for share in shares:
+        so_far = totals.get(share.name, Share(share.name, 0))
+        totals[share.name] = Share(
+            share.name,
+            so_far.size_bytes + share.size_bytes,
+            so_far.padding_bytes + share.padding_bytes,
+            so_far.recomputed_bytes + share.recomputed_bytes,
+        )
+    return tuple(sorted(totals.values(), key=lambda share: -share.size_bytes))
+
+
+def _share(name: str, origin: Origin, buffer: Buffer) -> Share:
+    shape = Shape.parse(buffer.shape)
+    padding = max(0, buffer.size - shape.size_bytes) if shape else 0
+    is_recomputed = origin.is_recomputed or ".remat" in buffer.instruction
+    return Share(name, buffer.size, padding, buffer.size * is_recomputed)

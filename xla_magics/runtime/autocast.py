@@ -1,0 +1,55 @@
+"""`--bf16`: each model's forward pass under bfloat16 autocast."""
+
+import threading
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+_thread = threading.local()  # `outermost` is the model in its forward pass, with our autocast
+
+
+class Autocast:
+    """On from when it is made. Its results are float32 again, as the loss and NumPy expect."""
+
+    def __init__(self) -> None:
+        self.was_used = False
+        self._hooks = [
+            nn.modules.module.register_module_forward_pre_hook(self._enter),
+            nn.modules.module.register_module_forward_hook(_leave, always_call=True),
+        ]
+
+    def close(self) -> str | None:
+        """Returns what the user should know."""
+        _leave(getattr(_thread, "outermost", None), (), None)  # a stop skips torch's hooks
+        for hook in self._hooks:
+            hook.remove()
+        if self.was_used:
+            return None
+        return "`--bf16` did nothing: no model with float32 weights ran on `device`."
+
+    def _enter(self, module: nn.Module, _: Any) -> None:
+        if getattr(_thread, "outermost", None) is not None:
+            self.was_used = True  # on a v2 or v3, the other thread's hook may have come first
+        elif any(each.is_xla and each.dtype == torch.float32 for each in module.parameters()):
+            self.was_used, _thread.outermost, _thread.autocast = True, module, None
+            if not torch.is_autocast_enabled("xla"):
+                _thread.autocast = torch.autocast("xla", dtype=torch.bfloat16)
+                _thread.autocast.__enter__()
+
+
+def _leave(module: nn.Module | None, _: Any, outputs: Any) -> Any:
+    if module is None or getattr(_thread, "outermost", None) is not module:
+        return None
+    _thread.outermost = None
+    if _thread.autocast is None:
+        return None
+    _thread.autocast.__exit__(None, None, None)
+    if not any(getattr(leaf, "dtype", None) == torch.bfloat16 for leaf in tree_leaves(outputs)):
+        return None
+    return tree_map_only(torch.Tensor, _widen, outputs)
+
+
+def _widen(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float() if tensor.dtype == torch.bfloat16 else tensor

@@ -1,0 +1,59 @@
+"""torch's gradient checkpointing, which fails on XLA, done by torch_xla's.
+
+torch_xla's puts a barrier before the recomputation, without which the compiler would merge it with
+the forward pass. It follows only tensors that are arguments or results of their own, so those
+inside a container are taken out for it.
+"""
+
+import functools
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch_xla.utils.checkpoint import checkpoint
+
+from xla_magics.base.patching import wrap_everywhere
+from xla_magics.errors import XlaMagicsError
+
+_OPTIONS = ("use_reentrant", "context_fn", "determinism_check", "debug", "early_stop")
+
+
+def install() -> None:
+    wrap_everywhere([(torch.utils.checkpoint, "checkpoint", _checkpoint)])
+
+
+def _checkpoint(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    own = {name: value for name, value in kwargs.items() if name not in _OPTIONS}
+    keeps_draws, call, given = own.pop("preserve_rng_state", True), function, args
+    if isinstance(function, functools.partial):  # as transformers passes a layer's keywords
+        call, given, own = function.func, (*function.args, *args), function.keywords | own
+    leaves, layout = tree_flatten((given, own))
+    device = next((leaf.device for leaf in leaves if torch.is_tensor(leaf) and leaf.is_xla), None)
+    if device is None:
+        return original(function, *args, **kwargs)
+    if not torch.is_grad_enabled():
+        return call(*given, **own)
+    layouts = []
+
+    def run(anchor: torch.Tensor, *flat: Any) -> tuple[Any, ...]:
+        positional, named = tree_unflatten(flat, layout)
+        results, result_layout = tree_flatten(call(*positional, **named))
+        layouts.append(result_layout)
+        for result in results:
+            _check_is_followed(result)
+        return anchor * 1, *results
+
+    # Where no input needs a gradient, as above frozen layers, the block's weights would get none.
+    anchor = torch.zeros((), device=device, requires_grad=True)
+    _, *results = checkpoint(run, anchor, *leaves, preserve_rng_state=keeps_draws)
+    return tree_unflatten(results, layouts[0])
+
+
+def _check_is_followed(result: Any) -> None:
+    parts = () if torch.is_tensor(result) else getattr(result, "__dict__", {}).values()
+    if any(torch.is_tensor(part) and part.is_floating_point() for part in parts):
+        raise XlaMagicsError(
+            f"A checkpointed function returned a `{type(result).__name__}`, whose tensors would "
+            "get no gradients on XLA. Return them in a tuple or a dict."
+        )

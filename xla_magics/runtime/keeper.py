@@ -1,0 +1,98 @@
+"""Looks after one core's objects: what arrives, what is trained, and what goes home."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.hooks import RemovableHandle
+
+from xla_magics.base.hardware import Layout
+from xla_magics.protocol.events import Activity, Shapes
+from xla_magics.protocol.messages import Run
+from xla_magics.runtime import memory, moves
+from xla_magics.runtime.device import XlaDevice
+from xla_magics.runtime.probes import counters
+from xla_magics.runtime.rescue import Checkpoint, training_state
+from xla_magics.runtime.seeds import mix
+from xla_magics.runtime.weights import Weights, optimizer_state, optimizer_weights
+from xla_magics.transfer.arrays import is_weight
+from xla_magics.transfer.departure import Departures
+from xla_magics.transfer.offers import Changes
+from xla_magics.transfer.replica import Replica
+from xla_magics.transfer.sorting import TENSOR
+
+_EARLY_GRAPHS = 3
+
+
+class Keeper:
+    def __init__(
+        self, namespace: dict[str, Any], rank: int, layout: Layout, folder: str, meter: memory.Meter
+    ) -> None:
+        self._rank, self._layout, self._device = rank, layout, XlaDevice(layout.spmd)
+        self._meter = meter
+        self.replica = Replica(namespace, folder, self._device)
+        self.departures, self.weights = Departures(self.replica), Weights(namespace, self._device)
+        self.checkpoint: Checkpoint | None = None
+        # So that a hook from the notebook never takes the place of one of the core's own.
+        RemovableHandle.next_id = mix(folder) << 32
+
+    def begin_run(self, run: Run) -> None:
+        self.departures.receive(run.parcel)
+        if run.parcel.on_device:
+            memory.modules.update((id(each), each) for each in self.replica.modules_held())
+        self.weights.begin_run(self.replica.take_rewritten())
+        self._home_bytes, self._launches = run.home_bytes, counters.launches()
+        self._is_source = self._rank == 0 and not (run.independent and self._layout.ranks > 1)
+        self._shapes_seen: set[Shapes] = set()
+
+    @contextlib.contextmanager
+    def moving(self, tensor: Any) -> Iterator[None]:
+        with self.replica.moving(tensor):
+            yield
+        self.weights.accept_as_unchanged([tensor])
+
+    def first_update(self, optimizer: Any) -> list[str]:
+        """Returns the models that an earlier run had trained."""
+        moves.move_state(optimizer)
+        self.replica.suspect([*optimizer_weights(optimizer), *optimizer_state(optimizer)])
+        return self.weights.first_update(optimizer)
+
+    def before_forward(self, shapes: Shapes, activity: Activity) -> None:
+        """Only a new graph can fail to compile, and a run's first few are new anyway."""
+        is_new = shapes not in self._shapes_seen or activity.graphs < _EARLY_GRAPHS
+        self._shapes_seen.add(shapes)
+        if not is_new or self.checkpoint or self._layout.is_threaded or activity.unsynced.steps:
+            return
+        # Taking a handle relabels a shared buffer, and `torch.compile` finds its inputs by label.
+        if not counters.has_torch_compiled():
+            self._meter.wait_for_device()  # until then, the last step's results are placeholders
+            self.checkpoint = Checkpoint(self._device, activity.steps)
+
+    def offer(self) -> Changes:
+        """Call it only once the last step has run."""
+        self.checkpoint = None
+        return self._offer(self._home_bytes, None)
+
+    def rescue(self, errors: list[BaseException], steps: int) -> tuple[Changes, int]:
+        """What survives a failed step, and after how many good ones."""
+        self._meter.wait_for_device()
+        if self.checkpoint:
+            self.checkpoint.restore()
+            steps = self.checkpoint.steps
+        names, bound = self.replica.namespace.items(), self.replica.bound_boxes()
+        own = {name: value for name, value in names if not (name in bound or name.startswith("_"))}
+        kept = training_state(own, errors)
+        if not steps:  # making it again is quicker
+            kept = {n: v for n, v in kept.items() if not self.weights.is_big_and_untrained(v)}
+        return self._offer(math.inf, kept), steps
+
+    def _offer(self, most_bytes: float, rescued: dict[str, Any] | None) -> Changes:
+        replica = self.replica
+        if replica.device_digests and counters.launches() != self._launches:
+            # Batch norm writes its statistics without a trace, and so does all else if it is off.
+            is_untraced = os.environ.get("XLA_DISABLE_FUNCTIONALIZATION", "0") != "0"
+            tensors = (node.value for node in replica.nodes.values() if node.kind is TENSOR)
+            replica.suspect(t for t in tensors if is_untraced or (t.dim() < 2 and not is_weight(t)))
+        return self.departures.offer(most_bytes, self._is_source, rescued)

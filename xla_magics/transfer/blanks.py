@@ -1,0 +1,40 @@
+"""Tensors on the host that have a shape and take no RAM. A fit never reads a weight's values."""
+
+import math
+import mmap
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from xla_magics.base.figures import KIB
+
+_SMALLEST_BYTES = 64 * KIB
+_NO_RESERVE = 0x4000  # or a process with a large model could not fork
+
+_memories = weakref.WeakValueDictionary[int, mmap.mmap]()  # by address
+
+
+def make(shape: Sequence[int], dtype: Any) -> Any:
+    """It lies in pages that were never written, so whatever does read it finds zeros."""
+    import torch
+
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE
+    memory = mmap.mmap(-1, max(1, math.prod(shape) * dtype.itemsize), flags)
+    storage = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
+    _memories[storage.data_ptr()] = memory
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, tuple(shape))
+
+
+def is_blank(tensor: Any) -> bool:
+    return _is_dense(tensor) and tensor.is_cpu and tensor.untyped_storage().data_ptr() in _memories
+
+
+def is_worth_it(tensor: Any) -> bool:
+    """Integers may be indices, and a small weight may be a setting, such as a temperature."""
+    return _is_dense(tensor) and tensor.is_floating_point() and tensor.nbytes >= _SMALLEST_BYTES
+
+
+def _is_dense(value: Any) -> bool:
+    import torch
+
+    return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided

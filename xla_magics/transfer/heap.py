@@ -1,0 +1,131 @@
+"""The objects that the notebook and the cores share: one key for each, the same on every side."""
+
+import gc
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from xla_magics.transfer import pickling
+from xla_magics.transfer.arrays import Elements
+from xla_magics.transfer.kinds import Fields, Kind
+from xla_magics.transfer.pickling import Pickler
+from xla_magics.transfer.sorting import ATOMS, CLASS, FUNCTION, MOST_ITEMS, is_users_module
+
+_NOT_THE_USERS = ("xla_magics", "IPython", "ipykernel", "logging")
+
+
+class Node:
+    __slots__ = ("base", "children", "digests", "elements", "is_shared", "key", "kind", "value")
+
+    def __init__(self, key: int, value: Any, kind: Kind) -> None:
+        self.key, self.value, self.kind = key, value, kind
+        self.is_shared = False  # the other side has it
+        self.base: Fields | None = None  # its fields when the sides last agreed
+        self.digests: Fields | None = None  # for those that can change and stay the same object
+        self.children: tuple[Node, ...] = ()
+        self.elements: Elements | None = None  # as the notebook last sent them
+
+
+class Heap:
+    """One side's: the notebook's, or a core's."""
+
+    adopts_imports = False  # only the notebook's modules are the truth
+
+    def __init__(self, namespace: dict[str, Any], folder: str = "") -> None:
+        self.namespace = namespace
+        self.folder = folder  # for lock files that all cores see
+        self.nodes: dict[int, Node] = {}
+        self.by_id: dict[int, Node] = {}
+        self.modules: set[str] = set()  # that its objects come from
+
+    def add(self, key: int, value: Any, kind: Kind) -> Node:
+        if key in self.nodes:
+            self.forget([self.nodes[key]])
+        node = self.nodes[key] = self.by_id[id(value)] = Node(key, value, kind)
+        return node
+
+    def forget(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            if self.nodes.get(node.key) is node:
+                del self.nodes[node.key]
+                if self.by_id.get(id(node.value)) is node:
+                    del self.by_id[id(node.value)]
+            node.value = node.base = node.digests = node.elements = None
+            node.children, node.is_shared = (), False
+
+    def find(self, keys: Iterable[int]) -> list[Node]:
+        return [self.nodes[key] for key in keys if key in self.nodes]
+
+    def nodes_of(self, values: Iterable[Any]) -> list[Node]:
+        """Of those that have one."""
+        return [*filter(None, map(self.by_id.get, map(id, values)))]
+
+    def shared(self) -> list[Node]:
+        return [node for node in self.nodes.values() if node.is_shared]
+
+    def key_of(self, value: Any) -> int | None:
+        return node.key if (node := self.by_id.get(id(value))) else None
+
+    def digest_elements(self, node: Node) -> Any:
+        raise NotImplementedError
+
+    def dump_copy(self, value: Any, is_stale: bool = False) -> bytes:
+        """Detached from all that is shared, but for classes and plain functions."""
+
+        def key_of(code: Any) -> int | None:
+            if is_stale and code is value:  # the notebook's own class lacks what is asked for
+                return None
+            if (node := self.by_id.get(id(code))) and (node.is_shared or node.base is not None):
+                is_plain = node.kind is CLASS or (node.kind is FUNCTION and not code.__closure__)
+                return node.key if is_plain else None
+            return None
+
+        return Pickler(key_of).dumps(value)
+
+    def load_copy(self, stream: bytes) -> Any:
+        return pickling.load(stream, lambda key: self.nodes[key].value)
+
+
+def reach(
+    roots: Iterable[Node], children: Callable[[Node], Iterable[Node]] = lambda node: node.children
+) -> dict[Node, None]:
+    """In the order of finding: a parent before its children."""
+    found = dict.fromkeys(roots)
+    waiting = list(found)
+    for node in waiting:
+        for child in children(node):
+            if child not in found:
+                found[child] = None
+                waiting.append(child)
+    return found
+
+
+def held_by(values: Iterable[Any]) -> Iterator[Any]:
+    """The values and all that they hold, shared or not, short of libraries, globals and data."""
+    seen: set[int] = set()
+    level = list(values)
+    while level:
+        fresh = {id(part): part for part in level if type(part) not in ATOMS}
+        level, opened = [], []
+        for key in fresh.keys() - seen:
+            yield (part := fresh[key])
+            kind = type(part)
+            if kind in (list, tuple, dict, set):
+                if len(part) <= MOST_ITEMS and not (kind is dict and "__builtins__" in part):
+                    opened.append(part)
+            elif kind is types.FunctionType:
+                level += [part.__closure__, part.__defaults__, part.__kwdefaults__, vars(part)]
+            elif issubclass(kind, types.ModuleType):
+                level += vars(part).values() if is_users_module(part) else ()
+            elif issubclass(kind, type):
+                is_own = part.__module__ == "__main__" or _is_users(part.__module__)
+                level += [*vars(part).values(), *part.__bases__] if is_own else ()
+            elif not str(kind.__module__).startswith(_NOT_THE_USERS):
+                opened.append(part)
+        seen.update(fresh)
+        level += gc.get_referents(*opened)
+
+
+def _is_users(module: Any) -> bool:
+    return is_users_module(sys.modules.get(module))

@@ -1,0 +1,224 @@
+"""A core's side of the shared objects."""
+
+import contextlib
+import dataclasses
+import importlib
+import sys
+from collections.abc import Collection, Hashable, Iterable, Iterator
+from typing import Any, Protocol
+
+from xla_magics.base.figures import MIB
+from xla_magics.base.places import function_locals, notebook_frames
+from xla_magics.errors import XlaMagicsError
+from xla_magics.transfer import arrays, buffers
+from xla_magics.transfer.arrays import Elements, is_a, is_on_device
+from xla_magics.transfer.buffers import Mappings
+from xla_magics.transfer.heap import Heap, Node, held_by, reach
+from xla_magics.transfer.kinds import Fields, Part
+from xla_magics.transfer.library_edits import AppliedEdits
+from xla_magics.transfer.look import Look
+from xla_magics.transfer.parcel import IMPORTS, Parcel
+from xla_magics.transfer.shipment import Unpacking
+from xla_magics.transfer.sorting import AUGMENTATION, HOLLOW, INSTANCE, TENSOR
+
+UNREAD = b"unread"  # in place of a digest that would cost a transfer
+
+
+class Device(Protocol):
+    own: Any  # the `torch.device`
+
+    def mark(self, tensor: Any) -> Hashable:
+        """Changes when the tensor is written."""
+
+    def is_readable(self, tensor: Any) -> bool: ...
+
+    def sharding(self, tensor: Any) -> str: ...
+
+    def move(self, tensor: Any, sharding: str | None = None) -> None: ...
+
+    def write(self, tensor: Any, values: Any) -> None: ...
+
+
+class Replica(Heap):
+    def __init__(self, namespace: dict[str, Any], folder: str, device: Device) -> None:
+        super().__init__(namespace, folder)
+        self.device, self.salt = device, 0
+        self.boxes: dict[str, Node] = {}  # of the names that came from the notebook
+        self.sharded: set[Node] = set()
+        self.released: set[int] = set()
+        self._rewritten: list[Any] = []  # the tensors that the latest parcel wrote
+        self.device_digests: dict[int, tuple[Hashable, bytes]] = {}  # by id, each with its mark
+        self._mappings = Mappings()
+        self._watched: dict[str, Any] = {}
+        self._library_edits, self._in_libraries = AppliedEdits(), list[Node]()
+
+    def digest_elements(self, node: Node) -> bytes:
+        value, elements = node.value, node.elements
+        if is_on_device(value):
+            mark, digest = self.device_digests.get(id(value), (None, UNREAD))
+            return digest if mark is not None and mark == self.device.mark(value) else UNREAD
+        is_mapped = elements and elements.span and elements.span[1] >= MIB and elements.fits(value)
+        if elements and is_mapped and buffers.is_unwritten(*arrays.span_of(value)):
+            return elements.digest
+        return arrays.digest(value) if node.is_shared else UNREAD
+
+    def receive(self, parcel: Parcel) -> None:
+        """Changes nothing unless every value loads."""
+        for module in parcel.submodules:
+            with contextlib.suppress(ImportError):  # the cell will say so, if it matters
+                importlib.import_module(module)
+        self.forget(self.find(parcel.forgotten))
+        shipment, bound = parcel.shipment, self.bound_boxes()
+        unpacking = Unpacking(self, shipment, self._mappings)
+        self._library_edits.undo_all_but(parcel.edits.values())  # so that names find the originals
+        edits = self._load(parcel, unpacking)
+        self._in_libraries = [self.nodes[parcel.names[name]] for name in parcel.edits]
+        for spot, box in zip(parcel.edits.values(), self._in_libraries, strict=True):
+            self._library_edits.apply(spot, box.value[0])
+        arrived = [node for node in unpacking.built.values() if node.kind is TENSOR]
+        moved = self._modules_on_device() if arrived else []
+        self._rewritten = [node.value for node in self.find(shipment.patches)]
+        for key, (elements, mask) in shipment.patches.items():
+            self._patch(self.nodes[key], elements, mask, unpacking.passing)
+        for node, fields in edits.items():
+            node.kind.write(node.value, fields)
+        unpacking.agree_on({node: list(fields) for node, fields in edits.items()}, ~parcel.salt)
+
+        for name in parcel.dropped:
+            self.namespace.pop(name, None)
+            bound.pop(name, None)
+        self.boxes = bound | {name: self.nodes[key] for name, key in parcel.names.items()}
+        for name in (IMPORTS, *parcel.edits):
+            self.boxes.pop(name, None)
+        self.salt, self.released = parcel.salt + 1, set()  # the notebook has used its own
+        if parcel.rewinds is not None:
+            self._rewind(self.nodes[parcel.rewinds].value[0])
+        self.namespace.update({name: box.value[0] for name, box in self.boxes.items()})
+        self._watched = {name: box.value[0] for name, box in self.boxes.items() if box.children}
+        self._place(parcel, arrived, moved)
+
+    def take_rewritten(self) -> list[Any]:
+        rewritten, self._rewritten = self._rewritten, []
+        return rewritten
+
+    def bound_boxes(self) -> dict[str, Node]:
+        return {
+            name: box
+            for name, box in self.boxes.items()
+            if box.is_shared and self.namespace.get(name, Part.GONE) is box.value[0]
+        }
+
+    def pipelines(self) -> list[Any]:
+        """Augmentations that carry a generator of their own."""
+        has_any = "albumentations" in sys.modules
+        return [n.value for n in self.nodes.values() if n.kind is AUGMENTATION] if has_any else []
+
+    def modules_held(self) -> list[Any]:
+        instances = (node.value for node in self.nodes.values() if node.kind is INSTANCE)
+        return [value for value in instances if is_a(value, "torch.nn", "Module")]
+
+    @contextlib.contextmanager
+    def moving(self, tensor: Any) -> Iterator[None]:
+        """A move alone is no change."""
+        node, dtype = self.by_id.get(id(tensor)), tensor.dtype
+        digest = (
+            self.digest_elements(node) if node and node.kind is TENSOR and tensor.is_cpu else None
+        )
+        yield
+        if digest and tensor.is_xla and tensor.dtype == dtype:
+            self.device_digests[id(tensor)] = self.device.mark(tensor), digest
+
+    def suspect(self, tensors: Iterable[Any]) -> None:
+        """For writes that may leave the mark as it was."""
+        for tensor in tensors:
+            self.device_digests.pop(id(tensor), None)
+
+    def note_sharded(self, module: Any) -> None:
+        """Its wrapper takes it apart, so the notebook's is better left as it is."""
+        self.sharded.update(reach(self.nodes_of(module.modules())))
+
+    def release(self) -> None:
+        """Let go of what the cell has let go of unchanged: a new model may need the room."""
+        if all(self.namespace.get(name) is value for name, value in self._watched.items()):
+            return
+        self._watched = {n: v for n, v in self._watched.items() if self.namespace.get(n) is v}
+        running = [value for frame in notebook_frames() for _, value in function_locals(frame)]
+        look = Look(self, self.salt)
+        look.visit(nodes := self.unreachable(look, running), is_deep=False)
+        is_unchanged = not look.changes
+        look.close()
+        if is_unchanged:
+            self.released.update(node.key for node in nodes)
+            self.forget(nodes)
+
+    def unreachable(self, look: Look, also_held: Iterable[Any] = ()) -> list[Node]:
+        bound, shared = self.bound_boxes(), self.shared()
+        imported = (node for node in shared if node.kind.is_imported)
+        alive = look.reach([*bound.values(), *imported, *self._in_libraries])
+        if left := [node for node in shared if node not in alive]:
+            own = [v for name, v in self.namespace.items() if name not in bound]
+            alive = look.reach(self.nodes_of(held_by([*own, *also_held])))
+        return [node for node in left if node not in alive]
+
+    def _load(self, parcel: Parcel, unpacking: Unpacking) -> dict[Node, Fields]:
+        records, what = parcel.shipment.records, ""
+        try:
+            for name, key in parcel.names.items():
+                what = f"`{name}`"
+                unpacking.object_of(key)
+            what = "An edit made in the notebook"
+            for key, record in records.items():  # a module is needed, though nothing refers to it
+                if record.shell is not None:
+                    unpacking.object_of(key)
+            edited = (key for key, record in records.items() if record.shell is None)
+            return {self.nodes[key]: unpacking.fields_of(key) for key in edited}
+        except Exception as error:
+            self.forget(unpacking.built.values())
+            raise XlaMagicsError(
+                f"{what} could not be rebuilt on the cores ({type(error).__name__}: {error}). "
+                "Create it inside this cell."
+            ) from None
+
+    def _patch(self, node: Node, new: Elements, mask: Elements | None, passing: Mappings) -> None:
+        value, layout = node.value, new.layout
+        if node.kind is HOLLOW:
+            arrays.overwrite(value, new.open(self._mappings))
+        elif is_on_device(value):
+            self.device.write(value, new.open(passing))
+            self.device_digests[id(value)] = self.device.mark(value), new.digest
+        elif (value.dtype, tuple(value.shape)) == (layout.dtype, layout.shape):
+            where = None if mask is None else mask.open(passing)
+            arrays.copy_elements(new.raw(passing), arrays.raw(value), where)
+            if node.elements:
+                node.elements = dataclasses.replace(node.elements, digest=new.digest)
+        elif node.kind is TENSOR:
+            arrays.overwrite(value, new.open(self._mappings))
+            node.elements = new.at(value)
+        node.digests = (node.digests or {}) | {Part.ELEMENTS: new.digest}
+
+    def _rewind(self, given: Iterable[tuple[Any, Any]]) -> None:
+        """As the cell itself might: the bases stay, so this is a change like any other."""
+        for value, pairs in given:
+            node, fields = self.by_id[id(value)], dict(pairs)
+            if node.kind is TENSOR and Part.SHELL in fields:  # it was lazy, or on the meta device
+                make, arguments = fields.pop(Part.SHELL)
+                arrays.swap(value, hollow := make(*arguments))
+                node.kind, value.__class__ = HOLLOW, type(hollow)
+            if elements := fields.pop(Part.ELEMENTS, None):
+                arrays.overwrite(value, elements.open(self._mappings))
+                node.elements = elements.at(value)
+            node.kind.write(value, fields)
+
+    def _modules_on_device(self) -> list[Any]:
+        modules = self.modules_held()
+        return [module for module in modules if any(map(is_on_device, module.parameters()))]
+
+    def _place(self, parcel: Parcel, arrived: Collection[Node], modules: list[Any]) -> None:
+        """What was on the device is there again, and a new part follows its model."""
+        parts = {id(t) for module in modules for t in (*module.parameters(), *module.buffers())}
+        for node in arrived:
+            if node.key in parcel.on_device or id(node.value) in parts:
+                with self.moving(node.value):
+                    self.device.move(node.value, parcel.on_device.get(node.key))
+        for key, label in parcel.devices:
+            self.nodes[key].kind.write(self.nodes[key].value, {label: self.device.own})

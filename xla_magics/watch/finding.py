@@ -1,0 +1,30 @@
+"""What is reported about a run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from xla_magics.base.figures import Source
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    summary: str
+    evidence: str
+    fix: str
+    line: int | None = None
+
+    @property
+    def title(self) -> str:
+        return self.summary + (f" (cell line {self.line})" if self.line else "")
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What the kernel knows and the cores do not."""
+
+    source: Source = "rehearsal"
+    device_limit: int | None = None
+    host_room: int | None = None
+    cpu_percent: float | None = None
+    device_choice: Callable[[], str | None] = lambda: None  # the line that chose the host
