@@ -1,7 +1,7 @@
 """How often the diagnosis's first advice fits, judged by the TPU compiler, beside "halve it".
 
-The diagnosis gets only the compiler's message and the batch. A first run compiles for about two
-hours; the compiles are cached, so a rerun only traces.
+The diagnosis gets only the compiler's message and the batch. It needs libtpu. A first run compiles
+for about two hours; the compiles are cached, so a rerun only traces.
 
     python benchmarks/advice.py [tune|held-out] [--only-limits]
 """

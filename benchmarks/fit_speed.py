@@ -2,7 +2,7 @@
 
     python benchmarks/fit_speed.py
 
-Every answer starts from an empty cache. It takes about fifteen minutes and 4 GiB of RAM.
+Every answer starts from an empty cache. It takes libtpu, about fifteen minutes and 4 GiB of RAM.
 """
 
 import contextlib

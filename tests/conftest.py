@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 import pytest
@@ -8,6 +9,13 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["PJRT_DEVICE"] = "CPU"
 os.environ["TORCH_WARM_POOL"] = "0"  # so that a kernel's only children are ours
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
+
+
+def pytest_runtest_setup(item):
+    # Not the product's own search: a fault in that must fail these tests, and not skip them.
+    is_there = importlib.util.find_spec("libtpu") or os.environ.get("TPU_LIBRARY_PATH")
+    if item.get_closest_marker("libtpu") and not is_there:
+        pytest.skip("needs the TPU compiler, libtpu, which is not installed")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,15 +1,20 @@
 """A real Jupyter kernel, driven as a notebook would drive it."""
 
 import ast
+import contextlib
 import os
+import pickle
 import re
 import sys
 import textwrap
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import psutil
 from jupyter_client import KernelManager
+
+from xla_magics.base.figures import format_bytes
 
 IMPORTS = """
 import os, random, sys, time
@@ -23,6 +28,18 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, TensorDataset
 """
 SESSION = "get_ipython().meta.xla_magics.session"
+NO_COMPILER = str(Path(__file__).with_name("no_compiler.txt"))
+# What `%tpu_fit` does with its line and its cell, up to the first compile.
+TRACE = """
+from xla_magics.fit.run import Budget, open_judge
+from xla_magics.notebook.magics.arguments import parse_line
+magics = shell.magics_manager.registry["FitMagics"]
+request = magics._request(parse_line(magics.tpu_fit, line), cell)
+with open_judge(shell, request, Budget(), magics._session.on_cores()) as judge:
+    judge.start()
+    judge.check_variables_matter()
+print(__import__("pickle").dumps(judge.written).hex())
+"""
 
 
 @dataclass
@@ -128,6 +145,32 @@ class Kernel:
     def fit(self, code, flags=""):
         return self.run(fit_cell(code, flags))
 
+    def trace(self, code=None, flags=""):
+        """The capture that `%%tpu_fit` would compile, or with no code, `%tpu_fit`."""
+        cell = code and textwrap.dedent(code).strip("\n") + "\n"
+        with self.only_tracing():
+            shown = self.run(f"exec({TRACE!r}, dict(shell=get_ipython(), {cell=}, line={flags!r}))")
+        return pickle.loads(bytes.fromhex(shown.stdout))
+
+    @contextlib.contextmanager
+    def only_tracing(self):
+        before = os.environ.get("TPU_LIBRARY_PATH")
+        self.run(f"import os\nos.environ['TPU_LIBRARY_PATH'] = {NO_COMPILER!r}")
+        try:
+            yield
+        finally:
+            place = "os.environ['TPU_LIBRARY_PATH']"
+            self.run(f"del {place}" if before is None else f"{place} = {before!r}")
+
+    def run_or_trace(self, cell):
+        """What a cell shows. A `%tpu_fit` is only traced, and shows each phase's weights."""
+        if not (fit := re.fullmatch(r"(?s)%%?tpu_fit([^\n]*)\n?(.*)", cell)):
+            return self.run(cell).text
+        capture = self.trace(fit[2] or None, fit[1])
+        assert capture.ended == ()
+        sizes = ((graph.phase, graph.holdings.weights) for graph in capture.graphs)
+        return "\n".join(f"Traced {phase}: weights {format_bytes(size)}" for phase, size in sizes)
+
     def on_cores(self, expression, flags="", cores=2):
         self.step(f"answer = {expression}", f"--out answer {flags}", cores)
         return self.value("answer")
@@ -153,6 +196,11 @@ def step_cell(code, flags="", cores=2):
 
 def fit_cell(code, flags=""):
     return f"%%tpu_fit --out fit {flags}\n" + textwrap.dedent(code).strip("\n")
+
+
+def most_held(capture, part):
+    """Bytes of one of the `Holdings`, in the graph that has most of it."""
+    return max(getattr(graph.holdings, part) for graph in capture.graphs)
 
 
 def survivors(processes, seconds):

@@ -1,8 +1,9 @@
 """The demo notebooks run in a real kernel, and show what they say they show.
 
-With SAVE_DEMOS=1, each is saved with its new outputs.
+With SAVE_DEMOS=1, each that runs whole is saved with its new outputs.
 """
 
+import itertools
 import os
 import re
 from pathlib import Path
@@ -49,6 +50,15 @@ SHOWN = {
         r"Out-of-fold accuracy: 9[5-9]",
     ],
 }
+# The demos that compile, and what they show when each `%%tpu_fit` is only traced.
+TRACED = {
+    "lightning_batch_is_per_core": [
+        r"Traced training .*weights 134 KiB",
+        r"8 cores \(CPU rehearsal\).*5 steps",
+    ],
+    "large_images_on_v3": [r"Traced training .*weights 390 KiB"],
+    "lora_7b_without_a_tpu": [r"Traced training .*weights 1\.7\d GiB", r"Traced inference"],
+}
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -59,7 +69,9 @@ def test_the_saved_demo_can_be_read_without_running_it(name):
 
 
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.libtpu] * (name in TRACED)) for name in NAMES]
+)
 def test_demo(name, tmp_path):
     notebook = nbformat.read(DEMOS / f"{name}.ipynb", as_version=4)
     options = {"record_timing": False, "store_widget_state": False, "coalesce_streams": True}
@@ -71,6 +83,15 @@ def test_demo(name, tmp_path):
         nbformat.write(notebook, DEMOS / f"{name}.ipynb")
 
 
+@pytest.mark.parametrize("name", TRACED)
+def test_a_demo_runs_until_it_reads_the_compiler_s_answer(name, new_kernel):
+    new_kernel.run("%unload_ext xla_magics")
+    notebook = nbformat.read(DEMOS / f"{name}.ipynb", as_version=4)
+    cells = (cell.source for cell in notebook.cells if cell.cell_type == "code")
+    runnable = itertools.takewhile(lambda cell: "fit.best_batch" not in cell, cells)
+    check_order(TRACED[name], "\n".join(map(new_kernel.run_or_trace, runnable)))
+
+
 def outputs_of(notebook):
     return [output for cell in notebook.cells for output in cell.get("outputs", ())]
 
@@ -78,11 +99,15 @@ def outputs_of(notebook):
 def check_outputs(name, notebook):
     outputs = outputs_of(notebook)
     text = "\n".join(each.get("text") or each.data.get("text/plain", "") for each in outputs)
+    check_order(SHOWN[name], text)
+    if name == "quickstart":
+        assert "image/png" in outputs[1].data
+
+
+def check_order(patterns, text):
     print(text)
     position = 0
-    for pattern in SHOWN[name]:
+    for pattern in patterns:
         found = re.compile(pattern).search(text, position)
         assert found, pattern
         position = found.start()
-    if name == "quickstart":
-        assert "image/png" in outputs[1].data

@@ -6,11 +6,11 @@ import subprocess
 import sys
 import sysconfig
 import venv
-from pathlib import Path
 
 import pytest
+from kernel import NO_COMPILER
+from pages import ROOT, cells_of
 
-ROOT = Path(__file__).parents[2]
 MESSAGE = "Ran out of memory in memory space hbm. Used 24.61G of 15.98G hbm."
 
 
@@ -59,7 +59,31 @@ def test_without_torch_explain_works_and_a_step_says_what_is_missing(wheel, tmp_
     assert "Out of TPU memory" in shown and "torch is not installed" in shown
 
 
-def test_every_child_finds_its_libraries_on_the_notebook_s_path(tmp_path):
+def test_with_the_xla_extra_the_readme_trains_and_a_fit_says_what_to_install(wheel, tmp_path):
+    venv.create(tmp_path / "env")
+    python = tmp_path / "env/bin/python"
+    # With uv and the lock's versions, torch comes from the cache that scripts/setup filled.
+    uv = [sys.executable, "-m", "uv", "pip", "install", "--python", python]
+    run(*uv, "--constraint", ROOT / "requirements/kaggle.lock", f"{wheel}[xla]", folder=tmp_path)
+    assert not [*tmp_path.glob("env/lib/*/site-packages/libtpu*")]
+    script = (
+        "import os; os.environ.pop('TPU_LIBRARY_PATH', None)\n"
+        "shell = __import__('IPython').InteractiveShell.instance()\n"
+        f"for cell in {cells_of(ROOT / 'README.md')}: shell.run_cell(cell)\n"
+        "assert shell.ev('(model(inputs).argmax(1) == labels).float().mean()') > 0.8"
+    )
+    shown = run(python, "-c", script, folder=tmp_path)
+    assert "8 cores (CPU rehearsal)" in shown and "torch_xla[tpu]" in shown.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("environment", "phrase"),
+    [
+        ({"TPU_LIBRARY_PATH": NO_COMPILER}, "invalid ELF header"),  # so the compiler's child ran
+        pytest.param({}, "Fits on", marks=pytest.mark.libtpu),
+    ],
+)
+def test_every_child_finds_its_libraries_on_the_notebook_s_path(tmp_path, environment, phrase):
     venv.create(tmp_path / "env")
     cell = "import torch\nx = torch.nn.Linear(2, 2).to(device)(torch.ones(2).to(device))"
     script = (
@@ -67,9 +91,10 @@ def test_every_child_finds_its_libraries_on_the_notebook_s_path(tmp_path):
         "shell = __import__('IPython').InteractiveShell.instance()\n"
         "shell.run_cell('%load_ext xla_magics')\n"
         f"shell.run_cell_magic('tpu_step', '--cores 1', {cell!r})\n"
-        "shell.run_line_magic('tpu_fit', '')"
+        "shell.run_cell('%tpu_fit')"
     )
-    assert "Fits on" in run(tmp_path / "env/bin/python", "-I", "-c", script, folder=tmp_path)
+    python = tmp_path / "env/bin/python"
+    assert phrase in run(python, "-I", "-c", script, folder=tmp_path, env=os.environ | environment)
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")

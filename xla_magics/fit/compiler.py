@@ -184,17 +184,28 @@ def _has_ended(process: subprocess.Popen[bytes], timeout: float) -> bool:
     return process.returncode is not None
 
 
-def _find_libtpu() -> tuple[str, str]:
-    """The library that torch_xla would load, and its version. Importing the package has effects."""
+def has_libtpu() -> bool:
+    return bool(os.environ.get("TPU_LIBRARY_PATH") or _packaged_libtpu())
+
+
+def _packaged_libtpu() -> str | None:
+    """Importing the package has effects."""
     spec = importlib.util.find_spec("libtpu")
-    packaged = str(Path(spec.origin).with_name("libtpu.so")) if spec and spec.origin else None
+    return str(Path(spec.origin).with_name("libtpu.so")) if spec and spec.origin else None
+
+
+def _find_libtpu() -> tuple[str, str]:
+    """The library that torch_xla would load, and its version."""
+    packaged = _packaged_libtpu()
     path = os.environ.get("TPU_LIBRARY_PATH") or packaged
-    if path is None or not os.path.isfile(path):
-        problem = "is not installed" if path is None else f"is not at {path}"
+    if path is None:
+        # torch_xla's own extra names the libtpu that goes with whichever version is installed.
         raise XlaMagicsError(
-            f"`%tpu_fit` needs the TPU compiler, libtpu, which {problem}. "
-            "`pip install libtpu==0.0.17` goes with torch_xla 2.8, and 0.0.21 with 2.9."
+            '`%tpu_fit` needs the TPU compiler, libtpu. Run `%pip install "torch_xla[tpu]"`.'
         )
+    if not os.path.isfile(path):
+        cure = "Reinstall it" if path == packaged else "Correct or unset `TPU_LIBRARY_PATH`"
+        raise XlaMagicsError(f"The TPU compiler, libtpu, is not at {path}. {cure}.")
     if path == packaged:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             return path, importlib.metadata.version("libtpu")

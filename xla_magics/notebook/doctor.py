@@ -18,6 +18,7 @@ from xla_magics.base.environment import LAUNCH_BARRIER
 from xla_magics.base.figures import MIB, format_bytes
 from xla_magics.errors import XlaMagicsError
 from xla_magics.fit.budget import Budget
+from xla_magics.fit.compiler import has_libtpu
 from xla_magics.fit.request import Request, choose_target
 from xla_magics.fit.result import FitResult
 from xla_magics.fit.run import run
@@ -26,6 +27,7 @@ from xla_magics.notebook.step.run import Step
 from xla_magics.results import StepError
 from xla_magics.watch.devices import Devices
 
+_CHIP, _COMPILER = "a TPU", "libtpu"
 _CELL_SECONDS = 60
 _ALLOCATION = 256 * MIB
 _PATH = re.compile(r"(?<![\w.])/[^\s'\":,]+")
@@ -97,23 +99,24 @@ class Doctor:
         self._limit: int | None = None
 
     def examine(self, has_tpu: bool) -> Iterator[Check]:
-        checks: list[tuple[str, Callable[[], tuple[bool, str]], bool]] = [
-            ("all cores start", self.cores_start, False),
-            ("an all-reduce is right", self.all_reduce, False),
-            ("rank 0 is the master", self.master, False),
-            ("importing JAX does no harm", self.launch_barrier, False),
-            ("a restart frees the chips", self.restart, False),
-            ("HBM readings follow an allocation", self.readings, True),
-            ("readings and temporaries", self.temporaries, True),
-            ("an OOM is recognised", self.out_of_memory, True),
-            ("the cores recover", self.recovery, False),
-            ("%%tpu_fit agrees with the chip", self.agreement, True),
-            ("--spmd has HBM readings", self.sharded_readings, True),
+        present = {_CHIP: has_tpu, _COMPILER: has_libtpu()}
+        checks: list[tuple[str, Callable[[], tuple[bool, str]], list[str]]] = [
+            ("all cores start", self.cores_start, []),
+            ("an all-reduce is right", self.all_reduce, []),
+            ("rank 0 is the master", self.master, []),
+            ("importing JAX does no harm", self.launch_barrier, []),
+            ("a restart frees the chips", self.restart, []),
+            ("HBM readings follow an allocation", self.readings, [_CHIP]),
+            ("readings and temporaries", self.temporaries, [_CHIP, _COMPILER]),
+            ("an OOM is recognised", self.out_of_memory, [_CHIP]),
+            ("the cores recover", self.recovery, []),
+            ("%%tpu_fit agrees with the chip", self.agreement, [_CHIP, _COMPILER]),
+            ("--spmd has HBM readings", self.sharded_readings, [_CHIP]),
         ]
         started_well = True
-        for name, check, needs_chip in checks:
-            if needs_chip and not has_tpu:
-                yield Check(name, "not run", "needs a TPU")
+        for name, check, needs in checks:
+            if missing := [each for each in needs if not present[each]]:
+                yield Check(name, "not run", f"needs {' and '.join(missing)}")
             elif not started_well:
                 yield Check(name, "not run", "the cores did not start")
             else:

@@ -1,6 +1,10 @@
+import contextlib
+import os
+from unittest import mock
+
 import pytest
 from IPython.core.interactiveshell import InteractiveShell
-from kernel import IMPORTS
+from kernel import IMPORTS, NO_COMPILER
 
 from xla_magics.base.targets import TARGETS
 from xla_magics.fit.budget import Budget
@@ -18,14 +22,23 @@ class Asker:
     def run(self, code):
         self.shell.run_cell(code, store_history=True).raise_error()
 
-    def trace(self, cell, budget=None, **options):
-        request = Request(cell, TARGETS["v5e-8"], **options)
-        with open_judge(self.shell, request, budget or Budget()) as judge:
+    @contextlib.contextmanager
+    def tracing(self, cell, budget=None, target="v5e-8", **options):
+        """A judge that has traced the cell, and cannot compile."""
+        request = Request(cell, TARGETS[target], **options)
+        with (
+            mock.patch.dict(os.environ, TPU_LIBRARY_PATH=NO_COMPILER),
+            open_judge(self.shell, request, budget or Budget()) as judge,
+        ):
             judge.start()
+            yield judge
+
+    def trace(self, cell, budget=None, **options):
+        with self.tracing(cell, budget, **options) as judge:
             return judge.written
 
-    def fit(self, cell, budget=None, **options):
-        request = Request(cell, TARGETS["v5e-8"], **options)
+    def fit(self, cell, budget=None, target="v5e-8", **options):
+        request = Request(cell, TARGETS[target], **options)
         return run(self.shell, request, budget or Budget(), lambda _: None)
 
 

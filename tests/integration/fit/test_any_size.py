@@ -1,7 +1,7 @@
 """No weights are made, loaded or copied, and a sharded model is counted as it is sharded."""
 
 import pytest
-from kernel import SESSION
+from kernel import most_held
 
 from xla_magics.fit.budget import Budget
 from xla_magics.protocol.variables import Variable
@@ -39,6 +39,15 @@ LANGUAGE_MODELS = {
 @pytest.mark.parametrize("name", LANGUAGE_MODELS)
 def test_a_language_model_is_built_as_shapes(ask, name):
     ask.run(CONFIG)
+    capture = ask.trace(LANGUAGE_MODELS[name] + ON_TOKENS, Budget(LITTLE_RAM))
+    assert most_held(capture, "weights") == pytest.approx(LLAMA_BYTES, rel=0.001)
+    assert capture.ended == capture.not_reached == ()
+
+
+@pytest.mark.libtpu
+@pytest.mark.parametrize("name", LANGUAGE_MODELS)
+def test_a_language_model_of_shapes_is_compiled(ask, name):
+    ask.run(CONFIG)
     fit = ask.fit(LANGUAGE_MODELS[name] + ON_TOKENS, Budget(LITTLE_RAM))
     assert fit.split.weights == pytest.approx(LLAMA_BYTES, rel=0.001) and fit.not_reached == ()
 
@@ -46,13 +55,11 @@ def test_a_language_model_is_built_as_shapes(ask, name):
 def test_deterministic_mode_makes_no_weights_either(ask):
     ask.run(CONFIG)
     cell = "torch.use_deterministic_algorithms(True)\n" + LANGUAGE_MODELS["constructor"]
-    graphs = ask.trace(cell + ON_TOKENS, Budget(LITTLE_RAM)).graphs
-    assert max(graph.holdings.weights for graph in graphs) == pytest.approx(LLAMA_BYTES, rel=0.001)
+    capture = ask.trace(cell + ON_TOKENS, Budget(LITTLE_RAM))
+    assert most_held(capture, "weights") == pytest.approx(LLAMA_BYTES, rel=0.001)
 
 
-def test_a_checkpoint_is_saved_and_loaded_as_shapes(ask, tmp_path):
-    ask.run(CONFIG)
-    ending = f"""
+SAVED_AND_LOADED = f"""{LANGUAGE_MODELS["from_config"]}{ON_TOKENS}
 xm.save(model.state_dict(), "best.pt")
 model.load_state_dict(torch.load("best.pt"))
 model.cpu().save_pretrained("tuned")
@@ -60,9 +67,21 @@ from safetensors.torch import load_file
 model.load_state_dict(load_file("tuned/model.safetensors"))
 {AUTO}.from_pretrained("tuned").to(device)(torch.ones(1, 9, dtype=int).to(device)).logits.cpu()
 """
-    fit = ask.fit(LANGUAGE_MODELS["from_config"] + ON_TOKENS + ending, Budget(LITTLE_RAM))
-    assert fit.not_reached == () and len(fit.phases) == 2
+
+
+def test_a_checkpoint_is_saved_and_loaded_as_shapes(ask, tmp_path):
+    ask.run(CONFIG)
+    capture = ask.trace(SAVED_AND_LOADED, Budget(LITTLE_RAM))
+    assert capture.ended == capture.not_reached == ()
+    assert capture.graphs[-1].phase.startswith("inference")
     assert [path.name for path in tmp_path.iterdir()] == ["llama"]
+
+
+@pytest.mark.libtpu
+def test_saving_and_loading_are_not_listed_as_phases(ask):
+    ask.run(CONFIG)
+    fit = ask.fit(SAVED_AND_LOADED, Budget(LITTLE_RAM))
+    assert fit.not_reached == () and len(fit.phases) == 2
 
 
 @pytest.mark.parametrize(
@@ -82,13 +101,23 @@ def test_pretrained_image_models_download_nothing(ask, model, monkeypatch, tmp_p
     assert capture.graphs[0].holdings.trainable == 4 * 11_689_512
 
 
-def test_the_notebook_s_model_is_not_copied(ask):
+@pytest.fixture
+def uses_a_held_model(ask):
     ask.run("model = nn.Linear(2**15, 2**14, device='meta').to_empty(device='cpu')")
     ask.run("best = model.state_dict()")
     loop = STEPS.format(loss="model(torch.ones(2, 2**15).to(device)).sum()")
     shared = "sum(map(os.path.getsize, filter(os.path.isfile, glob.glob('/proc/self/fd/*'))))"
-    cell = f"import glob\nassert {shared} < 2**24\nmodel.to(device).load_state_dict(best){loop}"
-    assert ask.fit(cell, Budget(LITTLE_RAM)).split.weights == 2 * GIB + 2**16
+    return f"import glob\nassert {shared} < 2**24\nmodel.to(device).load_state_dict(best){loop}"
+
+
+def test_the_notebook_s_model_is_not_copied(ask, uses_a_held_model):
+    capture = ask.trace(uses_a_held_model, Budget(LITTLE_RAM))
+    assert most_held(capture, "weights") == 2 * GIB + 2**16
+
+
+@pytest.mark.libtpu
+def test_the_notebook_s_model_is_compiled(ask, uses_a_held_model):
+    assert ask.fit(uses_a_held_model, Budget(LITTLE_RAM)).split.weights == 2 * GIB + 2**16
 
 
 SHARDED = """
@@ -108,9 +137,18 @@ for x in pl.MpDeviceLoader(loader, device, input_sharding=rows):
     optimizer.zero_grad()
 """
 LAYER_BYTES = 4 * 8192**2
+MOVES = [".to_empty(device=device)", ".to_empty(device='cpu').to(device)"]
 
 
-@pytest.mark.parametrize("move", [".to_empty(device=device)", ".to_empty(device='cpu').to(device)"])
+@pytest.mark.parametrize("move", MOVES)
+def test_sharded_weights_count_an_eighth(ask, move):
+    ask.run("BATCH = 16")
+    capture = ask.trace(SHARDED.format(move=move, first=0, shards_inputs=True), spmd=True)
+    assert most_held(capture, "weights") == 4 * LAYER_BYTES / 8 and capture.caveats == ()
+
+
+@pytest.mark.libtpu
+@pytest.mark.parametrize("move", MOVES)
 def test_the_steady_step_has_its_optimizer_s_state_sharded(ask, move):
     ask.run("BATCH = 16")
     fit = ask.fit(SHARDED.format(move=move, first=0, shards_inputs=True), spmd=True)
@@ -125,15 +163,24 @@ def test_what_is_left_unsharded_is_named(ask):
     assert "`0.weight` (256 MiB)." in weights and "[16, 8192]" in inputs
 
 
-def test_only_batches_that_the_cores_can_split_are_advised(ask):
-    ask.run("BATCH = 100")
-    cell = """
+SPLIT_ROWS = """
 import torch_xla.distributed.spmd as xs
 x = torch.ones(BATCH, 1).to(device)
 xs.mark_sharding(x, mesh, ("data", None))
 y = x * torch.ones(2**30, device=device)
 """
-    fit = ask.fit(cell, spmd=True, batch=Variable.parse("BATCH"), other_precision=False)
+
+
+def test_a_split_batch_is_searched_in_steps_of_the_cores(ask):
+    ask.run("BATCH = 100")
+    with ask.tracing(SPLIT_ROWS, spmd=True, batch=Variable.parse("BATCH")) as judge:
+        assert judge.batch_step == 8
+
+
+@pytest.mark.libtpu
+def test_only_batches_that_the_cores_can_split_are_advised(ask):
+    ask.run("BATCH = 100")
+    fit = ask.fit(SPLIT_ROWS, spmd=True, batch=Variable.parse("BATCH"), other_precision=False)
     assert fit.best_batch == 16 and all(each.batch % 8 == 0 for each in fit.candidates[1:])
 
 
@@ -163,11 +210,4 @@ def test_a_model_that_an_earlier_step_sharded_still_has_its_batches_split(nb):
     nb.run("model = nn.Linear(64, 64)")
     nb.step("xla_magics.shard(model)", "--spmd", cores=8)
     cell = "for x in pl.MpDeviceLoader(DataLoader(torch.ones(64, 64), 16), device): y = model(x)"
-    nb.run(f"""
-        from xla_magics.base.targets import TARGETS
-        from xla_magics.fit.run import Budget, Request, open_judge
-        request = Request({cell!r}, TARGETS["v5e-8"], spmd=True)
-        with open_judge(get_ipython(), request, Budget(), {SESSION}.on_cores()) as judge:
-            judge.start()
-    """)
-    assert nb.value("judge.written.batch_shards") == 8
+    assert nb.trace(cell, "--spmd").batch_shards == 8

@@ -43,12 +43,14 @@ def compiler(name="v5e-1", budget=None):
     return Compiler(TARGETS[name], TARGETS[name].cores, False, budget or Budget())
 
 
+@pytest.mark.libtpu
 @pytest.mark.parametrize("name", TARGETS)
 def test_the_capacity_is_the_compiler_s_own(graphs, name):
     stated = explain(compiler(name).compile(graphs["huge"], finish=True).report).capacity_bytes
     assert stated == pytest.approx(TARGETS[name].capacity_bytes, rel=0.001)
 
 
+@pytest.mark.libtpu
 def test_a_damaged_cache_is_only_a_miss(graphs):
     first = compiler().compile(graphs["small"])
     assert not first.cached and compiler().compile(graphs["small"]).cached
@@ -59,6 +61,7 @@ def test_a_damaged_cache_is_only_a_miss(graphs):
     assert not again.cached and again.memory == first.memory
 
 
+@pytest.mark.libtpu
 def test_a_compile_is_stopped_before_it_takes_too_much_ram(graphs):
     before = psutil.Process().children()
     with pytest.raises(XlaMagicsError, match=r"stopped at .* of host RAM"):
@@ -68,13 +71,14 @@ def test_a_compile_is_stopped_before_it_takes_too_much_ram(graphs):
 
 def test_a_missing_library_and_a_crash_are_messages(graphs, tmp_path, monkeypatch):
     monkeypatch.setenv("TPU_LIBRARY_PATH", str(tmp_path / "libtpu.so"))
-    with pytest.raises(XlaMagicsError, match="pip install libtpu"):
+    with pytest.raises(XlaMagicsError, match=r"not at .*libtpu.so. Correct or unset"):
         compiler()
     (tmp_path / "libtpu.so").write_text("not a library")
     with pytest.raises(XlaMagicsError, match=r"crashed.*not judged"):
         compiler().compile(graphs["small"])
 
 
+@pytest.mark.libtpu
 def test_the_buffer_assignment_comes_early_and_agrees_with_the_finished_compile(graphs):
     early = compiler().compile(graphs["huge"])
     stated = explain(compiler().compile(graphs["huge"], finish=True).report).used_bytes
@@ -83,6 +87,7 @@ def test_the_buffer_assignment_comes_early_and_agrees_with_the_finished_compile(
     assert compiler().compile(graphs["huge"]).assignment == early.assignment
 
 
+@pytest.mark.libtpu
 def test_without_the_early_files_the_compile_is_finished(graphs, monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", "--xla_dump_hlo_module_re=none")
     compiled = compiler().compile(graphs["small"])

@@ -58,7 +58,7 @@ def training_graph(ask, cell):
     return max(ask.trace(cell, single_core=True).graphs, key=lambda graph: len(graph.hlo))
 
 
-@pytest.mark.parametrize("compiler", ["cpu", "libtpu"])
+@pytest.mark.parametrize("compiler", ["cpu", pytest.param("libtpu", marks=pytest.mark.libtpu)])
 def test_the_peak_is_told_by_module_and_by_line_and_adds_up(ask, compiler):
     cell = CELL.format("")
     if compiler == "cpu":

@@ -1,13 +1,9 @@
-"""Loops as people write them are captured. These only trace: the verdict tests compile."""
+"""Loops as people write them are captured."""
 
 import os
 
 import pytest
 
-from xla_magics.base.targets import TARGETS
-from xla_magics.fit.budget import Budget
-from xla_magics.fit.request import Request
-from xla_magics.fit.run import open_judge
 from xla_magics.protocol.graphs import AUTOCAST, INFERENCE
 from xla_magics.protocol.jobs import Setting
 from xla_magics.protocol.variables import Variable
@@ -56,15 +52,22 @@ def test_a_loop_with_clipping_accumulation_a_scheduler_and_prints(ask, name):
     assert not [caveat for caveat in capture.caveats if "stand-in" in caveat]
 
 
-def test_upsampling_compiles_as_on_a_tpu(ask):
-    model = (
-        "nn.Sequential(nn.Conv2d(3, 4, 1), nn.Upsample(None, 2), nn.Upsample(None, 2, 'bilinear'))"
-    )
-    cell = LOOP.format(model=model, sample=IMAGE, loss="model(x).square().mean()")
-    with open_judge(ask.shell, Request(cell, TARGETS["v3-8"]), Budget()) as judge:
-        judge.start()
-        assert judge.judge(None, {}).fits and judge.written.caveats == ()
-        assert b"ResizeBilinearGrad" in judge.written.graphs[0].hlo
+UPSAMPLING = LOOP.format(
+    model="nn.Sequential(nn.Conv2d(3, 4, 1), nn.Upsample(None, 2), "
+    "nn.Upsample(None, 2, 'bilinear'))",
+    sample=IMAGE,
+    loss="model(x).square().mean()",
+)
+
+
+def test_upsampling_is_traced_as_on_a_tpu(ask):
+    capture = ask.trace(UPSAMPLING, target="v3-8")
+    assert capture.caveats == () and b"ResizeBilinearGrad" in capture.graphs[0].hlo
+
+
+@pytest.mark.libtpu
+def test_upsampling_compiles(ask):
+    assert ask.fit(UPSAMPLING, target="v3-8").fits
 
 
 def test_a_branch_on_a_value_is_noted_and_no_checkpoint_is_overwritten(ask, tmp_path):
@@ -95,9 +98,7 @@ def test_a_loader_built_in_the_notebook_follows_the_batch(ask):
     ask.run("BATCH = 4\nloader = DataLoader(torch.ones(999, 128), BATCH)")
     cell = "model = nn.Linear(128, 1).to(device)\n"
     cell += "for x in pl.MpDeviceLoader(loader, device):\n    model(x).sum().backward()"
-    request = Request(cell, TARGETS["v5e-1"], Variable.parse("BATCH"))
-    with open_judge(ask.shell, request, Budget()) as judge:
-        judge.start()
+    with ask.tracing(cell, target="v5e-1", batch=Variable.parse("BATCH")) as judge:
         judge.check_variables_matter()
         assert judge.written.resized_loader
     assert ask.shell.user_ns["loader"].batch_size == 4
@@ -125,7 +126,7 @@ def test_a_search_in_bfloat16_judges_what_the_flag_would_run(ask):
 model = nn.Linear(256, 256).to(device)
 nn.functional.mse_loss(model(x := torch.ones(4, 256).to(device)), x).backward()
 """
-    with open_judge(ask.shell, Request(cell, TARGETS["v5e-8"]), Budget()) as judge:
+    with ask.tracing(cell) as judge:
         searched = judge._trace(Setting(autocast=True))
     flagged = ask.trace(cell, bf16=True)
     assert searched.precision == AUTOCAST and searched.first_call == flagged.first_call

@@ -1,7 +1,10 @@
-"""`%%tpu_fit` with the real TPU compiler, on graphs that compile in seconds."""
+"""What `%%tpu_fit` gives the TPU compiler, and its verdicts on graphs that compile in seconds."""
 
 import pytest
-from kernel import SESSION
+from kernel import SESSION, most_held
+
+from xla_magics.fit.request import Trial
+from xla_magics.protocol import hlo, wire
 
 GIB = 2**30
 WIDE = """
@@ -26,6 +29,19 @@ while True:
 WEIGHT_BYTES = 4 * (2 * 128 * 1024 + 1024 + 128)
 
 
+def test_a_trace_counts_a_step_s_parts_knows_the_user_s_lines_and_repeats_exactly(nb):
+    nb.run(WIDE)
+    capture = nb.trace(TRAIN.format(batch=8, length=2048))
+    assert most_held(capture, "weights") == WEIGHT_BYTES == most_held(capture, "optimizer") / 2
+    origins = capture.graphs[-1].origins
+    softmax = {(each.module, each.line) for each in origins if each.operator == "aten__softmax"}
+    assert softmax == {("Wide", 7)}
+    moved = nb.trace("# moved down a line" + TRAIN.format(batch=8, length=2048))
+    assert [each.hlo for each in moved.graphs] == [each.hlo for each in capture.graphs]
+    assert nb.descendants() == [] and nb.value("'model' in vars()") is False
+
+
+@pytest.mark.libtpu
 def test_a_step_that_fits_is_split_into_its_parts_and_a_repeat_compiles_nothing(nb):
     nb.run(WIDE)
     output = nb.fit(TRAIN.format(batch=8, length=2048))
@@ -41,6 +57,7 @@ def test_a_step_that_fits_is_split_into_its_parts_and_a_repeat_compiles_nothing(
     assert nb.descendants() == [] and nb.value("'model' in vars()") is False
 
 
+@pytest.mark.libtpu
 def test_a_step_of_100_gib_is_judged_and_traced_to_the_user_s_line(nb):
     nb.run(WIDE)
     output = nb.fit(TRAIN.format(batch=192, length=4096), "--tpu v3-8")
@@ -51,14 +68,25 @@ def test_a_step_of_100_gib_is_judged_and_traced_to_the_user_s_line(nb):
     assert largest["source_line"] in (7, 8)
 
 
+TEN_GIB = "x = torch.ones(40960, 65536, device=device)\ntorch_xla.sync()\n"
+
+
+@pytest.mark.parametrize(("update", "donors"), [("y = x + 1", 0), ("x += 1", 1)])
+def test_only_an_input_that_is_replaced_is_donated(ask, update, donors):
+    module = wire.last_values(ask.trace(TEN_GIB + update).graphs[-1].hlo)
+    assert len(list(wire.fields(module[hlo._MODULE_DONORS]))) == donors
+
+
+@pytest.mark.libtpu
 @pytest.mark.parametrize(("update", "fits"), [("y = x + 1", False), ("x += 1", True)])
 def test_compiling_is_not_fitting_unless_the_input_is_donated(nb, update, fits):
-    nb.fit(f"x = torch.ones(40960, 65536, device=device)\ntorch_xla.sync()\n{update}")
+    nb.fit(TEN_GIB + update)
     assert nb.value("fit.fits, fit.candidates[0].compiles") == (fits, True)
     assert nb.value("fit.needed_bytes") / GIB == pytest.approx(10 if fits else 20, abs=0.1)
     assert fits or nb.value("fit.diagnosis.used_bytes == fit.needed_bytes")
 
 
+@pytest.mark.libtpu
 def test_the_recommended_batch_fits_and_half_as_much_again_does_not(nb):
     nb.run(WIDE + "class CFG:\n    batch_size = 256")
     cell = TRAIN.format(batch="CFG.batch_size", length=4096)
@@ -76,17 +104,31 @@ def test_the_recommended_batch_fits_and_half_as_much_again_does_not(nb):
     assert nb.value("[each.fits for each in fit.candidates]") == [True, False]
 
 
-def test_try_changes_a_value_that_the_cell_assigns(nb):
+WITH_FLAGS = "FLAGS = {'length': 2048}" + TRAIN.format(batch=8, length="FLAGS['length']")
+
+
+def test_try_changes_a_value_that_the_cell_assigns(ask):
+    ask.run(WIDE)
+    with ask.tracing(WITH_FLAGS, trials=(Trial.parse("FLAGS['length']=32768"),)) as judge:
+        tried = judge._trace(judge._setting(None, {"FLAGS['length']": 32768}, autocast=False))
+    assert judge.written.values == {"FLAGS['length']": 2048}
+    assert (
+        tried.graphs[-1].unfused_bytes > 8 * 32768**2 * 4 > judge.written.graphs[-1].unfused_bytes
+    )
+
+
+@pytest.mark.libtpu
+def test_each_tried_value_gets_its_verdict(nb):
     nb.run(WIDE)
-    cell = "FLAGS = {'length': 2048}" + TRAIN.format(batch=8, length="FLAGS['length']")
-    nb.fit(cell, "--try FLAGS['length']=2048,32768")
+    nb.fit(WITH_FLAGS, "--try FLAGS['length']=2048,32768")
     assert nb.value("[(each.values, each.fits) for each in fit.candidates]") == [
         ({"FLAGS['length']": 2048}, True),
         ({"FLAGS['length']": 32768}, False),
     ]
 
 
-def test_the_last_step_is_judged_with_what_only_the_cores_hold_and_they_are_left_alone(nb):
+@pytest.fixture
+def last_step_needs_the_cores(nb):
     nb.step("model = nn.Linear(8, 8).to(device)\noptimizer = torch.optim.SGD(model.parameters())")
     nb.step("""
         for x in pl.MpDeviceLoader(DataLoader(torch.ones(80, 8), 2), device):
@@ -96,14 +138,24 @@ def test_the_last_step_is_judged_with_what_only_the_cores_hold_and_they_are_left
     weights = nb.on_cores("model.weight.tolist()")
     nb.run("%hbm_watch")
     nb.step("model(torch.ones(2, 8).to(device)).sum().backward()\nxm.reduce_gradients(optimizer)")
-    nb.run("%tpu_fit --out fit")
-    assert nb.value("fit.fits, fit.split.weights") == (True, 4 * 72)
-    drawn = nb.value(f"[*{SESSION}.monitor.temporaries.values()]")
-    assert drawn == [(nb.value("fit.split.temporaries"), "v5e-8")]
+    yield
     nb.run("%hbm_watch stop")
     assert nb.on_cores("model.weight.tolist()") == weights
 
 
+def test_the_last_step_is_traced_with_what_only_the_cores_hold(nb, last_step_needs_the_cores):
+    assert most_held(nb.trace(), "weights") == 4 * 72
+
+
+@pytest.mark.libtpu
+def test_the_last_step_s_temporaries_go_to_the_watch(nb, last_step_needs_the_cores):
+    nb.run("%tpu_fit --out fit")
+    assert nb.value("fit.fits, fit.split.weights") == (True, 4 * 72)
+    drawn = nb.value(f"[*{SESSION}.monitor.temporaries.values()]")
+    assert drawn == [(nb.value("fit.split.temporaries"), "v5e-8")]
+
+
+@pytest.mark.libtpu
 def test_a_close_verdict_finishes_the_compile_or_says_that_it_is_too_close(nb):
     cell = "x = torch.ones(63488, 65536, device=device)\ntorch_xla.sync()\nx += 1"  # 15.5 GiB
     assert "Only just fits" in nb.fit(cell).text
@@ -118,13 +170,14 @@ def test_the_values_are_those_that_the_cores_would_use(nb):
     nb.run("from settings import CFG\nCFG.length = 512\nBATCH = 2\nmodel = nn.Linear(4, 4)")
     nb.step("model.to(device)\nBATCH = BATCH * 4\nSIZES, FLAGS = [4], {'views': 1}")
     nb.step("BATCH = BATCH * 4\nFLAGS['views'] = 3")
-    nb.fit(
+    capture = nb.trace(
         "model(torch.ones(BATCH, FLAGS['views'], CFG.length, *SIZES).to(device)).sum().backward()"
     )
-    assert nb.value("fit.split.inputs, BATCH") == (32 * 3 * 512 * 4 * 4, 2)
+    assert (most_held(capture, "inputs"), nb.value("BATCH")) == (32 * 3 * 512 * 4 * 4, 2)
 
 
-def test_independent_cores_are_judged_alone(nb):
+@pytest.fixture
+def last_step_is_independent(nb):
     nb.run("BATCH = 4096")
     cell = """
         model = nn.Linear(8, 8).to(device)
@@ -136,5 +189,14 @@ def test_independent_cores_are_judged_alone(nb):
     nb.run("SIZE = 1")
     nb.step(cell, "--independent")
     nb.run("SIZE = 2**16")
+
+
+def test_independent_cores_are_traced_alone(nb, last_step_is_independent):
+    [graph] = nb.trace().graphs
+    assert graph.phase.startswith("training") and "all-reduce" not in graph.opcodes
+
+
+@pytest.mark.libtpu
+def test_independent_cores_are_judged_alone(nb, last_step_is_independent):
     assert "each core alone" in nb.run("%tpu_fit --batch BATCH --no-autocast --out fit").text
     assert nb.value("fit.candidates[0].global_batch") == 4096

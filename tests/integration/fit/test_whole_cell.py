@@ -3,6 +3,7 @@
 import dataclasses
 
 import pytest
+from kernel import most_held
 
 from xla_magics.fit import stages
 from xla_magics.protocol.variables import Variable
@@ -44,6 +45,17 @@ def lengths(capture, kind):
     return {shape[1] for graph in graphs for shape in graph.input_shapes[:1] if shape[1:]}
 
 
+def test_prediction_after_training_is_a_phase_of_its_own(ask):
+    capture = ask.trace(START + LOOP + "predictions = predict(65536)")
+    assert {graph.phase for graph in capture.graphs} == {
+        "training (cell line 5, in `train`)",
+        "inference (cell line 6, in `predict`)",
+    }
+    assert lengths(capture, "inference") == {65536} and capture.ended == capture.not_reached == ()
+    assert "of 500 at cell line 4" in capture.coverage[0]
+
+
+@pytest.mark.libtpu
 def test_prediction_after_training_decides_the_verdict(ask):
     fit = ask.fit(START + LOOP + "predictions = predict(65536)")
     training, prediction = fit.phases
@@ -55,6 +67,7 @@ def test_prediction_after_training_decides_the_verdict(ask):
     assert "in `predict`)" in repr(fit) and "of 500 at cell line 4" in repr(fit)
 
 
+@pytest.mark.libtpu
 def test_a_phase_that_the_compiler_rejects_does_not_cost_the_others(ask):
     call = "torch_xla._XLAC._xla_custom_call([x], 'none', [[2]], [x.dtype], False, '', 1, {})"
     fit = ask.fit(f"{START}{LOOP}torch_xla.sync()\nx = model(x)\ny = {call}", finish=True)
@@ -114,8 +127,7 @@ def test_later_passes_are_reached(ask, name, tmp_path, monkeypatch):
     assert capture.ended == capture.not_reached == ()
 
 
-def test_a_branch_that_cannot_be_reached_and_an_error_are_named_beside_the_verdict(ask):
-    cell = """\
+WITH_GAPS = """\
 done = 0
 for x in batches(500, 4, 16):
     train(x)
@@ -127,10 +139,19 @@ for x in batches(500, 4, 16):
 np.zeros(2000)[:] = torch.cat(predict(16))
 predict(65536)
 """
-    fit = ask.fit(START + cell)
-    error, branch = fit.not_reached
+
+
+def test_a_branch_that_cannot_be_reached_and_an_error_are_named(ask):
+    with ask.tracing(START + WITH_GAPS) as judge:
+        error, branch = judge.not_reached
     assert "cell line 12" in error and "ValueError" in error
     assert branch == "The branch `if done == 400` (cell line 8)."
+
+
+@pytest.mark.libtpu
+def test_what_was_not_reached_stands_beside_the_verdict(ask):
+    fit = ask.fit(START + WITH_GAPS)
+    assert len(fit.not_reached) == 2
     assert repr(fit).startswith("Fits on a v5e-8, as far as it was traced")
     assert "if done == 400" in repr(fit) and "if done == 400" in fit._repr_html_()
 
@@ -167,10 +188,22 @@ def test_a_slow_loader_is_read_for_a_bounded_time(ask):
     assert "one may be longer" in capture.not_reached[0]
 
 
+PILING_UP = f"""{START}{LOOP}kept = []
+with torch.no_grad():
+    for x in batches(3000, 4, 4096):
+        kept.append(model.up(x))
+"""
+PILE_BYTES = 3000 * 4 * 4096 * 128 * 4
+
+
 def test_results_that_pile_up_on_the_device_are_counted(ask):
-    cell = "kept = []\nwith torch.no_grad():\n  for x in batches(3000, 4, 4096):\n"
-    fit = ask.fit(f"{START}{LOOP}{cell}    kept.append(model.up(x))")
-    assert fit.needed_bytes == pytest.approx(3000 * 4 * 4096 * 128 * 4, rel=0.01)
+    assert most_held(ask.trace(PILING_UP), "untouched") == pytest.approx(PILE_BYTES, rel=0.01)
+
+
+@pytest.mark.libtpu
+def test_results_that_pile_up_decide_the_verdict(ask):
+    fit = ask.fit(PILING_UP)
+    assert fit.needed_bytes == pytest.approx(PILE_BYTES, rel=0.01)
     assert not fit.fits and "(estimate)" in fit.caveats[0]
 
 
@@ -191,6 +224,7 @@ x.sum().backward()
     assert capture.graphs[-1].holdings.weights == 40 * 257 * 256 * 4
 
 
+@pytest.mark.libtpu
 def test_a_search_goes_on_until_a_batch_fails(ask):
     ask.run("BATCH = 64")
     cell = START + "while True:\n  train(torch.randn(BATCH, 16, 8, device=device))\n"
@@ -200,6 +234,7 @@ def test_a_search_goes_on_until_a_batch_fails(ask):
     assert not any(each.is_final for each in fit.candidates) and "(vmem)" in repr(fit)
 
 
+@pytest.mark.libtpu
 def test_a_search_ends_where_the_data_does(ask):
     ask.run("BATCH = 4")
     cell = START + "train(torch.ones(100, 16, 8)[:BATCH].reshape(1, -1, 8).to(device))"
@@ -207,6 +242,7 @@ def test_a_search_ends_where_the_data_does(ask):
     assert fit.best_batch <= 256 and "the data may have run out" in " ".join(fit.notes)
 
 
+@pytest.mark.libtpu
 def test_a_close_verdict_whose_compile_outgrows_the_ram_is_too_close_to_call(ask, monkeypatch):
     monkeypatch.setattr(stages, "FINISHED", dataclasses.replace(stages.FINISHED, ram_limit=1))
     fit = ask.fit("x = torch.ones(63000, 65536, device=device)\ntorch_xla.sync()\nx += 1")

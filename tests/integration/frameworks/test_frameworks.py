@@ -1,6 +1,7 @@
 """Lightning, Accelerate and transformers run as users type them, on cores that are started."""
 
 import pytest
+from kernel import most_held
 
 DATA = """
 torch.manual_seed(0)
@@ -134,11 +135,20 @@ def test_advice_speaks_the_framework_in_use(nb, name, phrases):
     assert [phrase for phrase in phrases if phrase not in text] == []
 
 
-@pytest.mark.parametrize("name", FRAMEWORKS)
-def test_fit_judges_a_framework_s_cell(nb, name):
-    definitions, cell, (full, _) = FRAMEWORKS[name]
+@pytest.fixture(params=FRAMEWORKS)
+def long_training(nb, request):
+    definitions, cell, (full, _) = FRAMEWORKS[request.param]
     nb.run(DATA + definitions + "\nDATA = TensorDataset(torch.ones(999, 4), torch.ones(999, 1))")
-    nb.fit(cell.format(full))
+    return cell.format(full)
+
+
+def test_fit_traces_a_framework_s_cell(nb, long_training):
+    assert most_held(nb.trace(long_training), "weights") == 20
+
+
+@pytest.mark.libtpu
+def test_fit_judges_a_framework_s_cell(nb, long_training):
+    nb.fit(long_training)
     assert nb.value("fit.fits, fit.split.weights") == (True, 20)
 
 
