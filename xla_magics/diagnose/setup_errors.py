@@ -221,6 +221,20 @@ SETUP_ERRORS: dict[str, SetupError] = {
             _USE_THE_MAGIC,
         ),
     ),
+    "early_backward": SetupError(
+        "a backward pass ran on the CPU before the device was started",
+        (r"device_ready_queues_.{0,12} internal assert failed",),
+        "torch's first backward pass fixes which devices it knows. The XLA device came later, so "
+        "no backward pass can run on it in this process, or in one forked from it.",
+        (
+            Advice(
+                "restart",
+                "Restart the kernel, and call `torch_xla.device()` before any backward pass.",
+                "If you spawn the cores, skip the cells that train in the notebook instead.",
+            ),
+            _USE_THE_MAGIC,
+        ),
+    ),
     "preset_variables": SetupError(
         "the environment is set up for one process",
         (
@@ -269,6 +283,36 @@ SETUP_ERRORS: dict[str, SetupError] = {
                 "Save a copy on the host: pass it to `save_file`, or as "
                 "`save_pretrained(folder, state_dict=state)`.",
                 code=snippets.STATE_ON_HOST,
+            ),
+        ),
+    ),
+    "float16": SetupError(
+        "this torch_xla cannot compute in float16",
+        (
+            "unsupported xla type:? 10",  # F16, in XLA's PrimitiveType
+            "xla type not supported: 10",
+            "type not supported: half",
+        ),
+        "The code asks for float16, as code for a GPU does. A TPU's 16-bit type is bfloat16.",
+        (
+            Advice(
+                "bfloat16",
+                "Replace `.half()` and `torch.float16` by `.bfloat16()` and `torch.bfloat16`.",
+                'In Lightning, pass `precision="bf16-true"`; in transformers, `bf16=True` in '
+                "place of `fp16=True`.",
+            ),
+        ),
+    ),
+    "mixed_layouts": SetupError(
+        "the collectives of one step differ in `pin_layout`",
+        ("mix of layout constrained and unconstrained",),
+        "`xm.optimizer_step` and most `xm` collectives pin their layout, and `torch.distributed`'s "
+        "do not. One graph cannot hold both kinds.",
+        (
+            Advice(
+                "pin_layout",
+                "Pass `pin_layout=False` to `xm.optimizer_step` and to every `xm` collective.",
+                "Or put `torch_xla.sync()` between the two kinds.",
             ),
         ),
     ),
