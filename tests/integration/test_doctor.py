@@ -41,15 +41,15 @@ def doctor(nb):
 
 
 def test_the_cells_for_a_chip_run(nb, doctor):
+    rises = nb.value(f"doctor._ask({_PEAK!r}, side=4096)")
+    assert max(rises) < 4096**2  # a rehearsal counts live tensors, so it misses the square
     assert nb.value("doctor.readings()") == (True, "256 MiB raised them by 256 MiB to 256 MiB")
-    assert max(nb.value(f"doctor._ask({_PEAK!r}, side=4096)")) < 4096**2
     assert nb.value("doctor.sharded_readings()") == (True, "2 of 2 cores show their shard")
 
 
 @pytest.mark.libtpu
 def test_the_compiler_judges_the_cells_as_the_checks_expect(nb, doctor):
     passed, detail = nb.value("doctor.temporaries()")
-    # A rehearsal counts live tensors, so it misses the square, which the compiler counts.
     size = format_bytes(nb.value("doctor._fit(16384).split.temporaries"))
     assert passed and detail.startswith("left out") and detail.endswith(f"counts {size}")
     assert nb.value("doctor._fit(16384).split.temporaries") >= 2**29
