@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import re
 
 import pytest
 from kernel import Kernel
@@ -9,6 +10,17 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["PJRT_DEVICE"] = "CPU"
 os.environ["TORCH_WARM_POOL"] = "0"  # so that a kernel's only children are ours
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
+
+# These fill both cores or depend on timing, so no two of them run side by side.
+DEMANDING = re.compile(r"/end_to_end/|/watch/|/test_(faults|long_runs|stopping)\.py")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker runs a group. A file's tests belong together, since they share a kernel."""
+    for item in items:
+        group = "demanding" if DEMANDING.search(item.nodeid) else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 def pytest_runtest_setup(item):
