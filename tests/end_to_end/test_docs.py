@@ -10,6 +10,7 @@ def readme_cells(new_kernel):
     return cells_of(ROOT / "README.md")
 
 
+@pytest.mark.timeout(1200)
 def test_the_readme_trains_a_model_and_the_manual_goes_on_from_it(new_kernel, readme_cells):
     shown = [new_kernel.run_or_trace(cell) for cell in readme_cells]
     assert "8 cores (CPU rehearsal)" in shown[1] and "Traced training" in shown[-1]
