@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from kernel import NO_COMPILER
 
 from xla_magics import XlaMagicsError, explain
 from xla_magics.base.targets import TARGETS
@@ -61,8 +62,9 @@ def test_a_damaged_cache_is_only_a_miss(graphs):
     assert not again.cached and again.memory == first.memory
 
 
-@pytest.mark.libtpu
-def test_a_compile_is_stopped_before_it_takes_too_much_ram(graphs):
+def test_a_compile_is_stopped_before_it_takes_too_much_ram(graphs, monkeypatch):
+    monkeypatch.setenv("TPU_LIBRARY_PATH", NO_COMPILER)
+    monkeypatch.setattr("xla_magics.fit.budget._POLL_SECONDS", 0.001)  # before the child can fail
     before = psutil.Process().children()
     with pytest.raises(XlaMagicsError, match=r"stopped at .* of host RAM"):
         compiler(budget=Budget(ram_limit=2**20)).compile(graphs["small"])
