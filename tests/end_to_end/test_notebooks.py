@@ -6,13 +6,13 @@ With SAVE_DEMOS=1, each that runs whole is saved with its new outputs.
 import itertools
 import os
 import re
-from pathlib import Path
 
 import nbclient
 import nbformat
 import pytest
+from pages import ROOT
 
-DEMOS = Path(__file__).parents[2] / "demo_notebooks"
+DEMOS = ROOT / "demo_notebooks"
 NAMES = sorted(path.stem for path in DEMOS.glob("*.ipynb"))
 WIDGET = "application/vnd.jupyter.widget-view+json"
 

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 from wrapt import register_post_import_hook
 
 from xla_magics.base.patching import wrap, wrap_everywhere
+from xla_magics.runtime.weights import has_weights_on_device
 
 
 def hook_safetensors() -> None:
@@ -51,7 +52,7 @@ def _state_on_the_host(model: Any) -> dict[str, Any]:
 def _adapt_models(module: Any) -> None:
     @wrap(module.PreTrainedModel, "save_pretrained")
     def save(original: Any, model: Any, folder: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if not args and kwargs.get("state_dict") is None and _is_on_device(model):
+        if not args and kwargs.get("state_dict") is None and has_weights_on_device(model):
             kwargs["state_dict"] = _state_on_the_host(model)
         return original(model, kwargs.pop("save_directory", folder), *args, **kwargs)
 
@@ -60,12 +61,8 @@ def _adapt_models(module: Any) -> None:
 
         @wrap(module.PreTrainedModel, "set_use_kernels")
         def choose(original: Any, model: Any, *args: Any, **kwargs: Any) -> None:
-            if not _is_on_device(model):
+            if not has_weights_on_device(model):
                 original(model, *args, **kwargs)
-
-
-def _is_on_device(model: Any) -> bool:
-    return any(weight.is_xla for weight in model.parameters())
 
 
 def _adapt_trainer(module: Any) -> None:

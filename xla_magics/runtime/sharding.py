@@ -22,6 +22,12 @@ def shard_count(tensor: Any) -> int:
     return math.prod(splits(_XLAC._get_xla_sharding_spec(tensor)))
 
 
+def along(axis: int, dimensions: int, cores: int) -> str:
+    """The text that cuts one axis over all cores."""
+    counts = ",".join(str(cores if each == axis else 1) for each in range(dimensions))
+    return f"devices=[{counts}]<=[{cores}]"
+
+
 def parse(spec: str) -> Any:
     if not (found := _TILES.search(spec)):
         return _XLAC.OpSharding([], [], [], _REPLICATED)

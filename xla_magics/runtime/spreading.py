@@ -76,5 +76,4 @@ def _split(weight: torch.Tensor, cores: int) -> None:
     """Along its longest side that needs no padding, if it has one."""
     sizes = weight.shape
     axis = max(range(len(sizes)), key=lambda axis: (sizes[axis] % cores == 0, sizes[axis]))
-    counts = ",".join(str(cores if each == axis else 1) for each in range(len(sizes)))
-    _XLAC._xla_mark_sharding(weight, sharding.parse(f"devices=[{counts}]<=[{cores}]"))
+    _XLAC._xla_mark_sharding(weight, sharding.parse(sharding.along(axis, len(sizes), cores)))

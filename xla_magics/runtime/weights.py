@@ -16,6 +16,10 @@ from xla_magics.transfer.ledger import Holding
 from xla_magics.transfer.replica import Device
 
 
+def has_weights_on_device(module: Any) -> bool:
+    return any(weight.is_xla for weight in module.parameters())
+
+
 def optimizer_weights(optimizer: Any) -> list[Any]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 

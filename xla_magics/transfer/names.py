@@ -65,6 +65,11 @@ def results_from(tree: ast.Module, line: int) -> set[str]:
     }
 
 
+def callee(call: ast.Call) -> str:
+    """The last part of what is called: `save` of `xm.save(…)`."""
+    return str(getattr(call.func, "attr", getattr(call.func, "id", "")))
+
+
 def nested_code(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:

@@ -12,6 +12,7 @@ from typing import Any
 
 from xla_magics.base.places import is_users_file
 from xla_magics.diagnose.facts import Spelling
+from xla_magics.transfer.names import callee
 
 _DEEPEST = 6  # of assignments and calls that a value is followed through
 _EVALUATION = re.compile(r"(?i)(?<![a-z])(?:val|valid|validation|eval|test|infer|predict)(?![a-z])")
@@ -83,7 +84,7 @@ class Speller:
             yield from ((source, n) for n in ast.walk(source.tree) if isinstance(n, ast.Call))
 
     def _arguments(self, call: ast.Call) -> Iterator[ast.expr]:
-        places = self._setting.positions.get(_callee(call), ())
+        places = self._setting.positions.get(callee(call), ())
         given = [argument for place, argument in enumerate(call.args) if place in places]
         given += [k.value for k in call.keywords if self._setting.keywords.fullmatch(k.arg or "")]
         for argument in given:
@@ -132,7 +133,7 @@ class Speller:
         called = getattr(owner, "name", "") if function.name == "__init__" else function.name
         place = list(parameters).index(name) - is_method
         for other, call in self._calls():
-            if _callee(call) == called and place >= 0:
+            if callee(call) == called and place >= 0:
                 given = [
                     *call.args[place : place + 1],
                     *(k.value for k in call.keywords if k.arg == name),
@@ -211,10 +212,6 @@ class Speller:
         ]
         pieces[0] = pieces[0].lstrip()
         return Spelling(self._value, None, tuple(pieces), f"{source.label} line {node.lineno}")
-
-
-def _callee(call: ast.Call) -> str:
-    return str(getattr(call.func, "attr", None) or getattr(call.func, "id", ""))
 
 
 def _root(node: ast.AST) -> ast.Name | None:

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from xla_magics.base.places import cell_line
 from xla_magics.protocol.events import Activity, FirstCall, Model, Shapes
 from xla_magics.runtime.memory import tensor_bytes
 from xla_magics.runtime.probes import counters
+from xla_magics.runtime.probes.batches import tensors_in
 from xla_magics.runtime.weights import optimizer_state, optimizer_weights
 
 _SAMPLED_WEIGHTS = 4
@@ -81,7 +81,7 @@ class ModelProbe:
         if self._evaluated and self._forwards and self._evaluated[0] != id(module):
             return
         is_flat = all(map(torch.is_tensor, arguments))
-        inputs = arguments if is_flat else [*filter(torch.is_tensor, tree_leaves(arguments))]
+        inputs = arguments if is_flat else tensors_in(arguments)
         if inputs and inputs[0].device != self._device:
             if inputs[0].device.type != "xla":  # else it is the other thread's call
                 self.stop_watching()

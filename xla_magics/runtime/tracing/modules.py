@@ -13,6 +13,7 @@ from torch_xla import _XLAC
 
 from xla_magics.protocol.graphs import BACKWARD, FORWARD
 from xla_magics.protocol.hlo import scope_name
+from xla_magics.runtime.weights import has_weights_on_device
 
 
 class Modules:
@@ -45,7 +46,7 @@ class Modules:
                 self._paths[member] = path
                 self.has_batch_norm |= isinstance(member, nn.modules.batchnorm._BatchNorm)
         outermost = not self._scopes and self._backward_scope is None
-        if outermost and _is_on_device(module):
+        if outermost and has_weights_on_device(module):  # a loss or a metric is no model
             self._on_call(module, self._serials.setdefault(module, next(self._numbers)))
         self._scopes.append(_XLAC.profiler.scope_pusher(scope_name(FORWARD, self._paths[module])))
 
@@ -69,8 +70,3 @@ class Modules:
 
     def _leave_backward(self, inputs: Any, outputs: Any) -> None:
         self._backward_scope = None
-
-
-def _is_on_device(module: nn.Module) -> bool:
-    """A loss or a metric has no weights, and is no model."""
-    return any(weight.is_xla for weight in module.parameters())

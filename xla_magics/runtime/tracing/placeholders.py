@@ -61,9 +61,7 @@ class TracedDevice(XlaDevice):
         if splits and xr.is_spmd():
             spreading.follow_placement(spec or "")
             if not (spec or "").startswith(self._kind):
-                widest = splits.index(max(splits))
-                counts = (cores if axis == widest else 1 for axis in range(len(splits)))
-                spec = f"devices=[{','.join(map(str, counts))}]<=[{cores}]"
+                spec = sharding.along(splits.index(max(splits)), len(splits), cores)
             if math.prod(splits) > 1:
                 _XLAC._xla_mark_sharding(moved, sharding.parse(spec or ""))
         swap(tensor, moved)

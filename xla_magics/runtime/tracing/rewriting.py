@@ -12,6 +12,7 @@ from typing import Any
 
 from xla_magics.base.patching import wrap
 from xla_magics.base.places import is_users_file
+from xla_magics.transfer.names import callee, nested_code
 
 HOOK = "__tpu_fit__"  # among the built-ins
 
@@ -74,7 +75,7 @@ class Rewriter:
         for file in files:
             try:
                 tree = ast.parse("".join(linecache.getlines(file)), file)
-                codes |= {_identity(code): code for code in _within(self.compile(tree, file))}
+                codes |= {_identity(code): code for code in nested_code(self.compile(tree, file))}
             except SyntaxError:  # an `await` at the top: their loops count as a library's
                 continue
         for function in gc.get_objects() if codes else ():
@@ -86,12 +87,6 @@ class Rewriter:
 
 def _identity(code: types.CodeType) -> tuple[Any, ...]:
     return code.co_filename, code.co_firstlineno, code.co_name, code.co_freevars, code.co_flags
-
-
-def _within(code: types.CodeType) -> Iterator[types.CodeType]:
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from (inner, *_within(inner))
 
 
 class _Transformer(ast.NodeTransformer):
@@ -250,14 +245,10 @@ def _yields(node: ast.AST) -> bool:
     return any(isinstance(each, ast.Yield | ast.YieldFrom) for each in _walk([node]))
 
 
-def _called(node: ast.Call) -> str:
-    return str(getattr(node.func, "attr", getattr(node.func, "id", "")))
-
-
 def _matters(statements: Iterable[ast.AST]) -> bool:
     """`best = loss` and `patience = 0` do not, and `size = 512` does."""
     for node in _walk(statements):
-        if isinstance(node, ast.Call) and not _HARMLESS.fullmatch(_called(node)):
+        if isinstance(node, ast.Call) and not _HARMLESS.fullmatch(callee(node)):
             return True
         if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
             is_plain = isinstance(node.value, ast.Name | ast.Call) or ast.unparse(node.value) == "0"
