@@ -176,7 +176,7 @@ class Kernel:
         return self.value("answer")
 
     def clear(self):
-        self.run(f"{SESSION}.core_edits._held.clear()")
+        self.run(f"{SESSION}.library_statements.__init__(globals()); {SESSION}.ledger.setup = None")
         self.run(f"{SESSION}.pool.stop_cores(); {SESSION}.ledger._owned.clear()\n%reset -f")
         self.run(IMPORTS)
 

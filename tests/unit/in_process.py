@@ -34,7 +34,7 @@ class Core:
         self.departures = Departures(self.replica)
 
     def run(self, parcel, source, stores, most_bytes):
-        self.departures.receive(over_the_wire(parcel))
+        self.replica.receive(over_the_wire(parcel))
         exec(source, self.namespace)
         names = {name for name in self.namespace if name[0] != "_" and name != "rank"}
         holdings = {name: Holding(type(self.namespace[name]).__name__) for name in names}
@@ -61,19 +61,20 @@ class Notebook:
         """Returns the notes."""
         names = analyse(ast.parse(source := textwrap.dedent(source)))
         self.plan = plan = self.ledger.plan(names, {"rank"})
-        reports = [c.run(plan.parcel, source, names.stores.keys(), most_bytes) for c in self.cores]
+        self.parcel = plan.sending.parcel
+        reports = [c.run(self.parcel, source, names.stores.keys(), most_bytes) for c in self.cores]
         inventories, changes = zip(*reports, strict=True)
         self.ledger.record_sent(plan)
         self.ledger.record_run(plan, source, inventories)
 
         def fetch(accepted):
-            self.shipment = self.cores[0].departures.pack(accepted)
+            self.shipment = self.cores[0].departures.latest.pack(accepted)
             return over_the_wire(self.shipment)
 
         self.shipment = None
         verdict = self.ledger.come_home(changes, fetch, independent)
         for core in self.cores:
-            core.departures.settle(verdict.accepted, verdict.forgotten)
+            core.departures.settle(*verdict)
         return " ".join(plan.notes)
 
     def on_cores(self, expression):

@@ -11,7 +11,7 @@ from in_process import Notebook
 from xla_magics.errors import XlaMagicsError
 from xla_magics.notebook.stale import warnings_for
 from xla_magics.transfer.buffers import Segment
-from xla_magics.transfer.offers import Why
+from xla_magics.transfer.look import Why
 
 MODEL = """
 model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.BatchNorm1d(1, affine=False))
@@ -141,9 +141,9 @@ def test_what_did_not_change_does_not_travel(nb):
     nb.step("model, other")
     assert nb.shipment is None
     nb.step("other += 1")
-    assert not nb.plan.parcel.shipment.records and len(nb.shipment.patches) == 1
+    assert not nb.parcel.shipment.records and len(nb.shipment.patches) == 1
     nb.step("model, other")
-    assert not nb.plan.parcel.shipment.patches and nb.shipment is None
+    assert not nb.parcel.shipment.patches and nb.shipment is None
 
 
 def test_only_the_field_that_differs_stays_and_edits_still_reach_the_cores(nb):

@@ -26,6 +26,7 @@ from xla_magics.protocol.messages import (
     Status,
     Value,
 )
+from xla_magics.transfer import switches
 from xla_magics.transfer.settings import Settings
 from xla_magics.transfer.shipment import Shipment
 
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
 
 _INSTALLED = (*{sysconfig.get_path(kind) for kind in ("stdlib", "purelib")}, sys.base_prefix)
 _NEVER_UPGRADED = {"xla_magics", *sys.stdlib_module_names}
+_setups: dict[str, int] = {}  # the rank that runs each: a process's threads share its libraries
 
 Order = Run | Pull | Fetch | Rescue | Settle
 
@@ -80,7 +82,10 @@ class Worker:
             self._say_left(refusal := self._describe(error))
             return Finished(core.rank, core.activity(), refusal, False, None)
 
+        if run.parcel.is_for_setup:
+            return self._set_up(run)
         identities = {name: id(value) for name, value in namespace.items()}
+        switched = switches.read()
         held: list[BaseException] = []
         scope = Assignments(namespace)
         result, raised, has_ended = self._execute(run, scope if run.has_budget else namespace, held)
@@ -118,9 +123,19 @@ class Worker:
             report,
             changes=changes,
             good_steps=good_steps,
+            switches=dict(switches.read().items() - switched.items()),
             values={} if raised or core.xla_failed else {n: self._pickle(n) for n in run.out},
             module_files=self._new_module_files() if core.rank == 0 else {},
         )
+
+    def _set_up(self, run: Run) -> Finished:
+        core, raised = self.core, None
+        if _setups.setdefault(run.cell.filename, core.rank) == core.rank:
+            with core.keeper.replica.setting_up(run.parcel):
+                _, raised, _ = self._execute(run, core.namespace, [])
+        self._settings = None  # the notebook may have changed any of them again
+        self._say_left(raised)
+        return core.end_run(raised, ())
 
     def _receive(self, run: Run) -> None:
         run.settings.apply(self._settings)
@@ -165,7 +180,8 @@ class Worker:
         with contextlib.suppress(Exception):  # then the kernel says that it is stale, or lost
             if isinstance(order, Rescue):
                 return Pulled(order.rank, changes=keeper.rescue([], order.steps)[0])
-            self._shipment = keeper.departures.pack(order.accepted)
+            assert keeper.departures.latest
+            self._shipment = keeper.departures.latest.pack(order.accepted)
         return Pulled(order.rank, shipment=self._shipment)
 
     def _pickle(self, name: str, is_stale: bool = False) -> Value:

@@ -13,8 +13,7 @@ from xla_magics.errors import XlaMagicsError
 from xla_magics.protocol.jobs import Subject
 from xla_magics.protocol.variables import Variable
 from xla_magics.transfer.cell import Cell
-from xla_magics.transfer.home import Home
-from xla_magics.transfer.library_edits import Spot
+from xla_magics.transfer.ledger import Ledger
 from xla_magics.transfer.snapshot import Snapshot
 
 DEFAULT_MARGIN = 0.05
@@ -71,10 +70,9 @@ class Request:
 class OnCores:
     """What the next `%%tpu_step` would find on the cores, and not in the notebook."""
 
+    ledger: Ledger
     makers: Mapping[str, str] = field(default_factory=dict)  # the source that assigned each name
     pull: Callable[[str], bytes | None] = lambda name: None  # a plain value, pickled
-    home: Home | None = None
-    edits: Mapping[Spot, Any] = field(default_factory=dict)
 
 
 def choose_target(name: str | None) -> Target:
@@ -99,7 +97,7 @@ def make_subject(shell: Any, request: Request, on_cores: OnCores) -> Subject:
         if variable.root not in pulled:
             _check_exists(variable, shell.user_ns, ast.parse(source))
     return Subject(
-        snapshot=Snapshot.take(shell, source, on_cores.home, on_cores.edits),
+        snapshot=Snapshot.take(shell, source, on_cores.ledger),
         cell=cell,
         earlier_cells=tuple(Cell.parse(each)[0] for each in earlier),
         from_cores=pulled,
@@ -120,7 +118,7 @@ def _earlier_sources(
     if not on_cores.makers:
         return []
     names = Cell.parse(source)[1]
-    wanted = {*Snapshot.take(shell, source).reads, *names.reads}
+    wanted = {*Snapshot.take(shell, source, on_cores.ledger).reads, *names.reads}
     ordered = []
     for name, maker in on_cores.makers.items():
         if name not in wanted or name in pulled:

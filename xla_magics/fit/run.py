@@ -18,6 +18,7 @@ from xla_magics.fit.request import OnCores, Request, make_subject
 from xla_magics.fit.result import Candidate, FitResult
 from xla_magics.fit.tracer import Tracer
 from xla_magics.protocol.graphs import FLOAT32
+from xla_magics.transfer.ledger import Ledger
 
 _PROGRESS_SECONDS = 0.5
 
@@ -37,7 +38,7 @@ def open_judge(
     compiler = Compiler(request.target, request.cores, request.spmd, budget)
     # The tracer starts first: its imports take longer than the snapshot.
     with contextlib.closing(Tracer(request.cores, request.spmd, budget, compiler)) as tracer:
-        subject = make_subject(shell, request, on_cores or OnCores())
+        subject = make_subject(shell, request, on_cores or OnCores(Ledger({})))
         with contextlib.closing(subject.snapshot):
             yield Judge(request, subject, tracer, compiler)
 

@@ -14,6 +14,7 @@ from xla_magics.notebook.hooks import CellHooks
 from xla_magics.notebook.magics.doctor import DoctorMagics
 from xla_magics.notebook.magics.explain import ExplainMagics
 from xla_magics.notebook.magics.fit import FitMagics
+from xla_magics.notebook.magics.setup import SetupMagics
 from xla_magics.notebook.magics.step import StepMagics
 from xla_magics.notebook.magics.watch import WatchMagics
 from xla_magics.notebook.session import Session
@@ -28,6 +29,7 @@ class Extension:
         self._watch = WatchMagics(shell, session)
         self._magics = [
             StepMagics(shell, session),
+            SetupMagics(shell, session),
             self._watch,
             explain,
             FitMagics(shell, session, explain),

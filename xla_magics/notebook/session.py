@@ -15,8 +15,7 @@ from xla_magics.cores.pool import Pool
 from xla_magics.errors import XlaMagicsError
 from xla_magics.fit.request import OnCores
 from xla_magics.fit.temporaries import recall
-from xla_magics.notebook.core_edits import CoreEdits
-from xla_magics.notebook.edited_spots import EditedSpots
+from xla_magics.notebook.library_statements import LibraryStatements
 from xla_magics.notebook.stale import warnings_for
 from xla_magics.results import RunResult
 from xla_magics.transfer.ledger import Ledger
@@ -57,8 +56,7 @@ class Session:
         self.has_accumulated = False
         self.running = ast.Module([], [])  # the notebook's code, as IPython last ran it
         self._warned: set[str] = set()  # about that code
-        self.edited_spots = EditedSpots(shell.user_ns, shell.user_ns.get("_ih", ()))
-        self.core_edits = CoreEdits(shell.user_ns)
+        self.library_statements = LibraryStatements(shell.user_ns, shell.user_ns.get("_ih", ()))
         self.shuffled: dict[str, frozenset[int]] = {}  # `Core.shuffled` when each `--out` came
 
     def on_cores(self) -> OnCores:
@@ -76,12 +74,10 @@ class Session:
             stream = self.pool.pull(name, 0).stream
             return stream if stream and stands_alone(stream) else None
 
-        return OnCores(
-            {n: s for n, s in ledger.assigning_cells().items() if n in live or n not in namespace},
-            pull,
-            ledger.home,
-            self.edited_spots.read(),
-        )
+        makers = {
+            n: s for n, s in ledger.assigning_cells().items() if n in live or n not in namespace
+        }
+        return OnCores(ledger, makers, pull)
 
     def recall_temporaries(self, step_keys: Iterable[str]) -> None:
         tpu = attached_tpu()
@@ -91,7 +87,7 @@ class Session:
 
     def begin_code(self, tree: ast.Module) -> None:
         self.running, self._warned = tree, set()
-        self.edited_spots.notice(tree)
+        self.library_statements.notice(tree)
         if self.ledger.holdings:
             with contextlib.suppress(SyntaxError, RecursionError):  # IPython reports it
                 self.warn(warnings_for(self.ledger, tree))

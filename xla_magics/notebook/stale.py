@@ -12,8 +12,8 @@ from xla_magics.transfer.following import IPYTHON_OWN
 from xla_magics.transfer.heap import Node, held_by, reach
 from xla_magics.transfer.kinds import Part
 from xla_magics.transfer.ledger import Ledger
+from xla_magics.transfer.look import Why
 from xla_magics.transfer.names import analyse, globals_read
-from xla_magics.transfer.offers import Why
 from xla_magics.transfer.sorting import MAPPING
 
 _BEHIND = "the cores have assigned or trained their own"
@@ -21,7 +21,7 @@ _BEHIND = "the cores have assigned or trained their own"
 
 def warnings_for(ledger: Ledger, tree: ast.Module) -> Iterator[str]:
     home, namespace = ledger.home, ledger.home.namespace
-    pulled, behind, stale = _pulled(tree), [], dict[str, set[int]]()
+    pulled, behind, stale = _pulled(tree), [], dict[str, set[Node]]()
     reads = [name for name in analyse(tree).reads if name not in pulled | IPYTHON_OWN]
     direct = set(reads)
     for name in filter(namespace.__contains__, reads):  # which grows
@@ -31,12 +31,13 @@ def warnings_for(ledger: Ledger, tree: ast.Module) -> Iterator[str]:
         for part in parts:
             if type(part) is FunctionType and part.__globals__ is namespace:
                 reads += sorted(globals_read(part.__code__).difference(reads, pulled, IPYTHON_OWN))
-        nodes = reach(home.nodes_of(parts)) if home.stale else {}
-        keys = {node.key for node in nodes} & home.stale.keys()
-        if values and (key := home.key_of(namespace[name])) in home.stale and key is not None:
-            keys |= {key} if home.stale[key].keys() & {*values, Part.ALL} else set()
-        if keys:
-            stale[name] = keys
+        nodes = reach(home.nodes_of(parts)).keys() & home.stale.keys() if home.stale else set()
+        for owner in home.nodes_of([namespace[name]]) if values else ():
+            nodes |= (
+                {owner} if home.stale.get(owner, {}).keys() & {*(values or ()), Part.ALL} else set()
+            )
+        if nodes:
+            stale[name] = nodes
         elif ledger.take_warning(name):
             behind.append(name)
     if behind:
@@ -57,19 +58,19 @@ def warnings_after_a_step(
             loads.update(step.argval if type(step.argval) is tuple else [step.argval])
     loads = (loads & ledger.holdings.keys()) - _pulled(tree)
     if stale := sorted(loads & ledger.stale_names().keys()) if loads else []:
-        keys = {node.key for node in reach(ledger.bound[name] for name in stale)}
-        yield _describe_stale(ledger, stale, keys & ledger.home.stale.keys())
+        nodes = reach(ledger.bound[name] for name in stale)
+        yield _describe_stale(ledger, stale, nodes.keys() & ledger.home.stale.keys())
     if behind := [name for name in sorted(loads) if ledger.take_warning(name)]:
         yield _warning(behind, _BEHIND, behind)
 
 
-def _describe_stale(ledger: Ledger, names: list[str], keys: set[int]) -> str:
+def _describe_stale(ledger: Ledger, names: list[str], nodes: set[Node]) -> str:
     """In the cores' names, which are the ones to pull."""
     home, found = ledger.home, dict[str, tuple[str, Why]]()
     for name, box in ledger.bound.items():
         paths = _paths(name, box)
-        for node in (node for node in paths if node.key in keys):
-            for label, why in home.stale[node.key].items():
+        for node in filter(nodes.__contains__, paths):
+            for label, why in home.stale[node].items():
                 found.setdefault(_step(paths[node], node, label), (name, why))
     if not found:
         return _warning(names, "the cores have changed their own", [])
@@ -82,8 +83,9 @@ def _describe_stale(ledger: Ledger, names: list[str], keys: set[int]) -> str:
 
 def _paths(name: str, box: Node) -> dict[Node, str]:
     paths = dict.fromkeys([box, *box.children], name)
-    for node in reach([box]):
-        labels = {id(value): label for label, value in (node.base or {}).items()}
+    for node in (node for node in reach([box]) if node.children):
+        fields = node.value if node.kind is MAPPING else getattr(node.value, "__dict__", {})
+        labels = {id(value): label for label, value in fields.items()}
         for child in node.children:
             paths.setdefault(child, _step(paths[node], node, labels.get(id(child.value))))
     return paths

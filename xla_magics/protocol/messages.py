@@ -13,10 +13,10 @@ from xla_magics.protocol.launches import Launched
 from xla_magics.transfer.cell import Cell, SourceFile
 from xla_magics.transfer.ledger import Inventory
 from xla_magics.transfer.offers import Changes, Place
-from xla_magics.transfer.parcel import Parcel
 from xla_magics.transfer.random_state import RandomState
 from xla_magics.transfer.settings import Settings
-from xla_magics.transfer.shipment import Shipment
+from xla_magics.transfer.shipment import Parcel, Shipment
+from xla_magics.transfer.switches import Switches
 
 # Kernel and launcher
 
@@ -211,6 +211,7 @@ class Finished:
     changes: Changes | None = None
     good_steps: int | None = None  # that a rescue's changes stand after
     random_state: RandomState | None = None
+    switches: Switches = field(default_factory=dict)  # those that the cell has changed
     values: dict[str, Value] = field(default_factory=dict)
     memory: DeviceMemory | None = None
     peak_bytes: int = 0  # in this run, from the same source as `memory`

@@ -7,7 +7,8 @@ import importlib
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from xla_magics.base.hardware import Layout
@@ -35,6 +36,13 @@ def prepare() -> None:
 def is_started() -> bool:
     torch_xla: Any = sys.modules.get("torch_xla")  # which another thread may be importing
     return hasattr(torch_xla, "sync") and torch_xla._XLAC._xla_runtime_is_initialized()
+
+
+def run_without_device(code: CodeType, namespace: dict[str, Any], given: Collection[str]) -> int:
+    """In the kernel. Returns the line that needed the device, or a `given` name; else 0."""
+    from xla_magics.runtime import refusal
+
+    return refusal.run(code, namespace, given)
 
 
 def start(layout: Layout, index: int, folder: str, serve: "Callable[[Core], None]") -> None:

@@ -39,10 +39,11 @@ class Keeper:
         RemovableHandle.next_id = mix(folder) << 32
 
     def begin_run(self, run: Run) -> None:
-        self.departures.receive(run.parcel)
-        if run.parcel.on_device:
+        self.departures.settle()
+        rewritten = self.replica.receive(run.parcel)
+        if run.parcel.placements:
             memory.modules.update((id(each), each) for each in self.replica.modules_held())
-        self.weights.begin_run(self.replica.take_rewritten())
+        self.weights.begin_run(rewritten)
         self._home_bytes, self._launches = run.home_bytes, counters.launches()
         self._is_source = self._rank == 0 and not (run.independent and self._layout.ranks > 1)
         self._shapes_seen: set[Shapes] = set()

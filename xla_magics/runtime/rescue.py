@@ -14,8 +14,8 @@ from xla_magics.runtime.device import XlaDevice
 from xla_magics.runtime.memory import live_tensors
 from xla_magics.runtime.weights import optimizer_state, optimizer_weights
 from xla_magics.transfer.arrays import swap
+from xla_magics.transfer.departure import is_training_state
 from xla_magics.transfer.heap import held_by
-from xla_magics.transfer.training_state import is_training_state
 
 
 class Checkpoint:

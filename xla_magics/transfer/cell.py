@@ -20,11 +20,12 @@ _IPYTHON_SYNTAX = re.compile(r"\s*(\w+\s*=\s*)?[%!]")
 class Cell:
     source: str
     filename: str
+    magic: str = "tpu_step"
 
     @classmethod
-    def parse(cls, source: str) -> tuple["Cell", Names]:
+    def parse(cls, source: str, magic: str = "tpu_step") -> tuple["Cell", Names]:
         """Raises XlaMagicsError for a syntax error, before any process starts."""
-        cell = cls(source, f"<tpu cell {next(_numbers)}>")
+        cell = cls(source, f"<tpu cell {next(_numbers)}>", magic)
         try:
             tree = ast.parse(cell.text, cell.filename)
             compile(tree, cell.filename, "exec", dont_inherit=True)
@@ -84,7 +85,7 @@ class SourceFile:
 def gather_sources(shell: Any, cell: Cell, filenames: Iterable[str]) -> tuple[SourceFile, ...]:
     """The cell, and the earlier cells that define the functions it uses."""
     counts = getattr(shell.compile, "_filename_map", {})
-    sources = [SourceFile(cell.filename, "%%tpu_step cell", cell.text)]
+    sources = [SourceFile(cell.filename, f"%%{cell.magic} cell", cell.text)]
     for filename in filenames:
         if lines := linecache.getlines(filename):
             label = f"Cell In[{counts[filename]}]" if filename in counts else filename

@@ -13,6 +13,7 @@ from xla_magics.transfer.names import Names, Read, globals_read, nested_code
 from xla_magics.transfer.sorting import CLASS, FUNCTION, is_code
 
 GIVEN = frozenset({"device", "rank", "world_size"})
+UNNAMED = "(unnamed)"  # stands for what a cell may use without a name: see `Ledger.plan`
 IPYTHON_OWN = frozenset({"In", "Out", "get_ipython", "exit", "quit", "_ih", "_oh", "_dh"})
 _LOOKUPS = ("eval", "exec", "globals", "vars", "locals")
 
@@ -37,6 +38,10 @@ class Followed:
     @property
     def globals(self) -> set[str]:
         return {name for code in self.code for name in globals_read(code)}
+
+    @property
+    def filenames(self) -> set[str]:
+        return {code.co_filename for code in self.code}
 
     @property
     def attributes(self) -> set[str]:

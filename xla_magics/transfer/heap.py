@@ -3,55 +3,70 @@
 import gc
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from xla_magics.transfer import pickling
 from xla_magics.transfer.arrays import Elements
-from xla_magics.transfer.kinds import Fields, Kind
-from xla_magics.transfer.pickling import Pickler
-from xla_magics.transfer.sorting import ATOMS, CLASS, FUNCTION, MOST_ITEMS, is_users_module
+from xla_magics.transfer.kinds import Fields, Kind, Part
+from xla_magics.transfer.pickling import Pickler, ReferringPickler
+from xla_magics.transfer.sorting import (
+    ATOMS,
+    CLASS,
+    FUNCTION,
+    MOST_ITEMS,
+    is_flat,
+    is_users_module,
+    kind_of,
+)
 
 _NOT_THE_USERS = ("xla_magics", "IPython", "ipykernel", "logging")
 
 
+@dataclass(slots=True, eq=False)
 class Node:
-    __slots__ = ("base", "children", "digests", "elements", "is_shared", "key", "kind", "value")
-
-    def __init__(self, key: int, value: Any, kind: Kind) -> None:
-        self.key, self.value, self.kind = key, value, kind
-        self.is_shared = False  # the other side has it
-        self.base: Fields | None = None  # its fields when the sides last agreed
-        self.digests: Fields | None = None  # for those that can change and stay the same object
-        self.children: tuple[Node, ...] = ()
-        self.elements: Elements | None = None  # as the notebook last sent them
+    key: int
+    value: Any
+    kind: Kind
+    is_shared: bool = False  # the other side has it
+    marks: Fields | None = None  # of its fields, when the sides last agreed
+    children: tuple["Node", ...] = ()
+    elements: Elements | None = None  # as the notebook last sent them
+    # The rest is kept only by the notebook, for new cores.
+    placement: str | tuple[Any, ...] = ()  # a tensor's sharding, or the fields that hold `device`
+    given: Fields | None = None  # the notebook's own values of the fields that came home
+    rewinds: bool = False  # the cores start from those
+    is_from_cores: bool = False
+    has_hooks: bool = False  # of a step cell's, which only those cores have
+    is_lost: bool = False  # it was stale when the cores went
 
 
 class Heap:
     """One side's: the notebook's, or a core's."""
-
-    adopts_imports = False  # only the notebook's modules are the truth
 
     def __init__(self, namespace: dict[str, Any], folder: str = "") -> None:
         self.namespace = namespace
         self.folder = folder  # for lock files that all cores see
         self.nodes: dict[int, Node] = {}
         self.by_id: dict[int, Node] = {}
-        self.modules: set[str] = set()  # that its objects come from
+
+    def kind_of(self, value: Any) -> Kind | None:
+        return kind_of(value, self.namespace)
+
+    def mark_elements(self, node: Node) -> Hashable:
+        raise NotImplementedError
 
     def add(self, key: int, value: Any, kind: Kind) -> Node:
-        if key in self.nodes:
-            self.forget([self.nodes[key]])
+        self.forget(self.find([key]))
         node = self.nodes[key] = self.by_id[id(value)] = Node(key, value, kind)
         return node
 
     def forget(self, nodes: Iterable[Node]) -> None:
-        for node in nodes:
-            if self.nodes.get(node.key) is node:
-                del self.nodes[node.key]
-                if self.by_id.get(id(node.value)) is node:
-                    del self.by_id[id(node.value)]
-            node.value = node.base = node.digests = node.elements = None
+        for node in [node for node in nodes if self.nodes.get(node.key) is node]:
+            del self.nodes[node.key]
+            self.by_id.pop(id(node.value), None)
+            node.value = node.marks = node.elements = node.given = None
             node.children, node.is_shared = (), False
 
     def find(self, keys: Iterable[int]) -> list[Node]:
@@ -67,8 +82,11 @@ class Heap:
     def key_of(self, value: Any) -> int | None:
         return node.key if (node := self.by_id.get(id(value))) else None
 
-    def digest_elements(self, node: Node) -> Any:
-        raise NotImplementedError
+    def label_id(self, label: Any) -> Hashable:
+        """Equal on every side, also for a weight that is a dict's key."""
+        if type(label) in ATOMS or is_flat(label):
+            return label  # type: ignore[no-any-return]
+        return Part.ITEMS, ReferringPickler(self.key_of, True).digest(label)
 
     def dump_copy(self, value: Any, is_stale: bool = False) -> bytes:
         """Detached from all that is shared, but for classes and plain functions."""
@@ -76,7 +94,7 @@ class Heap:
         def key_of(code: Any) -> int | None:
             if is_stale and code is value:  # the notebook's own class lacks what is asked for
                 return None
-            if (node := self.by_id.get(id(code))) and (node.is_shared or node.base is not None):
+            if (node := self.by_id.get(id(code))) and (node.is_shared or node.marks is not None):
                 is_plain = node.kind is CLASS or (node.kind is FUNCTION and not code.__closure__)
                 return node.key if is_plain else None
             return None

@@ -5,7 +5,6 @@ from typing import Any
 
 from xla_magics.transfer.arrays import TENSOR_HOOKS, is_a
 from xla_magics.transfer.heap import Node
-from xla_magics.transfer.kinds import Part
 from xla_magics.transfer.sorting import TENSOR
 
 _FIELDS = ("_is_full_backward_hook", "forward", "_original_forward")  # Accelerate sets two
@@ -15,35 +14,28 @@ _PART_OF_THE_MODEL = ("torch.nn.utils", "transformers.")
 
 class Hooks:
     def __init__(self, nodes: Iterable[Node] = ()) -> None:
-        self._tables: set[int] = set()
+        self.tables: set[int] = set()  # by id
         self.left_by_the_user: set[int] = set()  # the keys of their holders
         for node in nodes:
             value = node.value
             if node.kind is TENSOR:
-                self._tables.update(id(getattr(value, name)) for name in TENSOR_HOOKS)
+                self.tables.update(id(getattr(value, name)) for name in TENSOR_HOOKS)
             elif is_a(value, "torch.nn", "Module") or is_a(value, "torch.optim", "Optimizer"):
-                self._tables.update(id(part) for n, part in vars(value).items() if "_hooks" in n)
-
-    def is_table(self, node: Node) -> bool:
-        return id(node.value) in self._tables
+                self.tables.update(id(part) for n, part in vars(value).items() if "_hooks" in n)
 
     def stays(self, node: Node, label: Any, value: Any) -> bool:
+        """Of a field that has this value."""
         name = label if isinstance(label, str) else ""
         if name == "_is_accelerate_prepared":  # new cores would skip `prepare`, and its autocast
             return is_a(node.value, "torch.nn", "Module")
-        if not node.is_shared or value is Part.GONE:
+        if not node.is_shared:
             return False
-        if self.is_table(node):
-            self._note(node, [value])
-            return not str(getattr(value, "__module__", "")).startswith(_PART_OF_THE_MODEL)
-        if name in TENSOR_HOOKS and node.kind is TENSOR:
-            self._note(node, value.values())
-            return True
-        return name in _FIELDS and not _is_users(value)
-
-    def _note(self, node: Node, hooks: Iterable[Any]) -> None:
-        if any(map(_is_users, hooks)):
+        is_tensor_s = name in TENSOR_HOOKS and node.kind is TENSOR
+        if not (is_tensor_s or id(node.value) in self.tables):
+            return name in _FIELDS and not _is_users(value)
+        if any(map(_is_users, value.values() if is_tensor_s else [value])):
             self.left_by_the_user.add(node.key)
+        return not str(getattr(value, "__module__", "")).startswith(_PART_OF_THE_MODEL)
 
 
 def _is_users(value: Any) -> bool:

@@ -22,6 +22,7 @@ Shell = tuple[Any, tuple[Any, ...]]  # a call that makes the object, without its
 
 # The namespace and the folder of the side that is loading.
 arriving_at: contextvars.ContextVar[tuple[dict[str, Any], str]] = contextvars.ContextVar("side")
+made_by_setup: dict[str, Any] = {}  # on a core: what its own run of `%%tpu_setup` assigned
 
 _FUNCTION_ATTRIBUTES = (*functools.WRAPPER_ASSIGNMENTS, "__defaults__", "__kwdefaults__")
 _LOCK_HOLDERS = ("MpModelWrapper", "MpSerialExecutor")
@@ -29,9 +30,9 @@ _FROZEN: dict[type, Any] = {set: frozenset, bytearray: bytes}
 
 
 class Part(enum.Enum):
-    """The labels that are neither an attribute's name nor a key, and two marks for values."""
+    """The labels that are neither an attribute's name nor a key, a missing value, and a mark."""
 
-    ALL, SHELL, CLASS, ITEMS, ORDER, STATE, ELEMENTS, REQUIRES_GRAD, GONE, VOLATILE = range(10)
+    ALL, SHELL, CLASS, ITEMS, ORDER, STATE, ELEMENTS, REQUIRES_GRAD, GONE, AGAIN = range(10)
 
     __hash__ = object.__hash__  # Enum's is written in Python
 
@@ -119,8 +120,8 @@ class Mapping(Kind):
         _write_container_attributes(value, fields)
 
 
-class DataSet(Kind):
-    """A long list or dict of plain data. A key for each item would cost minutes."""
+class DataSet(Mapping):
+    """A long list or dict. A key for each item would cost minutes."""
 
     is_sealed = True
 
@@ -131,6 +132,7 @@ class DataSet(Kind):
         if Part.ITEMS in fields:
             value.clear()
             (value.update if isinstance(value, dict) else value.extend)(fields[Part.ITEMS])
+        super().write(value, fields)  # the keys that were noted while it was short
 
 
 class Instance(Kind):
@@ -227,27 +229,43 @@ class Class(Kind):
 
 
 class Imported(Kind):
-    """A module of the user's, or a class in one. Its code comes from its file."""
+    """A module of the user's, or a class in one. Its code comes from its file, unless replaced."""
 
     is_imported = True
 
+    def __init__(self) -> None:
+        self._replaced: dict[tuple[Any, str], Any] = {}
+
     def read(self, value: Any) -> Fields:
-        is_class = isinstance(value, type)
-        place = (value.__module__, value.__qualname__) if is_class else (value.__name__, "")
-        fields = {Part.SHELL: (find, place), Part.CLASS: value.__bases__ if is_class else ()}
-        return fields | {
-            name: part
-            for name, part in vars(value).items()
-            if not name.startswith(("__", "_abc_"))
-            and not (is_class and hasattr(type(part), "__get__"))
-        }
+        fields = {Part.CLASS: value.__bases__ if isinstance(value, type) else ()}
+        return fields | {n: p for n, p in vars(value).items() if not _is_from_file(value, n, p)}
+
+    def shell(self, value: Any, fields: Fields) -> Shell:
+        return find, place_of(value)
+
+    def write(self, value: Any, fields: Fields, is_new: bool = False) -> None:
+        for name, part in fields.items():
+            if name in vars(value) and _is_from_file(value, name, vars(value)[name]):
+                self._replaced[value, name] = vars(value)[name]
+            undone = self._replaced.get((value, name), part)
+            super().write(value, {name: undone if part is Part.GONE else part})
+
+
+class FromSetup(Kind):
+    """What only each side's own run of `%%tpu_setup` can give it, as the function it replaced."""
+
+    def read(self, value: Any) -> Fields:
+        return {}
+
+    def shell(self, value: Any, fields: Fields) -> Shell:
+        return _made_by_setup, (fields[Part.SHELL],)
 
 
 class Tensor(Kind):
     """The elements are read and written apart: only their side knows where they lie."""
 
     def read(self, value: Any) -> Fields:
-        fields = {Part.CLASS: type(value), Part.ELEMENTS: Part.VOLATILE}
+        fields = {Part.CLASS: type(value), Part.ELEMENTS: None}
         hooks = {
             name: table for name in TENSOR_HOOKS if (table := getattr(value, name)) is not None
         }
@@ -275,7 +293,7 @@ class Hollow(Tensor):
 
 class Array(Kind):
     def read(self, value: Any) -> Fields:
-        return {Part.SHELL: (*value.shape, value.dtype.str), Part.ELEMENTS: Part.VOLATILE}
+        return {Part.SHELL: (*value.shape, value.dtype.str), Part.ELEMENTS: None}
 
 
 class ObjectArray(Kind):
@@ -301,6 +319,12 @@ def find(module: str, path: str) -> Any:
     return functools.reduce(getattr, filter(None, path.split(".")), importlib.import_module(module))
 
 
+def place_of(code: Any) -> tuple[str, str]:
+    """For `find`."""
+    is_module = isinstance(code, types.ModuleType)
+    return (code.__name__, "") if is_module else (code.__module__, code.__qualname__)
+
+
 def reduce(value: Any) -> tuple[Any, ...]:
     kind = type(value)
     if kind.__name__ in _LOCK_HOLDERS and kind.__module__.startswith("torch_xla"):
@@ -310,6 +334,21 @@ def reduce(value: Any) -> tuple[Any, ...]:
         return NEW, (kind,), whole, None, None
     reduction = value.__reduce_ex__(5)
     return (None,) * 5 if isinstance(reduction, str) else (*reduction, None, None, None)[:5]
+
+
+def _is_from_file(owner: Any, name: str, part: Any) -> bool:
+    function = part.__func__ if type(part) in (classmethod, staticmethod) else part
+    function = part.fget if type(part) is property else function
+    is_special = name.startswith(("__", "_abc_"))
+    if type(function) is not types.FunctionType:
+        return is_special or (isinstance(owner, type) and hasattr(type(part), "__get__"))
+    module, path = place_of(owner)
+    is_at_home = place_of(function) == (module, f"{path}.{name}".lstrip("."))
+    return (is_special or is_at_home) and function.__globals__.get("__name__") != "__main__"
+
+
+def _made_by_setup(name: str) -> Any:
+    return made_by_setup[name]
 
 
 def _is_slot(value: Any, name: str) -> bool:

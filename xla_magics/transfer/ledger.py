@@ -2,23 +2,24 @@
 
 import collections
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from xla_magics.errors import XlaMagicsError
+from xla_magics.base.figures import join_names
 from xla_magics.transfer import notes
-from xla_magics.transfer.following import Followed, follow, loaded_submodules
+from xla_magics.transfer.following import UNNAMED, Followed, follow
 from xla_magics.transfer.heap import Node, reach
-from xla_magics.transfer.home import Home
-from xla_magics.transfer.library_edits import Spot
+from xla_magics.transfer.home import Fetch, Home
+from xla_magics.transfer.look import Why
 from xla_magics.transfer.names import Names
-from xla_magics.transfer.offers import Changes, Place, Verdict, Why
-from xla_magics.transfer.owned import UNBOUND, Owned, digest_of
-from xla_magics.transfer.parcel import IMPORTS, Parcel
+from xla_magics.transfer.offers import Changes, Place, find_stale
+from xla_magics.transfer.pickling import digest_of
 from xla_magics.transfer.sending import Sending
-from xla_magics.transfer.shipment import Shipment
+from xla_magics.transfer.setup import Setup
 from xla_magics.transfer.sorting import ATOMS, is_code, is_users_module
+
+UNBOUND: Any = object()
 
 
 @dataclass(frozen=True)
@@ -40,85 +41,89 @@ class Inventory:
 
 
 @dataclass
-class _Followed:
-    """A name whose value is the notebook's."""
+class _Owned:
+    """A name that the cores assigned, or that the notebook has a detached copy of."""
 
-    binding: Any
-    box: Node
+    binding: Any  # what it means in the notebook
+    digest: bytes | None = None  # of that, to notice an edit which cannot reach the cores
+    source: str | None = None  # of the cell that assigned it
+    uses: frozenset[str] = frozenset()  # the globals that its code reads
+    spare: Node | None = None  # the box of the cores' value, if the notebook has that too
+    is_copy: bool = False
+    is_behind: bool = False  # the cores have assigned or trained theirs since
+    is_trained: bool = False
+    is_lost: bool = False
 
 
 @dataclass
 class Plan:
     sending: Sending
-    followed: Followed
     scope: Mapping[str, Any]
     notes: list[str]
-    missing: list[str]  # read, but neither side has them
-    modules: set[str]
-    uses: frozenset[str]
-
-    @property
-    def parcel(self) -> Parcel:
-        return self.sending.parcel
-
-    @property
-    def filenames(self) -> set[str]:
-        return {code.co_filename for code in self.followed.code}
+    uses: frozenset[str]  # the globals that what it assigns may read
 
 
 class Ledger:
     def __init__(self, namespace: dict[str, Any], home: Home | None = None) -> None:
         self.home = home or Home(namespace)
         self.holdings: dict[str, Holding] = {}
-        self._followed: dict[str, _Followed] = {}
-        self._owned: dict[str, Owned] = {}
         self.bound: dict[str, Node] = {}  # the boxes whose values the cores' names have
+        self.setup: Setup | None = None
+        self.setup_on_cores: Setup | None = None
+        self._followed: dict[str, Node] = {}  # the boxes of the notebook's own names
+        self._owned: dict[str, _Owned] = {}
         self._only_on_cores: set[str] = set()  # trained there, and since rebound in the notebook
         self._is_untidy = False
 
     def plan(
-        self,
-        names: Names,
-        given: Collection[str],
-        local: Mapping[str, Any] | None = None,
-        edits: Mapping[Spot, Any] | None = None,
+        self, names: Names, given: Collection[str], local: Mapping[str, Any] | None = None
     ) -> Plan:
         """`local` has the variables of the function that runs the cell."""
-        edited = {str(spot): value for spot, value in (edits or {}).items()}
-        scope = collections.ChainMap(dict(local or {}), self.home.namespace, edited)
+        imported = filter(is_users_module, map(sys.modules.get, sorted(names.imports)))
+        unnamed = (*imported, *(self.setup.held_by_libraries() if self.setup else ()))
+        extra = {UNNAMED: unnamed} if unnamed else {}
+        scope = collections.ChainMap(dict(local or {}), self.home.namespace, extra)
         self.notice_rebinding(scope)
-        if self._is_untidy:
-            self.home.tidy(self.boxes())
-            self._is_untidy = False
-        sending = Sending(self.home)
-        sending.parcel.edits = {str(spot): spot for spot in edits or ()}
-        try:
-            return self._plan(names, given, scope, sending)
-        except BaseException:
-            sending.look.close()
-            raise
+        outdated = self.holdings.keys() - self.bound.keys() - self.owned_by_cores() - {*given}
+        cheap = (name for name in outdated if type(scope.get(name, UNBOUND)) in ATOMS)
+        patched = self.setup.names.function_reads if self.setup else ()
+        guesses = sorted({*names.queried, *cheap, *patched, *extra})
+
+        def source_of(name: str) -> Node | Collection[str]:
+            if (owned := self._owned.get(name)) and (owned.spare or not owned.is_lost):
+                return owned.spare if owned.spare and owned.is_lost else owned.uses
+            box = self._followed.get(name)
+            return box or (sending.look.box(name, scope[name]) if name in scope else ())
+
+        with Sending(self.home) as sending:
+            found = follow(names, guesses, given, scope, sending.look, source_of)
+            outdated |= sending.pack(names, found, self.bound)
+            sending.parcel.dropped = tuple(outdated - found.boxes.keys())
+            said = [*self._notes(names, found), *notes.on_objects(sending, self.bound)]
+        own = (self._owned[name].uses for name in found.uses if name in self._owned)
+        classes = (name for name, box in found.boxes.items() if isinstance(box.value[0], type))
+        uses = frozenset(names.function_reads.union(found.globals, classes, *own))
+        return Plan(sending, scope, said, uses)
 
     def record_sent(self, plan: Plan) -> None:
         plan.sending.commit()
         self._only_on_cores.clear()
-        self.bound = {n: box for n, box in self.bound.items() if n not in plan.parcel.dropped}
-        for name, box in plan.followed.boxes.items():
-            if name == IMPORTS or name in plan.parcel.edits:
+        dropped = plan.sending.parcel.dropped
+        self.bound = {name: box for name, box in self.bound.items() if name not in dropped}
+        for name, box in plan.sending.found.boxes.items():
+            if name == UNNAMED:
                 self.home.forget([box])
-                continue
-            self.bound[name] = box
-            if name in self._owned and self._owned[name].spare is box:
-                self._owned[name].is_lost = False
+            elif box is self.spare_of(name):
+                self.bound[name], self._owned[name].is_lost = box, False
             else:
                 self._owned.pop(name, None)
-                self._followed[name] = _Followed(box.value[0], box)
+                self.bound[name] = self._followed[name] = box
 
     def record_run(self, plan: Plan, source: str, inventories: Collection[Inventory]) -> None:
         self.holdings = {}
-        for inventory in inventories:
-            for name, holding in inventory.holdings.items():
-                if name not in self.holdings or holding.trained > self.holdings[name].trained:
-                    self.holdings[name] = holding
+        for name, holding in (item for each in inventories for item in each.holdings.items()):
+            if name not in self.holdings or holding.trained > self.holdings[name].trained:
+                self.holdings[name] = holding
         assigned = {name for inventory in inventories for name in inventory.assigned}
         self.record_assignments(plan, source, sorted(assigned & self.holdings.keys()))
         self.bound = {name: box for name, box in self.bound.items() if name in self.holdings}
@@ -133,44 +138,49 @@ class Ledger:
         for name in names:
             self.bound.pop(name, None)
             if (owned := self._owned.get(name)) is None:
-                owned = self._owned[name] = Owned(plan.scope.get(name, UNBOUND))
+                owned = self._owned[name] = _Owned(plan.scope.get(name, UNBOUND))
                 owned.digest = digest_of(owned.binding) if name in self._followed else None
-            owned.source, owned.uses = source, plan.uses
+            self._is_untidy |= owned.spare is not None
+            owned.source, owned.uses, owned.spare = source, plan.uses, None
             owned.is_behind, owned.is_lost = True, False
-            self._set_spare(owned, None)
 
     def come_home(
         self,
         changes: Sequence[Changes],
-        fetch: Callable[[list[Place]], Shipment | None],
+        fetch: Fetch,
         independent: bool = False,
         is_everyone: bool = True,
-    ) -> Verdict:
-        """`fetch` asks the first of these cores for what they agree on."""
+    ) -> tuple[list[Place], list[int]]:
+        """Returns what the notebook has taken, and the objects that no core needs any more."""
         home, namespace = self.home, self.home.namespace
-        verdict = home.judge(changes, self.boxes(), independent, is_everyone)
-        if verdict.accepted:
-            home.receive(verdict, fetch(verdict.accepted))
-        home.settle(changes, verdict)
-        self._is_untidy |= bool(verdict.forgotten)
-        for name, followed in self._followed.items():  # what cannot change in place comes as new
-            if namespace.get(name, UNBOUND) is followed.binding is not followed.box.value[0]:
-                namespace[name] = followed.binding = followed.box.value[0]
-        verdict.rescued = {name: key for name, key in verdict.rescued.items() if key in home.nodes}
-        for name, key in verdict.rescued.items():
-            owned = self._owned.setdefault(name, Owned(namespace.get(name, UNBOUND)))
-            self._set_spare(owned, home.nodes[key])
-        return verdict
+        names = [
+            n for n, box in self._followed.items() if namespace.get(n, UNBOUND) is box.value[0]
+        ]
+        stale = find_stale(changes, independent, is_everyone)
+        accepted = home.come_home(changes[0], stale, self._boxes(), fetch)
+        # What cannot change in place has come as a new value.
+        namespace.update((name, self._followed[name].value[0]) for name in names if accepted)
+        for name, key in changes[0].rescued.items():
+            if key in home.nodes:
+                owned = self._owned.setdefault(name, _Owned(namespace.get(name, UNBOUND)))
+                owned.spare = home.nodes[key]
+        gone = set.intersection(*(each.unreachable | each.released for each in changes))
+        gone = gone.union(*(each.released for each in changes))
+        for node in home.find(gone):
+            node.elements = None  # the cores' mapping of them may have been written
+        home.unshare(home.find(gone))
+        self._is_untidy |= bool(gone)
+        return accepted, list(gone)
 
     def record_copy(self, name: str, value: Any) -> None:
         """Put a value from the cores in the notebook, without that counting as its write."""
         self.home.namespace[name] = value
-        owned = self._owned.setdefault(name, Owned(value))
+        owned = self._owned.setdefault(name, _Owned(value))
         owned.binding, owned.digest = value, digest_of(value)
         owned.is_copy, owned.is_behind = True, False
         if holding := self.holdings.get(name):
             owned.is_trained = holding.trained
-        self._set_spare(owned, self.bound.get(name, owned.spare))
+        owned.spare = self.bound.get(name, owned.spare)
         self._unfollow(name)
 
     def record_unset(self, name: str, is_awaited: bool, was_copy: bool) -> None:
@@ -184,22 +194,22 @@ class Ledger:
         stale = self.stale_names()
         for name, owned in self._owned.items():
             if owned.spare and (rewinds or (owned.is_copy and name in stale)):  # the copy is newer
-                owned.is_lost = False
-                self._set_spare(owned, None)
+                owned.is_lost, owned.spare = False, None
         lost = self.losable_names()
         for name, owned in list(self._owned.items()):
             owned.is_lost = True
             if name == "_" or self.holdings.get(name, Holding("")).kind == "module":
                 self._disown(name)
         self.home.record_restart(rewinds)
-        self.bound, self.holdings, self._only_on_cores, self._is_untidy = {}, {}, set(), True
+        self.bound, self.holdings, self._only_on_cores = {}, {}, set()
+        self.setup_on_cores, self._is_untidy = None, True
         return lost
 
     def notice_assignment(self, name: str) -> None:
         """`best = 0` run again binds the very same object."""
         if (owned := self._owned.get(name)) and not (owned.is_copy and owned.is_trained):
             self._disown(name)
-        if name in self._followed and hasattr(type(self._followed[name].binding), "cache_clear"):
+        if name in self._followed and hasattr(type(self._followed[name].value[0]), "cache_clear"):
             self._unfollow(name)
 
     def notice_rebinding(self, scope: Mapping[str, Any] | None = None) -> None:
@@ -210,14 +220,13 @@ class Ledger:
             else:  # deleting the notebook's copy spares the cores'
                 owned = self._owned[name]
                 owned.binding, owned.digest, owned.is_copy = UNBOUND, None, False
-        for name in [
-            n for n, f in self._followed.items() if scope.get(n, UNBOUND) is not f.binding
-        ]:
-            self._unfollow(name)
-
-    def boxes(self) -> list[Node]:
-        spares = (owned.spare for owned in self._owned.values() if owned.spare)
-        return [*(followed.box for followed in self._followed.values()), *spares]
+        for name, box in list(self._followed.items()):
+            if scope.get(name, UNBOUND) is not box.value[0]:
+                self._unfollow(name)
+        if self._is_untidy:
+            registered = self.setup.held_by_libraries() if self.setup else ()
+            self.home.collect(self._boxes(), [*scope.values(), *registered])
+            self._is_untidy = False
 
     def spare_of(self, name: str) -> Node | None:
         return owned.spare if (owned := self._owned.get(name)) else None
@@ -258,89 +267,42 @@ class Ledger:
         """For each name that a cell set on the cores, lost ones too, that cell's source."""
         return {name: owned.source for name, owned in self._owned.items() if owned.source}
 
-    def _plan(
-        self, names: Names, given: Collection[str], scope: Mapping[str, Any], sending: Sending
-    ) -> Plan:
-        look, edits = sending.look, sending.parcel.edits
-
-        def source_of(name: str) -> Node | Collection[str]:
-            if (owned := self._owned.get(name)) and not owned.is_lost:
-                return owned.uses
-            if owned and owned.spare:
-                return owned.spare
-            if name in self._followed:
-                return self._followed[name].box
-            return look.box(name, scope[name]) if name in scope else ()
-
-        outdated = self.holdings.keys() - self.bound.keys() - self.owned_by_cores() - {*given}
-        cheap = sorted(name for name in outdated if type(scope.get(name, UNBOUND)) in ATOMS)
-        guesses = [*sorted(names.queried), *cheap, *edits]
-        found = follow(names, guesses, given, scope, look, source_of)
-        imported = filter(is_users_module, map(sys.modules.get, sorted(names.imports)))
-        if modules := tuple(imported):
-            found.boxes[IMPORTS] = look.box(IMPORTS, modules)
-            look.visit([found.boxes[IMPORTS]])
-        sending.find_blocked()
-        unsent: dict[Spot, str] = {}
-        for name, box in (self.bound | found.boxes).items():
-            if problem := sending.problem_with(box):
-                use = found.uses.get(name)
-                if use and not use.is_guess and name not in names.stores:  # else it makes its own
-                    raise XlaMagicsError(
-                        f"`{name}` ({use.place}) cannot be sent to the cores: {problem}. "
-                        "Create it inside this cell."
-                    )
-                found.boxes.pop(name, None)
-                outdated |= {name}
-                if name in edits:
-                    unsent[edits[name]] = problem
-        sending.parcel.edits = {name: spot for name, spot in edits.items() if name in found.boxes}
-        sending.pack(found.boxes)
-        submodules = loaded_submodules(self.home.modules, names.attributes | found.attributes)
-        sending.parcel.submodules = tuple(sorted(submodules))
-        sending.parcel.dropped = tuple(outdated - found.boxes.keys())
+    def _notes(self, names: Names, found: Followed) -> Iterator[str]:
         own = {name: self._owned[name] for name in found.uses if name in self._owned}
-        return Plan(
-            sending,
-            found,
-            scope,
-            notes=[
-                *notes.on_unsent_edits(unsent),
-                *notes.on_names(names, found, own, self._only_on_cores),
-                *notes.on_objects(sending, self.home, self.bound | found.boxes, found.boxes),
-            ],
-            missing=[name for name in found.uses if name not in scope and name not in own],
-            modules=self.home.modules | submodules | names.imports,
-            uses=frozenset(
-                names.function_reads.union(
-                    found.globals,
-                    *(owned.uses for owned in own.values()),
-                    (name for name, box in found.boxes.items() if isinstance(box.value[0], type)),
-                )
-            ),
-        )
+        if replaced := [name for name in found.boxes if name in self._only_on_cores]:
+            yield f"The notebook's new {join_names(replaced)} replaces the cores' trained copy."
+        if kept := [name for name, owned in own.items() if owned.is_lost and owned.spare]:
+            yield f"This run continues from {join_names(kept)}, as last kept from the old cores."
+        for name, owned in own.items():
+            lost = (
+                f"The cores' {'trained ' * owned.is_trained}`{name}` was lost when they restarted"
+            )
+            if not owned.is_lost:
+                if owned.digest and owned.digest != (digest := digest_of(owned.binding)):
+                    owned.digest = digest  # say it once for each edit
+                    yield notes.conflict([name])
+            elif owned.spare or found.uses[name].is_guess:
+                continue
+            elif owned.binding is UNBOUND and name not in names.stores:
+                yield f"{lost}. Run the cell that makes it again."
+            elif owned.is_copy:
+                yield f"{lost}: this run gets the copy that was brought back earlier."
+            elif owned.is_trained and owned.binding is not UNBOUND:
+                yield f"{lost}: this run gets the notebook's copy, without that training."
+
+    def _boxes(self) -> list[Node]:
+        return [*self._followed.values(), *(o.spare for o in self._owned.values() if o.spare)]
 
     def _disown(self, name: str) -> None:
         if owned := self._owned.pop(name, None):
             if owned.is_trained and not owned.is_lost and not owned.spare:
                 self._only_on_cores.add(name)
             self.bound.pop(name, None)
-            self._set_spare(owned, None)
+            self._is_untidy |= owned.spare is not None
 
     def _unfollow(self, name: str) -> None:
-        if name in self._followed:
-            box = self._followed.pop(name).box
-            if box is not self.spare_of(name):
-                is_trained = self.holdings.get(name, Holding("")).trained
-                if self.bound.pop(name, None) and is_trained:
-                    self._only_on_cores.add(name)
-                self._drop(box)
-
-    def _set_spare(self, owned: Owned, box: Node | None) -> None:
-        old, owned.spare = owned.spare, box
-        if old and old is not box:
-            self._drop(old)
-
-    def _drop(self, box: Node) -> None:
-        self.home.drop(box)
-        self._is_untidy = True
+        if (box := self._followed.pop(name, None)) and box is not self.spare_of(name):
+            if self.bound.pop(name, None) and self.holdings.get(name, Holding("")).trained:
+                self._only_on_cores.add(name)
+            self._is_untidy |= bool(box.children)
+            self.home.forget([box])

@@ -1,302 +1,264 @@
-"""What has changed in a side's objects since the sides last agreed, field by field."""
+"""What has changed in a side's objects since the sides last agreed.
+
+Each field has a *mark*: a string itself, the key of a shared object, or else the digest of a pickle
+in which shared objects are keys. A change is a new mark, and equal changes have equal marks.
+"""
 
 import collections
-import operator
-import types
-from collections.abc import Collection, Hashable, Iterable
+import enum
+import pickle
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
+from xla_magics.transfer import buffers
 from xla_magics.transfer.heap import Heap, Node, reach
 from xla_magics.transfer.kinds import Fields, Inline, Kind, Part
 from xla_magics.transfer.pickling import KeyOf, Pickler, ReferringPickler
 from xla_magics.transfer.sorting import (
-    ARRAY,
     ATOMS,
-    HOLLOW,
     MAPPING,
     SEQUENCE,
-    TENSOR,
     is_code,
+    is_flat,
     is_lasting,
-    kind_of,
+    may_change_kind,
     parts_of,
 )
 
-_Field = TypeVar("_Field", bound=tuple[Any, Any])
+Cargo = dict[Node, list[Any]]  # objects, each with the labels of the fields that travel
+Choice = Callable[[Node, Any], bool]
+
+_NUMBERS = frozenset({int, float, bool})
+
+
+class Why(enum.Enum):
+    """That a field does not travel. As its mark, it holds back all that needs the field."""
+
+    DIFFERS = "differs from core to core"
+    OWN = "was written on the cores, where a write to an array stays each core's own"
+    LARGE = "has changed on the cores, and is too large to come home by itself"
+    SHARDED = "is inside a sharding wrapper on the cores"
+    CANNOT = "holds something on the cores that cannot travel"
+    REWOUND = "has started again on the cores, from the values that the notebook gave"
 
 
 @dataclass(slots=True)
-class Change:
-    """An object as it is now."""
-
+class Reading:
     fields: Fields = field(default_factory=dict)
-    labels: list[Any] = field(default_factory=list)  # of the fields that differ from its base
-    digests: Fields = field(default_factory=dict)
+    marks: Fields = field(default_factory=dict)
     edges: dict[Any, list[Node]] = field(default_factory=dict)
-    sizes: dict[Any, int] = field(default_factory=dict)  # of the opaque values' pickles
-    problems: dict[Any, str] = field(default_factory=dict)  # why a field cannot travel
 
     def value_of(self, label: Any) -> Any:
-        if label is Part.ORDER:
-            return tuple(self.fields)
-        return self.fields.get(label, Part.GONE)
+        return tuple(self.fields) if label is Part.ORDER else self.fields.get(label, Part.GONE)
+
+    def children(self) -> tuple[Node, ...]:
+        return tuple(child for edges in self.edges.values() for child in edges)
 
 
 class Look:
-    """Valid while the side stands still. It changes no base until `commit`."""
+    """Valid while the side stands still. It changes no object's marks until `commit`."""
 
-    def __init__(self, heap: Heap, salt: int, replaced: Collection[Node] = ()) -> None:
+    def __init__(self, heap: Heap, salt: int) -> None:
         """With the same `salt`, cores give the same key to new objects in the same place."""
-        self.heap, self._salt, self._replaced = heap, salt, replaced
-        self.changes: dict[Node, Change] = {}
+        self.heap, self._salt = heap, salt
+        self.now: dict[Node, Reading] = {}  # of those that are new, or have changed
         self.adopted: list[Node] = []
+        self.reasons: dict[tuple[Node, Any], str] = {}  # for each `Why.CANNOT`
+        self.sizes: dict[tuple[Node, Any], int] = {}  # of the fields' pickles
+        self.stays: Choice = lambda node, label: False  # such a field never travels
+        self.is_optional: Choice = lambda node, label: False  # its object may go without it
         self._seen: set[Node] = set()
+        self._code: dict[int, bytes] = {}  # the marks of libraries' classes and functions, by id
 
-    def box(self, name: str, value: Any) -> Node:
+    def box(self, name: Any, value: Any) -> Node:
         """A holder, which gives even an immutable value a key."""
-        return self._adopt([value], SEQUENCE, name)
+        self.visit([box := self._adopt([value], SEQUENCE, name)])
+        return box
 
-    def visit(self, nodes: Iterable[Node], is_deep: bool = True) -> None:
-        """These, and all that the other side would need in order to follow their changes."""
+    def visit(self, nodes: Iterable[Node]) -> None:
+        """These, and all in them that the other side lacks."""
         waiting = collections.deque(nodes)
-        opaque: collections.deque[tuple[Node, Change, list[Any]]] = collections.deque()
-        while waiting or opaque:  # opaque values last, to refer to all that has a key by then
+        unfinished: collections.deque[tuple[Node, Reading, Fields]] = collections.deque()
+        while waiting or unfinished:  # pickles come last, to refer to all that has a key by then
             if not waiting:
-                node, change, labels = opaque.popleft()
-                for label in labels:
-                    self._digest(node, change, label)
+                node, now, opaque = unfinished.popleft()
+                for label, is_plain in opaque.items():
+                    self._pickle(node, now, label, is_plain)
             elif (node := waiting.popleft()) in self._seen:
                 continue
             else:
                 self._seen.add(node)
-                if node.is_shared and not self._replaced and _is_plainly_unchanged(node):
+                now, opaque = self._read(node)
+                if opaque:
+                    unfinished.append((node, now, opaque))
+                    waiting += (child for child in now.children() if not child.is_shared)
                     continue
-                change, labels = self._read(node)
-                if labels:
-                    opaque.append((node, change, labels))
-                    waiting += (
-                        _unshared(change, change.edges) if is_deep and not node.is_shared else ()
-                    )
-                    continue
-            change.labels = self._differences(node, change)
-            if change.labels or not node.is_shared:
-                self.changes[node] = change
-                if is_deep:
-                    waiting += _unshared(change, self.labels_to_send(node))
+            is_same = now.marks == node.marks and not _is_reordered(node, now)
+            if node.rewinds or not (is_same and node.is_shared):
+                self.now[node] = now
+            if now.edges:
+                waiting += (child for child in now.children() if not child.is_shared)
 
-    def labels_to_send(self, node: Node) -> list[Any]:
-        change = self.changes[node]
-        return change.labels if node.is_shared else list(change.fields or change.problems)
+    def changed(self, node: Node) -> list[Any]:
+        """The labels of the fields that differ from what was agreed."""
+        if (now := self.now.get(node)) is None:
+            return []
+        before = node.marks or {}
+        labels = [x for x, mark in now.marks.items() if before.get(x, Part.GONE) != mark]
+        if Part.ALL in now.marks:
+            return labels
+        gone = [label for label in before if label not in now.marks]
+        return labels + gone + [Part.ORDER] * _is_reordered(node, now)
 
-    def needs(self, node: Node, label: Any) -> list[Node]:
-        """The objects that a field holds, and the other side lacks."""
-        return _unshared(self.changes[node], [label])
+    def edits(self) -> Cargo:
+        """Of the objects that the other side has."""
+        return {node: self.changed(node) for node in self.now if node.is_shared}
+
+    def obstacle(self, node: Node, label: Any) -> tuple[Node, Any] | None:
+        """The field whose `Why` holds this one back."""
+        for holder, labels in [(node, [label]), *self._new(node, label, self._may_lack).items()]:
+            for each in labels:
+                if type(self.now[holder].marks.get(each)) is Why:
+                    return holder, each
+        return None
+
+    def cargo(self, node: Node, label: Any) -> Cargo:
+        """The objects that a field needs, and the other side lacks."""
+        return self._new(node, label, self.is_left_out)
+
+    def is_left_out(self, node: Node, label: Any) -> bool:
+        if self.is_optional(node, label) and self.obstacle(node, label):
+            return True
+        return self.stays(node, label)
 
     def reach(self, roots: Iterable[Node]) -> dict[Node, None]:
-        def children(node: Node) -> Iterable[Node]:
-            return _children(self.changes[node]) if node in self.changes else node.children
+        return reach(roots, lambda n: self.now[n].children() if n in self.now else n.children)
 
-        return reach(roots, children)
-
-    def commit(self, node: Node, labels: Iterable[Any] | None = None) -> None:
+    def commit(self, node: Node, labels: Collection[Any] | None = None) -> None:
         """These fields, or else all, are now what the sides agree on."""
-        if (change := self.changes.get(node)) is None:
+        if (now := self.now.get(node)) is None:
             return
-        if labels is None or node.base is None:
-            node.base, node.digests = change.fields.copy(), change.digests.copy() or None
-            node.base.update(dict.fromkeys(change.digests, Part.VOLATILE))
-            node.children = _children(change)
-            return
-        labels, digests = dict.fromkeys(labels), node.digests or {}
-        if all(label in labels for label in change.labels):
-            return self.commit(node)
-        for label in labels:
-            digests.pop(label, None)
-            if label in change.digests:
-                node.base[label], digests[label] = Part.VOLATILE, change.digests[label]
-            elif label in change.fields:
-                node.base[label] = change.fields[label]
-            else:
-                node.base.pop(label, None)
-        if Part.ORDER in labels:
-            node.base = {
-                key: node.base[key] for key in change.fields if key in node.base
-            } | node.base
-        node.digests = digests or None
-        added = (child for label in labels for child in change.edges.get(label, ()))
-        node.children = tuple({*node.children, *added})
+        marks, children = now.marks.copy(), now.children()
+        if labels is not None and node.marks is not None:
+            for label in set(self.changed(node)).difference(labels):
+                marks.pop(label, None)
+                marks.update({label: node.marks[label]} if label in node.marks else {})
+            marks = node.marks if Part.ALL in now.marks else marks
+            children = children if marks == now.marks else tuple({*children, *node.children})
+        node.marks, node.children = marks, children
 
     def close(self) -> None:
-        self.heap.forget(node for node in self.adopted if node.base is None)
-        self.changes, self.adopted, self._seen = {}, [], set()
+        self.heap.forget(node for node in self.adopted if node.marks is None)
+        self.now, self.adopted, self._seen = {}, [], set()
 
     def pickler(self, node: Node, key_of: KeyOf | None = None) -> Pickler:
         make = Pickler if node.kind.is_sealed else ReferringPickler
         return make(key_of or self.heap.key_of, share_buffers=True)
 
-    def label_id(self, label: Any) -> Hashable:
-        """Equal on every side."""
-        if type(label) in ATOMS or (type(label) is tuple and ATOMS.issuperset(map(type, label))):
-            return label  # type: ignore[no-any-return]
-        return Part.ITEMS, ReferringPickler(self.heap.key_of, True).digest(label)
+    def _may_lack(self, node: Node, label: Any) -> bool:
+        return self.is_optional(node, label) or self.stays(node, label)
+
+    def _new(self, node: Node, label: Any, skips: Choice) -> Cargo:
+        found: Cargo = {}
+        waiting = list(self.now[node].edges.get(label, ()))
+        for child in waiting:
+            if not child.is_shared and child not in found:
+                now = self.now[child]
+                found[child] = [x for x in now.marks if not skips(child, x)]
+                waiting += (each for x in found[child] for each in now.edges.get(x, ()))
+        return found
 
     def _adopt(self, value: Any, kind: Kind, *place: Any) -> Node:
         self.adopted.append(node := self.heap.add(hash((self._salt, *place)), value, kind))
         return node
 
-    def _read(self, node: Node) -> tuple[Change, list[Any]]:
-        """With the labels of its opaque values."""
+    def _read(self, node: Node) -> tuple[Reading, Fields]:
+        """With the fields that are yet to be pickled, and whether each is all that it shows."""
+        now, opaque, by_id = Reading(), dict[Any, bool](), self.heap.by_id
         try:
-            return self._read_fields(node)
+            if may_change_kind(node.value, node.kind):
+                kind = self.heap.kind_of(node.value)
+                if kind and kind is not node.kind:
+                    node.kind, node.marks = kind, node.marks and {}
+            now.fields = node.kind.read(node.value)
+            for position, (label, value) in enumerate(now.fields.items()):
+                is_simple, mark = type(label) in ATOMS, None
+                if label is Part.ELEMENTS:
+                    mark = self.heap.mark_elements(node)
+                elif is_simple and (type(value) is str or value is None):
+                    mark = value
+                elif is_simple and type(value) in _NUMBERS:
+                    mark = pickle.dumps(value)  # 1 is not 1.0, and NaN is itself
+                elif is_simple and is_flat(value):
+                    mark = buffers.digest(pickle.dumps(value))
+                else:
+                    edges = now.edges[label] = []
+                    place = node.key, label if type(label) is str else position
+                    is_plain = self._meet(value, edges, place) & self._meet(label, edges, place)
+                    known = (
+                        by_id[id(value)].key if id(value) in by_id else self._code.get(id(value))
+                    )
+                    if (mark := known if is_simple else None) is None:
+                        opaque[label] = is_plain
+                now.marks[label] = mark
         except Exception as error:
-            return Change(problems={Part.ALL: _reason(error)}), []
-
-    def _read_fields(self, node: Node) -> tuple[Change, list[Any]]:
-        if node.kind is HOLLOW and kind_of(node.value, {}) is TENSOR:
-            node.kind, node.base = TENSOR, {Part.ELEMENTS: Part.VOLATILE}
-        change = Change(node.kind.read(node.value))
-        fields, opaque = change.fields, list[Any]()
-        if node.kind in (TENSOR, ARRAY):
-            change.digests[Part.ELEMENTS] = self.heap.digest_elements(node)
-        if ATOMS.issuperset(map(type, fields.values())) and ATOMS.issuperset(map(type, fields)):
-            return change, opaque
-        for position, (label, value) in enumerate(fields.items()):
-            if type(value) not in ATOMS or type(label) not in ATOMS:
-                edges: list[Node] = []
-                place = node.key, label if type(label) is str else position
-                if not self._meet(label, edges, place) & self._meet(value, edges, place):
-                    opaque.append(label)
-                if edges:
-                    change.edges[label] = edges
-        return change, opaque
+            now, opaque = Reading(edges={Part.ALL: list(node.children)}), {}
+            self._refuse(node, now, Part.ALL, error)
+        return now, opaque
 
     def _meet(self, value: Any, edges: list[Node], place: tuple[Any, ...]) -> bool:
         """Find the objects that a value is or holds. False if that is not all there is to it."""
-        cls = type(value)
-        if cls in ATOMS:
+        if type(value) in ATOMS:
             return True
         if node := self.heap.by_id.get(id(value)):
             edges.append(node)
             return True
-        if cls is Inline:
+        if type(value) is Inline:
             return False
-        if issubclass(cls, types.ModuleType):
-            self.heap.modules.add(value.__name__)
-        kind = None if cls is tuple else kind_of(value, self.heap.namespace)
-        if kind and (self.heap.adopts_imports or not kind.is_imported):
+        if type(value) is not tuple and (kind := self.heap.kind_of(value)):
             edges.append(self._adopt(value, kind, *place, len(edges)))
             return True
-        if (parts := parts_of(value)) is None:
-            return False
-        if ATOMS.issuperset(map(type, parts)):
-            return True
-        return all([self._meet(part, edges, place) for part in parts])  # noqa: C419
+        parts = parts_of(value)
+        return parts is not None and all([self._meet(p, edges, place) for p in parts])  # noqa: C419
 
-    def _digest(self, node: Node, change: Change, label: Any) -> None:
+    def _pickle(self, node: Node, now: Reading, label: Any, is_plain: bool) -> None:
         """The pickler shows what an opaque value holds."""
-        edges = change.edges.setdefault(label, [])
+        edges, value = now.edges[label], now.fields[label]
         place = node.key, repr(label) if type(label) in ATOMS else len(self.adopted), "in"
 
-        def key_of(value: Any) -> int | None:
-            if is_lasting(value) and (is_code(value) or not node.kind.is_sealed):
-                self._meet(value, edges, place)
-            elif id(value) in self.heap.by_id:
-                edges.append(self.heap.by_id[id(value)])
-            return self.heap.key_of(value)
+        def key_of(part: Any) -> int | None:
+            if is_lasting(part) and (is_code(part) or not node.kind.is_sealed):
+                self._meet(part, edges, place)
+            elif id(part) in self.heap.by_id:
+                edges.append(self.heap.by_id[id(part)])
+            return self.heap.key_of(part)
 
         try:
-            pickler, field = self.pickler(node, key_of), (label, change.fields[label])
-            change.digests[label], change.sizes[label] = pickler.digest(field), pickler.size
-            if not node.kind.is_sealed and change.digests[label] != (node.digests or {}).get(label):
+            pickler = self.pickler(node, None if is_plain else key_of)
+            key = None if type(label) in ATOMS else label  # a dict's key has to travel too
+            now.marks[label] = mark = pickler.digest((key, value))
+            if is_plain and key is None and is_code(value):
+                self._code[id(value)] = mark
+            self.sizes[node, label] = pickler.size
+            if not (is_plain or node.kind.is_sealed or mark == (node.marks or {}).get(label)):
                 # A value that pickles differently each time would travel for ever.
-                again = label, node.kind.read(node.value).get(label)
-                if self.pickler(node).digest(again) != change.digests[label]:
-                    change.digests[label] = b"unsteady"
+                again = node.kind.read(node.value).get(label) if type(value) is Inline else value
+                if self.pickler(node).digest((key, again)) != mark:
+                    now.marks[label] = b"unsteady"
         except Exception as error:
-            change.problems[label] = change.digests[label] = _reason(error)
+            self._refuse(node, now, label, error)
 
-    def _differences(self, node: Node, change: Change) -> list[Any]:
-        if Part.ALL in change.problems:
-            return [Part.ALL]
-        if (base := node.base) is None:
-            return list(change.fields)
-        fields, digests = change.fields, node.digests or {}
-        labels = [
-            label
-            for label, value in fields.items()
-            if (
-                change.digests[label] != digests.get(label)
-                if label in change.digests
-                else not _is_same(base.get(label, Part.GONE), value)
-            )
-            or (self._replaced and any(n in self._replaced for n in change.edges.get(label, ())))
-        ]
-        labels += [label for label in base if label not in fields]
-        if node.kind is MAPPING:
-            natural = [key for key in base if key in fields] + [k for k in fields if k not in base]
-            labels += [Part.ORDER] * (list(map(hash, natural)) != list(map(hash, fields)))
-        return labels
+    def _refuse(self, node: Node, now: Reading, label: Any, error: Exception) -> None:
+        reason = str(error).partition("\n")[0] or type(error).__name__
+        is_about_a_type = reason.startswith("cannot pickle ")
+        self.reasons[node, label] = reason.replace("cannot pickle ", "it holds a ", is_about_a_type)
+        now.marks[label] = Why.CANNOT
 
 
-def held_back(
-    blocked: Iterable[_Field], needs: dict[_Field, Iterable[Any]], vital: Collection[_Field]
-) -> dict[_Field, _Field]:
-    """Each field that cannot go, with the blocked one that is the cause.
-
-    A new object cannot go without its `vital` fields, nor a field without the objects it needs.
-    """
-    causes = {each: each for each in blocked}
-    if not causes:
-        return causes
-    holders = collections.defaultdict(list)
-    for holder, objects in needs.items():
-        for each in objects:
-            holders[each].append(holder)
-    waiting = list(causes)
-    for stuck in waiting:
-        for holder in holders.pop(stuck[0], ()) if stuck in vital else ():
-            if holder not in causes:
-                causes[holder] = causes[stuck]
-                waiting.append(holder)
-    return causes
-
-
-def _children(change: Change) -> tuple[Node, ...]:
-    return tuple(child for edges in change.edges.values() for child in edges)
-
-
-def _unshared(change: Change, labels: Iterable[Any]) -> list[Node]:
-    edges = change.edges
-    return [n for label in labels for n in edges.get(label, ()) if not n.is_shared] if edges else []
-
-
-def _is_plainly_unchanged(node: Node) -> bool:
-    """A shortcut for the many lists and dicts of a data set or a model."""
-    value, base = node.value, node.base
-    if node.digests or base is None:
+def _is_reordered(node: Node, now: Reading) -> bool:
+    """Whether writing a dict's changed keys would leave them in another order."""
+    if node.kind is not MAPPING or len(now.marks) < 2 or not (before := node.marks):
         return False
-    if type(value) is list:
-        return _are_identical(value, base[Part.ITEMS])
-    if type(value) is dict or (type(value) is collections.OrderedDict and not vars(value)):
-        return _are_identical(value.values(), base.values()) and _are_identical(value, base)
-    return False
-
-
-def _are_identical(these: Collection[Any], those: Collection[Any]) -> bool:
-    return len(these) == len(those) and all(map(operator.is_, these, those))
-
-
-def _is_same(old: Any, new: Any) -> bool:
-    if old is new or (kind := type(old)) is not type(new):
-        return old is new
-    if kind is tuple:
-        return _are_identical(old, new) or (len(old) == len(new) and all(map(_is_same, old, new)))
-    if kind is float:
-        return bool(old.hex() == new.hex())
-    return (kind in ATOMS or kind is frozenset) and bool(old == new)
-
-
-def _reason(error: Exception) -> str:
-    reason = str(error).partition("\n")[0] or type(error).__name__
-    return reason.replace("cannot pickle ", "it holds a ", reason.startswith("cannot pickle "))
+    natural = [x for x in before if x in now.marks] + [x for x in now.marks if x not in before]
+    return list(map(hash, natural)) != list(map(hash, now.marks))  # a tensor's `==` is no answer

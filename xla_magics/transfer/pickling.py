@@ -17,10 +17,9 @@ from xla_magics.base.figures import KIB
 from xla_magics.transfer import buffers
 from xla_magics.transfer.arrays import is_a, is_on_device, memory_at
 from xla_magics.transfer.kinds import find
-from xla_magics.transfer.library_edits import reduce_original
 from xla_magics.transfer.memmaps import reduce_memmap
 from xla_magics.transfer.reductions import reduce_closure, reduce_for_copy
-from xla_magics.transfer.sorting import global_generator, is_code, is_importable
+from xla_magics.transfer.sorting import ATOMS, global_generator, is_code, is_importable
 
 KeyOf = Callable[[Any], int | None]
 
@@ -54,7 +53,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(value)
         if is_code(value) and (key := self.key_of(value)) is not None:
             return _shared, (key,)
-        if special := reduce_original(value) or reduce_for_copy(value):
+        if special := reduce_for_copy(value):
             return special
         if kind is _CACHED_FUNCTION and value.__module__ == "__main__":
             return _cached_function, (value.__wrapped__, value.cache_parameters())
@@ -98,9 +97,23 @@ def load(stream: bytes, object_of: Callable[[int], Any], shared: Iterable[Any] =
         _object_of.reset(outer)
 
 
+def digest_of(value: Any) -> bytes | None:
+    """Of all that it holds. None for what cannot be edited, or cannot be pickled."""
+    if type(value) in ATOMS or is_code(value):
+        return None
+    try:
+        return Pickler(_by_identity, share_buffers=True).digest(value)
+    except Exception:
+        return None
+
+
 def stands_alone(stream: bytes) -> bool:
     """Whether plain pickle can load it: it refers to no shared object."""
     return _shared.__name__.encode() not in stream
+
+
+def _by_identity(code: Any) -> int | None:
+    return id(code) if getattr(code, "__module__", None) == "__main__" else None
 
 
 def _shared(key: int) -> Any:

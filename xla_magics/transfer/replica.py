@@ -10,15 +10,14 @@ from typing import Any, Protocol
 from xla_magics.base.figures import MIB
 from xla_magics.base.places import function_locals, notebook_frames
 from xla_magics.errors import XlaMagicsError
-from xla_magics.transfer import arrays, buffers
+from xla_magics.transfer import arrays, buffers, kinds
 from xla_magics.transfer.arrays import Elements, is_a, is_on_device
 from xla_magics.transfer.buffers import Mappings
+from xla_magics.transfer.following import UNNAMED
 from xla_magics.transfer.heap import Heap, Node, held_by, reach
-from xla_magics.transfer.kinds import Fields, Part
-from xla_magics.transfer.library_edits import AppliedEdits
+from xla_magics.transfer.kinds import Fields, Kind, Part
 from xla_magics.transfer.look import Look
-from xla_magics.transfer.parcel import IMPORTS, Parcel
-from xla_magics.transfer.shipment import Unpacking
+from xla_magics.transfer.shipment import Parcel, Unpacking
 from xla_magics.transfer.sorting import AUGMENTATION, HOLLOW, INSTANCE, TENSOR
 
 UNREAD = b"unread"  # in place of a digest that would cost a transfer
@@ -46,13 +45,16 @@ class Replica(Heap):
         self.boxes: dict[str, Node] = {}  # of the names that came from the notebook
         self.sharded: set[Node] = set()
         self.released: set[int] = set()
-        self._rewritten: list[Any] = []  # the tensors that the latest parcel wrote
         self.device_digests: dict[int, tuple[Hashable, bytes]] = {}  # by id, each with its mark
         self._mappings = Mappings()
+        self._unnamed: list[Node] = []
         self._watched: dict[str, Any] = {}
-        self._library_edits, self._in_libraries = AppliedEdits(), list[Node]()
 
-    def digest_elements(self, node: Node) -> bytes:
+    def kind_of(self, value: Any) -> Kind | None:
+        """Only the notebook's modules are the truth."""
+        return None if (kind := super().kind_of(value)) and kind.is_imported else kind
+
+    def mark_elements(self, node: Node) -> bytes:
         value, elements = node.value, node.elements
         if is_on_device(value):
             mark, digest = self.device_digests.get(id(value), (None, UNREAD))
@@ -62,22 +64,17 @@ class Replica(Heap):
             return elements.digest
         return arrays.digest(value) if node.is_shared else UNREAD
 
-    def receive(self, parcel: Parcel) -> None:
-        """Changes nothing unless every value loads."""
+    def receive(self, parcel: Parcel) -> list[Any]:
+        """Changes nothing unless every value loads. Returns the tensors that it wrote to."""
         for module in parcel.submodules:
             with contextlib.suppress(ImportError):  # the cell will say so, if it matters
                 importlib.import_module(module)
         self.forget(self.find(parcel.forgotten))
         shipment, bound = parcel.shipment, self.bound_boxes()
         unpacking = Unpacking(self, shipment, self._mappings)
-        self._library_edits.undo_all_but(parcel.edits.values())  # so that names find the originals
         edits = self._load(parcel, unpacking)
-        self._in_libraries = [self.nodes[parcel.names[name]] for name in parcel.edits]
-        for spot, box in zip(parcel.edits.values(), self._in_libraries, strict=True):
-            self._library_edits.apply(spot, box.value[0])
         arrived = [node for node in unpacking.built.values() if node.kind is TENSOR]
         moved = self._modules_on_device() if arrived else []
-        self._rewritten = [node.value for node in self.find(shipment.patches)]
         for key, (elements, mask) in shipment.patches.items():
             self._patch(self.nodes[key], elements, mask, unpacking.passing)
         for node, fields in edits.items():
@@ -87,19 +84,28 @@ class Replica(Heap):
         for name in parcel.dropped:
             self.namespace.pop(name, None)
             bound.pop(name, None)
-        self.boxes = bound | {name: self.nodes[key] for name, key in parcel.names.items()}
-        for name in (IMPORTS, *parcel.edits):
-            self.boxes.pop(name, None)
+        named = {name: self.nodes[key] for name, key in parcel.names.items()}
+        self._unnamed = [named.pop(UNNAMED)] if UNNAMED in named else []
+        self.boxes = bound if parcel.is_for_setup else bound | named
         self.salt, self.released = parcel.salt + 1, set()  # the notebook has used its own
-        if parcel.rewinds is not None:
-            self._rewind(self.nodes[parcel.rewinds].value[0])
         self.namespace.update({name: box.value[0] for name, box in self.boxes.items()})
         self._watched = {name: box.value[0] for name, box in self.boxes.items() if box.children}
         self._place(parcel, arrived, moved)
+        return [node.value for node in self.find(shipment.patches)]
 
-    def take_rewritten(self) -> list[Any]:
-        rewritten, self._rewritten = self._rewritten, []
-        return rewritten
+    @contextlib.contextmanager
+    def setting_up(self, parcel: Parcel) -> Iterator[None]:
+        """The setup cell leaves no names: they come from the notebook, as any others do."""
+        before = self.namespace.copy()
+        start = before | {name: self.nodes[key].value[0] for name, key in parcel.names.items()}
+        self.namespace.update(start)
+        try:
+            yield
+        finally:
+            made = {n: v for n, v in self.namespace.items() if start.get(n) is not v}
+            kinds.made_by_setup.update(made)
+            self.namespace.clear()
+            self.namespace.update(before)
 
     def bound_boxes(self) -> dict[str, Node]:
         return {
@@ -121,9 +127,7 @@ class Replica(Heap):
     def moving(self, tensor: Any) -> Iterator[None]:
         """A move alone is no change."""
         node, dtype = self.by_id.get(id(tensor)), tensor.dtype
-        digest = (
-            self.digest_elements(node) if node and node.kind is TENSOR and tensor.is_cpu else None
-        )
+        digest = self.mark_elements(node) if node and node.kind is TENSOR and tensor.is_cpu else b""
         yield
         if digest and tensor.is_xla and tensor.dtype == dtype:
             self.device_digests[id(tensor)] = self.device.mark(tensor), digest
@@ -144,8 +148,8 @@ class Replica(Heap):
         self._watched = {n: v for n, v in self._watched.items() if self.namespace.get(n) is v}
         running = [value for frame in notebook_frames() for _, value in function_locals(frame)]
         look = Look(self, self.salt)
-        look.visit(nodes := self.unreachable(look, running), is_deep=False)
-        is_unchanged = not look.changes
+        look.visit(nodes := self.unreachable(look, running))
+        is_unchanged = not look.edits()
         look.close()
         if is_unchanged:
             self.released.update(node.key for node in nodes)
@@ -154,7 +158,7 @@ class Replica(Heap):
     def unreachable(self, look: Look, also_held: Iterable[Any] = ()) -> list[Node]:
         bound, shared = self.bound_boxes(), self.shared()
         imported = (node for node in shared if node.kind.is_imported)
-        alive = look.reach([*bound.values(), *imported, *self._in_libraries])
+        alive = look.reach([*bound.values(), *imported, *self._unnamed])
         if left := [node for node in shared if node not in alive]:
             own = [v for name, v in self.namespace.items() if name not in bound]
             alive = look.reach(self.nodes_of(held_by([*own, *also_held])))
@@ -170,8 +174,8 @@ class Replica(Heap):
             for key, record in records.items():  # a module is needed, though nothing refers to it
                 if record.shell is not None:
                     unpacking.object_of(key)
-            edited = (key for key, record in records.items() if record.shell is None)
-            return {self.nodes[key]: unpacking.fields_of(key) for key in edited}
+            edited = (self.nodes[key] for key, record in records.items() if record.shell is None)
+            return {node: unpacking.edit_of(node) for node in edited}
         except Exception as error:
             self.forget(unpacking.built.values())
             raise XlaMagicsError(
@@ -183,6 +187,7 @@ class Replica(Heap):
         value, layout = node.value, new.layout
         if node.kind is HOLLOW:
             arrays.overwrite(value, new.open(self._mappings))
+            node.kind, node.marks = TENSOR, {}
         elif is_on_device(value):
             self.device.write(value, new.open(passing))
             self.device_digests[id(value)] = self.device.mark(value), new.digest
@@ -194,20 +199,7 @@ class Replica(Heap):
         elif node.kind is TENSOR:
             arrays.overwrite(value, new.open(self._mappings))
             node.elements = new.at(value)
-        node.digests = (node.digests or {}) | {Part.ELEMENTS: new.digest}
-
-    def _rewind(self, given: Iterable[tuple[Any, Any]]) -> None:
-        """As the cell itself might: the bases stay, so this is a change like any other."""
-        for value, pairs in given:
-            node, fields = self.by_id[id(value)], dict(pairs)
-            if node.kind is TENSOR and Part.SHELL in fields:  # it was lazy, or on the meta device
-                make, arguments = fields.pop(Part.SHELL)
-                arrays.swap(value, hollow := make(*arguments))
-                node.kind, value.__class__ = HOLLOW, type(hollow)
-            if elements := fields.pop(Part.ELEMENTS, None):
-                arrays.overwrite(value, elements.open(self._mappings))
-                node.elements = elements.at(value)
-            node.kind.write(value, fields)
+        node.marks = (node.marks or {}) | {Part.ELEMENTS: new.digest}
 
     def _modules_on_device(self) -> list[Any]:
         modules = self.modules_held()
@@ -216,9 +208,11 @@ class Replica(Heap):
     def _place(self, parcel: Parcel, arrived: Collection[Node], modules: list[Any]) -> None:
         """What was on the device is there again, and a new part follows its model."""
         parts = {id(t) for module in modules for t in (*module.parameters(), *module.buffers())}
-        for node in arrived:
-            if node.key in parcel.on_device or id(node.value) in parts:
+        joining = {node.key: None for node in arrived if id(node.value) in parts}
+        for key, placement in (joining | parcel.placements).items():
+            node = self.nodes[key]
+            if isinstance(placement, tuple):
+                node.kind.write(node.value, dict.fromkeys(placement, self.device.own))
+            else:
                 with self.moving(node.value):
-                    self.device.move(node.value, parcel.on_device.get(node.key))
-        for key, label in parcel.devices:
-            self.nodes[key].kind.write(self.nodes[key].value, {label: self.device.own})
+                    self.device.move(node.value, placement)

@@ -3,21 +3,24 @@
 import functools
 import mmap
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from xla_magics.errors import XlaMagicsError
 from xla_magics.transfer import arrays
 from xla_magics.transfer.arrays import Elements, Span
 from xla_magics.transfer.buffers import Extent, Mappings
+from xla_magics.transfer.following import Followed, loaded_submodules
 from xla_magics.transfer.heap import Node, reach
 from xla_magics.transfer.home import Home
-from xla_magics.transfer.kinds import Inline, Part
-from xla_magics.transfer.look import Look, held_back
-from xla_magics.transfer.offers import Why
-from xla_magics.transfer.parcel import Parcel
-from xla_magics.transfer.sorting import INSTANCE
+from xla_magics.transfer.kinds import Part
+from xla_magics.transfer.look import Cargo, Look, Why
+from xla_magics.transfer.names import Names
+from xla_magics.transfer.shipment import Parcel
+from xla_magics.transfer.sorting import FROM_SETUP, HOLLOW, INSTANCE
 
 _WHOLE = frozenset({Part.ELEMENTS, Part.ITEMS, Part.STATE})
+_APART = frozenset({Part.ELEMENTS, Part.SHELL})
 
 
 class Sending:
@@ -26,118 +29,144 @@ class Sending:
     def __init__(self, home: Home) -> None:
         self._home, self.parcel = home, Parcel(secrets.randbits(60))
         self.look = look = Look(home, self.parcel.salt)
-        look.visit(shared := home.shared())
-        if replaced := {
-            n for n, c in look.changes.items() if n.is_shared and Part.SHELL in {*c.labels}
-        }:
+        look.visit(home.shared())
+        if replaced := [node for node, labels in look.edits().items() if Part.SHELL in {*labels}]:
             look.close()  # these cannot be changed in place, so whatever holds them gets new ones
-            for node in replaced:
-                node.is_shared = False
-            self.look = look = Look(home, self.parcel.salt, replaced)
-            look.visit(shared)
+            home.forget(replaced)
+            look.visit(home.shared())
+        look.is_optional = lambda node, label: node in self._imported and label is not Part.ALL
+        self.cargo: Cargo = {}
         self.conflicts: set[Node] = set()  # stale, and edited: the cores keep theirs
         self.overwritten: set[Node] = set()  # stale, with a field assigned over the cores'
-        self.rewound: set[Node] = set()
-        self.restored: set[Node] = set()  # new to these cores, and changed by earlier ones
-        self._labels: dict[Node, list[Any]] = {}
-        self._blocked: dict[tuple[Node, Any], str] = {}
-        self._unsendable: dict[Node, str] = {}
+        self.found = Followed()
+        self.modules: set[str] = set()  # that the run is likely to import
+        self._imported: set[Node] = set()
         self._mappings = Mappings(mmap.ACCESS_WRITE)
 
-    def find_blocked(self) -> None:
-        """Call it when all that is to be sent has been visited."""
-        look, changes = self.look, self.look.changes
-        problems = {(n, x): why for n, c in changes.items() for x, why in c.problems.items()}
-        if not problems:
-            return
-        # What an import makes, the cores have made too: they can do without the notebook's.
-        imported = {node for node in changes if node.kind.is_imported}
-        imported |= {
-            child
-            for node in imported
-            for edges in changes[node].edges.values()
-            for child in edges
-            if child.kind is INSTANCE
-            and Part.ALL not in getattr(changes.get(child), "problems", ())
-        }
-        fields = [(node, label) for node in changes for label in look.labels_to_send(node)]
-        vital = {(n, x) for n, x in fields if not n.is_shared and n not in imported}
-        needs: dict[tuple[Node, Any], Iterable[Any]] = {each: look.needs(*each) for each in fields}
-        causes = held_back(problems.keys() & set(fields), needs, vital)
-        self._blocked = {each: problems[cause] for each, cause in causes.items()}
-        self._unsendable = {n: why for (n, _), why in self._blocked.items() if n not in imported}
+    def __enter__(self) -> "Sending":
+        return self
 
-    def problem_with(self, box: Node) -> str | None:
-        nodes = self.look.reach([box]) if self._unsendable else ()
-        found = (self._unsendable.get(node) for node in nodes if node.is_shared or node is box)
-        return next(filter(None, found), None)
+    def __exit__(self, error_type: Any, *_: Any) -> None:
+        if error_type:
+            self.look.close()
 
-    def pack(self, boxes: dict[str, Node]) -> None:
-        home, look, parcel = self._home, self.look, self.parcel
+    def pack(self, names: Names, found: Followed, bound: Mapping[str, Node] = {}) -> set[str]:
+        """Returns the names that cannot be sent, and that the cell can do without."""
+        self.found, home = found, self._home
+        problems = self._find_problems({**bound, **found.boxes})
+        for name, problem in problems.items():
+            use = found.uses.get(name)
+            if use and not use.is_guess and name not in names.stores:  # else it makes its own
+                raise XlaMagicsError(
+                    f"`{name}` ({use.place}) cannot be sent to the cores: {problem}. "
+                    "Create it inside this cell."
+                )
+            found.boxes.pop(name, None)
         self._note_what_is_given()
-        self._choose([*(node for node in look.changes if node.is_shared), *boxes.values()])
-        self._rewind()
-        dense = [node for node, labels in self._labels.items() if Part.ELEMENTS in set(labels)]
-        self._share([node for node in dense if not self._rewrite(node)])
-        for node, labels in self._labels.items():
-            parcel.shipment.add(look, node, labels, node.elements)
-        for node in (node for node in dense if node.is_shared and node.elements):
-            mask = home.masks.get(node.key)
-            mask = mask if mask is None else Elements.compact(mask, b"", parcel.shipment.segments)
-            parcel.shipment.patches[node.key] = node.elements, mask  # type: ignore[assignment]
-        new = {node.key for node in self._labels if not node.is_shared}
-        self.restored = {n for n in home.find(new) if home.given.get(n.key)} - self.rewound
-        parcel.names = {name: box.key for name, box in boxes.items()}
-        parcel.forgotten = tuple(home.forgotten)
-        parcel.on_device = {key: home.on_device[key] for key in home.on_device.keys() & new}
-        parcel.devices = {place for place in home.devices if place[0] in new}
+        self._choose(found.boxes.values())
+        self._ship()
+        submodules = loaded_submodules(home.modules, names.attributes | found.attributes)
+        self.modules = home.modules | submodules | names.imports
+        self.parcel.submodules = tuple(sorted(submodules))
+        self.parcel.names = {name: box.key for name, box in found.boxes.items()}
+        self.parcel.forgotten = tuple(home.forgotten)
+        return set(problems)
 
     def commit(self) -> None:
         """The cores have it."""
         home = self._home
-        for node, labels in self._labels.items():
-            is_partial = node.is_shared and node not in self.conflicts
-            self.look.commit(node, labels if is_partial else None)
-            node.is_shared = True
-            home.masks.pop(node.key, None)
-            home.lost.discard(node.key)
-            home.rewinding.discard(node.key)
+        for node, labels in self.cargo.items():
+            self.look.commit(
+                node, labels if node.is_shared and node not in self.conflicts else None
+            )
+            node.is_shared, node.is_lost = True, False
+            home.masks.pop(node, None)
         del home.forgotten[: len(self.parcel.forgotten)]
         self.look.close()
-        home.forget(home.find(filter(None, [self.parcel.rewinds])))
+
+    def _find_problems(self, boxes: dict[str, Node]) -> dict[str, str]:
+        look = self.look
+        if not look.reasons:
+            return {}
+        # What an import makes, the cores have made too: they can do without the notebook's.
+        for node in (node for node in look.now if node.kind.is_imported):
+            held = look.now[node].children()
+            self._imported.update([node], (child for child in held if child.kind is INSTANCE))
+        fields = look.edits() | {box: [Part.ITEMS] for box in boxes.values() if not box.is_shared}
+        problems = {
+            node: look.reasons[found]
+            for node, labels in fields.items()
+            for label in labels
+            if not look.is_optional(node, label) and (found := look.obstacle(node, label))
+        }
+        reached = ((name, node) for name, box in boxes.items() for node in look.reach([box]))
+        return {name: problems[node] for name, node in reached if node in problems}
+
+    def _choose(self, boxes: Iterable[Node]) -> None:
+        look, new = self.look, {box: [Part.ITEMS] for box in boxes if not box.is_shared}
+        for node, labels in (look.edits() | new).items():
+            labels = [x for x in labels if not (look.reasons and look.obstacle(node, x))]
+            self.cargo[node] = labels = [x for x in labels if self._may_overwrite(node, x)]
+            for label in labels:
+                self.cargo |= look.cargo(node, label)
+        for node in (waiting := list(self.cargo)):
+            if node.rewinds:  # it may have held objects then that it does not now
+                given = [x for x in (node.given or {}).items() if x[0] not in _APART]
+                held = look.cargo(look.box(node.key, tuple(given)), Part.ITEMS)
+                waiting += (each for each in held if each not in self.cargo)
+                self.cargo |= held
+
+    def _ship(self) -> None:
+        home, look, parcel = self._home, self.look, self.parcel
+        fields = {n: {x: look.now[n].value_of(x) for x in xs} for n, xs in self.cargo.items()}
+        for node in (node for node in fields if node.rewinds):
+            due = (x for x in node.given or () if x in fields[node] or not node.is_shared)
+            fields[node] |= {label: (node.given or {})[label] for label in due}
+        dense = [node for node in fields if fields[node].get(Part.ELEMENTS, False) is None]
+        self._share([node for node in dense if not self._rewrite(node)])
+        for node in dense:
+            fields[node][Part.ELEMENTS] = node.elements
+        for node, own in fields.items():
+            is_lazy_again = node.rewinds and Part.SHELL in (node.given or {}).keys() & own.keys()
+            own = {Part.SHELL: own[Part.SHELL]} if is_lazy_again else own
+            if node.kind is FROM_SETUP:
+                own[Part.SHELL] = home.setup_names[id(node.value)]
+            elif id(node.value) in home.setup_names and not node.is_shared:
+                parcel.shipment.addresses[node.key] = "", home.setup_names[id(node.value)]
+            parcel.shipment.add(look, node, own, HOLLOW if is_lazy_again else None)
+        for node in home.masks.keys() & dense:
+            mask = Elements.compact(home.masks[node], b"", parcel.shipment.segments)
+            parcel.shipment.patches[node.key] = parcel.shipment.patches[node.key][0], mask
+        parcel.placements = {n.key: n.placement for n in fields if n.placement and not n.is_shared}
 
     def _note_what_is_given(self) -> None:
         """What the notebook edits is its own again, and `--fresh` leaves it."""
-        home = self._home
-        edited = {n: c.labels for n, c in self.look.changes.items() if n.base is not None}
-        for node, labels in edited.items():
-            given = home.given.get(node.key, {})
-            for label in labels:
-                given.pop(Part.SHELL, None)  # a lazy weight that is edited is lazy no more
-                given.pop(label, None)
-                home.devices.discard((node.key, self.look.label_id(label)))
-        if adopted := {node for node in edited if node.key in home.born_on_cores and edited[node]}:
-            for node in home.find(home.given):
-                for label in list(home.given[node.key]):
-                    child = home.by_id.get(id((node.base or {}).get(label)))
-                    roots = node.children if label is Part.ITEMS else filter(None, [child])
-                    if not adopted.isdisjoint(reach(roots)):
-                        del home.given[node.key][label]
-
-    def _choose(self, waiting: list[Node]) -> None:
-        look = self.look
-        for node in waiting:
-            if node in self._labels or node not in look.changes:
-                continue
-            labels = [x for x in look.labels_to_send(node) if (node, x) not in self._blocked]
-            if node.key in self._home.stale:
-                labels = [label for label in labels if self._may_overwrite(node, label)]
-            self._labels[node] = labels
-            waiting += (child for label in labels for child in look.needs(node, label))
+        home, look, adopted = self._home, self.look, set[Node]()
+        for node in (node for node in look.now if node.marks is not None):
+            for label in look.changed(node):
+                if (node.marks or {}).get(label) is Part.AGAIN:
+                    continue
+                given = node.given or {}
+                for dropped in [*given] if label is Part.ITEMS else (label, Part.SHELL):
+                    given.pop(dropped, None)
+                if type(node.placement) is tuple:
+                    node.placement = tuple(x for x in node.placement if x != label)
+                adopted.update([node] * node.is_from_cores)
+        # So is a checkpoint that is loaded into the buffers which the cores had put in a model.
+        for node in [node for node in home.nodes.values() if node.given] if adopted else ():
+            given, fields = node.given or {}, node.kind.read(node.value)
+            for label in list(given):
+                roots = node.children if label is Part.ITEMS else home.nodes_of([fields.get(label)])
+                if not adopted.isdisjoint(reach(roots)):
+                    del given[label]
+                    if node.rewinds and node.is_shared:
+                        node.marks = (node.marks or {}) | {label: Part.AGAIN}
+        for node in look.now:
+            node.rewinds &= bool(node.given)
 
     def _may_overwrite(self, node: Node, label: Any) -> bool:
-        stale, is_whole = self._home.stale[node.key], label in _WHOLE
-        why = stale.get(self.look.label_id(label), stale.get(Part.ALL) if is_whole else None)
+        stale, is_whole = self._home.stale.get(node, {}), label in _WHOLE
+        why = stale.get(self._home.label_id(label), stale.get(Part.ALL) if is_whole else None)
         if why in (None, Why.REWOUND):
             return True
         if label is Part.ELEMENTS and self._note_edited_elements(node):
@@ -149,34 +178,14 @@ class Sending:
 
     def _note_edited_elements(self, node: Node) -> bool:
         """The bytes that were sent tell which. Weights are not merged: they belong together."""
-        home, value, sent = self._home, node.value, node.elements
-        is_array = node.key not in home.on_device and not arrays.is_weight(value)
-        if not (is_array and sent and sent.fits(value)):
+        masks, value, sent = self._home.masks, node.value, node.elements
+        if node.placement or arrays.is_weight(value) or not (sent and sent.fits(value)):
             return False
-        mask = arrays.raw(value)[None] != sent.raw(self._mappings)
-        home.masks[node.key] = mask | home.masks.get(node.key, False)
+        masks[node] = (arrays.raw(value)[None] != sent.raw(self._mappings)) | masks.get(node, False)
         return True
 
-    def _rewind(self) -> None:
-        """Those that are sent may hold, by what the notebook gave them, others that are not."""
-        home, look = self._home, self.look
-        boxes: list[Node] = []
-        while due := [
-            node
-            for node in home.find(home.rewinding)
-            if node in self._labels and node not in self.rewound and home.given.get(node.key)
-        ]:
-            self.rewound.update(due)
-            given = tuple((n.value, _as_pairs(home.given[n.key])) for n in self.rewound)
-            for box in boxes:
-                del self._labels[box]
-            boxes = [look.box(f"rewinds {len(self.rewound)}", given)]
-            look.visit(boxes)
-            self._choose(list(boxes))
-            self.parcel.rewinds = boxes[0].key
-
     def _digest(self, node: Node) -> bytes:
-        digest: bytes = self.look.changes[node].digests[Part.ELEMENTS][0]
+        digest: bytes = self.look.now[node].marks[Part.ELEMENTS][0]
         return digest
 
     def _rewrite(self, node: Node) -> bool:
@@ -184,17 +193,17 @@ class Sending:
         sent, digest = node.elements, self._digest(node)
         if not sent or arrays.is_on_device(node.value) or not sent.fits(node.value):
             return False
-        if not node.is_shared:
+        if not node.is_shared or sent.digest == digest:
             return sent.digest == digest
         if sent.extent in self._originals:
             return False
-        node.digests = (node.digests or {}) | {Part.ELEMENTS: None}  # if this is never sent
+        node.marks = (node.marks or {}) | {Part.ELEMENTS: Part.AGAIN}  # if this is never sent
         node.elements = sent.rewritten(node.value, digest, self._mappings)
         return True
 
     @functools.cached_property
     def _originals(self) -> set[Extent]:
-        given = (fields.get(Part.ELEMENTS) for fields in self._home.given.values())
+        given = ((node.given or {}).get(Part.ELEMENTS) for node in self._home.nodes.values())
         return {elements.extent for elements in given if elements}
 
     def _share(self, nodes: list[Node]) -> None:
@@ -209,7 +218,7 @@ class Sending:
         segments = self.parcel.shipment.segments
         for node in sorted(nodes, key=lambda node: -arrays.size_of(node.value)):
             value, digest = node.value, self._digest(node)
-            if self._home.withholds(value):
+            if self._home.withholds(node):
                 node.elements = arrays.NoElements.of(value)
                 continue
             if arrays.is_on_device(value):
@@ -220,7 +229,3 @@ class Sending:
                 if arrays.are_equal(arrays.raw(value), node.elements.raw(self._mappings)):
                     continue
             node.elements = Elements.share(value, digest, segments, now)
-
-
-def _as_pairs(fields: dict[Any, Any]) -> tuple[tuple[Any, Any], ...]:
-    return tuple((x, Inline(v) if x is Part.ELEMENTS else v) for x, v in fields.items())

@@ -10,7 +10,7 @@ from typing import Any
 
 from wrapt import register_post_import_hook
 
-from xla_magics.transfer import options
+from xla_magics.transfer import switches
 
 # The runtime reads these once, or sets them for each core: they never follow the notebook.
 _RUNTIME_PREFIXES = ("XLA_", "LIBTPU_", "TPU_", "PJRT_", "CLOUD_TPU_", "CPU_NUM_", "GLOO_")
@@ -71,11 +71,10 @@ class Settings:
     environment: dict[str, str]
     loggers: dict[str, _Logger]
     warning_filters: tuple[Any, ...]
-    library_options: options.Options
+    switches: switches.Switches
 
     @classmethod
-    def capture(cls, calls: Mapping[str, int]) -> "Settings":
-        """`calls` counts the notebook's, by the function's name."""
+    def capture(cls) -> "Settings":
         environment = {
             name: value
             for name, value in os.environ.items()
@@ -83,7 +82,7 @@ class Settings:
         }
         filters = tuple(rule for rule in warnings.filters if rule[2].__module__ == "builtins")
         place = os.getcwd(), tuple(map(str, sys.path))
-        return cls(*place, _arguments(), environment, _loggers(), filters, options.capture(calls))
+        return cls(*place, _arguments(), environment, _loggers(), filters, switches.read())
 
     def apply(self, previous: "Settings | None") -> None:
         """Only what changed since `previous`, so that a cell's own changes last."""
@@ -93,7 +92,7 @@ class Settings:
             sys.path[:] = self.path
         if previous is None or self.arguments != previous.arguments:
             sys.argv[1:] = self.arguments
-        options.apply(self.library_options, previous.library_options if previous else None)
+        switches.write(self.switches)
         before: Mapping[str, str] = previous.environment if previous else {}
         for name in before.keys() - self.environment.keys():
             os.environ.pop(name, None)

@@ -28,9 +28,9 @@ SEQUENCE, MAPPING, INSTANCE = kinds.Sequence(), kinds.Mapping(), kinds.Instance(
 FUNCTION, CLASS, IMPORTED = kinds.Function(), kinds.Class(), kinds.Imported()
 TENSOR, ARRAY, OBJECT_ARRAY = kinds.Tensor(), kinds.Array(), kinds.ObjectArray()
 FRAME, AUGMENTATION, CLOSURE_CELL = kinds.Frame(), kinds.Augmentation(), kinds.ClosureCell()
-HOLLOW, DATA_SET = kinds.Hollow(), kinds.DataSet()
+HOLLOW, DATA_SET, FROM_SETUP = kinds.Hollow(), kinds.DataSet(), kinds.FromSetup()
 KINDS = (
-    *(SEQUENCE, MAPPING, DATA_SET, INSTANCE, FUNCTION, CLASS, IMPORTED),
+    *(SEQUENCE, MAPPING, DATA_SET, INSTANCE, FUNCTION, CLASS, IMPORTED, FROM_SETUP),
     *(TENSOR, HOLLOW, ARRAY, OBJECT_ARRAY, FRAME, AUGMENTATION, CLOSURE_CELL),
 )
 
@@ -53,7 +53,7 @@ _STANDARD = (object, collections.defaultdict, collections.Counter, *kinds.CONTAI
 _PROTOCOL = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__slots__")
 
 
-def kind_of(value: Any, namespace: dict[str, Any]) -> Kind | None:
+def kind_of(value: Any, namespace: object) -> Kind | None:
     """None for a value that can only be replaced."""
     cls = type(value)
     if cls is dict or cls is list:
@@ -76,6 +76,15 @@ def kind_of(value: Any, namespace: dict[str, Any]) -> Kind | None:
     if is_a(value, "numpy", "ndarray"):
         return _array_kind(value)
     return _instance_kind(value)
+
+
+def may_change_kind(value: Any, kind: Kind) -> bool:
+    """A lazy parameter gets its elements, and a list or a dict grows into a data set."""
+    return kind is HOLLOW or (type(value) in (list, dict) and len(value) > MOST_ITEMS)
+
+
+def is_flat(value: Any) -> bool:
+    return type(value) in (tuple, frozenset) and ATOMS.issuperset(map(type, value))
 
 
 def parts_of(value: Any) -> tuple[Any, ...] | frozenset[Any] | None:
@@ -156,10 +165,9 @@ def is_importable(value: Any) -> bool:
 
 
 def _is_data_set(container: Any) -> bool:
-    """By its first items. Numbers and strings alone are quick as they are, and a model is none."""
-    first = list(itertools.islice(container.values() if type(container) is dict else container, 99))
-    is_model = any(is_lasting(item) and type(item).__module__ != "__main__" for item in first)
-    return not (is_model or ATOMS.issuperset(map(type, first)))
+    """By its first items. A model is none."""
+    first = itertools.islice(container.values() if type(container) is dict else container, 99)
+    return not any(is_lasting(item) and type(item).__module__ != "__main__" for item in first)
 
 
 def _is_dense(tensor: Any) -> bool:

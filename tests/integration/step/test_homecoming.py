@@ -123,6 +123,21 @@ def test_a_module_s_own_objects_follow_the_notebook(nb):
     assert nb.value("seen") == [3, 3]
 
 
+def test_the_code_of_the_user_s_own_module_can_be_replaced_and_put_back(nb):
+    source = "def base(): return 1\nclass Layer:\n  def size(self): return base()"
+    (nb.folder / "layers_1.py").write_text(source + "\n  def __len__(self): return 1")
+    nb.run("import importlib; importlib.invalidate_caches(); import layers_1 as L")
+    nb.run("olds = L.base, L.Layer.size, L.Layer.__len__")
+    nb.run("L.base, L.Layer.size = lambda: 5, lambda self: olds[1](self) + 1")
+    nb.run("L.Layer.__len__ = lambda self: 3")
+    assert nb.step("seen = L.Layer().size(), len(L.Layer())", "--out seen").stderr == ""
+    nb.run("L.base, L.Layer.size, L.Layer.__len__ = olds")
+    assert [*nb.value("seen"), *nb.on_cores("L.Layer().size(), len(L.Layer())")] == [
+        *[(6, 3)] * 2,
+        *[(1, 1)] * 2,
+    ]
+
+
 def test_a_weight_s_hooks_last_through_the_move(nb):
     nb.run(SETUP + "model[0].weight.register_hook(torch.zeros_like)")
     nb.step("""

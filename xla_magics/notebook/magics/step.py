@@ -152,7 +152,7 @@ class StepMagics(Magics):
         message = "The cores are stopped." if self.session.pool.layout else "No cores were running."
         lost = self.session.pool.close(rewinds=True)
         print(message + (f" Lost with them: {join_names(lost)}." if lost else ""))
-        if self.session.ledger.home.rewinding:
+        if any(node.rewinds for node in self.session.ledger.home.nodes.values()):
             print("The notebook keeps what came home, but the next step starts without it.")
 
 

@@ -11,6 +11,7 @@ from xla_magics.cores.outcome import Outcome
 from xla_magics.cores.supervisor import RESCUE_SECONDS
 from xla_magics.notebook.session import Session
 from xla_magics.protocol.messages import Fetch, Finished, Rescue, Settle
+from xla_magics.transfer import switches
 from xla_magics.transfer.arrays import is_weight
 from xla_magics.transfer.heap import reach
 from xla_magics.transfer.ledger import Plan
@@ -63,12 +64,13 @@ class Books:
         for report in reports:
             if report.random_state:
                 report.random_state.restore()
+                switches.write_once_imported(report.switches)
         if self._come_home(reports, independent) is None:
             return Restart(self._pool.stop_cores())
         return None
 
     def _restart(self, source: str, stores: list[str], independent: bool) -> Restart:
-        ledger, outcome, read = self._ledger, self._outcome, self._plan.followed.uses
+        ledger, outcome, read = self._ledger, self._outcome, self._plan.sending.found.uses
         models = [
             name
             for name, box in ledger.bound.items()
@@ -118,12 +120,12 @@ class Books:
             return None if isinstance(answer, str) else answer.shipment
 
         is_everyone = len(reports) == self._outcome.ranks
-        verdict = self._ledger.come_home(changes, fetch, independent, is_everyone)
+        accepted, forgotten = self._ledger.come_home(changes, fetch, independent, is_everyone)
         if any(isinstance(answer, str) for answer in answers):
             return None
-        if pool.group and (verdict.forgotten or any(c.offers or c.devices for c in changes)):
-            pool.group.send(Settle(verdict.accepted, verdict.forgotten))
-        return list(verdict.rescued)
+        if pool.group and (forgotten or any(each.offers for each in changes)):
+            pool.group.send(Settle(accepted, forgotten))
+        return [name for name, key in changes[0].rescued.items() if key in self._ledger.home.nodes]
 
 
 def bring_back(session: Session, outcome: Outcome, name: str) -> Iterator[str]:

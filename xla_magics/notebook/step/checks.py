@@ -3,8 +3,7 @@
 import ast
 import dis
 import os
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from types import FunctionType
 from typing import Any
 
@@ -47,7 +46,7 @@ def remarks_on_shadowing(
     plan: Plan, local: Mapping[str, Any], notebook: dict[str, Any]
 ) -> list[str]:
     """The cores have one namespace, for the cell and for the functions that it calls."""
-    both = sorted(plan.followed.globals & local.keys() & notebook.keys())
+    both = sorted(plan.sending.found.globals & local.keys() & notebook.keys())
     if shadowed := [name for name in both if local[name] is not notebook[name]]:
         return [
             f"On the cores, the notebook's functions see this function's {join_names(shadowed)}, "
@@ -68,42 +67,24 @@ def remarks_on_older_code(cell: Cell, names: Names) -> list[str]:
     ]
 
 
-def remarks_on_what_stays() -> Iterator[str]:
-    """What the notebook has switched on in torch, and the cores do not take."""
-    if (torch := sys.modules.get("torch")) is None:
-        return
-    # torch keeps these by number, in tables that hold our own hooks on a core.
-    hooks = {
-        getattr(hook, "__name__", type(hook).__name__)
-        for home in ("torch.nn.modules.module", "torch.optim.optimizer")
-        for name, table in vars(sys.modules[home]).items()
-        if name.startswith("_global_") and name.endswith("_hooks")
-        for hook in table.values()
-    }
-    if hooks:
-        yield (
-            f"The cores run without {join_names(sorted(hooks))}: a hook on all modules or all "
-            "optimizers stays in the notebook. Register it in a `%%tpu_step`, or on the object."
-        )
-    if torch.is_anomaly_enabled():
-        yield (
-            "`set_detect_anomaly` stays in the notebook: on the cores it would compile the "
-            "backward pass piece by piece. To look for a NaN there, call it in a `%%tpu_step`."
-        )
-
-
 def restart_if_needed(session: Session, layout: Layout, names: Names, fresh: bool) -> str | None:
     """Returns what the user is to be told."""
     pool, ledger = session.pool, session.ledger
     if fresh:
         return describe_loss(lost) if (lost := pool.close(rewinds=True)) else None
-    if reason := pool.reason_to_restart(layout):
+    reason, is_asked_for = pool.reason_to_restart(layout), pool.layout != layout
+    undo = "Use the same flags as before"
+    old, new = ledger.setup_on_cores, ledger.setup
+    if not reason and old and new and not (old is new or old.is_like(new)):
+        reason, is_asked_for = "The `%%tpu_setup` cell has changed.", True
+        undo = "Run it as it was before"
+    if reason:
         losable = [name for name in ledger.losable_names() if name in ledger.holdings]
         needed = [name for name in losable if name in names.reads and ledger.holdings[name].trained]
-        if needed and pool.layout != layout:
+        if needed and is_asked_for:
             raise XlaMagicsError(
                 f"{reason} That needs a restart, and the trained {join_names(needed)} would be "
-                f"lost. Use the same flags as before, or `%tpu_pull {needed[0]}` and add --fresh."
+                f"lost. {undo}, or `%tpu_pull {needed[0]}` and add --fresh."
             )
         return f"{reason} {describe_loss(pool.stop_cores())}"
     if not (pool.layout and (change := pool.outdated())):

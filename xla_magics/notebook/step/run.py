@@ -4,12 +4,13 @@ import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from IPython.display import display
 
 from xla_magics.base import hardware
+from xla_magics.base.figures import join_names
 from xla_magics.base.host_memory import oom_kills
 from xla_magics.cores.failures import Failure, describe_failure
 from xla_magics.cores.interrupts import Presses, counting_presses
@@ -24,19 +25,24 @@ from xla_magics.notebook.step.checks import (
     check_out_name,
     remarks_on_older_code,
     remarks_on_shadowing,
-    remarks_on_what_stays,
     restart_if_needed,
 )
 from xla_magics.notebook.step.closing import closing_lines, describe_cut, step_error, summarise
 from xla_magics.notebook.step.facts import collect_facts, device_choice
 from xla_magics.protocol.events import FirstCall
 from xla_magics.protocol.messages import Run
+from xla_magics.results import StepError
 from xla_magics.transfer.cell import Cell, gather_sources
 from xla_magics.transfer.following import GIVEN
+from xla_magics.transfer.kinds import place_of
 from xla_magics.transfer.ledger import Plan
 from xla_magics.transfer.names import Read
+from xla_magics.transfer.notes import on_objects
 from xla_magics.transfer.random_state import RandomState
+from xla_magics.transfer.sending import Sending
 from xla_magics.transfer.settings import Settings
+from xla_magics.transfer.setup import Setup
+from xla_magics.transfer.sorting import is_code
 from xla_magics.views.run import render_findings, render_other_ranks
 from xla_magics.watch.findings import REPLICA_KINDS, Finding, find
 
@@ -65,6 +71,7 @@ class Step:
         self._layout = hardware.choose_layout(tpu, options.cores, options.spmd, options.line)
         self._given = GIVEN | {"mesh"} if options.spmd else GIVEN
         self._said: set[str] = set()  # kinds of finding
+        self._are_cores_new = False
         self._relay = Relay(
             options.show_all or options.independent,
             updates_in_place=hasattr(session.shell, "kernel"),
@@ -90,10 +97,13 @@ class Step:
         with self._pool.lock:
             if note := restart_if_needed(session, self._layout, names, options.fresh):
                 self._relay.note(note)
-            plan = session.ledger.plan(names, self._given, self._local, session.edited_spots.read())
+            self._are_cores_new = self._pool.layout is None
+            if (setup := session.ledger.setup) and setup is not session.ledger.setup_on_cores:
+                self._set_up(setup)
+            plan = session.ledger.plan(names, self._given, self._local)
             copies = session.ledger.copies()
-            with counting_presses() as presses, self._running(plan):
-                outcome = self._supervise(plan, presses, started)
+            with counting_presses() as presses, self._running(plan.sending):
+                outcome = self._run_cell(plan, presses, started)
                 self._observe(outcome)
                 failure = describe_failure(outcome, options.timeout, options.independent)
                 books = Books(session, plan, outcome, presses)
@@ -135,31 +145,60 @@ class Step:
         print(closing_lines(session.last_run))
 
     @contextlib.contextmanager
-    def _running(self, plan: Plan) -> Iterator[None]:
+    def _running(self, sending: Sending) -> Iterator[None]:
         try:
             yield
         finally:
-            plan.sending.look.close()  # forgets what never reached the cores
+            sending.look.close()  # forgets what never reached the cores
             self._session.monitor.end_run()
 
-    def _supervise(self, plan: Plan, presses: Presses, started: float) -> Outcome:
-        options, shell = self._options, self._session.shell
-        if are_cores_new := self._pool.layout is None:
-            self._pool.start(self._layout, plan.modules, presses, print)
-        lost_edits = self._session.core_edits.begin_run(self._cell.source, are_cores_new)
-        shadowing = remarks_on_shadowing(plan, self._local, shell.user_ns)
-        older_code = remarks_on_older_code(self._cell, self._names)
-        for note in (*plan.notes, *lost_edits, *shadowing, *older_code, *remarks_on_what_stays()):
+    def _set_up(self, setup: Setup) -> None:
+        pool, ledger, shell = self._pool, self._session.ledger, self._session.shell
+        sending = setup.plan(ledger.home, self._given)
+        with counting_presses() as presses, self._running(sending):
+            if pool.layout is None:  # the cell's own modules are not known yet
+                code = filter(is_code, list(shell.user_ns.values()))
+                modules = {place_of(each)[0] for each in code} | sending.modules
+                pool.start(self._layout, modules | self._names.imports, presses, print)
+            for note in on_objects(sending, ledger.bound):
+                self._relay.note(note)
+            sources = gather_sources(shell, setup.cell, sending.found.filenames)
+            state = setup.settings, RandomState.capture()
+            run = Run(setup.cell, frozenset(), sending.parcel, sources, *state)
+            outcome = self._supervise(run, presses, lambda outcome: False)
+            if not (failure := describe_failure(outcome, self._options.timeout)):
+                setup.record_run(ledger.home, sending)
+                ledger.setup_on_cores = setup
+                return
+        self._relay.close()
+        pool.is_damaged = True  # they have a part of it
+        message = "The `%%tpu_setup` cell did not finish on the cores, so this one did not run."
+        if lost := ledger.losable_names():
+            message += f" The next step restarts them: first pull {join_names(lost)} if needed."
+        is_pressed = outcome.stop_reason == "button"
+        raise StepError(f"{message}\n{failure.message}", None, interrupted=is_pressed)
+
+    def _run_cell(self, plan: Plan, presses: Presses, started: float) -> Outcome:
+        session, options, cell, sending = self._session, self._options, self._cell, plan.sending
+        if self._pool.layout is None:
+            self._pool.start(self._layout, sending.modules, presses, print)
+        setup = session.ledger.setup.cell.source if session.ledger.setup else ""
+        for note in (
+            *plan.notes,
+            *session.library_statements.before_step(cell.source, setup, self._are_cores_new),
+            *remarks_on_shadowing(plan, self._local, session.shell.user_ns),
+            *remarks_on_older_code(cell, self._names),
+        ):
             self._relay.note(note)
-        if options.accumulate > 1 and not self._session.has_accumulated:
-            self._session.has_accumulated = True
+        if options.accumulate > 1 and not session.has_accumulated:
+            session.has_accumulated = True
             self._relay.note(_ON_ACCUMULATING)
         run = Run(
-            self._cell,
+            cell,
             frozenset(self._names.certain_stores),
-            plan.parcel,
-            gather_sources(shell, self._cell, plan.filenames),
-            Settings.capture(self._session.edited_spots.statements),
+            sending.parcel,
+            gather_sources(session.shell, cell, sending.found.filenames),
+            Settings.capture(),
             RandomState.capture(),
             options.out,
             options.independent,
@@ -169,16 +208,25 @@ class Step:
             accumulate=options.accumulate,
             bf16=options.bf16,
         )
-        assert self._pool.group
-        self._session.monitor.begin_run()
+        session.monitor.begin_run()
         budget = options.budget and options.budget - (time.perf_counter() - started)
+        return self._supervise(run, presses, self._observe, budget)
+
+    def _supervise(
+        self,
+        run: Run,
+        presses: Presses,
+        observe: Callable[[Outcome], bool],
+        budget: float | None = None,
+    ) -> Outcome:
+        assert self._pool.group
+        timeout = self._options.timeout
         supervisor = Supervisor(
-            self._pool.group, run, self._relay, presses, options.timeout, self._observe, budget
+            self._pool.group, run, self._relay, presses, timeout, observe, budget
         )
         try:
             return supervisor.supervise()
         except BaseException:  # the cores may be anywhere in the cell
-            plan.sending.look.close()
             self._pool.stop_cores()
             raise
 

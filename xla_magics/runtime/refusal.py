@@ -1,0 +1,76 @@
+"""Keeps one cell from starting XLA in the kernel, which on a TPU would take the chip for good."""
+
+import contextlib
+import re
+import traceback
+from collections.abc import Collection, Iterator
+from types import CodeType
+from typing import Any
+
+from wrapt import register_post_import_hook
+
+from xla_magics.base.patching import wrap
+
+# Those of `_XLAC`'s functions that start the runtime, and need no tensor on the device.
+_STARTERS = re.compile(
+    r"device|process|rng_seed|step_marker|sync_live|computation_client|memory_info|metrics_report"
+)
+
+
+class _Refused(BaseException):
+    """No `except Exception` that falls back on the CPU hides it."""
+
+
+def run(code: CodeType, namespace: dict[str, Any], given: Collection[str]) -> int:
+    try:
+        with _refusing_the_device():
+            exec(code, namespace)
+    except (_Refused, NameError) as error:
+        if isinstance(error, NameError) and error.name not in given:
+            raise
+        frames = traceback.extract_tb(error.__traceback__)
+        return next(f.lineno or 1 for f in reversed(frames) if f.filename == code.co_filename)
+    return 0
+
+
+@contextlib.contextmanager
+def _refusing_the_device() -> Iterator[None]:
+    """Also if torch_xla is imported meanwhile. Nothing stays patched."""
+    is_open = True
+
+    def refuse(original: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_open:
+            raise _Refused
+        return original(*args, **kwargs)
+
+    def guard(torch_xla: Any) -> None:
+        if is_open and not torch_xla._XLAC._xla_runtime_is_initialized():
+            own = vars(torch_xla._XLAC)
+            names = [name for name in own if _STARTERS.search(name) and callable(own[name])]
+            stack.callback(own.update, {name: own[name] for name in names})
+            wrap(torch_xla._XLAC, *names)(refuse)
+            stack.enter_context(_refusing_tensors())
+
+    with contextlib.ExitStack() as stack:
+        register_post_import_hook(guard, "torch_xla")
+        try:
+            yield
+        finally:
+            is_open = False
+
+
+def _refusing_tensors() -> Any:
+    import torch
+
+    def is_device(value: Any) -> bool:
+        return isinstance(value, str | torch.device) and str(value).partition(":")[0] == "xla"
+
+    class Refusing(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+        def __torch_function__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            if func is not torch.device and any(map(is_device, (*args, *(kwargs or {}).values()))):
+                raise _Refused
+            return func(*args, **kwargs or {})
+
+    return Refusing()
