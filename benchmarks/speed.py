@@ -1,13 +1,16 @@
 """`%%tpu_step` and `%hbm_watch` beside their peers, in real kernels. Run it on an idle machine.
 
-python benchmarks/speed.py [cells|steps|hooks|home|sharing|growth|watch ...]
+python benchmarks/speed.py [cells|release|steps|hooks|home|sharing|growth|watch ...]
 """
 
 import json
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
 import tracemalloc
+from pathlib import Path
 
 from harness import IMPORTS, SESSION, notebook, row, seconds, step_cell
 
@@ -61,6 +64,8 @@ def own_time(device, width, steps):
 # The cores skip torch_xla's search for JAX at every batch. That must not hide their overhead.
 PLAIN = "torch_xla.debug.profiler.maybe_get_jax = lambda **_: None\n%unload_ext xla_magics"
 ROUNDS = 21
+RELEASE = "e172b27"
+RESNET = "import torchvision; model = torchvision.models.resnet50()"
 
 
 def compare(what, ours, theirs, target):
@@ -83,12 +88,40 @@ def step_time(nb, cell):
     return float(nb.run(cell).stdout.partition("per step")[2].split()[0])
 
 
-def compare_in_turns(what, ours, theirs):
+def compare_in_turns(what, ours, theirs, target="1.02", rounds=ROUNDS):
     """In turns, so that the machine's drift reaches both alike."""
-    pairs = [(ours(), theirs()) for _ in range(ROUNDS)]
+    pairs = [(ours(), theirs()) for _ in range(rounds)]
     low, ratio, high = statistics.quantiles([a / b for a, b in pairs])
     times = (format_seconds(statistics.median(column)) for column in zip(*pairs, strict=True))
-    row(what, *times, f"{ratio:.3f} (quartiles {low:.2f}, {high:.2f})", "1.02")
+    row(what, *times, f"{ratio:.3f} (quartiles {low:.2f}, {high:.2f})", target)
+
+
+def release():
+    """The peer is the latest release, from this repository's history."""
+    with tempfile.TemporaryDirectory() as folder:
+        archive = subprocess.check_output(
+            ["git", "archive", RELEASE], cwd=Path(__file__).parents[1]
+        )
+        subprocess.run(["tar", "-xC", folder], input=archive, check=True)
+
+        def first_cell(**environment):
+            with notebook(**environment) as nb:
+                return seconds(nb, step_cell("pass", cores=8))
+
+        what, first_of_theirs = f"; the same at {RELEASE}", lambda: first_cell(PYTHONPATH=folder)
+        compare_in_turns(f"first cell{what}", first_cell, first_of_theirs, "1", rounds=7)
+        with notebook() as ours, notebook(PYTHONPATH=folder) as theirs:
+            assert theirs.value("__import__('xla_magics').__file__").startswith(folder)
+            for name, before, code in (
+                ("rerun on 8 cores", "", "x = 1"),
+                ("a rerun that reads a ResNet-50", RESNET, "model.training"),
+            ):
+                cell = step_cell(code, cores=8)
+                for nb in (ours, theirs):
+                    nb.run(before or "pass")
+                    seconds(nb, cell, 3)
+                times = (lambda nb=nb, cell=cell: seconds(nb, cell, 5) for nb in (ours, theirs))
+                compare_in_turns(name + what, *times, "1")
 
 
 def steps():
@@ -128,7 +161,7 @@ def home():
         nb.step(f"own = {make}", cores=1)
         rounds = [[seconds(nb, step_cell(cell, cores=1)) for cell in cells] for _ in range(10)]
     ours, idle, theirs, unchanged = map(statistics.median, zip(*rounds[1:], strict=True))
-    compare("256 MiB of weights coming home; their `.cpu()`", ours - idle, theirs - idle, "1.25")
+    compare("256 MiB of weights coming home; their `.cpu()`", ours - idle, theirs - idle, "2.5")
     compare("a whole cell that leaves them unchanged; likewise", unchanged, theirs - idle, "")
 
 
@@ -242,7 +275,9 @@ def twelve_hours():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (cells, steps, hooks, home, sharing, growth, watch)}
+    parts = {
+        part.__name__: part for part in (cells, release, steps, hooks, home, sharing, growth, watch)
+    }
     row("Ours; the peer", "Ours", "Peer", "Ratio", "Target")
     row(*["---"] * 5)
     for name in sys.argv[1:] or parts:

@@ -91,3 +91,11 @@ def test_a_class_under_another_name_is_still_the_library_s():
     assert "`kind.visit = mine`" in said_of(
         "kind.visit = mine", namespace={"kind": ast.NodeVisitor}
     )
+
+
+def test_an_imported_name_that_the_user_has_taken_over_is_theirs():
+    assert (
+        said_of("timm = {}; timm['a'] = 1")
+        == said_of("timm['a'] = 1", namespace={"timm": {}})
+        == ""
+    )

@@ -32,7 +32,7 @@ def test_no_magic_reads_its_comment(shell):
         for name, magic in magics.items()
         if magic.__module__.startswith("xla_magics")
     ]
-    assert len(ours) == 10
+    assert len(ours) == 11
     for kind, name in ours:
         cell = "%%{} stop --bad  # it's {{open('ran', 'w')}}\npass"
         cell = cell if kind == "cell" else cell[1:].partition("\n")[0]

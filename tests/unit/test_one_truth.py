@@ -1,6 +1,6 @@
 """Any mix of edits, steps, pulls and crashes shows the values that a plain namespace shows."""
 
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 from in_process import Notebook, new_namespace
@@ -131,8 +131,7 @@ class Twins(RuleBasedStateMachine):
         assert not self.nb.ledger.stale_names()
 
 
-TestTwins = Twins.TestCase
-TestTwins.settings = settings(
+SEEDED = settings(
     max_examples=12,
     stateful_step_count=20,
     derandomize=True,
@@ -140,3 +139,20 @@ TestTwins.settings = settings(
     deadline=None,
     suppress_health_check=list(HealthCheck),
 )
+TestTwins = Twins.TestCase
+TestTwins.settings = SEEDED
+
+
+@SEEDED
+@given(st.lists(statements(ANYWHERE[:3] * 3 + ANYWHERE) | st.booleans(), min_size=4, max_size=10))
+def test_after_any_steps_and_restarts_a_fresh_start_has_what_the_notebook_gave(events):
+    nb, expression = Notebook(), f"show([{', '.join(VALUES)}]), {IDENTITIES}"
+    nb.run("torch.manual_seed(0)" + SETUP)
+    at_first = nb.value(expression)
+    for event in events:
+        if type(event) is bool:
+            nb.restart(fresh=event)
+        else:  # a write through a view is the notebook's own to an array that the cores lack
+            nb.step(f"tensor, view\n{event}")
+    nb.restart(fresh=True)
+    assert nb.on_cores(expression) == [at_first] * 2

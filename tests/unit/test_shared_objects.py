@@ -215,6 +215,14 @@ def test_views_of_one_array_stay_so_even_when_sent_apart(nb):
     assert nb.on_cores("part.fill(1) or whole.tolist(), tensor.tolist()")[1] == ([0, 0, 1, 1],) * 2
 
 
+def test_so_do_those_of_a_tensor_that_has_come_home(nb):
+    nb.run("whole = torch.zeros(4)")
+    nb.step("whole += 1")
+    nb.run("part = whole[2:]")
+    nb.step("part += 1; whole *= 2")
+    assert nb.value("whole.tolist()") == [2, 2, 4, 4]
+
+
 def test_an_array_that_is_reshaped_in_place_is_replaced_wherever_it_is_held(nb):
     nb.run("x = np.zeros(4); holder = {'x': x}")
     nb.step("x, holder")
@@ -324,6 +332,26 @@ def test_a_fresh_start_has_what_the_notebook_gave_and_a_crash_what_came_home(nb)
         nb.restart(fresh=True)
         assert "the values that the notebook gave" in nb.step(train)
         assert nb.value("history, weight.item()") == ([-1], -1)
+
+
+def test_a_fresh_start_also_rewinds_what_a_step_trained_and_then_replaced(nb):
+    nb.run(MODEL + "holder = [model]; del model, weight")
+    nb.step("holder[0][0].weight.data += 1")
+    nb.step("holder[0] = copy.deepcopy(holder[0])")
+    nb.restart(fresh=True)
+    assert nb.on_cores("holder[0][0].weight.item()") == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("make", "grow"), [("[0]", "x.extend([n] for n in range(20_000))"), ("{0: 0}", "x |= big")]
+)
+def test_a_container_that_grows_into_a_data_set_is_then_one_object(nb, make, grow):
+    nb.run(f"x = {make}; big = {{n + 1: [n] for n in range(20_000)}}")
+    nb.step("x[0] = 1")
+    nb.step(grow)
+    assert nb.value("len(x), x[0], x[9]") == (20_001, 1, [8]) and len(nb.ledger.home.nodes) < 9
+    nb.restart(fresh=True)
+    assert nb.on_cores("repr(x)") == [make] * 2
 
 
 def test_reading_after_a_fresh_start_does_not_cost_the_notebook_its_training(nb):

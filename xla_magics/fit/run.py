@@ -38,7 +38,7 @@ def open_judge(
     compiler = Compiler(request.target, request.cores, request.spmd, budget)
     # The tracer starts first: its imports take longer than the snapshot.
     with contextlib.closing(Tracer(request.cores, request.spmd, budget, compiler)) as tracer:
-        subject = make_subject(shell, request, on_cores or OnCores(Ledger({})))
+        subject = make_subject(shell, request, on_cores or OnCores(Ledger(shell.user_ns)))
         with contextlib.closing(subject.snapshot):
             yield Judge(request, subject, tracer, compiler)
 

@@ -79,7 +79,10 @@ class LibraryStatements:
                     }
                 case ast.stmt() if path := _changed_by(node):
                     found[ast.unparse(node)] = path
-        return found
+        own = {n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and type(n.ctx) is ast.Store}
+        return {
+            text: path for text, path in found.items() if path[0] not in own & {*self._imported}
+        }
 
     def _of_libraries(self, found: dict[str, list[str]], known: list[str]) -> list[str]:
         paths = {text: self._dotted(path) for text, path in found.items() if text not in known}
@@ -87,13 +90,13 @@ class LibraryStatements:
 
     def _dotted(self, path: list[str]) -> str | None:
         """None for what is the user's own."""
-        value = self._namespace.get(path[0])
+        module, name = self._imported.get(path[0], "__main__"), ""
+        value, (home, _, last) = self._namespace.get(path[0]), module.rpartition(".")
         if issubclass(type(value), types.ModuleType | type | types.FunctionType):
             module, name = kinds.place_of(value)
-        else:
-            module, name = self._imported.get(path[0], "__main__"), ""
-        homes = module, module.rpartition(".")[0]
-        if module == "__main__" or any(is_users_module(sys.modules.get(each)) for each in homes):
+        elif value is not None and getattr(sys.modules.get(home), last, None) is not value:
+            return None  # as after `models = {}`
+        if module == "__main__" or any(is_users_module(sys.modules.get(x)) for x in (module, home)):
             return None
         return ".".join(filter(None, [module, name, *path[1:]]))
 

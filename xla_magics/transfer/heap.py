@@ -35,6 +35,7 @@ class Node:
     elements: Elements | None = None  # as the notebook last sent them
     # The rest is kept only by the notebook, for new cores.
     placement: str | tuple[Any, ...] = ()  # a tensor's sharding, or the fields that hold `device`
+    memory: Elements | None = None  # as `elements`, but kept when the cores' writes come home
     given: Fields | None = None  # the notebook's own values of the fields that came home
     rewinds: bool = False  # the cores start from those
     is_from_cores: bool = False
@@ -66,7 +67,7 @@ class Heap:
         for node in [node for node in nodes if self.nodes.get(node.key) is node]:
             del self.nodes[node.key]
             self.by_id.pop(id(node.value), None)
-            node.value = node.marks = node.elements = node.given = None
+            node.value = node.marks = node.elements = node.memory = node.given = None
             node.children, node.is_shared = (), False
 
     def find(self, keys: Iterable[int]) -> list[Node]:

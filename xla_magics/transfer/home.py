@@ -54,9 +54,13 @@ class Home(Heap):
 
     def collect(self, boxes: Iterable[Node], values: Iterable[Any]) -> None:
         """Forget what only our books still hold, so that `del` frees the memory."""
+
+        def held(node: Node) -> Iterable[Node]:
+            return *node.children, *self.nodes_of(held_by((node.given or {}).values()))
+
         imported = (node for node in self.nodes.values() if node.kind.is_imported)
-        if loose := set(self.nodes.values()).difference(reach([*boxes, *imported])):
-            self.forget(loose.difference(reach(self.nodes_of(held_by(values)))))
+        if loose := set(self.nodes.values()).difference(reach([*boxes, *imported], held)):
+            self.forget(loose.difference(reach(self.nodes_of(held_by(values)), held)))
 
     def come_home(
         self, first: Changes, stale: dict[Place, Why], boxes: Iterable[Node], fetch: Fetch
@@ -83,7 +87,7 @@ class Home(Heap):
     def unshare(self, nodes: Iterable[Node]) -> None:
         """The cores no longer have them."""
         for node in nodes:
-            node.is_shared = False
+            node.is_shared, node.memory = False, None
             node.is_lost |= bool(set(self.stale.pop(node, {}).values()) - {Why.REWOUND})
 
     def record_restart(self, rewinds: bool) -> None:
@@ -120,6 +124,7 @@ class Home(Heap):
         for node in new:
             own = {Part.ELEMENTS: node.elements} if node.elements else {}
             self._keep_given(node, node.kind.read(node.value) if node.kind is HOLLOW else own)
+            node.memory = None if arrays.is_weight(node.value) else node.elements or node.memory
             node.elements = None
             edited.setdefault(node, []).append(Part.ELEMENTS)
         with ThreadPoolExecutor(THREADS) as pool:

@@ -86,7 +86,7 @@ class Ledger:
         self.notice_rebinding(scope)
         outdated = self.holdings.keys() - self.bound.keys() - self.owned_by_cores() - {*given}
         cheap = (name for name in outdated if type(scope.get(name, UNBOUND)) in ATOMS)
-        patched = self.setup.names.function_reads if self.setup else ()
+        patched = {*setup.names.reads, *setup.names.function_reads} if (setup := self.setup) else ()
         guesses = sorted({*names.queried, *cheap, *patched, *extra})
 
         def source_of(name: str) -> Node | Collection[str]:

@@ -1,5 +1,6 @@
 """The notebook's edits and new objects, on their way to the cores."""
 
+import dataclasses
 import functools
 import mmap
 import secrets
@@ -211,9 +212,12 @@ class Sending:
         for node in nodes:
             node.elements = None
         earlier: dict[Span, Extent] = {}
+        written: set[Span] = set()  # on the cores, so the bytes that were sent are out of date
         for node in self._home.nodes.values() if nodes else ():
-            if (sent := node.elements) and sent.span and sent.fits(node.value):
+            sent = node.elements or (None if node.placement else node.memory)
+            if sent and sent.span and sent.fits(node.value):
                 earlier[sent.span] = sent.extent
+                written.update([] if node.elements else [sent.span])
         now: dict[Span, Extent] = {}
         segments = self.parcel.shipment.segments
         for node in sorted(nodes, key=lambda node: -arrays.size_of(node.value)):
@@ -227,5 +231,10 @@ class Sending:
             if arrays.span_of(value) in earlier:
                 node.elements = Elements.share(value, digest, segments, earlier)
                 if arrays.are_equal(arrays.raw(value), node.elements.raw(self._mappings)):
+                    continue
+                if node.elements.span in written and not node.is_shared:
+                    node.elements = dataclasses.replace(node.elements, digest=b"")
+                    values = Elements.compact(value, digest, segments)
+                    self.parcel.shipment.patches[node.key] = values, None
                     continue
             node.elements = Elements.share(value, digest, segments, now)

@@ -31,8 +31,8 @@ class Setup:
         return ast.dump(ast.parse(self.cell.source)) == ast.dump(ast.parse(other.cell.source))
 
     def held_by_libraries(self) -> tuple[Any, ...]:
-        """What it may have registered, and so what any cell may use without naming it."""
-        return *self.inputs.values(), *(v for v in self.made.values() if isinstance(v, type))
+        """The code that it may have registered, and so what any cell may use without naming it."""
+        return tuple(filter(is_code, (*self.inputs.values(), *self.made.values())))
 
     def plan(self, home: Home, given: Collection[str]) -> Sending:
         """What the cores need in order to run it."""

@@ -73,7 +73,7 @@ class Snapshot:
     @classmethod
     def take(cls, shell: Any, source: str, books: Ledger) -> "Snapshot":
         cell, names = Cell.parse(source)
-        ledger, first = Ledger(shell.user_ns, _Lender(books.home)), None
+        ledger, first = Ledger(books.home.namespace, _Lender(books.home)), None
         if setup := books.setup:
             sending = setup.plan(ledger.home, GIVEN)
             setup.record_run(ledger.home, sending)
