@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import os
+import pickle
 import select
 import signal
 import socket
@@ -81,10 +82,11 @@ class Group:
 
     def send(self, message: Any, only_if_answering: bool = False) -> None:
         """`only_if_answering` spares a process that is stuck from a full channel."""
+        stream = pickle.dumps(message)
         for process in self.living:
             if not (only_if_answering and process.unanswered):
                 with contextlib.suppress(ConnectionError):  # its death arrives as an event
-                    process.channel.send(message)
+                    process.channel.send_bytes(stream)
                     process.unanswered += len(process.ranks) * isinstance(message, Poll)
 
     def receive(self, timeout: float) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import collections
 import sys
+import types
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +21,7 @@ from xla_magics.transfer.setup import Setup
 from xla_magics.transfer.sorting import ATOMS, is_code, is_users_module
 
 UNBOUND: Any = object()
+_CHEAP = ATOMS | {types.ModuleType}  # an outdated name of these is refreshed, and not removed
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ class Ledger:
         scope = collections.ChainMap(dict(local or {}), self.home.namespace, extra)
         self.notice_rebinding(scope)
         outdated = self.holdings.keys() - self.bound.keys() - self.owned_by_cores() - {*given}
-        cheap = (name for name in outdated if type(scope.get(name, UNBOUND)) in ATOMS)
+        cheap = (name for name in outdated if type(scope.get(name, UNBOUND)) in _CHEAP)
         patched = {*setup.names.reads, *setup.names.function_reads} if (setup := self.setup) else ()
         guesses = sorted({*names.queried, *cheap, *patched, *extra})
 

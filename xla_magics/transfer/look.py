@@ -13,7 +13,7 @@ from typing import Any
 
 from xla_magics.transfer import buffers
 from xla_magics.transfer.heap import Heap, Node, reach
-from xla_magics.transfer.kinds import Fields, Inline, Kind, Part
+from xla_magics.transfer.kinds import Fields, Inline, Kind, Part, place_of
 from xla_magics.transfer.pickling import KeyOf, Pickler, ReferringPickler
 from xla_magics.transfer.sorting import (
     ATOMS,
@@ -69,7 +69,7 @@ class Look:
         self.stays: Choice = lambda node, label: False  # such a field never travels
         self.is_optional: Choice = lambda node, label: False  # its object may go without it
         self._seen: set[Node] = set()
-        self._code: dict[int, bytes] = {}  # the marks of libraries' classes and functions, by id
+        self._library_code: dict[int, tuple[str, str]] = {}  # by id, each with its name as a mark
 
     def box(self, name: Any, value: Any) -> Node:
         """A holder, which gives even an immutable value a key."""
@@ -85,7 +85,7 @@ class Look:
                 node, now, opaque = unfinished.popleft()
                 for label, is_plain in opaque.items():
                     self._pickle(node, now, label, is_plain)
-            elif (node := waiting.popleft()) in self._seen:
+            elif (node := waiting.popleft()) in self._seen or _is_still_empty(node):
                 continue
             else:
                 self._seen.add(node)
@@ -192,14 +192,17 @@ class Look:
                     mark = pickle.dumps(value)  # 1 is not 1.0, and NaN is itself
                 elif is_simple and is_flat(value):
                     mark = buffers.digest(pickle.dumps(value))
-                else:
+                elif is_simple and (child := by_id.get(id(value))):
+                    mark, now.edges[label] = child.key, [child]
+                elif not (is_simple and (mark := self._library_code.get(id(value)))):
                     edges = now.edges[label] = []
                     place = node.key, label if type(label) is str else position
                     is_plain = self._meet(value, edges, place) & self._meet(label, edges, place)
-                    known = (
-                        by_id[id(value)].key if id(value) in by_id else self._code.get(id(value))
-                    )
-                    if (mark := known if is_simple else None) is None:
+                    if is_simple and id(value) in by_id:
+                        mark = by_id[id(value)].key
+                    elif is_simple and is_plain and is_code(value) and not edges:
+                        mark = self._library_code[id(value)] = place_of(value)
+                    else:
                         opaque[label] = is_plain
                 now.marks[label] = mark
         except Exception as error:
@@ -238,8 +241,6 @@ class Look:
             pickler = self.pickler(node, None if is_plain else key_of)
             key = None if type(label) in ATOMS else label  # a dict's key has to travel too
             now.marks[label] = mark = pickler.digest((key, value))
-            if is_plain and key is None and is_code(value):
-                self._code[id(value)] = mark
             self.sizes[node, label] = pickler.size
             if not (is_plain or node.kind.is_sealed or mark == (node.marks or {}).get(label)):
                 # A value that pickles differently each time would travel for ever.
@@ -254,6 +255,14 @@ class Look:
         is_about_a_type = reason.startswith("cannot pickle ")
         self.reasons[node, label] = reason.replace("cannot pickle ", "it holds a ", is_about_a_type)
         now.marks[label] = Why.CANNOT
+
+
+def _is_still_empty(node: Node) -> bool:
+    """A shortcut: two thirds of a model's objects are its tables of hooks."""
+    is_empty = (
+        node.kind is MAPPING and node.is_shared and not (node.marks or dict.__len__(node.value))
+    )
+    return is_empty and not (node.rewinds or getattr(node.value, "__dict__", None))
 
 
 def _is_reordered(node: Node, now: Reading) -> bool:

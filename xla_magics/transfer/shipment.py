@@ -47,7 +47,8 @@ class Shipment:
             self.records[node.key] = Record(KINDS.index(kind), shell, pairs)
 
     def _pickle(self, look: Look, node: Node, value: Any) -> _Pickle:
-        is_plain = not (look.now[node].edges or node.rewinds)  # no need to ask about each item
+        # With no shared object in it, there is no need to ask about each item.
+        is_plain = not (look.now[node].edges or node.rewinds)
         pickler = pickling.Pickler(look.heap.key_of, True) if is_plain else look.pickler(node)
         return pickler.dumps(value), tuple(map(self.segments.put, pickler.buffers))
 
