@@ -112,13 +112,13 @@ def release():
         compare_in_turns(f"first cell{what}", first_cell, first_of_theirs, "1", rounds=7)
         with notebook() as ours, notebook(PYTHONPATH=folder) as theirs:
             assert theirs.value("__import__('xla_magics').__file__").startswith(folder)
-            for name, before, code in (
-                ("rerun on 8 cores", "", "x = 1"),
-                ("a rerun that reads a ResNet-50", RESNET, "model.training"),
+            for name, before, cell in (
+                ("rerun on 8 cores", "pass", step_cell("x = 1", cores=8)),
+                ("one that reads a ResNet-50", RESNET, step_cell("model.training", cores=8)),
+                ("that one on 1 core", "pass", step_cell("model.training", cores=1)),
             ):
-                cell = step_cell(code, cores=8)
                 for nb in (ours, theirs):
-                    nb.run(before or "pass")
+                    nb.run(before)
                     seconds(nb, cell, 3)
                 times = (lambda nb=nb, cell=cell: seconds(nb, cell, 5) for nb in (ours, theirs))
                 compare_in_turns(name + what, *times, "1")

@@ -42,6 +42,7 @@ def run_without_device(code: CodeType, namespace: dict[str, Any], given: Collect
     """In the kernel. Returns the line that needed the device, or a `given` name; else 0."""
     from xla_magics.runtime import refusal
 
+    __tracebackhide__ = True
     return refusal.run(code, namespace, given)
 
 

@@ -22,6 +22,7 @@ class _Refused(BaseException):
 
 
 def run(code: CodeType, namespace: dict[str, Any], given: Collection[str]) -> int:
+    __tracebackhide__ = True
     try:
         with _refusing_the_device():
             exec(code, namespace)

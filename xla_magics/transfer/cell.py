@@ -25,7 +25,7 @@ class Cell:
     @classmethod
     def parse(cls, source: str, magic: str = "tpu_step") -> tuple["Cell", Names]:
         """Raises XlaMagicsError for a syntax error, before any process starts."""
-        cell = cls(source, f"<tpu cell {next(_numbers)}>", magic)
+        cell = cls(source, f"<{magic} cell {next(_numbers)}>", magic)
         try:
             tree = ast.parse(cell.text, cell.filename)
             compile(tree, cell.filename, "exec", dont_inherit=True)

@@ -18,7 +18,7 @@ from xla_magics.transfer.heap import Heap, Node, held_by, reach
 from xla_magics.transfer.kinds import Fields, Kind, Part
 from xla_magics.transfer.look import Look
 from xla_magics.transfer.shipment import Parcel, Unpacking
-from xla_magics.transfer.sorting import AUGMENTATION, HOLLOW, INSTANCE, TENSOR
+from xla_magics.transfer.sorting import AUGMENTATION, HOLLOW, INSTANCE, MAPPING, TENSOR
 
 UNREAD = b"unread"  # in place of a digest that would cost a transfer
 
@@ -99,9 +99,13 @@ class Replica(Heap):
         before = self.namespace.copy()
         start = before | {name: self.nodes[key].value[0] for name, key in parcel.names.items()}
         self.namespace.update(start)
+        given = reach(self.find(parcel.names.values()))
+        keys = {node: set(node.value) for node in given if node.kind is MAPPING}
         try:
             yield
         finally:
+            for node, old in keys.items():  # the notebook's run has added its own, such as a hook
+                node.kind.write(node.value, dict.fromkeys(node.value.keys() - old, Part.GONE))
             made = {n: v for n, v in self.namespace.items() if start.get(n) is not v}
             kinds.made_by_setup.update(made)
             self.namespace.clear()

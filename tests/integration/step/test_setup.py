@@ -83,6 +83,7 @@ def test_it_sees_what_it_saw_in_the_notebook_and_its_changes_to_objects_count_on
                 is_done = True
             CFG.rate *= 2
             nn.init.zeros_(model.bias)
+            model.register_forward_hook(lambda module, inputs, output: output * 2)
             class Own: size = 1
             table["own"], log, stream = Own, [], open(os.devnull, "w")
             torch.set_default_dtype(torch.float64)
@@ -92,10 +93,10 @@ def test_it_sees_what_it_saw_in_the_notebook_and_its_changes_to_objects_count_on
     own.step("model.bias.data += 3; log.append(stream.write('ab'))")
     own.failing_step(CRASH)
     read = (
-        "str(np.ones(1) / 3), CFG.rate, model.bias.item(), table['own'] is Own, Own.size, "
-        "list(log), torch.ones(1).itemsize"
+        "str(np.ones(1) / 3), CFG.rate, model(torch.zeros(1)).item(), table['own'] is Own, "
+        "Own.size, list(log), torch.ones(1).itemsize"
     )
-    expected = "[0.33]", 2, 3, True, 4, [2], 4
+    expected = "[0.33]", 2, 6, True, 4, [2], 4
     assert [*own.on_cores(read), own.value(read)] == [expected] * 3
 
 
@@ -139,6 +140,7 @@ def test_a_line_that_needs_the_device_is_refused_before_it_has_it(new_kernel):
 def test_a_failure_names_its_side_and_its_line(nb):
     output = nb.fail(set_up("x = 1\n1 / 0"))
     assert "ZeroDivisionError" in output.error and "cores do not get it" in output.stderr
+    assert "xla_magics/" not in output.error
     nb.step("kept = 1")
     nb.run(set_up("x = 1\nopen('once', 'x').close()"))
     error = nb.failing_step("open('ran', 'w')").error

@@ -36,6 +36,7 @@ class SetupMagics(Magics):
             from PIL import ImageFile
             ImageFile.LOAD_TRUNCATED_IMAGES = True
         """
+        __tracebackhide__ = True
         parse_line(self.tpu_setup, line)
         ledger, namespace = self._session.ledger, self._session.shell.user_ns
         parsed, names = Cell.parse(cell, "tpu_setup")
@@ -53,6 +54,7 @@ class SetupMagics(Magics):
             print(self._on_replacing(), file=sys.stderr)
 
     def _run(self, cell: Cell) -> None:
+        __tracebackhide__ = True
         gather_sources(self.shell, cell, ())[0].install()
         try:
             line = runtime.run_without_device(cell.compile(), self._session.shell.user_ns, GIVEN)
