@@ -32,6 +32,7 @@ class Node:
     is_shared: bool = False  # the other side has it
     marks: Fields | None = None  # of its fields, when the sides last agreed
     children: tuple["Node", ...] = ()
+    items: tuple[Any, ...] | None = None  # of a list or a dict then, where they decide its marks
     elements: Elements | None = None  # as the notebook last sent them
     # The rest is kept only by the notebook, for new cores.
     placement: str | tuple[Any, ...] = ()  # a tensor's sharding, or the fields that hold `device`
@@ -41,6 +42,10 @@ class Node:
     is_from_cores: bool = False
     has_hooks: bool = False  # of a step cell's, which only those cores have
     is_lost: bool = False  # it was stale when the cores went
+
+    def send_again(self, labels: Iterable[Any]) -> None:
+        """They go with the next parcel, without counting as the notebook's edits."""
+        self.marks, self.items = (self.marks or {}) | dict.fromkeys(labels, Part.AGAIN), None
 
 
 class Heap:
@@ -67,8 +72,8 @@ class Heap:
         for node in [node for node in nodes if self.nodes.get(node.key) is node]:
             del self.nodes[node.key]
             self.by_id.pop(id(node.value), None)
-            node.value = node.marks = node.elements = node.memory = node.given = None
-            node.children, node.is_shared = (), False
+            node.value = node.marks = node.items = node.elements = node.memory = node.given = None
+            node.kind, node.children, node.is_shared = Kind(), (), False  # others may list it
 
     def find(self, keys: Iterable[int]) -> list[Node]:
         return [self.nodes[key] for key in keys if key in self.nodes]

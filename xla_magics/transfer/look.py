@@ -6,6 +6,7 @@ in which shared objects are keys. A change is a new mark, and equal changes have
 
 import collections
 import enum
+import operator
 import pickle
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
@@ -48,6 +49,7 @@ class Reading:
     fields: Fields = field(default_factory=dict)
     marks: Fields = field(default_factory=dict)
     edges: dict[Any, list[Node]] = field(default_factory=dict)
+    items: tuple[Any, ...] | None = None
 
     def value_of(self, label: Any) -> Any:
         return tuple(self.fields) if label is Part.ORDER else self.fields.get(label, Part.GONE)
@@ -85,7 +87,7 @@ class Look:
                 node, now, opaque = unfinished.popleft()
                 for label, is_plain in opaque.items():
                     self._pickle(node, now, label, is_plain)
-            elif (node := waiting.popleft()) in self._seen or _is_still_empty(node):
+            elif (node := waiting.popleft()) in self._seen or _is_plainly_unchanged(node):
                 continue
             else:
                 self._seen.add(node)
@@ -147,6 +149,7 @@ class Look:
             marks = node.marks if Part.ALL in now.marks else marks
             children = children if marks == now.marks else tuple({*children, *node.children})
         node.marks, node.children = marks, children
+        node.items = now.items if marks == now.marks else None
 
     def close(self) -> None:
         self.heap.forget(node for node in self.adopted if node.marks is None)
@@ -181,7 +184,7 @@ class Look:
                 kind = self.heap.kind_of(node.value)
                 if kind and kind is not node.kind:
                     node.kind, node.marks = kind, node.marks and {}
-            now.fields = node.kind.read(node.value)
+            items, now.fields = _items_of(node.value), node.kind.read(node.value)
             for position, (label, value) in enumerate(now.fields.items()):
                 is_simple, mark = type(label) in ATOMS, None
                 if label is Part.ELEMENTS:
@@ -205,6 +208,7 @@ class Look:
                     else:
                         opaque[label] = is_plain
                 now.marks[label] = mark
+            now.items = items if all(opaque.values()) or is_flat(items) else None
         except Exception as error:
             now, opaque = Reading(edges={Part.ALL: list(node.children)}), {}
             self._refuse(node, now, Part.ALL, error)
@@ -257,12 +261,19 @@ class Look:
         now.marks[label] = Why.CANNOT
 
 
-def _is_still_empty(node: Node) -> bool:
-    """A shortcut: two thirds of a model's objects are its tables of hooks."""
-    is_empty = (
-        node.kind is MAPPING and node.is_shared and not (node.marks or dict.__len__(node.value))
-    )
-    return is_empty and not (node.rewinds or getattr(node.value, "__dict__", None))
+def _items_of(value: Any) -> tuple[Any, ...] | None:
+    if type(value) is dict or (type(value) is collections.OrderedDict and not vars(value)):
+        return *value, *value.values()
+    return tuple(value) if type(value) is list else None
+
+
+def _is_plainly_unchanged(node: Node) -> bool:
+    """A shortcut for the many lists and dicts of a data set or a model."""
+    if node.items is None or node.rewinds or not node.is_shared:
+        return False
+    if (items := _items_of(node.value)) is None or len(items) != len(node.items):
+        return False
+    return all(map(operator.is_, items, node.items)) and all(c.is_shared for c in node.children)
 
 
 def _is_reordered(node: Node, now: Reading) -> bool:

@@ -161,7 +161,7 @@ class Sending:
                 if not adopted.isdisjoint(reach(roots)):
                     del given[label]
                     if node.rewinds and node.is_shared:
-                        node.marks = (node.marks or {}) | {label: Part.AGAIN}
+                        node.send_again([label])
         for node in look.now:
             node.rewinds &= bool(node.given)
 
@@ -198,7 +198,7 @@ class Sending:
             return sent.digest == digest
         if sent.extent in self._originals:
             return False
-        node.marks = (node.marks or {}) | {Part.ELEMENTS: Part.AGAIN}  # if this is never sent
+        node.send_again([Part.ELEMENTS])  # if this is never sent
         node.elements = sent.rewritten(node.value, digest, self._mappings)
         return True
 

@@ -59,7 +59,7 @@ class Setup:
         boxes = sending.found.boxes.values()
         for node in reach(boxes):
             if node.is_shared and node.marks and node not in home.stale:
-                node.marks |= {x: Part.AGAIN for x in node.marks if x is not Part.SHELL}
+                node.send_again(node.marks.keys() - {Part.SHELL})
         home.forget(boxes)
         made = {n: v for n, v in self.made.items() if type(v) not in ATOMS}
         home.unshare(home.nodes_of(made.values()))

@@ -18,7 +18,7 @@ _Pickle = tuple[bytes, tuple[Extent, ...]]
 
 class Record(NamedTuple):
     kind: int
-    shell: _Pickle | Elements | None  # None for an object that the other side has
+    shell: _Pickle | Elements | type | None  # None for an object that the other side has
     fields: _Pickle
 
 
@@ -31,9 +31,12 @@ class Shipment:
     segments: Segments = field(default_factory=Segments)
 
     def add(self, look: Look, node: Node, fields: Fields, kind: Kind | None = None) -> None:
-        kind, shell = kind or node.kind, None
+        kind = kind or node.kind
+        shell: _Pickle | Elements | type | None = None
         if (elements := fields.pop(Part.ELEMENTS, None)) and node.is_shared:
             self.patches[node.key] = elements, None
+        elif not node.is_shared and type(node.value) in (list, dict):
+            shell = type(node.value)
         elif not node.is_shared:
             shell = elements or self._pickle(look, node, kind.shell(node.value, fields))
         fields.pop(Part.SHELL, None)
@@ -87,7 +90,7 @@ class Unpacking:
     def edit_of(self, node: Node) -> Fields:
         """The fields to write to an object that this side has."""
         if KINDS[self._shipment.records[node.key].kind] is DATA_SET and node.kind is not DATA_SET:
-            node.kind, node.marks = DATA_SET, {}  # it has grown on the other side
+            node.kind, node.marks, node.items = DATA_SET, {}, None  # it has grown there
         return self._fields_of(node.key)
 
     def agree_on(self, edited: Cargo, salt: int) -> None:
@@ -103,7 +106,9 @@ class Unpacking:
     def _fields_of(self, key: int) -> Fields:
         return dict(self._load(self._shipment.records[key].fields))
 
-    def _make(self, shell: _Pickle | Elements) -> Any:
+    def _make(self, shell: _Pickle | Elements | type) -> Any:
+        if isinstance(shell, type):
+            return shell()
         if isinstance(shell, Elements):
             value = shell.open(self._mappings or self.passing)
             if self._mappings:
