@@ -159,10 +159,15 @@ def home():
     with notebook() as nb:
         nb.run(f"{IMPORTS}\nmodel = {make}")
         nb.step(f"own = {make}", cores=1)
-        rounds = [[seconds(nb, step_cell(cell, cores=1)) for cell in cells] for _ in range(10)]
-    ours, idle, theirs, unchanged = map(statistics.median, zip(*rounds[1:], strict=True))
-    compare("256 MiB of weights coming home; their `.cpu()`", ours - idle, theirs - idle, "2.5")
-    compare("a whole cell that leaves them unchanged; likewise", unchanged, theirs - idle, "")
+        rounds = [[seconds(nb, step_cell(c, cores=1)) for c in cells] for _ in range(ROUNDS + 1)][
+            1:
+        ]
+    ours, theirs = (iter([each[column] - each[1] for each in rounds]) for column in (0, 2))
+    compare_in_turns(
+        "256 MiB of weights coming home; their `.cpu()`", ours.__next__, theirs.__next__, "2.5"
+    )
+    _, idle, read, unchanged = map(statistics.median, zip(*rounds, strict=True))
+    compare("a whole cell that leaves them unchanged; likewise", unchanged, read - idle, "")
 
 
 def total_pss(nb):

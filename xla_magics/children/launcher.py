@@ -72,6 +72,7 @@ class Launcher:
             [recv_handle(self._kernel) for _ in range(DESCRIPTORS_PER_PROCESS)]
             for _ in range(request.layout.processes)
         ]
+        gc.disable()  # it would only slow the imports, by a tenth
         try:
             _import_shared(request.preload)
         except Exception as error:
@@ -80,6 +81,7 @@ class Launcher:
         shutil.rmtree(self._folder, ignore_errors=True)
         self._folder = tempfile.mkdtemp(prefix="xla_magics-")
         gc.freeze()  # the collector would otherwise write to, and so copy, every shared page
+        gc.enable()
         pids = [self._fork_one(request, index, descriptors) for index in range(len(descriptors))]
         for descriptor in (fd for own in descriptors for fd in own):
             os.close(descriptor)

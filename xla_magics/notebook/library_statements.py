@@ -24,15 +24,15 @@ _HARMLESS = re.compile(
 )
 _LONGEST = 60
 
+_Found = dict[str, list[str]]  # each statement, with the dotted path that it changes
+
 
 class LibraryStatements:
     def __init__(self, namespace: Mapping[str, Any], earlier_cells: Iterable[str] = ()) -> None:
         self._namespace = namespace
         self._imported: dict[str, str] = {}  # each name's dotted path
-        self._in_notebook: dict[
-            str, list[str]
-        ] = {}  # each statement, with the path that it changes
-        self._on_cores: dict[str, list[str]] = {}
+        self._in_notebook: _Found = {}
+        self._on_cores: _Found = {}
         self._said: set[str] = set()
         for source in earlier_cells:
             with contextlib.suppress(SyntaxError, RecursionError):
@@ -61,15 +61,14 @@ class LibraryStatements:
                 )
         self._on_cores |= in_cell
 
-    def _spelled(self, tree: ast.Module) -> dict[str, list[str]]:
-        found: dict[str, list[str]] = {}
+    def _spelled(self, tree: ast.Module) -> _Found:
+        found: _Found = {}
         for node in _outside_functions(tree):
             match node:
                 case ast.Import(aliases):
-                    roots = ((a.asname, a.name, a.name.partition(".")[0]) for a in aliases)
-                    self._imported |= {
-                        name or root: path if name else root for name, path, root in roots
-                    }
+                    for alias in aliases:
+                        path = alias.name.split(".")[: None if alias.asname else 1]
+                        self._imported[alias.asname or path[0]] = ".".join(path)
                 case ast.ImportFrom(str(module), aliases):
                     self._imported |= {a.asname or a.name: f"{module}.{a.name}" for a in aliases}
                 case ast.FunctionDef(decorator_list=calls) | ast.ClassDef(decorator_list=calls):
@@ -80,11 +79,10 @@ class LibraryStatements:
                 case ast.stmt() if path := _changed_by(node):
                     found[ast.unparse(node)] = path
         own = {n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and type(n.ctx) is ast.Store}
-        return {
-            text: path for text, path in found.items() if path[0] not in own & {*self._imported}
-        }
+        rebound = own & self._imported.keys()
+        return {text: path for text, path in found.items() if path[0] not in rebound}
 
-    def _of_libraries(self, found: dict[str, list[str]], known: list[str]) -> list[str]:
+    def _of_libraries(self, found: _Found, known: list[str]) -> list[str]:
         paths = {text: self._dotted(path) for text, path in found.items() if text not in known}
         return [text for text, path in paths.items() if path and not _HARMLESS.search(path)]
 
@@ -118,7 +116,8 @@ def _changed_by(node: ast.stmt) -> list[str]:
         case ast.Expr(ast.Call(ast.Name("setattr" | "delattr"), [owner, *_])):
             return _path(owner)
         case ast.Expr(ast.Call(callee, args)) | ast.Assign(value=ast.Call(callee, args)):
-            *_, name = "", *(path := _path(callee))
+            path = _path(callee)
+            name = path[-1] if path else ""
             # As `set_peft_model_state_dict(model, weights)` does. That travels with the object.
             acts_on_an_object = len(args) > 1 and not isinstance(args[0], ast.Constant)
             if _CHANGES.fullmatch(name) and ("register" in name or not acts_on_an_object):

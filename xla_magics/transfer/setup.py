@@ -8,7 +8,7 @@ from typing import Any
 
 from xla_magics.transfer.cell import Cell
 from xla_magics.transfer.following import follow
-from xla_magics.transfer.heap import reach
+from xla_magics.transfer.heap import Node, reach
 from xla_magics.transfer.home import Home
 from xla_magics.transfer.kinds import Part
 from xla_magics.transfer.names import Names
@@ -39,17 +39,12 @@ class Setup:
         home.forget([node for node in home.nodes.values() if node.kind is FROM_SETUP])
         home.setup_names, home.from_setup = {}, set()
         scope = {n: v for n, v in home.namespace.items() if n not in self.made} | self.inputs
+
+        def box_of(name: str) -> Node | Collection[str]:
+            return sending.look.box(name, scope[name]) if name in scope else ()
+
         with Sending(home) as sending:
-            look = sending.look
-            found = follow(
-                self.names,
-                (),
-                given,
-                scope,
-                look,
-                lambda n: look.box(n, scope[n]) if n in scope else (),
-            )
-            sending.pack(self.names, found)
+            sending.pack(self.names, follow(self.names, (), given, scope, sending.look, box_of))
             sending.parcel.is_for_setup = True
         return sending
 
