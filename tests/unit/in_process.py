@@ -43,6 +43,8 @@ class Core:
 
 
 class Notebook:
+    may_lend = True
+
     def __init__(self, ranks=2):
         self.namespace, self._ranks = new_namespace(), ranks
         self.ledger = Ledger(self.namespace)
@@ -68,7 +70,7 @@ class Notebook:
         self.ledger.record_run(plan, source, inventories)
 
         def fetch(accepted):
-            self.shipment = self.cores[0].departures.latest.pack(accepted)
+            self.shipment = self.cores[0].departures.latest.pack(accepted, self.may_lend)
             return over_the_wire(self.shipment)
 
         self.shipment = None

@@ -136,6 +136,21 @@ def test_a_fresh_start_makes_a_lazy_layer_lazy_again(nb):
         nb.restart(fresh=True)
 
 
+@pytest.mark.parametrize("may_lend", [True, False])
+def test_tensors_of_any_layout_come_home_from_a_core_s_memory_or_through_a_file(nb, may_lend):
+    nb.may_lend = may_lend
+    nb.run("x = [torch.zeros(2**19), torch.zeros(2, 3).t(), torch.zeros(()), torch.zeros(0)]")
+    nb.step("for part in x: part += 1\nx.append(torch.arange(6).view(2, 3).t())")
+    assert nb.value("[part.sum().item() for part in x], x[4][0, 1]") == ([2**19, 6, 1, 0, 15], 3)
+
+
+def test_weights_whose_core_dies_as_they_come_home_are_stale(nb, monkeypatch):
+    nb.run(MODEL)
+    monkeypatch.setattr("os.preadv", lambda *_: 0)
+    nb.step("weight.data += 1")
+    assert "stale copy of `weight`" in warnings(nb, "weight")
+
+
 def test_what_did_not_change_does_not_travel(nb):
     nb.run(MODEL + "other = torch.ones(3)")
     nb.step("model, other")

@@ -181,7 +181,7 @@ class Worker:
             if isinstance(order, Rescue):
                 return Pulled(order.rank, changes=keeper.rescue([], order.steps)[0])
             assert keeper.departures.latest
-            self._shipment = keeper.departures.latest.pack(order.accepted)
+            self._shipment = keeper.departures.latest.pack(order.accepted, order.may_lend)
         return Pulled(order.rank, shipment=self._shipment)
 
     def _pickle(self, name: str, is_stale: bool = False) -> Value:

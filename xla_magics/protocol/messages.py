@@ -71,6 +71,7 @@ class Fetch:
 
     rank: int
     accepted: Sequence[Place]
+    may_lend: bool  # the kernel can read that core's memory
 
 
 @dataclass(frozen=True)

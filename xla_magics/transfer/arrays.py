@@ -8,7 +8,7 @@ from typing import Any
 
 from xla_magics.base.figures import MIB
 from xla_magics.transfer import blanks, buffers
-from xla_magics.transfer.buffers import Address, Extent, Mappings, Segments
+from xla_magics.transfer.buffers import Address, Extent, Loan, Mappings, Segments
 
 Span = tuple[int, int]  # an address and a size
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -142,10 +142,15 @@ class Elements:
     span: Span | None = field(default=None, compare=False)  # the memory that the extent repeats
 
     @classmethod
-    def compact(cls, value: Any, digest: bytes, segments: Segments) -> "Elements":
+    def compact(cls, value: Any, digest: bytes, segments: Segments | None) -> "Elements":
+        """Without `segments` they are lent."""
         elements = raw(value)
         elements = elements if elements.flags.c_contiguous else elements.copy()
         layout = _Layout(value.dtype, elements.shape, elements.strides, 0)
+        if segments is None:
+            return cls(
+                Extent(Loan(elements), elements.ctypes.data, elements.nbytes), layout, digest
+            )
         return cls(segments.put(_bytes_of(elements)), layout, digest)
 
     @classmethod
@@ -186,6 +191,13 @@ class Elements:
         offset, *strides = (n // layout.dtype.itemsize for n in (layout.offset, *layout.strides))
         tensor = torch.empty(0, dtype=layout.dtype, device="cpu")
         return tensor.set_(storage, offset, layout.shape, strides)
+
+    def copy_to(self, value: Any, mappings: Mappings) -> None:
+        """Into its own memory, which views may share."""
+        if self.span is None and raw(value).flags.c_contiguous:
+            self.extent.read_into(_bytes_of(raw(value)))
+        else:
+            raw(value)[...] = self.raw(mappings)
 
     def rewritten(self, value: Any, digest: bytes, mappings: Mappings) -> "Elements":
         copy_elements(raw(value), self.raw(mappings))

@@ -1,8 +1,8 @@
 """Big buffers: hashed to notice changes, and handed to all cores as one copy in shared memory."""
 
+import contextlib
 import mmap
 import os
-import threading
 import uuid
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -62,30 +62,53 @@ class Segment:
         return Address, (self.path, self.name)
 
 
+class Loan:
+    """This process's own memory, for an ancestor to read: it saves filling a memory file."""
+
+    name = ""
+
+    def __init__(self, owner: Any) -> None:
+        self.path, self._owner = f"/proc/{os.getpid()}/mem", owner
+
+    def __reduce__(self) -> Any:
+        return Address, (self.path, self.name)
+
+
+def can_borrow_from(pid: int) -> bool:
+    """A sandbox may forbid it."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/mem", "rb"):
+        return True
+    return False
+
+
 @dataclass(frozen=True)
 class Extent:
-    segment: Segment | Address
+    segment: Segment | Loan | Address
     offset: int
     size: int
+
+    def read_into(self, memory: memoryview) -> memoryview:
+        with open(self.segment.path, "rb", buffering=0) as file:
+            done = 0
+            while done < self.size:
+                if not (count := os.preadv(file.fileno(), [memory[done:]], self.offset + done)):
+                    raise ProcessLookupError(self.segment.path)
+                done += count
+        return memory
 
 
 class Segments(list[Segment]):
     """Those of one shipment. Small buffers lie apart, so that none keeps a big one alive."""
 
-    _lock = threading.Lock()
-
     def __init__(self) -> None:
-        self._open: dict[tuple[bool, int], Segment] = {}
+        self._open: dict[bool, Segment] = {}
 
     def put(self, data: memoryview) -> Extent:
-        """From any thread. Each has files of its own, since writers to one file take turns."""
-        use = len(data) < MIB, threading.get_ident()
-        with self._lock:
-            segment = self._open.get(use)
-            if segment is None or segment.size + len(data) > _SEGMENT_BYTES:
-                self.append(segment := Segment())
-                self._open[use] = segment
-            extent = segment.reserve(len(data))
+        segment = self._open.get(is_small := len(data) < MIB)
+        if segment is None or segment.size + len(data) > _SEGMENT_BYTES:
+            self.append(segment := Segment())
+            self._open[is_small] = segment
+        extent = segment.reserve(len(data))
         segment.write(data, extent.offset)
         return extent
 
@@ -101,6 +124,8 @@ class Mappings:
     def view(self, extent: Extent) -> memoryview:
         if not extent.size:
             return memoryview(bytearray())
+        if extent.segment.name == Loan.name:
+            return extent.read_into(memoryview(bytearray(extent.size)))
         if (mapping := self._open.get(extent.segment.name)) is None:
             with open(extent.segment.path, "r+b") as file:
                 mapping = mmap.mmap(file.fileno(), 0, access=self._access)

@@ -42,8 +42,7 @@ class Departure:
         self._replica, self._is_rescue = replica, rescued is not None
         self._look = look = Look(replica, replica.salt)
         self._offered: dict[Place, tuple[Node, Any]] = {}
-        self._shipment = Shipment()
-        self._copies: dict[Node, Elements] | None = {} if keeps_copies else None  # to read once
+        self._copies: dict[Node, Any] | None = {} if keeps_copies else None  # to read once
         self._buffers: set[Node] = set()
         self.changes = changes = Changes(released=set(replica.released))
 
@@ -57,7 +56,7 @@ class Departure:
             self._study_models()
         edits = look.edits() | {box: [Part.ITEMS] for box in boxes.values()}
         fields = [(n, x) for n, labels in edits.items() for x in labels if not self._stays(n, x)]
-        if fields:  # a core's copy and the shared one, then the notebook's
+        if fields:  # a core's copy, then the notebook's
             self._read_elements(fields, min(most_bytes, read_memory().free / 2))
         for node, label in fields:
             self._offer(node, label)
@@ -74,16 +73,18 @@ class Departure:
         kept = {id(node.value) for node in tensors}
         replica.device_digests = {i: d for i, d in replica.device_digests.items() if i in kept}
 
-    def pack(self, accepted: Iterable[Place]) -> Shipment:
+    def pack(self, accepted: Iterable[Place], may_lend: bool) -> Shipment:
+        """A rescue never lends: its core may be ended at any moment."""
+        shipment = Shipment()
+        segments = None if may_lend and not self._is_rescue else shipment.segments
         for node, labels in self._cargo(accepted).items():
             now = self._look.now[node]
             fields = {label: now.value_of(label) for label in labels}
             if Part.ELEMENTS in fields:
-                fields[Part.ELEMENTS] = (self._copies or {}).get(node) or Elements.compact(
-                    _on_host(node.value), now.marks[Part.ELEMENTS], self._shipment.segments
-                )
-            self._shipment.add(self._look, node, fields)
-        return self._shipment
+                values = _on_host((self._copies or {}).pop(node, node.value))
+                fields[Part.ELEMENTS] = Elements.compact(values, now.marks[Part.ELEMENTS], segments)
+            shipment.add(self._look, node, fields)
+        return shipment
 
     def close(self, accepted: Iterable[Place] = ()) -> None:
         """The notebook has taken these."""
@@ -168,13 +169,13 @@ class Departure:
             look.now[node].marks[label] = Why.LARGE
 
     def _read(self, nodes: list[Node]) -> None:
-        """Each is hashed and put in shared memory while the next comes from the device."""
+        """Each is hashed while the next comes from the device."""
         replica, now = self._replica, self._look.now
 
         def keep(node: Node, values: Any) -> None:
-            now[node].marks[Part.ELEMENTS] = digest = arrays.digest(values)
+            now[node].marks[Part.ELEMENTS] = arrays.digest(values)
             if self._copies is not None and not self._is_as_agreed(node, Part.ELEMENTS):
-                self._copies[node] = Elements.compact(values, digest, self._shipment.segments)
+                self._copies[node] = values
 
         with ThreadPoolExecutor(buffers.THREADS) as pool:
             busy = collections.deque[Future[None]]()

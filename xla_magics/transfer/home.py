@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from xla_magics.transfer import arrays
-from xla_magics.transfer.buffers import THREADS
+from xla_magics.transfer.arrays import Elements
+from xla_magics.transfer.buffers import THREADS, Mappings
 from xla_magics.transfer.heap import Heap, Node, held_by, reach
 from xla_magics.transfer.kinds import Inline, Kind, Part
 from xla_magics.transfer.look import Cargo, Why
@@ -128,9 +129,10 @@ class Home(Heap):
             node.elements = None
             edited.setdefault(node, []).append(Part.ELEMENTS)
         with ThreadPoolExecutor(THREADS) as pool:
-            values = [elements.open(unpacking.passing) for elements in new.values()]
-            list(pool.map(_write_elements, new, values))
-        for node in [node for node in self.find(shipment.records) if node.is_shared]:
+            writes = {node: pool.submit(_write_elements, node, new[node]) for node in new}
+        for node in (failed := [node for node in new if writes[node].exception()]):
+            del edited[node], new[node]
+        for node in [n for n in self.find(shipment.records) if n.is_shared and n not in failed]:
             with contextlib.suppress(Exception):  # then it is stale
                 fields = unpacking.edit_of(node)
                 before = node.kind.read(node.value)
@@ -153,11 +155,14 @@ class Home(Heap):
             node.given = fields | (node.given or {})
 
 
-def _write_elements(node: Node, new: Any) -> None:
-    tensor = node.value
+def _write_elements(node: Node, new: Elements) -> None:
+    tensor, mappings = node.value, Mappings()
     if tensor.is_xla:
-        tensor.data = new.to(tensor.device)
-    elif node.kind is TENSOR and (new.dtype, new.shape) == (tensor.dtype, tensor.shape):
-        arrays.raw(tensor)[...] = arrays.raw(new)  # in its own memory, which views may share
+        tensor.data = new.open(mappings).to(tensor.device)
+    elif node.kind is TENSOR and (new.layout.dtype, new.layout.shape) == (
+        tensor.dtype,
+        tensor.shape,
+    ):
+        new.copy_to(tensor, mappings)
     else:
-        arrays.overwrite(tensor, new.clone())
+        arrays.overwrite(tensor, new.open(mappings).clone())

@@ -13,6 +13,7 @@ from xla_magics.notebook.session import Session
 from xla_magics.protocol.messages import Fetch, Finished, Rescue, Settle
 from xla_magics.transfer import switches
 from xla_magics.transfer.arrays import is_weight
+from xla_magics.transfer.buffers import can_borrow_from
 from xla_magics.transfer.heap import reach
 from xla_magics.transfer.ledger import Plan
 from xla_magics.transfer.names import Names
@@ -116,7 +117,8 @@ class Books:
 
         def fetch(accepted: list[Place]) -> Shipment | None:
             seconds = math.inf if first.good_steps is None else RESCUE_SECONDS
-            answers.append(answer := pool.ask(Fetch(first.rank, accepted), self._presses, seconds))
+            order = Fetch(first.rank, accepted, all(map(can_borrow_from, pool.pids())))
+            answers.append(answer := pool.ask(order, self._presses, seconds))
             return None if isinstance(answer, str) else answer.shipment
 
         is_everyone = len(reports) == self._outcome.ranks
