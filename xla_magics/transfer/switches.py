@@ -13,7 +13,6 @@ GETTERS = {
     ("torch", "set_default_dtype"): "get_default_dtype",
     ("torch", "set_grad_enabled"): "is_grad_enabled",
     ("torch", "set_deterministic_debug_mode"): "get_deterministic_debug_mode",
-    ("torch", "set_float32_matmul_precision"): "get_float32_matmul_precision",
     ("torch_xla.backends", "set_mat_mul_precision"): "get_mat_mul_precision",
 }
 

@@ -178,11 +178,6 @@ def test_a_change_in_an_ordinary_cell_is_named_once_and_one_in_a_step_after_a_re
             "torch.are_deterministic_algorithms_enabled()",
             (True, False),
         ),
-        (
-            "torch.set_float32_matmul_precision",
-            "torch.get_float32_matmul_precision()",
-            ("'high'", "'highest'"),
-        ),
         ("B.set_mat_mul_precision", "B.get_mat_mul_precision()", ("'highest'", "'default'")),
     ],
 )
