@@ -90,7 +90,10 @@ def step_time(nb, cell):
 
 def compare_in_turns(what, ours, theirs, target="1.02", rounds=ROUNDS):
     """In turns, so that the machine's drift reaches both alike."""
-    pairs = [(ours(), theirs()) for _ in range(rounds)]
+    compare_pairs(what, [(ours(), theirs()) for _ in range(rounds)], target)
+
+
+def compare_pairs(what, pairs, target):
     low, ratio, high = statistics.quantiles([a / b for a, b in pairs])
     times = (format_seconds(statistics.median(column)) for column in zip(*pairs, strict=True))
     row(what, *times, f"{ratio:.3f} (quartiles {low:.2f}, {high:.2f})", target)
@@ -159,13 +162,10 @@ def home():
     with notebook() as nb:
         nb.run(f"{IMPORTS}\nmodel = {make}")
         nb.step(f"own = {make}", cores=1)
-        rounds = [[seconds(nb, step_cell(c, cores=1)) for c in cells] for _ in range(ROUNDS + 1)][
-            1:
-        ]
-    ours, theirs = (iter([each[column] - each[1] for each in rounds]) for column in (0, 2))
-    compare_in_turns(
-        "256 MiB of weights coming home; their `.cpu()`", ours.__next__, theirs.__next__, "2.5"
-    )
+        rounds = [[seconds(nb, step_cell(c, cores=1)) for c in cells] for _ in range(ROUNDS + 1)]
+    del rounds[0]  # it compiles
+    pairs = [(ours - idle, read - idle) for ours, idle, read, _ in rounds]
+    compare_pairs("256 MiB of weights coming home; their `.cpu()`", pairs, "2.5")
     _, idle, read, unchanged = map(statistics.median, zip(*rounds, strict=True))
     compare("a whole cell that leaves them unchanged; likewise", unchanged, read - idle, "")
 

@@ -32,10 +32,9 @@ def warnings_for(ledger: Ledger, tree: ast.Module) -> Iterator[str]:
             if type(part) is FunctionType and part.__globals__ is namespace:
                 reads += sorted(globals_read(part.__code__).difference(reads, pulled, IPYTHON_OWN))
         nodes = reach(home.nodes_of(parts)).keys() & home.stale.keys() if home.stale else set()
-        for owner in home.nodes_of([namespace[name]]) if values else ():
-            nodes |= (
-                {owner} if home.stale.get(owner, {}).keys() & {*(values or ()), Part.ALL} else set()
-            )
+        owner = home.by_id.get(id(namespace[name]))
+        if values and owner and home.stale.get(owner, {}).keys() & {*values, Part.ALL}:
+            nodes.add(owner)
         if nodes:
             stale[name] = nodes
         elif ledger.take_warning(name):

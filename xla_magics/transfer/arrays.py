@@ -25,6 +25,10 @@ def is_tensor(value: Any) -> bool:
     return is_a(value, "torch", "Tensor")
 
 
+def is_torch_module(value: Any) -> bool:
+    return is_a(value, "torch.nn", "Module")
+
+
 def is_weight(value: Any) -> bool:
     return is_a(value, "torch.nn", "Parameter") or (
         is_tensor(value) and value.requires_grad and value.is_leaf

@@ -48,15 +48,12 @@ class Segment:
         self.path, self.name = f"/proc/{os.getpid()}/fd/{self._fd}", uuid.uuid4().hex
         weakref.finalize(self, os.close, self._fd)
 
-    def reserve(self, size: int) -> "Extent":
-        extent = Extent(self, self.size, size)
-        self.size += size + -size % _ALIGNMENT
-        return extent
-
-    def write(self, data: memoryview, offset: int) -> None:
-        written = 0
+    def append(self, data: memoryview) -> "Extent":
+        extent, written = Extent(self, self.size, len(data)), 0
+        self.size += len(data) + -len(data) % _ALIGNMENT
         while written < len(data):
-            written += os.pwrite(self._fd, data[written:], offset + written)
+            written += os.pwrite(self._fd, data[written:], extent.offset + written)
+        return extent
 
     def __reduce__(self) -> Any:
         return Address, (self.path, self.name)
@@ -108,9 +105,7 @@ class Segments(list[Segment]):
         if segment is None or segment.size + len(data) > _SEGMENT_BYTES:
             self.append(segment := Segment())
             self._open[is_small] = segment
-        extent = segment.reserve(len(data))
-        segment.write(data, extent.offset)
-        return extent
+        return segment.append(data)
 
 
 class Mappings:

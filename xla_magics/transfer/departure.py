@@ -8,7 +8,7 @@ from typing import Any
 from xla_magics.base.figures import MIB
 from xla_magics.base.host_memory import read_memory
 from xla_magics.transfer import arrays, buffers
-from xla_magics.transfer.arrays import Elements, is_a, is_on_device
+from xla_magics.transfer.arrays import Elements, is_a, is_on_device, is_torch_module
 from xla_magics.transfer.heap import Node
 from xla_magics.transfer.hooks import Hooks
 from xla_magics.transfer.kinds import Part
@@ -24,7 +24,7 @@ _WRAPPERS = ("FullyShardedDataParallel", "DistributedDataParallel")
 
 def is_training_state(value: Any) -> bool:
     """A model, an optimizer or a scheduler, whoever wrote it."""
-    if _is_module(value) or is_a(value, "torch.optim", "Optimizer"):
+    if is_torch_module(value) or is_a(value, "torch.optim", "Optimizer"):
         return True
     is_scheduler = hasattr(type(value), "step") and hasattr(type(value), "load_state_dict")
     return is_scheduler and "optimizer" in getattr(value, "__dict__", ())
@@ -100,6 +100,9 @@ class Departure:
             found |= self._look.cargo(node, label)
         return found
 
+    def _field_with_cargo(self, node: Node, label: Any) -> Cargo:
+        return {node: [label]} | self._look.cargo(node, label)
+
     def _stays(self, node: Node, label: Any) -> bool:
         value = self._look.now[node].fields.get(label, Part.GONE)
         if value is Part.GONE:
@@ -111,7 +114,7 @@ class Departure:
         if issubclass(type(self._look.now[node].fields.get(label)), Iterator):
             return True
         is_extra = self._is_rescue and isinstance(label, str) and label not in _MODULE_PARTS
-        return id(node.value) in self._hooks.tables or (is_extra and _is_module(node.value))
+        return id(node.value) in self._hooks.tables or (is_extra and is_torch_module(node.value))
 
     def _refuse(self, nodes: Iterable[Node], why: Why) -> None:
         for node in filter(self._look.now.__contains__, nodes):
@@ -119,8 +122,7 @@ class Departure:
 
     def _study_models(self) -> None:
         replica, look = self._replica, self._look
-        instances = [node for node in replica.nodes.values() if node.kind is INSTANCE]
-        for node in (node for node in instances if _is_module(node.value)):
+        for node in replica.nodes_of(replica.modules_held()):
             own = vars(node.value)
             self._buffers.update(replica.nodes_of(own.get("_buffers", {}).values()))
             if any(name in c.__name__ for c in type(node.value).__mro__ for name in _WRAPPERS):
@@ -129,6 +131,7 @@ class Departure:
                 # Half of such a change, as a wrapper makes, would break the notebook's module.
                 self._refuse(replica.nodes_of(map(own.get, _MODULE_PARTS)), Why.CANNOT)
         if self._is_rescue:
+            instances = (node for node in replica.nodes.values() if node.kind is INSTANCE)
             self._study_training([node for node in instances if is_training_state(node.value)])
 
     def _study_training(self, holders: list[Node]) -> None:
@@ -136,7 +139,7 @@ class Departure:
         wholes, lost = {node: self._look.reach([node]) for node in holders}, set[Node]()
         for node, parts in wholes.items():
             tensors = [part.value for part in parts if part.kind is TENSOR]
-            if _is_module(node.value):
+            if is_torch_module(node.value):
                 tensors = [*node.value.parameters(), *node.value.buffers()]
                 self._buffers.update(part for part in parts if not arrays.is_weight(part.value))
             if not all(map(self._replica.device.is_readable, filter(is_on_device, tensors))):
@@ -150,8 +153,9 @@ class Departure:
         """Models first: they may fit where their optimizers' state does not."""
         look, dense = self._look, dict[Node, None]()
         for node, label in (each for each in fields if not look.obstacle(*each)):
-            for part, labels in ({node: [label]} | look.cargo(node, label)).items():
-                dense.update({part: None} if Part.ELEMENTS in set(labels) else {})
+            for part, labels in self._field_with_cargo(node, label).items():
+                if Part.ELEMENTS in set(labels):
+                    dense[part] = None
         models = {n for n in dense if n in self._buffers or arrays.is_weight(n.value)}
         for group in (models, dense.keys() - models):
             own = {node for node in group if node.is_shared and node.kind is ARRAY}
@@ -165,8 +169,9 @@ class Departure:
         self._read([node for node in dense if look.now[node].marks[Part.ELEMENTS] == UNREAD])
         large = [(n, x) for (n, x), size in look.sizes.items() if size > MIB and n in look.now]
         large = [(n, x) for n, x in large if x in set(look.changed(n))]
-        for node, label in large if sum(map(look.sizes.__getitem__, large)) > most_bytes else ():
-            look.now[node].marks[label] = Why.LARGE
+        if sum(look.sizes[each] for each in large) > most_bytes:
+            for node, label in large:
+                look.now[node].marks[label] = Why.LARGE
 
     def _read(self, nodes: list[Node]) -> None:
         """Each is hashed while the next comes from the device."""
@@ -205,7 +210,7 @@ class Departure:
             return
         parts = {
             part: [(label_id(x), look.now[part].marks.get(x, Part.GONE)) for x in labels]
-            for part, labels in ({node: [label]} | look.cargo(node, label)).items()
+            for part, labels in self._field_with_cargo(node, label).items()
         }
         if label is Part.ORDER:
             parts[node] = [(label_id(x), None) for x in look.now[node].marks]
@@ -218,10 +223,6 @@ class Departure:
             has_weights,
             has_weights or node in self._training or node in self._buffers,
         )
-
-
-def _is_module(value: Any) -> bool:
-    return is_a(value, "torch.nn", "Module")
 
 
 def _is_device(value: Any) -> bool:

@@ -48,7 +48,8 @@ class Home(Heap):
 
     def forget(self, nodes: Iterable[Node]) -> None:
         for node in (nodes := list(nodes)):
-            self.forgotten += [node.key] * node.is_shared
+            if node.is_shared:
+                self.forgotten.append(node.key)
             self.stale.pop(node, None)
             self.masks.pop(node, None)
         super().forget(nodes)
@@ -94,8 +95,9 @@ class Home(Heap):
     def record_restart(self, rewinds: bool) -> None:
         self.unshare(self.shared())
         self.forgotten, self.masks = [], {}
-        for node in self.nodes.values() if rewinds else ():
-            node.rewinds, node.placement, node.has_hooks = bool(node.given), (), False
+        if rewinds:
+            for node in self.nodes.values():
+                node.rewinds, node.placement, node.has_hooks = bool(node.given), (), False
 
     def why_stale(self, nodes: Iterable[Node]) -> Why | None:
         return next((why for node in nodes for why in self.stale.get(node, {}).values()), None)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from xla_magics.transfer.arrays import TENSOR_HOOKS, is_a
+from xla_magics.transfer.arrays import TENSOR_HOOKS, is_a, is_torch_module
 from xla_magics.transfer.heap import Node
 from xla_magics.transfer.sorting import TENSOR
 
@@ -20,14 +20,14 @@ class Hooks:
             value = node.value
             if node.kind is TENSOR:
                 self.tables.update(id(getattr(value, name)) for name in TENSOR_HOOKS)
-            elif is_a(value, "torch.nn", "Module") or is_a(value, "torch.optim", "Optimizer"):
+            elif is_torch_module(value) or is_a(value, "torch.optim", "Optimizer"):
                 self.tables.update(id(part) for n, part in vars(value).items() if "_hooks" in n)
 
     def stays(self, node: Node, label: Any, value: Any) -> bool:
         """Of a field that has this value."""
         name = label if isinstance(label, str) else ""
         if name == "_is_accelerate_prepared":  # new cores would skip `prepare`, and its autocast
-            return is_a(node.value, "torch.nn", "Module")
+            return is_torch_module(node.value)
         if not node.is_shared:
             return False
         is_tensor_s = name in TENSOR_HOOKS and node.kind is TENSOR

@@ -168,9 +168,9 @@ class Ledger:
                 owned.spare = home.nodes[key]
         gone = set.intersection(*(each.unreachable | each.released for each in changes))
         gone = gone.union(*(each.released for each in changes))
-        for node in home.find(gone):
+        for node in (dropped := home.find(gone)):
             node.elements = None  # the cores' mapping of them may have been written
-        home.unshare(home.find(gone))
+        home.unshare(dropped)
         self._is_untidy |= bool(gone)
         return accepted, list(gone)
 

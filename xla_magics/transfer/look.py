@@ -145,7 +145,8 @@ class Look:
         if labels is not None and node.marks is not None:
             for label in set(self.changed(node)).difference(labels):
                 marks.pop(label, None)
-                marks.update({label: node.marks[label]} if label in node.marks else {})
+                if label in node.marks:
+                    marks[label] = node.marks[label]
             marks = node.marks if Part.ALL in now.marks else marks
             children = children if marks == now.marks else tuple({*children, *node.children})
         node.marks, node.children = marks, children

@@ -13,7 +13,7 @@ class Offer(NamedTuple):
     """A changed field, with the new objects in it."""
 
     digest: bytes | Why
-    common: bytes | Why | None = None  # of all but buffers, in which replicas may differ
+    common: bytes | None = None  # of all but buffers, in which replicas may differ
     has_weights: bool = False
     is_training: bool = False  # part of a model, an optimizer or a scheduler
 

@@ -11,7 +11,7 @@ from xla_magics.base.figures import MIB
 from xla_magics.base.places import function_locals, notebook_frames
 from xla_magics.errors import XlaMagicsError
 from xla_magics.transfer import arrays, buffers, kinds
-from xla_magics.transfer.arrays import Elements, is_a, is_on_device
+from xla_magics.transfer.arrays import Elements, is_on_device
 from xla_magics.transfer.buffers import Mappings
 from xla_magics.transfer.following import UNNAMED
 from xla_magics.transfer.heap import Heap, Node, held_by, reach
@@ -125,7 +125,7 @@ class Replica(Heap):
 
     def modules_held(self) -> list[Any]:
         instances = (node.value for node in self.nodes.values() if node.kind is INSTANCE)
-        return [value for value in instances if is_a(value, "torch.nn", "Module")]
+        return [value for value in instances if arrays.is_torch_module(value)]
 
     @contextlib.contextmanager
     def moving(self, tensor: Any) -> Iterator[None]:

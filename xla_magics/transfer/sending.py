@@ -152,7 +152,8 @@ class Sending:
                     given.pop(dropped, None)
                 if type(node.placement) is tuple:
                     node.placement = tuple(x for x in node.placement if x != label)
-                adopted.update([node] * node.is_from_cores)
+                if node.is_from_cores:
+                    adopted.add(node)
         # So is a checkpoint that is loaded into the buffers which the cores had put in a model.
         for node in [node for node in home.nodes.values() if node.given] if adopted else ():
             given, fields = node.given or {}, node.kind.read(node.value)
@@ -217,7 +218,8 @@ class Sending:
             sent = node.elements or (None if node.placement else node.memory)
             if sent and sent.span and sent.fits(node.value):
                 earlier[sent.span] = sent.extent
-                written.update([] if node.elements else [sent.span])
+                if not node.elements:
+                    written.add(sent.span)
         now: dict[Span, Extent] = {}
         segments = self.parcel.shipment.segments
         for node in sorted(nodes, key=lambda node: -arrays.size_of(node.value)):

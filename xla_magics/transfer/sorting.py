@@ -17,7 +17,7 @@ import cloudpickle
 
 from xla_magics.base.places import is_users_file
 from xla_magics.transfer import kinds
-from xla_magics.transfer.arrays import is_a, is_tensor
+from xla_magics.transfer.arrays import is_a, is_tensor, is_torch_module
 from xla_magics.transfer.kinds import Kind, Part
 from xla_magics.transfer.memmaps import reduce_memmap
 
@@ -124,7 +124,7 @@ def is_lasting(value: Any) -> bool:
     return (
         is_code(value)
         or cls.__module__ == "__main__"
-        or is_a(value, "torch.nn", "Module")
+        or is_torch_module(value)
         or is_a(value, "torch.optim", "Optimizer")
         or is_a(value, "numpy.random", "BitGenerator")
     )
