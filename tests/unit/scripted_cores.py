@@ -37,7 +37,7 @@ class ScriptedCores:
     def stand(self, rank, **state):
         self.states[rank].update(state)
 
-    def launch(self, rank, count, line=9, members=(0, 1), on_host=False, **state):
+    def launch(self, rank, count, line=9, members=(0, 1), on_host="", **state):
         """The core has traced and launched this many collectives."""
         last = Collective("all_reduce", line, members, on_host)
         launched = Launched({last.channel: count}, last, **state)
@@ -79,12 +79,13 @@ class ScriptedCores:
         elif isinstance(message, Poll):
             for process in self.living:
                 process.unanswered = 1
-            rest = {"activity": Activity(), "memory": None, "saving": None, "answers_poll": True}
+            rest = {"activity": Activity(), "memory": None, "saving": None}
+            rest |= {"was_stopped": False, "answers_poll": True}
             self._said += [Status(rank, **rest | state) for rank, state in enumerate(self.states)]
 
     def receive(self, timeout):
         self.clock.now += timeout
-        assert self.clock.now < 2000, "the supervisor waits for ever"
+        assert self.clock.now < 5000, "the supervisor waits for ever"
         for due in [step for step in self._script if step[0] <= self.clock.now]:
             self._script.remove(due)
             due[1]()

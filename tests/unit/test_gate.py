@@ -25,17 +25,16 @@ def train(gate, steps):
     for _ in range(steps):
         gate.before_collective()
         gate.before_update()
+        gate.after_update()
         gate.after_boundary()
 
 
 @pytest.mark.parametrize(
     ("order", "stands_at"),
     [
-        (StopOrder(after_collective=2), Progress(3, 3, 3)),
-        (StopOrder(at_boundary=4), Progress(4, 4, 4)),
-        (StopOrder(max_collectives=3), Progress(3, 3, 3)),
-        (StopOrder(max_updates=2), Progress(3, 2, 2)),
-        (StopOrder(max_collectives=3, max_updates=3, now=True), Progress(3, 3, 3)),
+        (StopOrder(max_collectives=3), Progress(3, 3, 1)),
+        (StopOrder(max_updates=2), Progress(3, 2, 0)),
+        (StopOrder(max_collectives=3, max_updates=3, now=True), Progress(3, 3, 1)),
     ],
 )
 def test_an_order_stops_the_core_at_its_place_and_only_once(gate, order, stands_at):
@@ -43,9 +42,23 @@ def test_an_order_stops_the_core_at_its_place_and_only_once(gate, order, stands_
     gate.give(order)
     with pytest.raises(Stopped):
         train(gate, 9)
-    assert gate.progress == stands_at and gate.was_stopped
+    assert gate.progress == stands_at and gate.stops == 1
+    gate.give(order)
     train(gate, 1)  # as a handler that saves would
     assert gate.progress.collectives == stands_at.collectives + 1
+
+
+def test_a_core_parks_once_it_is_level_and_its_gradients_are_used(gate):
+    train(gate, 1)
+    gate.give(StopOrder(park_at=Progress(2, 2)))
+    assert not gate.must_park
+    train(gate, 1)
+    gate.has_gradients = True
+    assert not gate.must_park
+    train(gate, 1)
+    threading.Timer(0.05, gate.give, [StopOrder(now=True)]).start()
+    with pytest.raises(Stopped):
+        gate.between_iterations()
 
 
 def test_a_held_core_waits_for_the_order(gate):

@@ -101,3 +101,16 @@ def test_scalars_and_batches_of_one_become_one_array(form):
 def test_what_is_not_a_prediction_for_each_sample_is_named(form, cause):
     with pytest.raises(XlaMagicsError, match=cause):
         gathered(form)
+
+
+@pytest.mark.parametrize("size", [1, 2, 4])
+def test_batches_of_columns_come_as_columns_at_any_batch_size(size):
+    assert gathered(in_batches(columns, size))["score"].tolist() == [*range(7)]
+    pairs = in_batches(lambda ids: (torch.tensor(ids), np.array(ids) * 2), size)
+    predictions, labels = gathered(pairs)
+    assert predictions.tolist() == [*range(7)] and labels.tolist() == [*range(0, 14, 2)]
+
+
+def test_a_list_of_keys_and_predictions_stays_one():
+    result = gathered(lambda ids: [(f"s{i}", torch.tensor([i])) for i in ids])
+    assert [(key, value.item()) for key, value in result] == [(f"s{i}", i) for i in range(7)]

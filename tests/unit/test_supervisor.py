@@ -24,20 +24,18 @@ def test_a_run_that_goes_well_is_left_alone(cores):
     assert (cores.orders, cores.notes, cores.killed_at) == ([], [], None)
 
 
-@pytest.mark.parametrize(
-    ("furthest", "order"),
-    [
-        (Progress(7, 7, 6), StopOrder(after_collective=7)),
-        (Progress(0, 7, 6), StopOrder(at_boundary=7)),
-    ],
-)
-def test_a_stop_names_a_place_that_no_core_has_passed(cores, furthest, order):
-    cores.stand(1, progress=furthest)
+def test_cores_are_stopped_once_all_have_parked_level(cores):
+    cores.stand(1, progress=Progress(7, 7, 1))
     cores.at(1, cores.press)
-    cores.at(2, cores.stand, 0, progress=furthest)
-    finish_at(cores, 2)
-    assert cores.supervise().startswith("Stopped.")
-    assert cores.orders == [(1, order)] and cores.killed_at is None
+    cores.at(1.4, cores.stand, 1, progress=Progress(8, 8, 1), phase="parked")
+    cores.at(2, cores.stand, 0, progress=Progress(8, 8, 1), phase="parked")
+    finish_at(cores, 2.5)
+    assert cores.supervise().startswith("Stopped.") and not cores.outcome.was_forced
+    assert [*dict.fromkeys(order for _, order in cores.orders)] == [
+        StopOrder(park_at=Progress(7, 7, 2)),
+        StopOrder(park_at=Progress(8, 8, 0)),
+        StopOrder(max_collectives=8, max_updates=8, now=True),
+    ]
 
 
 def test_cores_that_do_not_stop_are_interrupted_and_then_ended(cores):
@@ -50,7 +48,8 @@ def test_a_budget_waits_for_a_slow_step_and_is_no_failure(cores):
     for rank in range(2):
         cores.at(120, cores.finish, rank, cut=Cut(4, frozenset()))
     assert cores.supervise(budget=100) is None and cores.outcome.stop_reason == "budget"
-    assert cores.orders == [(100, StopOrder(at_boundary=1, is_budget=True))]
+    assert cores.orders[0] == (100, StopOrder(park_at=Progress(0, 0, 1), is_budget=True))
+    assert not any(order.now for _, order in cores.orders)
 
 
 def test_a_cell_that_ends_before_its_budget_s_stop_arrives_was_not_cut(cores):
@@ -73,9 +72,32 @@ def test_the_stop_button_still_fails_a_cell_whose_budget_has_run_out(cores):
 def test_a_checkpoint_is_waited_for_until_a_second_press(cores):
     cores.stand(0, phase="saving", saving="/best.pt")
     cores.at(1, cores.press)
-    cores.at(500, cores.press)
+    cores.at(200, cores.press)
     assert "do not load: /best.pt" in cores.supervise()
-    assert cores.killed_at == 500 and "Press stop again" in cores.notes[0]
+    assert cores.killed_at == 202 and "Press stop again" in cores.notes[0]
+
+
+def test_a_hang_inside_a_save_is_not_waited_for(cores):
+    cores.launch(0, 1, is_waiting=True)
+    cores.stand(0, phase="saving", saving="/best.pt")
+    cores.at(1, cores.finish, 1)
+    assert "would hang a TPU" in cores.supervise(budget=0.5)
+    assert cores.killed_at == 3 and cores.notes == []
+
+
+@pytest.mark.parametrize(("ends", "is_cut"), [(500, False), (700, True)])
+def test_a_wrap_up_whose_steps_complete_has_ten_minutes(cores, ends, is_cut):
+    for rank in range(2):
+        cores.stand(rank, phase="parked", progress=Progress(1, 1, 1))
+        for second in range(4, ends, 4):
+            progress = Progress(1, 1, second)
+            cores.at(
+                second, cores.stand, rank, phase="running", was_stopped=True, progress=progress
+            )
+        cores.at(606 if is_cut else ends, cores.finish, rank, cut=Cut(4, frozenset()))
+    message = cores.supervise(budget=1)
+    assert ("wrap-up had to be cut short" in message) if is_cut else message is None
+    assert "Press stop" not in "".join(cores.notes) and cores.killed_at is None
 
 
 def test_a_core_that_raises_holds_the_others_back_from_the_next_collective(cores):
@@ -111,12 +133,12 @@ def test_cores_that_wait_for_each_other_in_different_groups_are_ended(cores):
 
 
 def test_a_core_that_waits_on_the_host_is_interrupted_and_keeps_its_variables(cores):
-    cores.launch(0, 1, on_host=True, is_waiting=True)
+    cores.launch(0, 1, on_host="box", is_waiting=True)
     cores.at(1, cores.finish, 1)
-    cores.at(4, cores.launch, 0, 1, on_host=True)
+    cores.at(4, cores.launch, 0, 1, on_host="box")
     cores.at(4, cores.finish, 0)
     assert "Rank 1 finished the cell" in cores.supervise()
-    assert cores.orders[0] == (3, StopOrder(now=True)) and cores.killed_at is None
+    assert cores.orders[0][0] == 3 and cores.orders[0][1].now and cores.killed_at is None
 
 
 def test_a_slow_core_gets_a_warning_now_and_then_and_goes_on(cores):
@@ -177,14 +199,17 @@ def test_a_stop_waits_for_a_compile_until_a_second_press(cores, presses_again):
     finish_at(cores, 603)
     assert ("had to be ended" in cores.supervise()) == presses_again
     assert "compiling" in cores.notes[0] and "Press stop again" in cores.notes[0]
-    assert cores.killed_at == (100 if presses_again else None)
+    assert cores.killed_at == (101 if presses_again else None)
 
 
-def test_a_timeout_that_waits_asks_for_a_first_press(cores):
+@pytest.mark.parametrize("limit", ["timeout", "budget"])
+def test_a_first_press_is_never_asked_for_and_never_kills(cores, limit):
     cores.launch(0, 0, is_compiling=True)
     cores.at(100, cores.press)
-    cores.supervise(timeout=1)
-    assert cores.killed_at == 100 and "Press stop to end" in cores.notes[0]
+    finish_at(cores, 200)
+    cores.supervise(**{limit: 1})
+    before, after = cores.notes
+    assert "Press" not in before and "Press stop again" in after and cores.killed_at is None
 
 
 def test_a_stop_waits_while_the_device_works_off_its_queue(cores):

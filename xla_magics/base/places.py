@@ -1,5 +1,6 @@
 """Tell the user's code from that of libraries, in a file name or on a thread's stack."""
 
+import dis
 import functools
 import os
 import sys
@@ -9,6 +10,8 @@ from types import FrameType
 from typing import Any
 
 OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+labels: dict[str, str] = {}  # what a traceback calls each of the notebook's files: Cell In[3]
 
 
 @functools.cache
@@ -44,10 +47,38 @@ def function_locals(frame: FrameType) -> list[tuple[str, Any]]:
     return items
 
 
-def cell_lines(filename: str, frame: FrameType | None = None) -> Iterator[int]:
-    """Innermost first."""
-    return (f.f_lineno for f in frames(frame) if f.f_code.co_filename == filename)
+def is_in_a_for_line(frame: FrameType) -> bool:
+    """Its `for` loop is asking for the next item."""
+    return frame.f_code.co_code[frame.f_lasti] == dis.opmap["FOR_ITER"]
+
+
+class Line(int):
+    """A line of the cell that has called the user's code elsewhere, and the line reached there."""
+
+    file, number = "", 0
+    inside = ""  # Cell In[3], line 7, in `train`
+
+    def __eq__(self, other: object) -> bool:
+        return int.__eq__(self, other) is True and self.inside == getattr(
+            other, "inside", self.inside
+        )
+
+    __hash__ = int.__hash__
 
 
 def cell_line(filename: str, frame: FrameType | None = None) -> int | None:
-    return next(cell_lines(filename, frame), None)
+    own = [each for each in frames(frame) if is_users_file(each.f_code.co_filename)]
+    in_cell = next((each for each in own if each.f_code.co_filename == filename), None)
+    if in_cell is None or in_cell is own[0]:
+        return in_cell.f_lineno if in_cell else None
+    line, code = Line(in_cell.f_lineno or 0), own[0].f_code
+    line.file, line.number = code.co_filename, own[0].f_lineno
+    label = labels.get(line.file, line.file)
+    line.inside = f"{os.path.basename(label)}, line {line.number}, in `{code.co_name}`"
+    return line
+
+
+def name_line(line: int) -> str:
+    if isinstance(line, Line):
+        return f"{line.inside}, called from cell line {line}"
+    return f"cell line {line}"

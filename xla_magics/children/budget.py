@@ -1,44 +1,95 @@
 """What a cell that its budget cuts short leaves behind: no earlier run's results."""
 
 import ast
-import collections
-import dataclasses
+import copy
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
-from xla_magics.protocol.messages import Cut, Finished
-from xla_magics.transfer.cell import Cell
-from xla_magics.transfer.names import results_from
+from xla_magics.base.places import Line
+from xla_magics.children.skipped import WHOLE, Skipped
+from xla_magics.protocol.events import Activity
+from xla_magics.protocol.messages import Cut, Finished, Run
+from xla_magics.transfer.assignments import MARKER, Marking
+from xla_magics.transfer.pickling import digest_of
+from xla_magics.transfer.sorting import is_code
 
 
-class Assignments(collections.ChainMap[str, Any]):
-    """The namespace as a cell's locals, to see even a name that is given its old value again."""
+class Budgeted:
+    """One run under `--budget`. Make it before the cell starts."""
 
-    def __init__(self, namespace: dict[str, Any]) -> None:
-        super().__init__(namespace)
-        self.names: set[str] = set()
+    def __init__(self, run: Run, namespace: dict[str, Any]) -> None:
+        self._cell, self._namespace = run.cell, namespace
+        self.assigned: set[str] = set()  # even if to the object that the name had before
+        self.marking = Marking(namespace.keys())
+        namespace[MARKER] = self._assigns
+        changes = Skipped(run.cell, 0, namespace).changes
+        self._before = {
+            (name, key): (part, digest_of([part]))
+            for name in changes.keys() & namespace.keys() & set(run.out)
+            for key, part in _parts(namespace[name], changes[name] | {WHOLE})
+        }
+        self._earlier: dict[str, set[Any]] = {}  # the keys of what this run has not replaced
 
-    def __setitem__(self, name: str, value: Any) -> None:
-        self.names.add(name)
-        super().__setitem__(name, value)
+    def cut_short(
+        self, report: Finished, line: int | None, statement: int, assigned: set[str]
+    ) -> Finished:
+        if (inventory := report.inventory) is None:
+            return report
+        trained = {name for name, holding in inventory.holdings.items() if holding.updated}
+        cut = self._cut(line, statement, assigned | trained, report.activity)
+        holdings = {
+            name: each for name, each in inventory.holdings.items() if name not in cut.unset
+        }
+        return replace(report, inventory=replace(inventory, holdings=holdings), cut=cut)
+
+    def _cut(self, line: int | None, statement: int, made: set[str], done: Activity) -> Cut:
+        namespace, skipped = self._namespace, Skipped(self._cell, statement, self._namespace)
+        unset = skipped.results.difference(made)
+        for name in unset:
+            namespace.pop(name, None)
+        names = sorted((skipped.changes.keys() & namespace.keys()).difference(made))
+        names = [name for name in names if not is_code(namespace[name])]
+        left_out = []
+        for name in names:
+            for key, part in _parts(namespace[name], skipped.changes[name]):
+                before = self._before.get((name, key))
+                if before and before[0] is part and before[1] == digest_of([part]):
+                    self._earlier.setdefault(name, set()).add(key)
+                    left_out.append(name if key is WHOLE else f"{name}[{key!r}]")
+        saves = (call for file, call in skipped.saves if not self._has_written(file, call, done))
+        return Cut(
+            line,
+            frozenset(unset),
+            tuple(sorted(left_out)),
+            tuple(name for name in names if name not in self._earlier),
+            tuple(dict.fromkeys(ast.unparse(call) for call in saves)),
+        )
+
+    def results(self) -> dict[str, Any]:
+        """The namespace as `--out` may see it."""
+        results = dict(self._namespace)
+        for name, keys in self._earlier.items():
+            value = results.pop(name)
+            if WHOLE not in keys:
+                results[name] = copy.copy(value)
+                for key in keys:
+                    del results[name][key]
+        return results
+
+    def _assigns(self, value: Any, *names: str) -> Any:
+        self.assigned.update(names)
+        return value
+
+    def _has_written(self, file: str, call: ast.Call, done: Activity) -> bool:
+        lines = [*filter(None, done.written.values())]
+        numbers = [line.number for line in lines if isinstance(line, Line) and line.file == file]
+        numbers += lines if file == self._cell.filename else []
+        return any(call.lineno <= number <= (call.end_lineno or 0) for number in numbers)
 
 
-def cut_short(
-    report: Finished,
-    cell: Cell,
-    lines: tuple[int, ...],
-    namespace: dict[str, Any],
-    assigned: set[str],
-) -> Finished:
-    """`lines` are the cell's on the stack when it was stopped, innermost first."""
-    if (inventory := report.inventory) is None:
-        return report
-    unset = results_from(ast.parse(cell.text), lines[-1] if lines else 0) - assigned
-    unset -= {name for name, holding in inventory.holdings.items() if holding.updated}
-    for name in unset:
-        namespace.pop(name, None)
-    holdings = {name: holding for name, holding in inventory.holdings.items() if name not in unset}
-    return dataclasses.replace(
-        report,
-        inventory=dataclasses.replace(inventory, holdings=holdings),
-        cut=Cut(lines[0] if lines else None, frozenset(unset)),
-    )
+def _parts(value: Any, keys: set[Any]) -> Iterator[tuple[Any, Any]]:
+    if isinstance(value, dict):
+        yield from ((key, value[key]) for key in keys if key in value)
+    if WHOLE in keys or not isinstance(value, dict):
+        yield WHOLE, value

@@ -76,7 +76,7 @@ class CoreProcess:
                     _interrupt(worker.core)
             else:
                 if isinstance(message, Run):
-                    worker.core.expect_run()
+                    worker.core.expect_run(message.cell.filename)
                 inbox.put(message)
 
 

@@ -1,16 +1,16 @@
 """Runs a cell on one core, and tidies up after it."""
 
+import ast
 import contextlib
 import dataclasses
 import os
 import sys
 import sysconfig
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from xla_magics.base.places import is_users_file
+from xla_magics.base.places import is_users_file, labels
 from xla_magics.children import displays, tracebacks
-from xla_magics.children.budget import Assignments, cut_short
+from xla_magics.children.budget import Budgeted
 from xla_magics.children.output import Outbox
 from xla_magics.protocol import messages
 from xla_magics.protocol.messages import (
@@ -44,7 +44,6 @@ class Worker:
     def __init__(self, core: "Core", outbox: Outbox) -> None:
         self.core, self._outbox = core, outbox
         self._settings: Settings | None = None
-        self._labels: dict[str, str] = {}
         self._filename = ""
         self._shipment: Shipment | None = None  # its memory lasts until the kernel's next word
         self._reported_modules: set[str] = set()
@@ -71,6 +70,7 @@ class Worker:
             core.meter.peek() if poll and poll.memory else None,
             core.saving,
             core.launches.report(),
+            was_stopped=core.gate.stops > 0,
             answers_poll=poll is not None,
         )
 
@@ -87,8 +87,8 @@ class Worker:
         identities = {name: id(value) for name, value in namespace.items()}
         switched = switches.read()
         held: list[BaseException] = []
-        scope = Assignments(namespace)
-        result, raised, has_ended = self._execute(run, scope if run.has_budget else namespace, held)
+        budgeted = Budgeted(run, namespace) if run.has_budget else None
+        result, raised, has_ended = self._execute(run, held, budgeted.marking if budgeted else None)
         core.leave_cell(has_ended)
         if raised:
             core.note_error(raised)
@@ -105,9 +105,14 @@ class Worker:
         del result
         displays.close_figures()
 
+        stops = core.stops
+        kept = core.keeper.keep(stops.kept)
         assigned = {name for name, value in namespace.items() if identities.get(name) != id(value)}
-        is_cut = core.gate.is_over_budget and core.gate.was_stopped
-        assigned |= run.stores if has_ended and not (raised or is_cut) else scope.names
+        is_cut = core.gate.is_over_budget and core.gate.stops > 0
+        if has_ended and not (raised or core.gate.stops):
+            assigned |= run.stores
+        elif budgeted:
+            assigned |= budgeted.assigned
         changes, good_steps = None, None
         if core.xla_failed and not run.independent:
             with contextlib.suppress(Exception):  # the failure itself must still be reported
@@ -115,16 +120,21 @@ class Worker:
         held.clear()
         # `model = model.to(device)` leaves the name as the notebook gave it.
         report = core.end_run(raised, assigned - core.keeper.replica.bound_boxes().keys())
-        if is_cut:
-            report = cut_short(report, run.cell, core.gate.stopped_in, namespace, assigned)
+        if budgeted and is_cut:
+            report = budgeted.cut_short(report, stops.line, stops.statement, assigned)
         if not core.xla_failed:
             changes = core.keeper.offer()
+        results = budgeted.results() if budgeted else namespace
+        out = () if raised or core.xla_failed else run.out
         return dataclasses.replace(
             report,
             changes=changes,
             good_steps=good_steps,
             switches=dict(switches.read().items() - switched.items()),
-            values={} if raised or core.xla_failed else {n: self._pickle(n) for n in run.out},
+            values={name: self._pickle(name, results) for name in out},
+            kept=kept,
+            cut_files=tuple(filter(os.path.exists, stops.cut_files)),
+            passes=core.passes.report() if out else (),
             module_files=self._new_module_files() if core.rank == 0 else {},
         )
 
@@ -132,7 +142,8 @@ class Worker:
         core, raised = self.core, None
         if _setups.setdefault(run.cell.filename, core.rank) == core.rank:
             with core.keeper.replica.setting_up(run.parcel):
-                _, raised, _ = self._execute(run, core.namespace, [])
+                _, raised, _ = self._execute(run, [])
+            core.stops.close()
         self._settings = None  # the notebook may have changed any of them again
         self._say_left(raised)
         return core.end_run(raised, ())
@@ -142,7 +153,6 @@ class Worker:
         self._settings, self._filename = run.settings, run.cell.filename
         for source in run.sources:
             source.install()
-            self._labels[source.filename] = source.label
         self.core.begin_run(run)
 
     def _say_left(self, raised: Raised | None) -> None:
@@ -151,32 +161,32 @@ class Worker:
         self._outbox.send(messages.Left(core.rank, *state))
 
     def _execute(
-        self, run: Run, scope: Mapping[str, Any], held: list[BaseException]
+        self, run: Run, held: list[BaseException], marking: ast.NodeTransformer | None = None
     ) -> tuple[Any, Raised | None, bool]:
         """The last expression's value, what was raised, and whether the cell reached its end."""
         gate, namespace = self.core.gate, self.core.namespace
         try:
-            statements, expression = run.cell.compile_with_result()
+            statements, expression = run.cell.compile_with_result(marking)
             try:
                 gate.phase = "running"
-                exec(statements, namespace, scope)
-                return eval(expression, namespace, scope) if expression else None, None, True
+                exec(statements, namespace)
+                return eval(expression, namespace) if expression else None, None, True
             finally:
                 gate.phase = "finishing"
         except BaseException as error:
             held.append(error)
             raised = self._describe(error)
             # Lightning turns an interrupt into an exit. After a mismatch, no value is real.
-            is_stop = gate.was_stopped and isinstance(error, KeyboardInterrupt | SystemExit)
+            is_stop = gate.stops and isinstance(error, KeyboardInterrupt | SystemExit)
             return None, None if is_stop or self.core.launches.is_mismatched else raised, False
 
     def _describe(self, error: BaseException) -> Raised:
-        return tracebacks.describe(error, self._filename, self._labels, self.core.namespace)
+        return tracebacks.describe(error, self._filename, labels, self.core.namespace)
 
     def _answer(self, order: Pull | Fetch | Rescue) -> Pulled:
         keeper = self.core.keeper
         if isinstance(order, Pull):
-            return Pulled(order.rank, self._pickle(order.name, order.is_stale))
+            return Pulled(order.rank, self._pickle(order.name, self.core.namespace, order.is_stale))
         with contextlib.suppress(Exception):  # then the kernel says that it is stale, or lost
             if isinstance(order, Rescue):
                 return Pulled(order.rank, changes=keeper.rescue([], order.steps)[0])
@@ -184,11 +194,11 @@ class Worker:
             self._shipment = keeper.departures.latest.pack(order.accepted, order.may_lend)
         return Pulled(order.rank, shipment=self._shipment)
 
-    def _pickle(self, name: str, is_stale: bool = False) -> Value:
-        if name not in self.core.namespace:
+    def _pickle(self, name: str, names: dict[str, Any], is_stale: bool = False) -> Value:
+        if name not in names:
             return Value(problem="it was not assigned", is_missing=True)
         try:
-            return Value(self.core.keeper.replica.dump_copy(self.core.namespace[name], is_stale))
+            return Value(self.core.keeper.replica.dump_copy(names[name], is_stale))
         except Exception as error:
             return Value(problem=f"{type(error).__name__}: {error}")
 

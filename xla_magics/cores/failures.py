@@ -31,9 +31,11 @@ def describe_failure(
     outcome: Outcome, timeout: float | None, independent: bool = False
 ) -> Failure | None:
     parts = [*_deaths(outcome), *_errors(outcome)]
-    is_level = independent or len({activity.steps for activity in outcome.activities}) == 1
-    is_planned = outcome.stop_reason == "budget" and (outcome.hang or is_level)
-    if outcome.stop_reason and (outcome.was_killed or not is_planned):
+    are_replicas = not independent and outcome.furthest().collectives
+    is_level = not are_replicas or len({a.optimizer_steps for a in outcome.activities}) == 1
+    is_cut_off = outcome.was_killed or outcome.wrap_up_was_cut
+    is_planned = outcome.stop_reason == "budget" and is_level and not is_cut_off
+    if outcome.stop_reason and not is_planned and not outcome.hang:
         parts.append(_stop(outcome, timeout))
     elif (outcome.hang or outcome.was_killed) and not outcome.dead and not outcome.xla_failed:
         parts.append(Failure(_hang(outcome)))
@@ -45,9 +47,13 @@ def describe_failure(
     lines = [part.message for part in parts]
     if outcome.xla_failed:
         lines.append("A failed XLA step destroys the tensors that it was to write.")
-    if cut := sorted({*outcome.cut_files, *_files_of_the_dead(outcome)}):
-        lines.append(f"Cut off while being written, so do not load: {join_words(cut)}")
+    if outcome.cut_files:
+        lines.append(describe_cut_files(outcome))
     return replace(parts[0], message="\n".join(lines))
+
+
+def describe_cut_files(outcome: Outcome) -> str:
+    return f"Cut short while being written, so do not load: {join_words(outcome.cut_files)}"
 
 
 def describe_loss(names: list[str]) -> str:
@@ -83,11 +89,6 @@ def _deaths(outcome: Outcome) -> list[Failure]:
 def _says_something(line: str) -> bool:
     """Not a frame of a native stack trace."""
     return bool(line.strip()) and not line.startswith(("\t", "    @", "***"))
-
-
-def _files_of_the_dead(outcome: Outcome) -> list[str]:
-    statuses = (outcome.statuses.get(rank) for process in outcome.dead for rank in process.ranks)
-    return [status.saving for status in statuses if status and status.saving]
 
 
 def _errors(outcome: Outcome) -> list[Failure]:
@@ -128,13 +129,16 @@ def _stop(outcome: Outcome, timeout: float | None) -> Failure:
     lines = [f"Timed out after {timeout:g} s." if timed_out else "Stopped."]
     if outcome.stop_reason == "budget":
         lines = ["The budget ran out."]
+    if outcome.wrap_up_was_cut:
+        lines[0] += " The cell caught the stop, and its wrap-up had to be cut short."
+    updates = {activity.optimizer_steps for activity in outcome.activities}
     steps = {activity.steps for activity in outcome.activities}
     samples = {activity.model.weight_sample for activity in outcome.activities}
     if outcome.was_killed or outcome.is_spoiled:
         lines[0] += " The cores could not stop at the same step, and had to be ended."
-    elif outcome.ranks > 1 and (len(steps) > 1 or len(samples) > 1):
+    elif outcome.ranks > 1 and (len(updates) > 1 or len(samples) > 1):
         lines[0] += " The cores keep their variables, but their weights are not the same."
-    elif max(steps):
+    elif len(steps) == 1 and max(steps):
         equal = ", with equal weights" * (outcome.ranks > 1 and samples != {()})
         lines[0] += f" Every core stands after step {max(steps)}{equal}, and keeps its variables."
     else:

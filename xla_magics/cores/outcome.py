@@ -21,10 +21,11 @@ class Outcome:
     dead: list[Process] = field(default_factory=list)
     stop_reason: Literal["button", "timeout", "budget"] | None = None
     was_forced: bool = False  # stopped away from a step boundary
+    wrap_up_was_cut: bool = False  # the cell had caught the stop, and was interrupted again
     was_killed: bool = False
     hang: str | None = None  # why the cores could never have gone on
     positions: list[str] = field(default_factory=list)  # when it was stopped or killed
-    cut_files: list[str] = field(default_factory=list)
+    killed_writing: list[str] = field(default_factory=list)
 
     @property
     def ranks(self) -> int:
@@ -33,6 +34,27 @@ class Outcome:
     @property
     def over(self) -> set[int]:
         return {*self.finished, *(rank for process in self.dead for rank in process.ranks)}
+
+    @property
+    def in_cell(self) -> set[int]:
+        return set(range(self.ranks)) - self.left.keys() - self.over
+
+    @property
+    def stopped(self) -> set[int]:
+        return {rank for rank, status in self.statuses.items() if status.was_stopped}
+
+    @property
+    def done_launching(self) -> set[int]:
+        """The cores that have finished, or that only wait for rank 0 to."""
+        waiting = (rank for rank, status in self.statuses.items() if status.phase == "waiting")
+        return {*self.finished, *(self.left.keys() & waiting)}
+
+    @property
+    def cut_files(self) -> list[str]:
+        dead = (self.statuses.get(rank) for process in self.dead for rank in process.ranks)
+        saves = (status.saving for status in dead if status and status.saving)
+        stopped = (path for report in self.finished.values() for path in report.cut_files)
+        return sorted({*self.killed_writing, *saves, *stopped})
 
     @property
     def _reports(self) -> list[Left | Finished]:
@@ -63,7 +85,7 @@ class Outcome:
         return report.progress if report else Progress()
 
     def furthest(self) -> Progress:
-        return Progress(*map(max, zip(*map(self.progress, range(self.ranks)), strict=True)))
+        return max(map(self.progress, range(self.ranks)))
 
     def activity(self, rank: int) -> Activity:
         report = self.finished.get(rank) or self.left.get(rank) or self.statuses.get(rank)
@@ -96,6 +118,10 @@ class Outcome:
         """The names that a cut has taken from every core."""
         each = [set(cut.unset) for cut in self.cuts.values()]
         return sorted(set.intersection(*each)) if len(each) == self.ranks else []
+
+    @property
+    def kept(self) -> list[str]:
+        return [*dict.fromkeys(name for report in self.finished.values() for name in report.kept)]
 
     def dumped_line(self, process: Process) -> int | None:
         found = re.search(rf'File "{re.escape(self.filename)}", line (\d+)', process.stacks)

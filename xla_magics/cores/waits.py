@@ -1,6 +1,7 @@
 """Who waits for whom, by the collectives that each core has launched, and what that proves."""
 
 from xla_magics.base.figures import format_ranks, plural
+from xla_magics.base.places import name_line
 from xla_magics.cores.group import Group, Process
 from xla_magics.cores.outcome import Outcome
 from xla_magics.protocol.launches import Collective
@@ -12,6 +13,8 @@ _PLACES = {
     "sync": "running a step",
     "data": "waits for data",
     "saving": "saving",
+    "parked": "between two steps",
+    "waiting": "waits for rank 0's batch norm statistics",
     "finishing": "has left the cell",
 }
 _SYNC_FIRST = (
@@ -36,11 +39,17 @@ def awaited(outcome: Outcome) -> dict[int, set[int]]:
     return {rank: peers for rank, peers in waits.items() if peers}
 
 
+def waiting_on_host(outcome: Outcome) -> set[int]:
+    """Unlike a wait on the device, theirs can be interrupted."""
+    lasts = {rank: outcome.launched(rank).last for rank in awaited(outcome)}
+    return {rank for rank, last in lasts.items() if last and last.on_host}
+
+
 def stuck_ranks(outcome: Outcome) -> set[int]:
     """Those that wait for a core that has finished, or that waits for ever itself."""
     waits = awaited(outcome)
-    stuck = set(waits)
-    while free := {rank for rank in stuck if waits[rank].isdisjoint({*stuck, *outcome.finished})}:
+    stuck, done = set(waits), outcome.done_launching
+    while free := {rank for rank in stuck if waits[rank].isdisjoint(stuck | done)}:
         stuck -= free
     return stuck
 
@@ -49,7 +58,7 @@ def describe_hang(outcome: Outcome, stuck: set[int]) -> str:
     launches = outcome.launches
     mismatched = {rank for rank, own in enumerate(launches) if own.is_mismatched}
     inside = {rank: last for rank in sorted(mismatched or stuck) if (last := launches[rank].last)}
-    gone = set() if mismatched else set().union(*awaited(outcome).values()) & set(outcome.finished)
+    gone = set() if mismatched else set().union(*awaited(outcome).values()) & outcome.done_launching
     calls = set(inside.values())
     if gone:
         who = format_ranks(gone, outcome.ranks).capitalize()
@@ -63,6 +72,8 @@ def describe_hang(outcome: Outcome, stuck: set[int]) -> str:
         elif len({(c.name, c.line) for c in calls}) == 1 < len({c.operands for c in calls}):
             headline, fix = "The cores give a collective different shapes", _SAME_SHAPES
     sides = {rank: _in_collective(call, fix is _SAME_SHAPES) for rank, call in inside.items()}
+    if not gone and len(set(sides.values())) == 1:
+        headline = "The cores have not made the same collective calls before this one"
     for rank in sorted(gone):
         last = launches[rank].last
         before = f", after its {last.name}{_at(last.line)}" if last else ", with no collective"
@@ -124,7 +135,7 @@ def _in_collective(call: Collective, with_operands: bool = False) -> str:
 
 
 def _at(line: int | None) -> str:
-    return f" at cell line {line}" if line else ""
+    return f" at {name_line(line)}" if line else ""
 
 
 def _by_rank(texts: dict[int, str], outcome: Outcome) -> list[str]:

@@ -9,9 +9,9 @@ from IPython.display import display
 from xla_magics import runtime
 from xla_magics.base import hardware
 from xla_magics.base.hardware import KERNEL_HOLDS_TPU
-from xla_magics.notebook.assignments import Marking
 from xla_magics.notebook.session import Session
 from xla_magics.results import StepError
+from xla_magics.transfer.assignments import Marking
 from xla_magics.views.run import render_variables
 
 
@@ -39,8 +39,19 @@ class CellHooks(ast.NodeTransformer):
         name = error.name or "" if isinstance(error, NameError) else ""
         if name in ledger.holdings or ledger.spare_of(name):
             _warn(f"`{name}` is on the cores. Bring it here with: %tpu_pull {name}")
+        if isinstance(error, AttributeError):
+            self._explain_list_by_rank(error.obj)
         if not self._said_device_taken:
             self._warn_if_device_taken()
+
+    def _explain_list_by_rank(self, value: object) -> None:
+        session = self._session
+        for name in session.ledger.copies() & session.passes.keys():
+            if type(value) is list and session.shell.user_ns.get(name) is value:
+                _warn(
+                    f"`--out` made `{name}` a list, with a value for each rank. Use `{name}[0]`, "
+                    f"or bring rank 0's alone with: %tpu_pull {name}"
+                )
 
     def _warn_if_device_taken(self) -> None:
         if self._has_tpu and hardware.kernel_holds_tpu():

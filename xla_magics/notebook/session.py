@@ -17,6 +17,7 @@ from xla_magics.fit.request import OnCores
 from xla_magics.fit.temporaries import recall
 from xla_magics.notebook.library_statements import LibraryStatements
 from xla_magics.notebook.stale import warnings_for
+from xla_magics.protocol.passes import Pass
 from xla_magics.results import RunResult
 from xla_magics.transfer.ledger import Ledger
 from xla_magics.transfer.pickling import stands_alone
@@ -57,7 +58,7 @@ class Session:
         self.running = ast.Module([], [])  # the notebook's code, as IPython last ran it
         self._warned: set[str] = set()  # about that code
         self.library_statements = LibraryStatements(shell.user_ns, shell.user_ns.get("_ih", ()))
-        self.shuffled: dict[str, frozenset[int]] = {}  # `Core.shuffled` when each `--out` came
+        self.passes: dict[str, list[tuple[Pass, ...]]] = {}  # by rank, when each `--out` came
 
     def on_cores(self) -> OnCores:
         """For a fit."""

@@ -6,7 +6,9 @@ from typing import Literal, NamedTuple
 from xla_magics.base.figures import Source
 
 Shapes = tuple[tuple[int, ...], ...]
-Phase = Literal["idle", "running", "collective", "sync", "data", "saving", "finishing"]
+Phase = Literal[
+    "idle", "running", "collective", "sync", "data", "saving", "parked", "waiting", "finishing"
+]
 
 
 class Stopped(KeyboardInterrupt):
@@ -28,18 +30,19 @@ class Progress(NamedTuple):
 
     collectives: int = 0
     updates: int = 0
-    boundaries: int = 0
+    boundaries: int = 0  # since the last of either, so that the further core compares greater
 
 
 @dataclass(frozen=True)
 class StopOrder:
     """Where a core must stop. Each field that is set is one such place."""
 
-    after_collective: int | None = None  # at the first step boundary past this many
-    at_boundary: int | None = None
+    park_at: Progress | None = None  # wait, at the end of the first iteration that gets there
     max_collectives: int | None = None  # rather than begin one more
     max_updates: int | None = None
     now: bool = False  # anywhere, once it has reached both maxima
+    again: bool = False  # even if it has been stopped before
+    is_forced: bool = False  # even in the middle of an update or a save
     is_budget: bool = False
 
 

@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass, field
 
-Channel = tuple[bool, tuple[int, ...]]  # the collectives of one channel pair up in order
+Channel = tuple[str, tuple[int, ...]]  # the collectives of one channel pair up in order
 
 
 @dataclass(frozen=True)
 class Collective:
     name: str
-    line: int | None  # of the cell, where it was traced
+    line: int | None  # where it was traced
     members: tuple[int, ...]
-    on_host: bool = False
+    on_host: str = ""  # the name of its mailbox, if the device does not carry it
     # Only a rehearsal knows these.
     operands: str = ""
     read_line: int | None = None  # of a read that launched it before the step's sync

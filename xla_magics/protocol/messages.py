@@ -10,6 +10,7 @@ from xla_magics.base.hardware import Layout
 from xla_magics.diagnose.model import Report
 from xla_magics.protocol.events import Activity, DeviceMemory, Phase, Progress
 from xla_magics.protocol.launches import Launched
+from xla_magics.protocol.passes import Pass
 from xla_magics.transfer.cell import Cell, SourceFile
 from xla_magics.transfer.ledger import Inventory
 from xla_magics.transfer.offers import Changes, Place
@@ -158,6 +159,7 @@ class Status:
     memory: DeviceMemory | None
     saving: str | None
     launched: Launched
+    was_stopped: bool
     answers_poll: bool
 
 
@@ -199,6 +201,9 @@ class Cut:
 
     line: int | None
     unset: frozenset[str]
+    left_out: tuple[str, ...] = ()  # of `--out`: values and items that an earlier run made
+    unfinished: tuple[str, ...] = ()  # what the skipped lines would have changed further
+    skipped_saves: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -217,7 +222,9 @@ class Finished:
     memory: DeviceMemory | None = None
     peak_bytes: int = 0  # in this run, from the same source as `memory`
     cut: Cut | None = None
-    shuffled: frozenset[int] = frozenset()  # as `Core.shuffled`
+    kept: tuple[str, ...] = ()  # new names, for the training state of stopped functions
+    cut_files: tuple[str, ...] = ()
+    passes: tuple[Pass, ...] = ()  # with `--out`
     module_files: dict[str, tuple[str, float]] = field(default_factory=dict)  # path and mtime
 
 

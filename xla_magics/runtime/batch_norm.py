@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from xla_magics.base.patching import wrap
+from xla_magics.runtime import current_core
 
 
 def install() -> None:
@@ -25,6 +26,8 @@ def _batch_norm(  # the names are torch's, for callers that use keywords
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Any:
+    if not torch.compiler.is_compiling() and running_mean is not None and (core := current_core()):
+        core.statistics.before_layer(running_mean, training)
     is_frozen = not training and running_mean is not None and torch.is_grad_enabled()
     parts = filter(torch.is_tensor, (input, weight, bias))
     if not (is_frozen and any(part.is_xla and part.requires_grad for part in parts)):

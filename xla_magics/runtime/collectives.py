@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch_xla
 import torch_xla.core.xla_model as xm
+import torch_xla.runtime as xr
 
 from xla_magics.base.patching import wrap
-from xla_magics.runtime import nearest_core
+from xla_magics.runtime import current_core, nearest_core
 
 # Each with the position of its `groups` argument.
 _COLLECTIVES = {
@@ -19,7 +19,6 @@ _COLLECTIVES = {
     "all_to_all": 4,
     "collective_broadcast": 2,
     "collective_permute": None,
-    "xla_rendezvous": None,
 }
 
 
@@ -27,6 +26,9 @@ def install() -> None:
     for name in _COLLECTIVES:
         wrap(xm, name)(functools.partial(_through_gate, name))
     wrap(xm, "reduce_gradients", "broadcast_master_param")(_unless_independent)
+
+    wrap(xm, "xla_rendezvous")(_rendezvous)
+    wrap(xm, "mesh_reduce")(_mesh_reduce)
 
     @wrap(xm, "is_master_ordinal")
     def is_master(original: Any, *args: Any, **kwargs: Any) -> bool:
@@ -47,6 +49,22 @@ def _unless_independent(original: Any, *args: Any, **kwargs: Any) -> Any:
     return None if is_independent() else original(*args, **kwargs)
 
 
+def _rendezvous(original: Any, payload: Any = b"", ordinals: Any = None, tag: Any = None) -> Any:
+    """Over the host: a core that waits for another on the device cannot be interrupted."""
+    core = current_core()
+    is_global = not ordinals or len(ordinals) == xr.global_device_count()
+    if core is None or not (isinstance(payload, bytes) and is_global):
+        return original(payload, ordinals, tag)  # which raises for those arguments
+    return core.exchange("rendezvous", payload)
+
+
+def _mesh_reduce(original: Any, tag: Any, data: Any, reduce_fn: Any) -> Any:
+    """torch_xla's loads with `weights_only`, which refuses NumPy's values."""
+    if core := current_core():
+        return reduce_fn(core.exchange("rendezvous", data))
+    return original(tag, data, reduce_fn)
+
+
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _through_gate(name: str, original: Any, *args: Any, **kwargs: Any) -> Any:
     core = nearest_core()
@@ -54,10 +72,8 @@ def _through_gate(name: str, original: Any, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
     position = _COLLECTIVES[name]
     groups = args[position] if position and len(args) > position else kwargs.get("groups")
-    collective = core.enter_collective(name.removeprefix("xla_"), groups)
+    collective = core.enter_collective(name, groups)
     with core.gate.during("collective"):
-        if name == "xla_rendezvous":
-            torch_xla.sync()  # its own first act, and the only one of its syncs that ends a step
         core.launches.trace(collective)
         with core.probe.uncounted():
             result = original(*args, **kwargs)

@@ -7,14 +7,14 @@ import re
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch_xla
 
 from xla_magics.base.figures import join_names
 from xla_magics.base.hardware import Layout
-from xla_magics.base.places import cell_lines
+from xla_magics.base.places import cell_line
 from xla_magics.errors import XlaMagicsError
 from xla_magics.protocol.events import Activity
 from xla_magics.protocol.launches import Collective
@@ -22,12 +22,14 @@ from xla_magics.protocol.messages import Finished, Raised, Run
 from xla_magics.runtime import loaders, memory
 from xla_magics.runtime.accumulation import Accumulator
 from xla_magics.runtime.autocast import Autocast
-from xla_magics.runtime.gate import Gate
 from xla_magics.runtime.given import given_names
 from xla_magics.runtime.keeper import Keeper
 from xla_magics.runtime.launches import Launches
+from xla_magics.runtime.passes import Passes
 from xla_magics.runtime.probes.probe import Probe
 from xla_magics.runtime.seeds import Seeds
+from xla_magics.runtime.statistics import Statistics
+from xla_magics.runtime.stops import Stops
 from xla_magics.transfer import mailbox
 from xla_magics.transfer.ledger import Inventory
 from xla_magics.transfer.pickling import Pickler
@@ -50,21 +52,21 @@ class Core:
         self.meter = memory.Meter(self.device, layout)
         self.keeper = Keeper(self.namespace, rank, layout, folder, self.meter)
         self.seeds = Seeds(rank, self.device, layout.is_threaded)
-        self.expect_run()
-        self.filename = ""  # of the latest cell
+        self.passes = Passes()
+        self.statistics = Statistics(self)
+        self.expect_run("")
         self.probe: Probe | None = None
         self.accumulator: Accumulator | None = None
         self._autocast: Autocast | None = None
         self.independent = self.xla_failed = False
         self.saving: str | None = None
-        # The lengths of the data sets last dealt out shuffled, with no training since.
-        self.shuffled: set[int] = set()
         self.note: Callable[[str], None] = print
         self.announce: Callable[[], None] = lambda: None
 
-    def expect_run(self) -> None:
+    def expect_run(self, filename: str) -> None:
         """On the listening thread, so that a stop that follows at once finds the new gate."""
-        self.gate = Gate(lines=lambda: tuple(self._lines()))
+        self.filename, self.stops = filename, Stops(filename, self.thread)
+        self.gate = self.stops.gate
         self.launches = Launches(self.layout.tpu is None and self.layout.processes > 1)
 
     def begin_run(self, run: Run) -> None:
@@ -76,10 +78,11 @@ class Core:
         self.keeper.begin_run(run)
         self.seeds.begin_run(run.random_state, self.keeper.replica.pipelines())
         self.independent = run.independent
+        self.statistics.begin_run()
         lacks_mesh = self.layout.spmd and "mesh" not in namespace
         namespace.update(given_names(self.rank, self.layout.ranks, lacks_mesh))
         self._peak_before = self.meter.begin_run()
-        self.filename = run.cell.filename
+        self.passes.begin_run(run.stores or run.cell.source)
         if run.accumulate > 1:
             self.accumulator = Accumulator(run.accumulate, self.layout.spmd)
         self._autocast = Autocast() if run.bf16 else None  # before the probe, which looks for it
@@ -92,6 +95,7 @@ class Core:
         )
 
     def leave_cell(self, has_ended: bool) -> None:
+        self.stops.close()
         for flag in (self.accumulator, self._autocast):
             if flag and (note := flag.close()) and has_ended:
                 self.note(note)
@@ -102,34 +106,36 @@ class Core:
 
     def line(self) -> int | None:
         """Where the cell stands. Any thread may ask."""
-        return next(self._lines(), None)
-
-    def _lines(self) -> Iterator[int]:
         is_own = threading.get_ident() == self.thread
-        frame = None if is_own else sys._current_frames()[self.thread]
-        return cell_lines(self.filename, frame)
+        return cell_line(self.filename, None if is_own else sys._current_frames()[self.thread])
 
     def enter_collective(self, name: str, groups: Sequence[Sequence[int]] | None) -> Collective:
-        if self.independent:
-            raise XlaMagicsError(
-                f"`{name}` needs every core, and with --independent each works alone. Remove it, "
-                "and collect the results with --out."
-            )
+        self._require_every_core(name)
         if not groups or sum(map(len, groups)) == self.layout.ranks:  # else some never call it
             self.gate.before_collective()
         members = next((group for group in groups or () if self.rank in group), None)
         return Collective(name, self.line(), tuple(members or range(self.layout.ranks)))
 
-    def exchange(self, value: Any) -> list[Any]:
+    def exchange(self, name: str, value: Any) -> list[Any]:
         """Every core's value, by rank, with its tensors on the CPU."""
+        self._require_every_core(name)
         torch_xla.sync()
         payload = Pickler().dumps(value)
         self.meter.wait_for_device()
-        collective = dataclasses.replace(self.enter_collective("gather", None), on_host=True)
+        # A stop leaves letters behind, which are not for the cell's handlers.
+        box = f"{self.filename} {name} {self.gate.stops}"
+        collective = Collective(name, self.line(), tuple(range(self.layout.ranks)), box)
         with self.launches.running(collective):
-            name = f"{self.filename} {self.launches.report().counts[collective.channel]}"
-            place = self.keeper.replica.folder, name, self.rank, self.layout.ranks
+            letter = f"{box} {self.launches.report().counts[collective.channel]}"
+            place = self.keeper.replica.folder, letter, self.rank, self.layout.ranks
             return [*map(pickle.loads, mailbox.exchange(*place, payload))]
+
+    def _require_every_core(self, name: str) -> None:
+        if self.independent:
+            raise XlaMagicsError(
+                f"`{name}` needs every core, and with --independent each works alone. Remove it, "
+                "and collect the results with --out."
+            )
 
     def note_error(self, raised: Raised) -> None:
         """A failed execution shows only when something reads one of its results."""
@@ -159,10 +165,12 @@ class Core:
         except Exception:
             self.xla_failed = True
             raise
+        self.statistics.end_cell()
 
     def end_run(self, raised: Raised | None, assigned: Iterable[str]) -> Finished:
         assert self.probe
         self.probe.close()
+        self.statistics.leave_cell()
         activity, launched = self.probe.snapshot(), self.launches.report()
         report = Finished(self.rank, activity, raised, self.xla_failed, None, launched)
         self.probe, self.gate.phase = None, "idle"
@@ -176,7 +184,6 @@ class Core:
         return dataclasses.replace(
             report,
             inventory=Inventory(holdings, frozenset(assigned)),
-            shuffled=frozenset(self.shuffled),
             random_state=self.seeds.end_run() if self.rank == 0 else None,
             memory=reading,
             peak_bytes=peak or self.meter.run_peak,

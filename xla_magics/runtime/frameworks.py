@@ -1,8 +1,10 @@
 """Lets frameworks and older notebooks run in a process that already holds its core."""
 
+import operator
 import os
 import sys
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -29,7 +31,7 @@ def install(cores: int, is_independent: Callable[[], bool] = lambda: False) -> N
         return 1 if is_independent() else cores
 
     replace(tpu, num_available_devices=devices)
-    _accept_older_code()
+    _accept_older_code(cores)
     _allow_the_cache_again()
     batch_norm.install()
     spreading.install()
@@ -37,6 +39,7 @@ def install(cores: int, is_independent: Callable[[], bool] = lambda: False) -> N
         "torch_xla.debug.profiler": _leave_jax_alone,
         "torch_xla.distributed.spmd.xla_sharding": _leave_jax_alone,
         "accelerate.state": _allow_another_precision,
+        "accelerate.data_loader": _follow_the_loop_and_not_the_prefetch,
         "accelerate.accelerator": _autocast_on_a_tpu_too,
         **hugging_face.adapters(),
     }
@@ -58,10 +61,15 @@ def _leave_jax_alone(module: Any) -> None:
     replace(module, maybe_get_jax=lambda **_: sys.modules.get("jax"))
 
 
-def _accept_older_code() -> None:
+def _accept_older_code(cores: int) -> None:
     def spawn_in_place(
         function: Any, nprocs: Any = None, start_method: Any = None, args: Any = ()
     ) -> None:
+        if nprocs == 1 < cores and (core := current_core()):
+            core.note(
+                f"`nprocs=1` is ignored: the function runs on all {cores} cores, as the cell does. "
+                "For one core, write `%%tpu_step --cores 1`."
+            )
         function(xr.global_ordinal(), *args)
 
     replace(pjrt, spawn=spawn_in_place)  # behind xmp.spawn and torch_xla.launch
@@ -153,6 +161,40 @@ def _allow_another_precision(module: Any) -> None:
             if wanted != present:
                 module.AcceleratorState._reset_state()
         original(state, mixed_precision, **kwargs)
+
+
+def _follow_the_loop_and_not_the_prefetch(module: Any) -> None:
+    """Accelerate trims the padding of the last batch, and asks a thread that is batches ahead."""
+
+    class Place(module.DataLoaderStateMixin):  # type: ignore[misc]
+        def __init__(self, shard: Any) -> None:
+            self._shard = shard
+
+        def __getattr__(self, name: str) -> Any:
+            return getattr(self._shard, name)
+
+    followed = weakref.WeakSet[Any]()
+
+    @wrap(module.DataLoaderStateMixin, "begin", "end")
+    def unless_followed(original: Any, shard: Any) -> None:
+        if shard not in followed or current_core():
+            original(shard)
+
+    def follow(place: Place, batches: Any, count: int) -> Iterator[Any]:
+        place.begin()
+        try:
+            for number, batch in enumerate(batches, 1):
+                place.end_of_dataloader = number == count
+                yield batch
+        finally:
+            place.end()
+
+    @wrap(module.MpDeviceLoaderWrapper, "__iter__")
+    def iterate(original: Any, loader: Any) -> Any:
+        if not (current_core() and (count := operator.length_hint(loader))):
+            return original(loader)
+        followed.add(loader._loader)
+        return follow(Place(loader._loader), original(loader), count)
 
 
 def _autocast_on_a_tpu_too(module: Any) -> None:

@@ -11,56 +11,92 @@ _HOLD_SECONDS = 3.0  # a core whose kernel has gone quiet carries on
 
 
 class Gate:
-    """Counts what one core begins. The kernel holds all gates, reads them, then gives an order."""
+    """Counts what one core begins, and keeps to the kernel's latest order."""
 
     def __init__(
         self,
         clock: Callable[[], float] = time.monotonic,
-        lines: Callable[[], tuple[int, ...]] = tuple,
+        on_stop: Callable[[], None] = lambda: None,
     ) -> None:
         self.progress = Progress()
         self.phase: Phase = "idle"
-        self.was_stopped = self.is_over_budget = False
-        self.stopped_in: tuple[int, ...] = ()  # the cell's lines on the stack, innermost first
-        self.protection = 0  # above zero, an interrupt would leave something half done
+        self.stops = 0
+        self.is_over_budget = False
+        self.has_gradients = False  # that no update has used yet
+        self.is_updating = False
+        self.protection = 0  # above zero, an interrupt would leave our own work half done
         self._order = StopOrder()
-        self._clock, self._lines, self._held_until = clock, lines, 0.0
+        self._clock, self._on_stop, self._held_until = clock, on_stop, 0.0
         self._changed = threading.Condition()
 
     def hold(self) -> None:
+        """Keep the counts still, so that the kernel can name a place that no core has passed."""
         with self._changed:
             self._held_until = self._clock() + _HOLD_SECONDS
 
     def give(self, order: StopOrder) -> None:
         with self._changed:
-            self._order, self._held_until = order, 0.0
+            if order.again or not self.stops:  # a handler that saves needs its collectives
+                self._order = order
+            self._held_until = 0.0
             self.is_over_budget |= order.is_budget
             self._changed.notify_all()
 
     def before_collective(self) -> None:
-        self._begin("collectives")
+        with self._changed:
+            self._begin(self.progress.collectives, "max_collectives")
+            self.progress = Progress(self.progress.collectives + 1, self.progress.updates)
 
     def before_update(self) -> None:
-        self._begin("updates")
+        with self._changed:
+            self._begin(self.progress.updates, "max_updates")
+            self.progress = Progress(self.progress.collectives, self.progress.updates + 1)
+            self.is_updating = True
+
+    def after_update(self) -> None:
+        self.is_updating = self.has_gradients = False
 
     def after_boundary(self) -> None:
         with self._changed:
             self._wait()
-            collectives, updates, boundaries = self.progress
-            self.progress = Progress(collectives, updates, boundaries + 1)
-            order = self._order
-            self._stop_if(
-                (order.after_collective is not None and collectives > order.after_collective)
-                or (order.at_boundary is not None and boundaries + 1 >= order.at_boundary)
-                or self._has_caught_up()
-            )
+            self.progress = self.progress._replace(boundaries=self.progress.boundaries + 1)
+            if self._has_caught_up():
+                self.stop()
+
+    @property
+    def is_parking(self) -> bool:
+        return self._order.park_at is not None
+
+    @property
+    def is_due_to_stop(self) -> bool:
+        return self._order.now
+
+    @property
+    def must_park(self) -> bool:
+        """Asked between two iterations. Those of an accumulation are not the end of a step."""
+        level, is_mid_step = self._order.park_at, self.has_gradients and self.progress.updates
+        return level is not None and self.progress >= level and not is_mid_step
+
+    def between_iterations(self) -> None:
+        """Wait here until all stand level and are stopped, or another core has gone further."""
+        with self._changed:
+            with self.during("parked"):
+                self._changed.wait_for(lambda: not self.must_park)
+            if self._has_caught_up():
+                self.stop()
 
     def claim_interrupt(self) -> bool:
         """True if the core is to be interrupted where it stands. The order is then spent."""
-        if self.protection or self.phase not in ("running", "data") or not self._has_caught_up():
+        is_safe = self.phase in ("running", "data") and not self.is_updating
+        is_possible = self._order.is_forced and self.phase in ("running", "saving")
+        if self.protection or not (self._has_caught_up() and (is_safe or is_possible)):
             return False
         self._spend_order()
         return True
+
+    def stop(self) -> None:
+        self._spend_order()
+        raise Stopped
 
     @contextlib.contextmanager
     def during(self, phase: Phase) -> Iterator[None]:
@@ -72,14 +108,10 @@ class Gate:
         finally:
             self.phase = outer
 
-    def _begin(self, what: str) -> None:
-        with self._changed:
-            self._wait()
-            count, most = getattr(self.progress, what), getattr(self._order, f"max_{what}")
-            self._stop_if(most is not None and count >= most)
-            collectives, updates, boundaries = self.progress
-            is_update = what == "updates"
-            self.progress = Progress(collectives + 1 - is_update, updates + is_update, boundaries)
+    def _begin(self, count: int, limit: str) -> None:
+        self._wait()
+        if (most := getattr(self._order, limit)) is not None and count >= most:
+            self.stop()
 
     def _has_caught_up(self) -> bool:
         order = self._order
@@ -93,11 +125,7 @@ class Gate:
         while (left := self._held_until - self._clock()) > 0:
             self._changed.wait(left)
 
-    def _stop_if(self, condition: bool) -> None:
-        if condition:
-            self._spend_order()
-            raise Stopped
-
     def _spend_order(self) -> None:
-        """Once only: a handler that saves a checkpoint needs its collectives."""
-        self._order, self.was_stopped, self.stopped_in = StopOrder(), True, self._lines()
+        self._order, self.is_updating = StopOrder(), False
+        self.stops += 1
+        self._on_stop()

@@ -54,7 +54,7 @@ def _hook_step_boundaries() -> None:
         with core.probe.uncounted():
             context = original()
         if core.gate.phase == "running":
-            core.gate.after_boundary()
+            core.stops.after_boundary()
         return context
 
 
@@ -64,8 +64,7 @@ def _hook_training() -> None:
     def before_update(optimizer: Any, *_: Any) -> None:
         if (core := current_core()) and core.probe:
             core.gate.before_update()
-            core.gate.protection += 1
-            core.shuffled.clear()
+            core.passes.updates += 1
             if core.probe.update(optimizer):
                 first_steps.add(id(optimizer))
                 core.note_continuation(core.keeper.first_update(optimizer))
@@ -74,10 +73,11 @@ def _hook_training() -> None:
 
     def after_update(optimizer: Any, *_: Any) -> None:
         if (core := current_core()) and core.probe:
-            core.gate.protection -= 1
+            core.gate.after_update()
             if id(optimizer) in first_steps:
                 first_steps.remove(id(optimizer))
                 core.probe.model.describe_optimizer(optimizer)
+                core.statistics.after_first_update(optimizer)
 
     register_optimizer_step_pre_hook(before_update)
     register_optimizer_step_post_hook(after_update)
@@ -86,6 +86,7 @@ def _hook_training() -> None:
     def backward(original: Any, tensors: Any, *args: Any, **kwargs: Any) -> None:
         if (core := current_core()) and core.probe and getattr(tensors, "is_xla", False):
             core.probe.backward()
+            core.gate.has_gradients = True
         original(tensors, *args, **kwargs)
 
 

@@ -17,8 +17,9 @@ from xla_magics.runtime.probes import counters
 from xla_magics.runtime.rescue import Checkpoint, training_state
 from xla_magics.runtime.seeds import mix
 from xla_magics.runtime.weights import Weights, optimizer_state, optimizer_weights
-from xla_magics.transfer.arrays import is_weight
+from xla_magics.transfer.arrays import is_tensor, is_weight, swap
 from xla_magics.transfer.departure import Departures
+from xla_magics.transfer.heap import held_by
 from xla_magics.transfer.offers import Changes
 from xla_magics.transfer.replica import Replica
 from xla_magics.transfer.sorting import TENSOR
@@ -35,6 +36,7 @@ class Keeper:
         self.replica = Replica(namespace, folder, self._device)
         self.departures, self.weights = Departures(self.replica), Weights(namespace, self._device)
         self.checkpoint: Checkpoint | None = None
+        self._kept: set[str] = set()  # by a stop, and still on the device
         # So that a hook from the notebook never takes the place of one of the core's own.
         RemovableHandle.next_id = mix(folder) << 32
 
@@ -44,9 +46,31 @@ class Keeper:
         if run.parcel.placements:
             memory.modules.update((id(each), each) for each in self.replica.modules_held())
         self.weights.begin_run(rewritten)
+        self._make_room(" ".join(source.text for source in run.sources))
         self._home_bytes, self._launches = run.home_bytes, counters.launches()
         self._is_source = self._rank == 0 and not (run.independent and self._layout.ranks > 1)
         self._shapes_seen: set[Shapes] = set()
+
+    def keep(self, state: dict[str, Any]) -> tuple[str, ...]:
+        """Names what only the stopped functions had."""
+        namespace = self.replica.namespace
+        known = {id(part) for part in held_by(namespace.values() if state else ())}
+        new = {name: value for name, value in state.items() if id(value) not in known}
+        namespace.update(new)
+        self._kept.update(new)
+        state.clear()
+        return tuple(new)
+
+    def _make_room(self, code: str) -> None:
+        """A cell that has no use for what a stop kept may well build another model."""
+        namespace, kept, self._kept = self.replica.namespace, self._kept, set()
+        if not kept or any(name in code for name in kept):
+            return
+        known = {id(part) for part in held_by(v for n, v in namespace.items() if n not in kept)}
+        for part in [*held_by(map(namespace.get, kept))]:
+            if is_tensor(part) and part.is_xla and id(part) not in known:
+                swap(part, part.detach().cpu())
+                self.weights.accept_as_unchanged([part])
 
     @contextlib.contextmanager
     def moving(self, tensor: Any) -> Iterator[None]:

@@ -1,7 +1,6 @@
 """Data loaders on a core: errors surface, waits are timed, and nothing outlives its loop."""
 
 import contextlib
-import dis
 import itertools
 import os
 import threading
@@ -17,8 +16,8 @@ from torch_xla.distributed import parallel_loader
 from torch_xla.utils import keyd_queue
 
 from xla_magics.base.patching import replace, wrap
-from xla_magics.base.places import cell_line, frames, package_of
-from xla_magics.runtime import current_core
+from xla_magics.base.places import cell_line, frames, is_in_a_for_line, package_of
+from xla_magics.runtime import current_core, passes
 from xla_magics.runtime.memory import tensor_bytes
 from xla_magics.runtime.probes.batches import HASHED_BATCHES, hash_tensors, tensors_in
 from xla_magics.runtime.seeds import PrivateStream, mix
@@ -26,7 +25,6 @@ from xla_magics.runtime.seeds import PrivateStream, mix
 if TYPE_CHECKING:
     from xla_magics.runtime.core import Core
 
-_FOR_ITER = dis.opmap["FOR_ITER"]
 _JOIN_SECONDS = 2.0
 
 _feeding = threading.local()  # on a loader's thread, `core` is the core that it feeds
@@ -36,6 +34,7 @@ _open: weakref.WeakKeyDictionary[Any, "Core"] = weakref.WeakKeyDictionary()
 def install() -> None:
     _hook_device_loaders()
     _hook_data_loaders()
+    passes.install(lambda: core.passes if (core := _core_fed()) else None)
 
 
 def close_all(core: "Core") -> None:
@@ -66,6 +65,16 @@ def _close(loader: Any, core: "Core") -> None:
             core.seeds.end_pass()
 
 
+def _end_pass(core: "Core", updates_before: int) -> None:
+    if core.probe and core.passes.updates > updates_before:
+        core.statistics.end_pass()
+
+
+def _leave_pass(core: "Core", updates_before: int) -> None:
+    if current_core() is core and core.passes.updates > updates_before:
+        core.statistics.leave_pass()
+
+
 def _hook_device_loaders() -> None:
     @wrap(parallel_loader.ParallelLoader, "__init__")
     def start(original: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
@@ -73,6 +82,7 @@ def _hook_device_loaders() -> None:
         loader._fetched = loader._taken = loader._batch_bytes = 0
         if core:
             core.seeds.resume_background()
+            loader._updates_before = core.passes.updates
         original(loader, *args, **kwargs)
         if core:
             _open[loader] = core
@@ -103,6 +113,7 @@ def _hook_device_loaders() -> None:
             item = original(loader, device)
         if item is None:
             _close(loader, core)  # joins the thread, so that its error is there to be raised
+            _end_pass(core, loader._updates_before)
         elif not loader._taken:
             loader._batch_bytes = tensor_bytes(tensors_in(item))
         if item is not None and not _is_in_a_loop():
@@ -117,6 +128,7 @@ def _hook_device_loaders() -> None:
         core.seeds.resume_background()
         batches = original(loader)
         weakref.finalize(batches, _close, loader._parallel_loader, core)  # after a `break`
+        weakref.finalize(batches, _leave_pass, core, core.passes.updates)
         return batches
 
 
@@ -131,11 +143,13 @@ def _hook_data_loaders() -> None:
                 loading.workers = loader.num_workers
                 loading.batch = getattr(loader.batch_sampler, "batch_size", None)
 
-    @wrap(torch.utils.data.DistributedSampler, "__iter__")
-    def deal(original: Any, sampler: Any) -> Any:
-        if core := _core_fed():
-            (core.shuffled.add if sampler.shuffle else core.shuffled.discard)(len(sampler.dataset))
-        return original(sampler)
+    @wrap(dataloader.DataLoader, "__iter__")
+    def iterate(original: Any, loader: Any) -> Any:
+        batches = original(loader)
+        if core := current_core():
+            batches._updates_before = core.passes.updates
+            weakref.finalize(batches, _leave_pass, core, core.passes.updates)
+        return batches
 
     @wrap(dataloader._DatasetKind, "create_fetcher")
     def create_fetcher(original: Any, *args: Any) -> Any:
@@ -153,8 +167,12 @@ def _hook_data_loaders() -> None:
     @wrap(dataloader._BaseDataLoaderIter, "__next__")
     def next_batch(original: Any, batches: Any) -> Any:
         if core := current_core():
-            with _waiting(core):
-                batch = original(batches)
+            try:
+                with _waiting(core):
+                    batch = original(batches)
+            except StopIteration:
+                _end_pass(core, getattr(batches, "_updates_before", core.passes.updates))
+                raise
         else:
             batch = original(batches)
         if (core := _core_fed()) and (probe := core.probe):
@@ -188,9 +206,7 @@ def _is_in_a_loop() -> bool:
     """False if the notebook has asked for one batch with `next`."""
     callers = (each for each in frames() if package_of(each) not in ("xla_magics", "torch_xla"))
     frame = next(callers, None)
-    if frame is None or package_of(frame) != "__main__":
-        return True
-    return frame.f_code.co_code[frame.f_lasti] == _FOR_ITER
+    return frame is None or package_of(frame) != "__main__" or is_in_a_for_line(frame)
 
 
 def _core_fed() -> "Core | None":

@@ -1,7 +1,8 @@
-"""Checkpoints: a stop waits for them, and a core that dies in `xm.save` leaves the one before."""
+"""Checkpoints: a stop waits for them, and a save that breaks off leaves the file before it."""
 
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,53 +12,65 @@ import torch_xla.core.xla_model as xm
 from xla_magics.base.patching import wrap
 from xla_magics.protocol.events import Stopped
 from xla_magics.runtime import current_core
+from xla_magics.runtime.core import Core
 from xla_magics.runtime.probes.habits import note_written
 
 
 def install() -> None:
-    wrap(torch, "save")(_announced)
-    wrap(xm, "save")(_announced)
-    wrap(xm, "save")(_atomic)
+    @wrap(xm, "save")
+    def read_and_save(original: Any, *args: Any, **kwargs: Any) -> Any:
+        """It reads on every rank, and then the master calls `torch.save`."""
+        if (core := current_core()) is None:
+            return original(*args, **kwargs)
+        _refuse_unreal_values(core)
+        with core.gate.during("saving"):
+            return original(*args, **kwargs)
+
+    @wrap(torch, "save")
+    def save(original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        if (core := current_core()) is None:
+            original(obj, f, *args, **kwargs)
+            return
+        _refuse_unreal_values(core)
+        with core.gate.during("saving"):
+            _save(core, f, lambda target: original(obj, target, *args, **kwargs))
 
 
-def _announced(original: Any, *args: Any, **kwargs: Any) -> Any:
-    core = current_core()
-    if core and core.launches.is_mismatched:  # its values are not real
+def _refuse_unreal_values(core: Core) -> None:
+    if core.launches.is_mismatched:
         raise Stopped
-    if core is None or core.gate.phase != "running":
-        return original(*args, **kwargs)
-    target = args[1] if len(args) > 1 else kwargs.get("f", kwargs.get("file_or_path"))
-    path = target if isinstance(target, str | os.PathLike) else getattr(target, "name", None)
-    with core.gate.during("saving"):
-        core.saving = os.path.abspath(path) if isinstance(path, str | os.PathLike) else None
-        try:
-            core.announce()  # now, because writing may not let the status thread run
-            result = original(*args, **kwargs)
-            if original.__module__.startswith("torch."):  # `xm.save` writes only on the master
-                note_written(core.saving)
-            if core.saving and core.launches.is_mismatched:
-                core.note(f"Do not load {core.saving}: the cores parted while it was written.")
-            return result
-        finally:
-            core.saving = None
 
 
-def _atomic(original: Any, data: Any, file_or_path: Any, *args: Any, **kwargs: Any) -> None:
-    core, is_path = current_core(), isinstance(file_or_path, str | os.PathLike)
-    path = Path(os.path.realpath(file_or_path)) if is_path else None
-    if core is None or path is None or (path.exists() and not path.is_file()):
-        original(data, file_or_path, *args, **kwargs)
+def _save(core: Core, target: Any, write: Callable[[Any], None]) -> None:
+    path = Path(os.path.realpath(target)) if isinstance(target, str | os.PathLike) else None
+    # An empty file has nothing to lose, and may be a temporary one that its maker holds open.
+    if path is None or (os.path.exists(target) and not (path.is_file() and path.stat().st_size)):
+        name = path or getattr(target, "name", None)
+        _announced(core, name, lambda: write(target))
+        note_written(name)
+        if name and core.launches.is_mismatched:
+            core.note(f"Do not load {name}: the cores parted while it was written.")
         return
     partial = path.with_name(f"{path.name}.rank{core.rank}.partial")
-    partial.unlink(missing_ok=True)  # a dead core's
-    core.gate.protection += 1  # a stop must not come between writing and renaming
     try:
-        original(data, partial, *args, **kwargs)
-        if partial.exists() and not core.launches.is_mismatched:  # only the master writes
+        _announced(core, partial, lambda: write(partial))
+        if not core.launches.is_mismatched:
             if path.exists():
                 shutil.copymode(path, partial)
             partial.replace(path)
             note_written(path)
+    except Stopped:
+        core.note(f"The stop came before {path} was saved. Any earlier file is still there.")
+        raise
     finally:
-        core.gate.protection -= 1
         partial.unlink(missing_ok=True)
+
+
+def _announced(core: Core, name: Any, write: Callable[[], None]) -> None:
+    try:
+        if isinstance(name, str | os.PathLike):
+            core.saving = os.path.abspath(name)
+            core.announce()  # now, because writing may not let the status thread run
+        write()
+    finally:
+        core.saving = None

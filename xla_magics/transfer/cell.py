@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
+from xla_magics.base.places import labels
 from xla_magics.errors import XlaMagicsError
 from xla_magics.transfer.names import Names, analyse
 
@@ -43,12 +44,15 @@ class Cell:
     def compile(self) -> CodeType:
         return compile(self.text, self.filename, "exec", dont_inherit=True)
 
-    def compile_with_result(self) -> tuple[CodeType, CodeType | None]:
+    def compile_with_result(
+        self, transformer: ast.NodeTransformer | None = None
+    ) -> tuple[CodeType, CodeType | None]:
         """The statements, and apart from them a last expression that is to be shown."""
         tree = ast.parse(self.text, self.filename)
+        tree = transformer.visit(tree) if transformer else tree
         last = tree.body[-1] if tree.body else None
         if not isinstance(last, ast.Expr) or self.source.rstrip().endswith(";"):
-            return self.compile(), None
+            return compile(tree, self.filename, "exec", dont_inherit=True), None
         body = ast.Module(tree.body[:-1], [])
         return (
             compile(body, self.filename, "exec", dont_inherit=True),
@@ -80,6 +84,7 @@ class SourceFile:
         # With no modification time, linecache never evicts the entry.
         lines = self.text.splitlines(keepends=True)
         linecache.cache[self.filename] = (len(self.text), None, lines, self.filename)
+        labels[self.filename] = self.label
 
 
 def gather_sources(shell: Any, cell: Cell, filenames: Iterable[str]) -> tuple[SourceFile, ...]:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from xla_magics.base.figures import Source
+from xla_magics.base.places import name_line
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class Finding:
 
     @property
     def title(self) -> str:
-        return self.summary + (f" (cell line {self.line})" if self.line else "")
+        return self.summary + (f" ({name_line(self.line)})" if self.line else "")
 
 
 @dataclass(frozen=True)

@@ -21,22 +21,6 @@ def test_gather_on_eight_cores_equals_one_core(nb, shuffle):
         nb.run("torch.testing.assert_close(xla_magics.gather(own, len(X)), expected)")
 
 
-def test_gather_refuses_the_data_set_of_a_sampler_that_shuffled(nb):
-    nb.run("X, model = torch.randn(9, 3), nn.Linear(3, 2)")
-    nb.step(PREDICT.format(True), "--out own")
-    assert "shuffled these 9 samples" in nb.fail("xla_magics.gather(own, X)").error
-    assert "shuffled these 9 samples" in nb.failing_step("xla_magics.gather(own, 9)").error
-
-
-def test_a_shuffled_pass_that_trained_says_nothing_about_later_predictions(nb):
-    nb.step("""
-        optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters())
-        for _ in DataLoader(range(4), sampler=DistributedSampler(range(4), world_size, rank)):
-            optimizer.step()
-    """)
-    assert nb.on_cores("xla_magics.gather([rank, rank + 2], 4)") == [[0, 1, 2, 3]] * 2
-
-
 FOLD = """
 if rank < 3:
     model = nn.Linear(1, 1).to(device)

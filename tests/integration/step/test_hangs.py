@@ -46,6 +46,11 @@ HANGS = {
         ],
         False,
     ),
+    "two saves before the last sync": (
+        loop(f"if rank == 0 and step == 2: {SAVE}; {SAVE}"),
+        ["Rank 1 finished", "read at cell line 9", SYNC_FIRST],
+        False,
+    ),
     "a result that only one rank keeps": (
         f"total = {SUM}\nif rank:\n    del total",
         ["Rank 1 finished", "rank 0: waits in a collective at cell line 2"],
@@ -116,6 +121,38 @@ def test_what_came_of_a_mismatch_is_not_saved(nb):
             xm.save(total, "best.pt")
     """)
     assert (nb.folder / "best.pt").read_text() == "earlier"
+
+
+@pytest.mark.parametrize("when", ["step == 0", "step == 2"])
+def test_torch_save_on_one_rank_before_the_sync_keeps_the_old_file(nb, when):
+    (nb.folder / "best.pt").write_text("earlier")
+    cell = loop(f"if rank == 0 and {when}: torch.save(model.state_dict(), 'best.pt')")
+    output = nb.failing_step(cell, "--budget 1s")
+    assert "would hang a TPU" in output.error and "Press stop" not in output.text
+    assert (nb.folder / "best.pt").read_text() == "earlier"
+
+
+def test_a_hang_in_a_function_names_its_lines(nb):
+    body = loop(after="if rank == 0: xm.all_gather(model.bias).cpu()").replace("\n", "\n    ")
+    nb.run(f"def train():{body}")
+    error = nb.failing_step("train()").error
+    assert "], line 11, in `train`, called from cell line 2 (all_gather)" in error
+    assert "], line 8, in `train`, called from cell line 2 (all_reduce)" in error
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        "loss.numpy(force=True)",
+        "torch.asarray(loss, device='cpu')",
+        "torch.ones(9)[loss.long() * 0]",
+    ],
+)
+@pytest.mark.parametrize("place", ["before", "after"])
+def test_a_read_that_torch_makes_with_the_gil_runs(nb, read, place):
+    late = f"time.sleep(0.1 * rank); loss = model.bias.sum(); {read}"
+    cell = loop(late) if place == "before" else loop(after=f"{read}; {late}")
+    assert "3 steps" in nb.step(cell, "--timeout 30").stdout
 
 
 def test_a_rank_that_raises_inside_a_function_still_launches_its_step(nb):

@@ -32,8 +32,8 @@ def test_a_budget_ends_the_cell_in_green_and_leaves_no_earlier_results(nb):
 
     nb.run("STEPS = 10**9")
     output = nb.step(TRAIN, "--budget 2s --out predictions,step")
-    assert "ended the cell at cell line 8" in output.stderr
-    assert "did not run: `predictions`, `pulled` and `score`" in output.stderr
+    assert "ended the cell at cell line 8" in output.stdout and not output.stderr
+    assert "did not run: `predictions`, `pulled` and `score`" in output.stdout
     run = "(run := xla_magics.last_run()).status, run.budget_line, run.unset"
     assert nb.value(run) == ("budget", 8, ("predictions", "pulled", "score"))
     assert nb.value("'predictions' in globals(), 'pulled' in globals()") == (False, False)
@@ -55,7 +55,7 @@ def test_a_cell_that_catches_the_budget_s_stop_is_still_reported(nb):
             saved = True
     """
     nb.step("result = 0")
-    assert "line 4" in nb.step(cell, "--budget 1s --out saved").stderr
+    assert "line 4" in nb.step(cell, "--budget 1s --out saved").stdout
     assert nb.value("saved, xla_magics.last_run().unset") == ([True, True], ("result",))
 
 
@@ -68,19 +68,29 @@ def test_another_stop_before_the_budget_unsets_nothing(nb):
 def test_independent_cores_that_finished_in_time_bring_their_results(nb):
     cell = "while rank:\n    torch_xla.sync()\nscore = 1"
     nb.step("score = 0")
-    assert "on rank 1" in nb.step(cell, "--independent --budget 1s --out score").stderr
+    assert "on rank 1" in nb.step(cell, "--independent --budget 1s --out score").stdout
     assert nb.value("score") == [1, None]
 
 
+@pytest.mark.parametrize("save", ["xm.save", "rank or torch.save"])
 @pytest.mark.parametrize("ending", ["os._exit(1)", "1 / 0"])
-def test_a_save_that_breaks_off_leaves_the_previous_checkpoint(nb, ending):
+def test_a_save_that_breaks_off_leaves_the_previous_checkpoint(nb, ending, save):
     nb.step("xm.save({'epoch': 1}, 'last.pt')")
     breaking = f"class Breaks:\n    def __reduce__(self):\n        {ending}\n"
-    nb.failing_step(breaking + "xm.save({'epoch': Breaks()}, 'last.pt')")
+    nb.failing_step(breaking + save + "({'epoch': Breaks()}, 'last.pt')")
     assert nb.value("torch.load('last.pt')") == {"epoch": 1}
     nb.step("xm.save({'epoch': 3}, file_or_path='last.pt', master_only=False)")
     assert nb.value("torch.load('last.pt')") == {"epoch": 3}
     assert [path.name for path in nb.folder.glob("last*")] == ["last.pt"]
+
+
+def test_a_temporary_file_that_is_held_open_gets_what_is_saved(nb):
+    nb.step("""
+        import tempfile
+        with tempfile.NamedTemporaryFile() as file:
+            torch.save(7, file.name)
+            assert torch.load(file) == 7
+    """)
 
 
 def test_a_save_goes_through_a_link(nb):

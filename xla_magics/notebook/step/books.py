@@ -8,7 +8,7 @@ from xla_magics.base.figures import format_ranks, join_names
 from xla_magics.cores.failures import describe_loss
 from xla_magics.cores.interrupts import Presses
 from xla_magics.cores.outcome import Outcome
-from xla_magics.cores.supervisor import RESCUE_SECONDS
+from xla_magics.cores.stopping import RESCUE_SECONDS
 from xla_magics.notebook.session import Session
 from xla_magics.protocol.messages import Fetch, Finished, Rescue, Settle
 from xla_magics.transfer import switches
@@ -151,6 +151,10 @@ def bring_back(session: Session, outcome: Outcome, name: str) -> Iterator[str]:
         yield f"`{name}` could not come back from {who} ({problem}). The cores still hold it."
     if returned:
         session.ledger.record_copy(name, values)
-        session.shuffled[name] = next(iter(outcome.finished.values())).shuffled
+        session.passes.pop(name, None)  # the latest comes last
+        session.passes[name] = [report.passes for _, report in sorted(outcome.finished.items())]
+    elif any(name in cut.left_out for cut in outcome.cuts.values()):
+        if name in session.ledger.copies():
+            session.shell.user_ns.pop(name, None)
     elif not problems:
         yield f"`{name}` could not come back: no core assigned it."

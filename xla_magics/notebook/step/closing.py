@@ -3,6 +3,7 @@
 from typing import Literal
 
 from xla_magics.base.figures import format_ranks, join_names
+from xla_magics.base.places import name_line
 from xla_magics.cores.failures import Failure
 from xla_magics.cores.outcome import Outcome
 from xla_magics.diagnose import Diagnosis
@@ -52,12 +53,28 @@ def closing_lines(result: RunResult) -> str:
 
 
 def describe_cut(outcome: Outcome, result: RunResult) -> str:
-    who = f"on {format_ranks(outcome.cuts, outcome.ranks)}"
-    line = f" at cell line {result.budget_line}" * bool(result.budget_line)
-    text = f"The budget ended the cell{line}, after step {result.steps}, {who}."
-    if result.unset:
-        text += f" Unset, since the lines that assign them did not run: {join_names(result.unset)}."
-    return text
+    cuts, who = outcome.cuts.values(), format_ranks(outcome.cuts, outcome.ranks)
+    place = f" at {name_line(result.budget_line)}" if result.budget_line else ""
+    when = f"after step {result.steps}" if result.steps else "before any step had run"
+    lines = [f"The budget ended the cell{place}, {when}, on {who}."]
+    saves = [*min((cut.skipped_saves for cut in cuts), key=len, default=())]  # the master's
+    left_out = sorted({name for cut in cuts for name in cut.left_out})
+    unfinished = sorted({name for cut in cuts for name in cut.unfinished})
+    for names, what in (
+        (saves, "Not saved, since it skipped"),
+        (result.unset, "Unset, since the lines that assign them did not run"),
+        (left_out, "Left out of --out, since this run did not get to replace them"),
+        (unfinished, "Not finished, and so they may hold an earlier run's values"),
+    ):
+        lines += [f"{what}: {join_names(names)}."] if names else []
+    return "\n".join(lines)
+
+
+def describe_kept(outcome: Outcome) -> str:
+    return (
+        "The cores have kept the training state of the functions that were stopped. "
+        f"Bring it here with:\n%tpu_pull {' '.join(outcome.kept)}"
+    )
 
 
 def step_error(

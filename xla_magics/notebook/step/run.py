@@ -12,7 +12,7 @@ from IPython.display import display
 from xla_magics.base import hardware
 from xla_magics.base.figures import join_names
 from xla_magics.base.host_memory import oom_kills
-from xla_magics.cores.failures import Failure, describe_failure
+from xla_magics.cores.failures import Failure, describe_cut_files, describe_failure
 from xla_magics.cores.interrupts import Presses, counting_presses
 from xla_magics.cores.outcome import Outcome
 from xla_magics.cores.relay import Relay
@@ -27,7 +27,13 @@ from xla_magics.notebook.step.checks import (
     remarks_on_shadowing,
     restart_if_needed,
 )
-from xla_magics.notebook.step.closing import closing_lines, describe_cut, step_error, summarise
+from xla_magics.notebook.step.closing import (
+    closing_lines,
+    describe_cut,
+    describe_kept,
+    step_error,
+    summarise,
+)
 from xla_magics.notebook.step.facts import collect_facts, device_choice
 from xla_magics.protocol.events import FirstCall
 from xla_magics.protocol.messages import Run
@@ -137,7 +143,11 @@ class Step:
             if diagnosis.is_oom:
                 session.monitor.mark("oom")
         if session.last_run.status == "budget" or outcome.unset:
-            self._relay.note(describe_cut(outcome, session.last_run))
+            print(describe_cut(outcome, session.last_run))
+        if outcome.kept and not restart:
+            print(describe_kept(outcome))
+        if outcome.cut_files and not failure:
+            self._relay.note(describe_cut_files(outcome))
         if failure:
             error = step_error(outcome, failure, diagnosis, restart, options.independent)
             error.variables = () if diagnosis else failure.variables

@@ -31,18 +31,20 @@ def hook_writes() -> None:
     register_post_import_hook(_hook_safetensors, "safetensors.torch")
 
 
-def note_written(path: Any) -> None:
+def note_written(path: Any, opened: Any = None) -> None:
     core = current_core()
     if core and core.probe and isinstance(path, str | os.PathLike):
         written, place = core.probe.activity.written, os.path.abspath(path)
         if len(written) < _MOST_FILES and not str(place).startswith(("/dev/", "/proc/", "/sys/")):
             written.setdefault(str(place), core.line())
+            if opened is not None:
+                core.stops.open_files.add(opened)
 
 
 def _open(original: Any, file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
     opened = original(file, mode, *args, **kwargs)
     if "w" in mode:
-        note_written(file)
+        note_written(file, opened)
     return opened
 
 

@@ -56,7 +56,7 @@ class Probe:
 
     @contextlib.contextmanager
     def uncounted(self) -> Iterator[None]:
-        """For the syncs and reads inside a rendezvous or a step closure, which are no steps."""
+        """For the syncs and reads of our own, or inside a step closure, which are no steps."""
         compiles, launches = counters.compiles(), counters.launches()
         was_counting, self._is_counting = self._is_counting, False
         try:

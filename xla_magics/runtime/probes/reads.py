@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from xla_magics.base.places import cell_line, frames, notebook_frames, package_of
+from xla_magics.base.places import cell_line, frames, is_users_file, package_of
 from xla_magics.protocol.events import HostReads
 from xla_magics.runtime.probes import counters
 
@@ -49,18 +49,19 @@ class ReadProbe:
             )
 
     def stop_tracing(self) -> None:
-        if self._is_tracing:
-            self._is_tracing = False
+        self._is_tracing = False
+        if sys.gettrace() == self._trace:  # a stop may have taken its place
             sys.settrace(None)
 
     def _start_tracing(self) -> None:
-        """Follow the cell's lines and all calls up to the next read. Too slow for many steps."""
+        """Follow the user's lines and all calls up to the next read. Too slow for many steps."""
         if sys.gettrace() is None:
             self._is_tracing, self._reads = True, counters.reads()
             self._line = cell_line(self._filename)
             sys.settrace(self._trace)
-            for frame in notebook_frames():
-                frame.f_trace = self._trace
+            for frame in frames():
+                if is_users_file(frame.f_code.co_filename):
+                    frame.f_trace = self._trace
 
     def _trace(self, frame: FrameType, event: str, _: Any) -> Any:
         if not self._is_tracing:
@@ -72,9 +73,9 @@ class ReadProbe:
             self.stop_tracing()
             return None
         self._reads = reads
-        frame.f_trace_lines = frame.f_code.co_filename == self._filename
+        frame.f_trace_lines = is_users_file(frame.f_code.co_filename)
         if frame.f_trace_lines:
-            self._line = frame.f_lineno
+            self._line = cell_line(self._filename, frame)
         return self._trace
 
 

@@ -4,6 +4,7 @@ import os
 import types
 from typing import Any
 
+import torch
 import torch.distributed as dist
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
@@ -40,6 +41,8 @@ def install(layout: Layout, index: int, folder: str) -> None:
     Operations(rank, size, Carrier(rank, store)).install(xm)
     carry_functional_collectives()
     replace_kernels("XLA", _local_scalar_dense=_read_without_the_gil)
+    wrap(torch.Tensor, "numpy")(_numpy_without_the_gil)
+    wrap(torch, "asarray")(_asarray_without_the_gil)
     wrap(_XLAC, "_run_cached_graph", "_get_graph_hash")(_after_the_running_graph)
 
 
@@ -53,3 +56,14 @@ def _read_without_the_gil(tensor: Any) -> Any:
     """torch keeps the GIL for the read in `torch.zeros(count)`, and the carrier needs it."""
     counters.count_scalar_read()
     return _XLAC._xla_get_cpu_tensors([tensor])[0].item()
+
+
+def _numpy_without_the_gil(original: Any, tensor: Any, *, force: bool = False) -> Any:
+    """This and `asarray` are the two that copy a whole tensor with it."""
+    return original(tensor.detach().cpu() if force and tensor.is_xla else tensor, force=force)
+
+
+def _asarray_without_the_gil(original: Any, obj: Any, **options: Any) -> Any:
+    if torch.is_tensor(obj) and obj.is_xla and options.get("copy") is not False:
+        obj = obj.to(options.get("device"))
+    return original(obj, **options)

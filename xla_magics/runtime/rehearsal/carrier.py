@@ -120,7 +120,7 @@ class Carrier:
                     self._carry(call, values, results)
                     return
                 launches.is_mismatched = True
-            core.gate.give(StopOrder(max_collectives=0, max_updates=0, now=True))
+            core.gate.give(StopOrder(max_collectives=0, max_updates=0, now=True, again=True))
             core.announce()
         launches.is_spoiled |= call.is_in_place
         for result in results:

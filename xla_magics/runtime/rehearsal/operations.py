@@ -1,7 +1,7 @@
 """torch_xla's collectives as nodes of the graph, which call the carrier when they execute.
 
-The public methods keep the signatures of the `xm` functions that they replace. Rendezvous,
-broadcasts, `optimizer_step` and torch.distributed's back end are torch_xla's own, on top of these.
+The public methods keep the signatures of the `xm` functions that they replace. Broadcasts,
+`optimizer_step` and torch.distributed's back end are torch_xla's own, on top of these.
 """
 
 import dataclasses

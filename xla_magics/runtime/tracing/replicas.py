@@ -28,6 +28,10 @@ def become_rank_zero(cores: int, spmd: bool, independent: bool) -> dict[str, Any
         torch_xla.sync()
         return [payload] * cores
 
+    def mesh_reduce(tag: Any, data: Any, reduce_fn: Any) -> Any:
+        return reduce_fn([xm._maybe_convert_to_cpu(data)] * len(rendezvous()))
+
+    replace(xm, mesh_reduce=mesh_reduce)
     # After a broadcast, its callers read the real values back.
     replace(xm, xla_rendezvous=rendezvous, collective_broadcast=lambda *args, **kwargs: None)
     return given_names(0, cores, with_mesh=False)

@@ -1,95 +1,83 @@
 """The cores' predictions, put back in the data set's order."""
 
-import copy
-import math
+import itertools
 import sys
-from collections.abc import Collection, Mapping, Sequence, Set, Sized
+from collections.abc import Mapping, Sequence, Set, Sized
 from typing import Any
 
 from xla_magics.errors import XlaMagicsError
+from xla_magics.gathering.shards import find_shards
+from xla_magics.protocol.passes import Pass, sampler_of
 
 _NOT_BY_SAMPLE = (str, bytes, Set, Mapping)
 
 
-def gather(predictions: Any, source: Any) -> Any:
+def gather(predictions: Any, source: Any, *, latest: bool = False) -> Any:
     """One prediction for each sample, in the data set's order, without the sampler's padding.
 
     Inside `%%tpu_step`, call it on every core with that core's predictions: a tensor, an array, a
     DataFrame, a list of batches, a list of items, or a dict of any of these. In the notebook, give
-    it the list that `--out` made. `source` is the loader or its DistributedSampler; if that does
-    not shuffle, the data set or its length will do.
+    it the list that `--out` made. `source` is the loader, its sampler, the data set or its length.
+    Where the cores went over the data in several orders, `latest` says that the last one is meant.
     """
     from xla_magics.runtime import current_core  # late, so that `explain` needs no cloudpickle
 
-    core = current_core()
+    sampler, core = sampler_of(source), current_core()
     if core is None:
         by_rank = predictions
         if not isinstance(by_rank, list | tuple) or not by_rank:
             raise XlaMagicsError("In the notebook, gather takes the list by rank that --out makes.")
+        passes = _passes_before(by_rank)
     else:
-        by_rank = core.exchange(predictions) if core.layout.ranks > 1 else [predictions]
-    shuffled = core.shuffled if core else _shuffled_before(by_rank)
-    length, shards = _shards(source, len(by_rank), shuffled)
+        own = predictions, core.passes.report(sampler)
+        everyone = core.exchange("gather", own) if core.layout.ranks > 1 else [own]
+        by_rank, passes = zip(*everyone, strict=True)
+    length, shards = find_shards(sampler, passes, latest)
+    starts = [0, *itertools.accumulate(map(len, shards))]
     # Padding comes last in the order that the cores take turns in, so the first copy wins.
     places: dict[int, int] = {}
-    for position in range(len(shards[0])):
-        for rank, shard in enumerate(shards):
-            places.setdefault(shard[position], rank * len(shard) + position)
-    if len(places) < length:
+    for position, indices in enumerate(itertools.zip_longest(*shards)):
+        for start, index in zip(starts, indices, strict=False):
+            if index is not None:
+                places.setdefault(index, start + position)
+    if missing := sum(index not in places for index in range(length)):
         raise XlaMagicsError(
-            f"The sampler left out {length - len(places)} of {length} samples: use drop_last=False."
+            f"The cores were not given {missing} of the {length} samples: use drop_last=False."
         )
-    return _in_order(by_rank, len(shards[0]), [places[index] for index in range(length)])
+    return _in_order(by_rank, [*map(len, shards)], [places[index] for index in range(length)])
 
 
-def _shuffled_before(by_rank: Any) -> Collection[int]:
-    """The lengths of the data sets that the cores had shuffled when `--out` made this list."""
+def _passes_before(by_rank: Any) -> Sequence[Sequence[Pass]]:
+    """Each core's, when `--out` made this list; or any list, if this one was rebuilt."""
     ipython = sys.modules.get("IPython")
     shell = ipython and ipython.get_ipython()
     if not (shell and "xla_magics" in shell.meta):
-        return ()
-    by_name = shell.meta["xla_magics"].session.shuffled
-    return next((by_name[name] for name in by_name if shell.user_ns.get(name) is by_rank), ())
+        return [()] * len(by_rank)
+    by_name = shell.meta["xla_magics"].session.passes
+    names = [name for name in by_name if len(by_name[name]) == len(by_rank)]
+    names = [name for name in names if name in shell.user_ns or name == names[-1]]
+    names = [name for name in names if shell.user_ns.get(name) is by_rank] or names
+    return [
+        [each for name in names for each in by_name[name][rank]] for rank in range(len(by_rank))
+    ]
 
 
-def _shards(source: Any, world_size: int, shuffled: Collection[int]) -> tuple[int, list[list[int]]]:
-    """The data set's length, and the indices that each rank was given."""
-    source = getattr(source, "_loader", source)  # inside an MpDeviceLoader
-    if hasattr(source, "batch_sampler"):
-        source = getattr(source.batch_sampler, "sampler", source.sampler)
-        if world_size == 1 and type(source).__name__ == "SequentialSampler":
-            source = len(source)
-    if hasattr(source, "num_replicas"):
-        if source.num_replicas != world_size:
-            raise XlaMagicsError(
-                f"The sampler is for {source.num_replicas} cores, not {world_size}."
-            )
-        samplers = [copy.copy(source) for _ in range(world_size)]
-        for rank, sampler in enumerate(samplers):
-            sampler.rank = rank
-        return len(source.dataset), [list(sampler) for sampler in samplers]
-    if "Sampler" in type(source).__name__ or not isinstance(source, int | Sized):
-        raise XlaMagicsError(
-            "gather needs the loader, its DistributedSampler, the data set or its length, to know "
-            f"which core saw which sample; it got a {type(source).__name__}."
-        )
-    length = source if isinstance(source, int) else len(source)
-    if length in shuffled:
-        raise XlaMagicsError(
-            f"A DistributedSampler shuffled these {length} samples, as it does by default. Give "
-            "gather the loader or its sampler, or make the sampler with shuffle=False."
-        )
-    padded = [index % length for index in range(math.ceil(length / world_size) * world_size)]
-    return length, [padded[rank::world_size] for rank in range(world_size)]
-
-
-def _in_order(by_rank: Sequence[Any], expected: int, order: list[int], under: str = "") -> Any:
-    """`order` indexes the ranks' predictions, laid end to end."""
-    if any(len(own) != expected for own in by_rank if isinstance(own, list | tuple)):
+def _in_order(by_rank: Sequence[Any], counts: list[int], order: list[int], under: str = "") -> Any:
+    """`order` indexes the ranks' predictions, laid end to end. Each rank has `counts` of them."""
+    is_one_each = all(
+        isinstance(own, list | tuple) and len(own) == count
+        for own, count in zip(by_rank, counts, strict=True)
+    )
+    parts = [part for own in by_rank if isinstance(own, list | tuple) for part in own]
+    are_batches = parts and (not is_one_each or all(map(_is_batch_of_one, parts)))
+    if are_batches and all(isinstance(part, tuple) for part in parts):
+        by_place = [[dict(enumerate(batch)) for batch in own] for own in by_rank]
+        return tuple(_in_order(by_place, counts, order, under).values())
+    if are_batches:
         by_rank = [*map(_as_columns, by_rank)]
     if all(isinstance(own, Mapping) for own in by_rank):
         return {
-            key: _in_order([own[key] for own in by_rank], expected, order, f" under {key!r}")
+            key: _in_order([own[key] for own in by_rank], counts, order, f" under {key!r}")
             for key in _same_keys(by_rank)
         }
     for rank, own in enumerate(by_rank):
@@ -100,12 +88,12 @@ def _in_order(by_rank: Sequence[Any], expected: int, order: list[int], under: st
                 f"{type(own).__name__}{under}. Use a tensor, an array, a DataFrame or a list."
             )
     if all(isinstance(own, list | tuple) and own for own in by_rank):
-        by_rank = _as_rows(by_rank, expected)
-    for rank, own in enumerate(by_rank):
-        if len(own) != expected:
+        by_rank = _as_rows(by_rank, is_one_each)
+    for rank, (own, count) in enumerate(zip(by_rank, counts, strict=True)):
+        if len(own) != count:
             raise XlaMagicsError(
                 f"Rank {rank} has {len(own)} predictions{under}, and its sampler gave it "
-                f"{expected} samples. Predict each sample once, with drop_last=False."
+                f"{count} samples. Give gather one for each sample, from one whole pass."
             )
     joined = _join(by_rank)
     if not hasattr(joined, "iloc"):
@@ -115,22 +103,34 @@ def _in_order(by_rank: Sequence[Any], expected: int, order: list[int], under: st
     )
 
 
+def _is_batch_of_one(part: Any) -> bool:
+    """A dict or a tuple of columns with one row each, and not one sample's record."""
+    columns = (
+        part.values() if isinstance(part, Mapping) else part if isinstance(part, tuple) else ()
+    )
+    sizes = {(len(c),) if isinstance(c, list | tuple) else _first_size(c) for c in columns}
+    return sizes == {(1,)}
+
+
+def _first_size(part: Any) -> tuple[int, ...]:
+    return tuple(getattr(part, "shape", ()))[:1]
+
+
 def _as_columns(own: Any) -> Any:
     """A list of batches that are dicts, as a dict of lists. Anything else stays as it is."""
     if not (isinstance(own, list | tuple) and own and all(isinstance(b, Mapping) for b in own)):
         return own
     columns = {key: [batch[key] for batch in own] for key in _same_keys(own)}
     return {
-        key: _join(parts) if all(isinstance(part, list) for part in parts) else parts
+        key: _join(parts) if all(isinstance(part, list | tuple) for part in parts) else parts
         for key, parts in columns.items()
     }
 
 
-def _as_rows(by_rank: Sequence[Any], expected: int) -> Sequence[Any]:
+def _as_rows(by_rank: Sequence[Any], is_one_each: bool) -> Sequence[Any]:
     """Lists of batches or of items: all ranks' are read the same way."""
     parts = [part for own in by_rank for part in own]
-    sizes = {tuple(getattr(part, "shape", ()))[:1] for part in parts}
-    is_one_each = all(len(own) == expected for own in by_rank)
+    sizes = set(map(_first_size, parts))
     if () not in sizes and (sizes == {(1,)} or not is_one_each):
         return [_join(own) for own in by_rank]
     if all(hasattr(part, "shape") and not hasattr(part, "iloc") for part in parts):

@@ -1,11 +1,11 @@
-"""Makes the notebook's assignments visible: `best = 0` run again leaves no other trace."""
+"""Makes a cell's assignments visible: `best = 0` run again leaves no other trace."""
 
 import ast
 import builtins
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-_MARKER = "__xla_magics_assigns__"
+MARKER = "__xla_magics_assigns__"
 
 
 def listen(notice: Callable[[str], None] | None) -> None:
@@ -16,7 +16,7 @@ def listen(notice: Callable[[str], None] | None) -> None:
             notice(name)  # type: ignore[misc]
         return value
 
-    setattr(builtins, _MARKER, assigns)
+    setattr(builtins, MARKER, assigns)
 
 
 class Marking(ast.NodeTransformer):
@@ -70,7 +70,7 @@ def _stored(targets: Sequence[ast.AST]) -> list[str]:
 
 
 def _marked(value: ast.expr, names: list[str]) -> ast.expr:
-    call = ast.Call(ast.Name(_MARKER, ast.Load()), [value, *map(ast.Constant, names)], [])
+    call = ast.Call(ast.Name(MARKER, ast.Load()), [value, *map(ast.Constant, names)], [])
     return ast.fix_missing_locations(ast.copy_location(call, value))
 
 

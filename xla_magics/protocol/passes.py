@@ -1,0 +1,28 @@
+"""The order in which a core was given a data set's samples."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Pass:
+    """The latest whole pass of one sampler."""
+
+    length: int  # of the data set
+    indices: Sequence[int]
+    has_trained: bool
+    has_rivals: bool  # it gave other orders before, which predictions may be from
+    is_asked_for: bool = False  # by the loader or the sampler that `gather` was given
+
+
+def sampler_of(source: Any) -> Any:
+    """What decides the order of a loader's samples."""
+    source = getattr(source, "_loader", source)  # inside an MpDeviceLoader
+    if not hasattr(source, "batch_sampler"):
+        return source
+    batches = source.sampler if source.batch_sampler is None else source.batch_sampler
+    sampler = getattr(batches, "sampler", batches)
+    return (
+        sampler if hasattr(sampler, "__weakref__") else getattr(source, "base_dataloader", source)
+    )

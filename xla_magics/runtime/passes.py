@@ -1,0 +1,126 @@
+"""Records the indices that a core's samplers really give, for `gather` to order by."""
+
+import array
+import contextlib
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Sized
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import dataloader
+
+from xla_magics.base.patching import wrap
+from xla_magics.base.places import frames
+from xla_magics.protocol.passes import Pass, sampler_of
+
+_NOT_A_LOOP = ("torch.utils.data", "xla_magics.gathering")
+
+
+@dataclass(eq=False)
+class _Record:
+    sampler: Callable[[], Any]
+    cell: Hashable
+    length: int
+    indices: "array.array[int]"
+    updates: int  # the core's, when it began
+    has_trained: bool | None = None  # None while no later pass has begun
+    has_rivals: bool = False
+    has_training_rivals: bool = False
+    is_repeat: bool = False
+    is_gathered: bool = False
+
+
+class Passes:
+    def __init__(self) -> None:
+        self.updates = 0
+        self._records: list[_Record] = []  # one for each sampler, the latest last
+        self._cell: Hashable = None
+
+    def begin_run(self, cell: Hashable) -> None:
+        """A cell that is run again replaces its predictions."""
+        self._cell, self._records = cell, [each for each in self._records if each.cell != cell]
+
+    def add(self, sampler: Any, length: int, indices: Iterable[int], updates: int) -> None:
+        """`updates` is the count at the beginning of this pass."""
+        new = _Record(weakref.ref(sampler), self._cell, length, array.array("q", indices), updates)
+        records = self._records
+        if records and records[-1].has_trained is None:
+            records[-1].has_trained = updates > records[-1].updates
+        old = next((each for each in records if each.sampler() is sampler), None)
+        if old and not old.is_gathered:
+            new.is_repeat = is_same = old.indices == new.indices
+            new.has_rivals = old.has_rivals or not (is_same or old.has_trained)
+            new.has_training_rivals = old.has_training_rivals or not is_same
+        self._records = [*(each for each in records if each is not old), new]
+
+    def report(self, gathered: Any = None) -> tuple[Pass, ...]:
+        """`gathered` is the sampler whose predictions are being taken now."""
+        passes = []
+        for each in self._records:
+            has_trained = (
+                self.updates > each.updates if each.has_trained is None else each.has_trained
+            )
+            # A loader that goes over its last epoch once more, and does not train, is predicting.
+            is_predicting = each.is_repeat and not has_trained
+            has_rivals = each.has_rivals or (each.has_training_rivals and not is_predicting)
+            is_asked_for = gathered is not None and each.sampler() is gathered
+            each.is_gathered |= is_asked_for
+            passes.append(Pass(each.length, each.indices, has_trained, has_rivals, is_asked_for))
+        return tuple(passes)
+
+
+def install(passes_here: Callable[[], Passes | None]) -> None:
+    @wrap(dataloader._BaseDataLoaderIter, "__init__", "_reset")
+    def begin(original: Any, batches: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+        original(batches, loader, *args, **kwargs)
+        passes = passes_here()
+        is_indexed = batches._dataset_kind == dataloader._DatasetKind.Map
+        is_recorded = passes and is_indexed and isinstance(loader.dataset, Sized)
+        batches._recording = _Recording(passes, loader) if passes and is_recorded else None
+
+    @wrap(dataloader._BaseDataLoaderIter, "_next_index")
+    def next_index(original: Any, batches: Any) -> Any:
+        if (recording := getattr(batches, "_recording", None)) is None:
+            return original(batches)
+        try:
+            index = original(batches)
+        except StopIteration:
+            recording.end()
+            raise
+        recording.add(index if batches._auto_collation else [index])
+        return index
+
+    @wrap(torch.utils.data.DistributedSampler, "__iter__")
+    def deal(original: Any, sampler: Any) -> Any:
+        """For a loop that takes the indices itself."""
+        indices, passes = list(original(sampler)), passes_here()
+        callers = (str(frame.f_globals.get("__name__")) for frame in frames())
+        if passes and not any(name.startswith(_NOT_A_LOOP) for name in callers):
+            passes.add(sampler, len(sampler.dataset), indices, passes.updates)
+        return iter(indices)
+
+
+class _Recording:
+    """Only a whole pass counts: a look at the first batch makes no predictions."""
+
+    def __init__(self, passes: Passes, loader: Any) -> None:
+        self._passes, self._updates = passes, passes.updates
+        self._sampler, self._length = sampler_of(loader), len(loader.dataset)
+        self._indices: list[int] | None = []
+        self._batches_left = -1
+        with contextlib.suppress(TypeError, NotImplementedError):  # a sampler may have no length
+            self._batches_left = len(loader)
+
+    def add(self, indices: Any) -> None:
+        self._batches_left -= 1
+        if self._indices is not None:
+            self._indices += indices if isinstance(indices, list) else [*indices]
+        if self._batches_left == 0:
+            self.end()
+
+    def end(self) -> None:
+        indices, self._indices = self._indices, None
+        if indices:
+            with contextlib.suppress(TypeError):  # its keys are not row numbers
+                self._passes.add(self._sampler, self._length, indices, self._updates)

@@ -1,0 +1,76 @@
+"""Stops one run of a cell between two iterations, and keeps what the stop would have lost."""
+
+import itertools
+import os
+import sys
+import threading
+import weakref
+from types import FrameType
+from typing import Any
+
+from xla_magics.base.places import cell_line, frames, is_in_a_for_line, package_of
+from xla_magics.runtime.gate import Gate
+from xla_magics.runtime.iterations import LoopWatch
+from xla_magics.runtime.rescue import training_locals
+
+_MACHINERY = {"xla_magics", "torch_xla", "torch", *sys.stdlib_module_names}
+
+
+class Stops:
+    def __init__(self, filename: str, thread: int) -> None:
+        self.gate = Gate(on_stop=self._on_stop)
+        self.line: int | None = None  # of the step or the statement that was the last
+        self.statement = 0  # the line of the cell's own code that had led there
+        self.kept: dict[str, Any] = {}  # the training state in the functions that were running
+        self.open_files: weakref.WeakSet[Any] = weakref.WeakSet()  # for writing
+        self.cut_files: set[str] = set()
+        self._filename, self._thread = filename, thread
+        self._loops = LoopWatch(self._on_turn)
+        self._is_at_a_turn = False
+
+    def after_boundary(self) -> None:
+        self.gate.after_boundary()
+        if not self.gate.is_parking:
+            return
+        stack = self._stack()
+        self._note_place(stack)
+        self._loops.watch(stack)
+        if stack and is_in_a_for_line(stack[0]):  # a device loader syncs between iterations
+            self._on_turn()
+
+    def close(self) -> None:
+        self._loops.close()
+
+    def _on_turn(self) -> None:
+        if self.gate.phase != "running":
+            return
+        self._is_at_a_turn = True
+        try:
+            if self.gate.stops:  # the cell has caught the stop, and its loop goes on
+                self.gate.stop()
+            self.gate.between_iterations()
+        finally:
+            self._is_at_a_turn = False
+
+    def _on_stop(self) -> None:
+        stack = self._stack()
+        self.cut_files |= {os.path.abspath(f.name) for f in self.open_files if not f.closed}
+        if self.gate.stops > 1:
+            return
+        self.kept = training_locals(reversed(stack))
+        if not self._is_at_a_turn:
+            self._note_place(stack)
+            if threading.get_ident() == self._thread:
+                self._loops.watch(stack)
+
+    def _note_place(self, stack: list[FrameType]) -> None:
+        if stack:
+            self.line, self.statement = cell_line(self._filename, stack[0]), stack[-1].f_lineno
+
+    def _stack(self) -> list[FrameType]:
+        """Innermost first, down to the cell's own."""
+        outermost_first = reversed([*frames(sys._current_frames()[self._thread])])
+        inside = itertools.dropwhile(
+            lambda f: f.f_code.co_filename != self._filename, outermost_first
+        )
+        return [frame for frame in inside if package_of(frame) not in _MACHINERY][::-1]
