@@ -1,6 +1,6 @@
 """`%%tpu_step` and `%hbm_watch` beside their peers, in real kernels. Run it on an idle machine.
 
-python benchmarks/speed.py [cells|release|steps|hooks|home|sharing|growth|watch ...]
+python benchmarks/speed.py [cells|release|steps|hooks|home|variables|sharing|growth|watch ...]
 """
 
 import json
@@ -170,6 +170,26 @@ def home():
     compare("a whole cell that leaves them unchanged; likewise", unchanged, read - idle, "")
 
 
+def variables():
+    """Each is a list, which has an identity to keep, and each is assigned anew before the cell."""
+
+    def send(count):
+        names = [f"v{number}" for number in range(count)]
+        nb.run("\n".join(f"{name} = [time.time()]" for name in names))
+        return seconds(nb, step_cell(f"total = len([{', '.join(names)}])"))
+
+    with notebook() as nb:
+        nb.run(IMPORTS)
+        send(2500)
+        compare_in_turns(
+            "sending 2,500 reassigned variables; 250",
+            lambda: send(2500),
+            lambda: send(250),
+            "15",
+            7,
+        )
+
+
 def total_pss(nb):
     return sum(process.memory_full_info().pss for process in (nb.process, *nb.descendants()))
 
@@ -281,7 +301,8 @@ def twelve_hours():
 
 if __name__ == "__main__":
     parts = {
-        part.__name__: part for part in (cells, release, steps, hooks, home, sharing, growth, watch)
+        part.__name__: part
+        for part in (cells, release, steps, hooks, home, variables, sharing, growth, watch)
     }
     row("Ours; the peer", "Ours", "Peer", "Ratio", "Target")
     row(*["---"] * 5)

@@ -12,7 +12,7 @@ from xla_magics.protocol.messages import Cut, Poll
 from xla_magics.runtime.gate import Gate
 
 TICK = 0.25
-LONG_TICK = 2.5  # once the first graces are over
+LONG_TICK = 2.5  # when there has been no new order for a while
 MOST_SECONDS = 3500  # every kind of wait, each to its limit
 
 
@@ -116,12 +116,14 @@ class Core:
 class ProgrammedCores(ScriptedCores):
     def __init__(self, iteration, handler, slowness):
         super().__init__()
-        self.is_held = False
+        self.is_held, self.ordered_at = False, 0
         self.running = [Core(self, r, iteration, handler, slowness[r]) for r in range(2)]
 
     def send(self, message, only_if_answering=False):
         if isinstance(message, StopOrder):
             self.is_held = False
+            if not self.orders or message != self.orders[-1][1]:
+                self.ordered_at = self.clock.now
             for core in self.running:
                 core.gate.give(message)
         self.is_held |= isinstance(message, Poll) and message.hold
@@ -129,7 +131,7 @@ class ProgrammedCores(ScriptedCores):
 
     def receive(self, timeout):
         if not self._said:  # an answer takes no time
-            self.clock.now += TICK if self.clock.now < 100 else LONG_TICK
+            self.clock.now += TICK if self.clock.now < self.ordered_at + 40 else LONG_TICK
             for core in self.running:
                 if not core.is_done:
                     core.tick()

@@ -67,7 +67,8 @@ class Budgeted:
         )
 
     def results(self) -> dict[str, Any]:
-        """The namespace as `--out` may see it."""
+        """The namespace as `--out` may see it. This is the last call."""
+        self._namespace.pop(MARKER, None)
         results = dict(self._namespace)
         for name, keys in self._earlier.items():
             value = results.pop(name)

@@ -119,10 +119,6 @@ class Outcome:
         each = [set(cut.unset) for cut in self.cuts.values()]
         return sorted(set.intersection(*each)) if len(each) == self.ranks else []
 
-    @property
-    def kept(self) -> list[str]:
-        return [*dict.fromkeys(name for report in self.finished.values() for name in report.kept)]
-
     def dumped_line(self, process: Process) -> int | None:
         found = re.search(rf'File "{re.escape(self.filename)}", line (\d+)', process.stacks)
         return int(found[1]) if found else None

@@ -22,7 +22,7 @@ _QUEUE_GRACE = 10.0  # from one queued step to the next
 _DEATH_GRACE = 0.3  # for the other deaths that the same cause brings
 _DEADLOCK_GRACE = 2.0
 _CATCH_UP_GRACE = 2.0  # for cores whose weights do not depend on it
-_HASTY_GRACE = 1.0  # in place of any other, after a second press
+_HASTY_GRACE = 1.0  # after a write; and in place of any other, after a second press
 _IDLE_GRACE = 30.0  # for a wrap-up or a last step that shows no sign of work
 
 
@@ -76,7 +76,7 @@ class Stopping:
         self._cores, self._outcome, self._stalls, self._clock = cores, outcome, stalls, clock
         self._together = not independent
         self.state, self.order = State.RUNNING, StopOrder()
-        self._entered = self._unhindered = self._advanced = clock()
+        self._entered = self._put_off_until = clock()
         self._waited = collections.defaultdict[Wait, float](float)
         self._stuck_since = math.inf
         self._presses = 0
@@ -88,8 +88,7 @@ class Stopping:
         if state and state is not self.state:
             self.state = state
             self._enter()
-            self._entered = self._unhindered = self._clock()
-        self._advanced = self._clock()
+            self._entered = self._put_off_until = self._clock()
 
     @property
     def _seconds_in_state(self) -> float:
@@ -230,19 +229,21 @@ class Stopping:
         self._cores.order(self.order)
 
     def _is_overdue(self, grace: float, work: Wait | None = None) -> bool:
-        """The grace begins again after a wait, and no wait outlasts its limit or another press."""
+        """A write or `work` puts the deadline off, until its time is spent or stop is pressed."""
         if self._presses > self._presses_when_offered:
             return self._seconds_in_state >= min(grace, _HASTY_GRACE)
+        now, deadline = self._clock(), max(self._entered + grace, self._put_off_until)
         files = self._cores.files_being_written()
         is_save = any(status.saving in files for status in self._outcome.statuses.values())
-        for wait in (_SAVE if is_save else _WRITE if files else None, work):
-            if wait and self._waited[wait] < wait.most_seconds:
-                self._waited[wait] += self._clock() - self._advanced
-                self._unhindered = self._clock()
+        write = _SAVE if is_save else _WRITE if files else None
+        for wait, afterwards in ((write, min(grace, _HASTY_GRACE)), (work, grace)):
+            if wait and self._waited[wait] < wait.most_seconds and now + afterwards >= deadline:
+                self._put_off_until = now + afterwards
+                self._waited[wait] += self._put_off_until - deadline
                 if min(self._waited[wait], self._seconds_in_state) >= wait.quiet_seconds:
                     self._mention(wait.reason.format(files=", ".join(files)))
                 return False
-        return self._clock() - self._unhindered >= grace
+        return now >= deadline
 
     def _mention(self, reason: str) -> None:
         outcome = self._outcome

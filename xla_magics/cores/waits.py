@@ -71,7 +71,7 @@ def describe_hang(outcome: Outcome, stuck: set[int]) -> str:
             fix = _SYNC_FIRST
         elif len({(c.name, c.line) for c in calls}) == 1 < len({c.operands for c in calls}):
             headline, fix = "The cores give a collective different shapes", _SAME_SHAPES
-    sides = {rank: _in_collective(call, fix is _SAME_SHAPES) for rank, call in inside.items()}
+    sides = {rank: _in_collective(call, _difference(call, calls)) for rank, call in inside.items()}
     if not gone and len(set(sides.values())) == 1:
         headline = "The cores have not made the same collective calls before this one"
     for rank in sorted(gone):
@@ -125,9 +125,16 @@ def _position(outcome: Outcome, rank: int, process: Process, waits_for_peer: boo
     return place.strip() + f", after step {steps}" * (steps > 0)
 
 
-def _in_collective(call: Collective, with_operands: bool = False) -> str:
-    operands = f" of {call.operands:.80}" * with_operands
-    text = f"{_PLACES['collective']}{_at(call.line)} ({call.name}{operands})"
+def _difference(call: Collective, calls: set[Collective]) -> str:
+    """What tells it from the others, where its name and its line do not."""
+    alike = [each for each in calls if (each.name, each.line) == (call.name, call.line)]
+    if any(each.operands != call.operands for each in alike):
+        return f" of {call.operands:.80}"
+    return f" with {call.kind!r}" if any(each.kind != call.kind for each in alike) else ""
+
+
+def _in_collective(call: Collective, detail: str = "") -> str:
+    text = f"{_PLACES['collective']}{_at(call.line)} ({call.name}{detail})"
     if call.read_line in (None, call.line):
         return text
     how = "again because of" if call.is_repeat else "by"

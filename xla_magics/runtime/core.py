@@ -120,7 +120,9 @@ class Core:
         """Every core's value, by rank, with its tensors on the CPU."""
         self._require_every_core(name)
         torch_xla.sync()
-        payload = Pickler().dumps(value)
+        assert self.probe
+        with self.probe.uncounted():
+            payload = Pickler().dumps(value)
         self.meter.wait_for_device()
         # A stop leaves letters behind, which are not for the cell's handlers.
         box = f"{self.filename} {name} {self.gate.stops}"

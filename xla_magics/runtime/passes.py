@@ -15,6 +15,7 @@ from xla_magics.base.places import frames
 from xla_magics.protocol.passes import Pass, sampler_of
 
 _NOT_A_LOOP = ("torch.utils.data", "xla_magics.gathering")
+_MOST_ROUNDS = 4  # of a sampler that may never end
 
 
 @dataclass(eq=False)
@@ -88,7 +89,7 @@ def install(passes_here: Callable[[], Passes | None]) -> None:
         except StopIteration:
             recording.end()
             raise
-        recording.add(index if batches._auto_collation else [index])
+        recording.add(index)
         return index
 
     @wrap(torch.utils.data.DistributedSampler, "__iter__")
@@ -107,20 +108,24 @@ class _Recording:
     def __init__(self, passes: Passes, loader: Any) -> None:
         self._passes, self._updates = passes, passes.updates
         self._sampler, self._length = sampler_of(loader), len(loader.dataset)
-        self._indices: list[int] | None = []
+        self._indices, self._is_open = array.array("q"), True
         self._batches_left = -1
         with contextlib.suppress(TypeError, NotImplementedError):  # a sampler may have no length
             self._batches_left = len(loader)
 
-    def add(self, indices: Any) -> None:
+    def add(self, batch: Any) -> None:
         self._batches_left -= 1
-        if self._indices is not None:
-            self._indices += indices if isinstance(indices, list) else [*indices]
+        self._is_open &= len(self._indices) <= _MOST_ROUNDS * self._length
+        if not self._is_open:
+            return
+        try:
+            self._indices.extend(iter(batch if hasattr(batch, "__len__") else [batch]))
+        except (TypeError, OverflowError):  # its keys are not row numbers
+            self._is_open = False
         if self._batches_left == 0:
             self.end()
 
     def end(self) -> None:
-        indices, self._indices = self._indices, None
-        if indices:
-            with contextlib.suppress(TypeError):  # its keys are not row numbers
-                self._passes.add(self._sampler, self._length, indices, self._updates)
+        if self._is_open:
+            self._is_open = False
+            self._passes.add(self._sampler, self._length, self._indices, self._updates)

@@ -76,7 +76,8 @@ def test_accelerate_trims_the_padding_of_the_last_batch(nb):
         from accelerate import Accelerator
         accelerator = Accelerator()
         loader = accelerator.prepare(DataLoader(torch.arange(101), 8))
-        passes = [torch.cat([accelerator.gather_for_metrics(x).cpu() for x in loader]) for _ in "ab"]
+        gather = accelerator.gather_for_metrics
+        passes = [torch.cat([gather(x).cpu() for x in loader]) for _ in range(2)]
         passes.append(xla_magics.gather([x.cpu() for x in loader], loader))
     """)
     assert nb.on_cores("[each.tolist() for each in passes]") == [[[*range(101)]] * 3] * 2

@@ -218,7 +218,7 @@ def test_gather_leaves_the_device_alone(nb):
         import torch_xla.debug.metrics as metrics
         rows = xla_magics.gather(torch.arange(rank, 2**21, 2), 2**21)
         seen = torch.equal(rows, torch.arange(2**21)), metrics.counter_value("UncachedCompile")
-        xm.rendezvous("both have read theirs")
-        letters = os.listdir(xla_magics.runtime.current_core().keeper.replica.folder)
+        folder = xla_magics.runtime.current_core().keeper.replica.folder
     """)
-    assert nb.on_cores("seen, letters") == [((True, None), ["store"])] * 2
+    letters = "[name for name in os.listdir(folder) if 'gather' in name]"
+    assert nb.on_cores(f"seen, {letters}") == [((True, None), [])] * 2

@@ -69,7 +69,7 @@ FAULTS = {
         False,
     ),
     "different collectives": (
-        f"xm.rendezvous('a') if rank else {REDUCE}",
+        f"xm.all_gather(torch.ones(1, device=device)).cpu() if rank else {REDUCE}",
         ["would hang a TPU"],
         True,
     ),

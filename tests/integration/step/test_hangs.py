@@ -63,7 +63,7 @@ HANGS = {
     ),
     "independent collectives in another order": (
         f"a, b = [xm.all_reduce(kind, {ONES}) for kind in ['sum', 'max'][:: 1 - 2 * rank]]",
-        ["different collectives"],
+        ["different collectives", "(all_reduce with 'sum')", "(all_reduce with 'max')"],
         True,
     ),
     "other shapes, and a long wait after them": (

@@ -70,11 +70,14 @@ def describe_cut(outcome: Outcome, result: RunResult) -> str:
     return "\n".join(lines)
 
 
-def describe_kept(outcome: Outcome) -> str:
-    return (
-        "The cores have kept the training state of the functions that were stopped. "
-        f"Bring it here with:\n%tpu_pull {' '.join(outcome.kept)}"
-    )
+def describe_kept(outcome: Outcome) -> str | None:
+    for rank, report in sorted(outcome.finished.items()):
+        if report.kept:
+            return (
+                "The cores have kept the training state of the functions that were stopped. Bring "
+                f"it here with:\n%tpu_pull {' '.join(report.kept)}{f' --rank {rank}' * bool(rank)}"
+            )
+    return None
 
 
 def step_error(

@@ -97,6 +97,10 @@ class Step:
             self._session.shell.run_line_magic("hbm_watch", "")
 
     def run(self) -> None:
+        with contextlib.ExitStack() as until_the_end:
+            self._run(until_the_end)
+
+    def _run(self, until_the_end: contextlib.ExitStack) -> None:
         session, options, cell, names = self._session, self._options, self._cell, self._names
         started, kills_before = time.perf_counter(), oom_kills()
         session.last_cell = cell.source, options
@@ -108,7 +112,8 @@ class Step:
                 self._set_up(setup)
             plan = session.ledger.plan(names, self._given, self._local)
             copies = session.ledger.copies()
-            with counting_presses() as presses, self._running(plan.sending):
+            presses = until_the_end.enter_context(counting_presses())  # a double click comes late
+            with self._running(plan.sending):
                 outcome = self._run_cell(plan, presses, started)
                 self._observe(outcome)
                 failure = describe_failure(outcome, options.timeout, options.independent)
@@ -144,8 +149,8 @@ class Step:
                 session.monitor.mark("oom")
         if session.last_run.status == "budget" or outcome.unset:
             print(describe_cut(outcome, session.last_run))
-        if outcome.kept and not restart:
-            print(describe_kept(outcome))
+        if not restart and (kept := describe_kept(outcome)):
+            print(kept)
         if outcome.cut_files and not failure:
             self._relay.note(describe_cut_files(outcome))
         if failure:
@@ -153,6 +158,8 @@ class Step:
             error.variables = () if diagnosis else failure.variables
             raise error
         print(closing_lines(session.last_run))
+        if presses.count:
+            raise StepError("Stopped, after the cell had run to its end.", interrupted=True)
 
     @contextlib.contextmanager
     def _running(self, sending: Sending) -> Iterator[None]:

@@ -120,7 +120,9 @@ class Operations:
         if core is None or core.launches.traced is None:
             raise XlaMagicsError("A collective can only be called by a core, while its cell runs.")
         operands = ", ".join(f"{str(t.dtype).removeprefix('torch.')}{[*t.shape]}" for t in tensors)
-        collective = dataclasses.replace(core.launches.traced, members=members, operands=operands)
+        collective = dataclasses.replace(
+            core.launches.traced, members=members, operands=operands, kind=kind
+        )
         # The header is an operand, since a constant would compile anew for every step.
         header = self._carrier.header(Call(collective, what, kind, scale, output is not None), core)
         earlier = [token for token in (self._token, self._baton) if token is not None][:1]
