@@ -75,7 +75,8 @@ class Supervisor:
         """Keeps the cores' counts still until the next order."""
         self._refresh(hold=True)
         outcome = self.outcome
-        outcome.positions = outcome.positions or waits.describe_positions(outcome, self._group)
+        if outcome.wrap_up_was_cut or not outcome.positions:
+            outcome.positions = waits.describe_positions(outcome, self._group)
 
     def say(self, text: str) -> None:
         if text not in self._said:

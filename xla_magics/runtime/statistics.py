@@ -18,6 +18,7 @@ from xla_magics.base.places import name_line
 from xla_magics.runtime import memory
 from xla_magics.runtime.device import is_readable
 from xla_magics.runtime.weights import optimizer_weights
+from xla_magics.transfer.arrays import swap
 
 if TYPE_CHECKING:
     from xla_magics.runtime.core import Core
@@ -109,8 +110,8 @@ class Statistics:
                 is_joint = is_alike and all(map(torch.equal, _read(weights), theirs))
                 for buffer, value in zip(buffers, values, strict=False):
                     self._own.pop(buffer, None)
-                    if is_joint:
-                        buffer.copy_(value)
+                    if is_joint:  # `copy_` would be traced into the next step, and compile it anew
+                        swap(buffer, value.to(buffer.device))
 
     def _path(self, moment: str) -> Path:
         return Path(self._core.keeper.replica.folder, f"{self._core.filename} statistics {moment}")

@@ -10,7 +10,7 @@ from typing import Any
 
 from xla_magics.base.places import cell_line, frames, is_in_a_for_line, package_of
 from xla_magics.runtime.gate import Gate
-from xla_magics.runtime.iterations import LoopWatch
+from xla_magics.runtime.iterations import LoopWatch, is_handled_within_iteration
 from xla_magics.runtime.rescue import training_locals
 
 _MACHINERY = {"xla_magics", "torch_xla", "torch", *sys.stdlib_module_names}
@@ -35,7 +35,8 @@ class Stops:
         stack = self._stack()
         self._note_place(stack)
         self._loops.watch(stack)
-        if stack and is_in_a_for_line(stack[0]):  # a device loader syncs between iterations
+        is_a_loader_s = stack and is_in_a_for_line(stack[0])  # it syncs between iterations
+        if is_a_loader_s or is_handled_within_iteration(stack):
             self._on_turn()
 
     def close(self) -> None:

@@ -139,6 +139,23 @@ def test_an_evaluation_with_unequal_statistics_is_told_and_the_cell_s_end_levels
     assert first == second and nb.value("seen[0] != seen[1]")
 
 
+def test_taking_the_statistics_compiles_nothing_and_the_notebook_gets_them(nb):
+    nb.run("model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))")
+    cell = """
+        import torch_xla.debug.metrics as metrics
+        optimizer = torch.optim.SGD(model.to(device).parameters(), lr=0.1, momentum=0.9)
+        for epoch in range(4):
+            for x in pl.MpDeviceLoader(DataLoader(torch.randn(12, 3) + rank, 4), device):
+                optimizer.zero_grad()
+                model(x).square().mean().backward()
+                xm.optimizer_step(optimizer)
+        compiles = metrics.counter_value("UncachedCompile")
+    """
+    nb.step(cell, "--fresh")
+    first, second = nb.on_cores(f"compiles, {STATISTICS}")
+    assert first == second and first[1] == nb.value(STATISTICS)
+
+
 def test_the_line_to_add_works(nb):
     line = nb.step(normed("[*batches]")).stderr.partition("every core: ")[2].splitlines()[0]
     assert nb.step(normed("[*batches]", line=line), "--out seen").stderr == ""

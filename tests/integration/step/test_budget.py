@@ -94,6 +94,12 @@ def test_a_wrap_up_with_collectives_finishes(nb):
     assert nb.value("[*map(float, mean)]") == [8.5, 8.5]
 
 
+def test_a_handler_inside_the_loop_gets_the_stop(nb):
+    body = f"\ntry:{indented(UPDATE)}except KeyboardInterrupt:\n    saved = True\n    break"
+    nb.step(BUILD + "while True:" + indented(body), "--budget 2s --out saved")
+    assert nb.value("saved") == [True, True]
+
+
 @pytest.mark.parametrize("depth", [0, 1, 3])
 def test_a_bare_except_does_not_keep_the_cell_going(nb, depth):
     cell = "\ntry:" + indented(UPDATE) + "except:\n    pass"

@@ -1,0 +1,50 @@
+"""A stop comes between two iterations, reaches the handlers around the loop, and ends it."""
+
+import contextlib
+import sys
+import textwrap
+
+import pytest
+
+from xla_magics.runtime.iterations import LoopWatch
+
+LOOPS = [
+    "while True: step(); end()",
+    "for _ in range(9): step(); end()",
+    "[(step(), end()) for _ in range(9)]",
+    "while True:\n    step()\n    end()",
+    "while step:\n    step()\n    end()",
+    "for _ in range(9):\n    step()\n    for _ in range(2):\n        pass\n    end()",
+    "for _ in range(9):\n    with block():\n        step()\n    end()\n    continue",
+    "while True:\n    try:\n        step()\n        end()\n    except OSError:\n        pass",
+    "while True:\n    try: step(); end()\n    except: pass",
+    "while True:\n    try:\n        step()\n        end()\n    except:\n        continue",
+    "while True:\n    try: [(step(), end()) for _ in range(9)]\n    except: pass",
+]
+
+
+@pytest.mark.parametrize("is_in_a_function", [False, True])
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_loop_is_stopped_after_the_iteration(loop, is_in_a_function):
+    done = []
+
+    def stop():
+        raise KeyboardInterrupt
+
+    def step():
+        done.append("step")
+        stack = [sys._getframe(1)]
+        if stack[0].f_code.co_name == "<listcomp>":  # before Python 3.12
+            stack.append(stack[0].f_back)
+        watch.watch(stack)
+
+    watch = LoopWatch(stop)
+    code = (
+        f"try:\n{textwrap.indent(loop, '    ')}\nexcept KeyboardInterrupt:\n    done += ['saved']"
+    )
+    if is_in_a_function:
+        code = f"def train(done):\n{textwrap.indent(code, '    ')}\ntrain(done)"
+    names = {"step": step, "end": lambda: done.append("end"), "block": contextlib.nullcontext}
+    with contextlib.closing(watch):
+        exec(code, {**names, "done": done})
+    assert done == ["step", "end", "saved"]
