@@ -8,6 +8,11 @@ import pytest
 
 from xla_magics.runtime.iterations import LoopWatch
 
+
+def swallowing(body):
+    return f"while True:\n    try:\n{textwrap.indent(body, ' ' * 8)}\n    except:\n        continue"
+
+
 LOOPS = [
     "while True: step(); end()",
     "for _ in range(9): step(); end()",
@@ -17,8 +22,9 @@ LOOPS = [
     "for _ in range(9):\n    step()\n    for _ in range(2):\n        pass\n    end()",
     "for _ in range(9):\n    with block():\n        step()\n    end()\n    continue",
     "while True:\n    try:\n        step()\n        end()\n    except OSError:\n        pass",
+    swallowing(swallowing(swallowing("step()\nend()"))),
     "while True:\n    try: step(); end()\n    except: pass",
-    "while True:\n    try:\n        step()\n        end()\n    except:\n        continue",
+    swallowing("step()\nend()"),
     "while True:\n    try: [(step(), end()) for _ in range(9)]\n    except: pass",
 ]
 

@@ -1,6 +1,7 @@
 """Sees a loop that is running now go round again: the one place between two of its iterations."""
 
 import ast
+import collections
 import dis
 import functools
 import linecache
@@ -20,7 +21,7 @@ class LoopWatch:
     def __init__(self, on_turn: Callable[[], None]) -> None:
         self._on_turn = on_turn
         self._is_open = True
-        self._raised_at: tuple[CodeType, int] | None = None
+        self._raises = collections.Counter[tuple[CodeType, int]]()  # by place
 
     def watch(self, stack: Iterable[FrameType]) -> None:
         callees = {frame.f_back: frame.f_code for frame in frames()}
@@ -59,12 +60,13 @@ class LoopWatch:
             if self._is_open:
                 self._on_turn()
         except BaseException:
-            # Twice at one place, the loop's own `try` catches it: raise in that one's handler too.
-            is_caught = self._raised_at == (here := (frame.f_code, frame.f_lasti))
-            self._raised_at = here
+            # Back at the same place, one more `try` has caught it: raise in that handler too.
+            here = frame.f_code, frame.f_lasti
+            handlers = place.handlers - 1 if place.handlers else self._raises[here]
+            self._raises[here] += 1
             # Python ends tracing after an error in it, and lastly drops that frame's function.
             traced.f_trace = functools.partial(int)
-            again = replace(place, is_due=is_caught)
+            again = replace(place, is_due=handlers > 0, handlers=handlers)
             weakref.finalize(traced.f_trace, self._trace, frame, again)
             raise
 
@@ -78,6 +80,7 @@ class _Place:
     line: int
     callee: CodeType
     is_due: bool = False  # at its next line
+    handlers: int = 0  # that the stop has yet to pass
 
     def __call__(self, frame: FrameType, event: str, _: Any) -> None:
         if event == "line":

@@ -18,7 +18,6 @@ from xla_magics.base.places import name_line
 from xla_magics.runtime import memory
 from xla_magics.runtime.device import is_readable
 from xla_magics.runtime.weights import optimizer_weights
-from xla_magics.transfer.arrays import swap
 
 if TYPE_CHECKING:
     from xla_magics.runtime.core import Core
@@ -110,8 +109,8 @@ class Statistics:
                 is_joint = is_alike and all(map(torch.equal, _read(weights), theirs))
                 for buffer, value in zip(buffers, values, strict=False):
                     self._own.pop(buffer, None)
-                    if is_joint:  # `copy_` would be traced into the next step, and compile it anew
-                        swap(buffer, value.to(buffer.device))
+                    if is_joint:
+                        buffer.copy_(value)
 
     def _path(self, moment: str) -> Path:
         return Path(self._core.keeper.replica.folder, f"{self._core.filename} statistics {moment}")
@@ -144,7 +143,9 @@ def _living(references: list[weakref.ref[Any]]) -> list[Any]:
 
 
 def _buffers(layers: list[Any]) -> list[Any]:
-    return [each for layer in layers for each in layer.buffers(recurse=False) if each.is_xla]
+    """Not the count of batches: it is equal, and writing it would compile the step anew."""
+    buffers = (each for layer in layers for each in layer.buffers(recurse=False))
+    return [each for each in buffers if each.is_xla and each.is_floating_point()]
 
 
 def _read(tensors: list[Any]) -> list[Any]:
