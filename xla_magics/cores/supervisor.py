@@ -115,7 +115,8 @@ class Supervisor:
         if self._clock() < self._polled + interval:
             return
         self._polled = self._clock()
-        if self._stopping.order.now:  # again, for a core that could not be interrupted just then
+        if self._stopping.state in (State.LEVELLING, State.INTERRUPTING):
+            # Again, for a core that could not be interrupted just then.
             self._group.send(self._stopping.order, only_if_answering=True)
         self._group.send(Poll(memory=self._observe(self.outcome)), only_if_answering=True)
         self._stalls.look()

@@ -26,7 +26,8 @@ def _batch_norm(  # the names are torch's, for callers that use keywords
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Any:
-    if not torch.compiler.is_compiling() and running_mean is not None and (core := current_core()):
+    is_watched = not torch.compiler.is_compiling() and getattr(running_mean, "is_xla", False)
+    if is_watched and (core := current_core()):
         core.statistics.before_layer(running_mean, training)
     is_frozen = not training and running_mean is not None and torch.is_grad_enabled()
     parts = filter(torch.is_tensor, (input, weight, bias))

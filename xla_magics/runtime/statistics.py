@@ -52,7 +52,8 @@ class Statistics:
         layers = dict.fromkeys(each for key in sorted(models) for each in models[key].modules())
         compared = sorted(weights, key=lambda w: (w.grad is None, w.numel()))[:_COMPARED_WEIGHTS]
         kept = [*map(weakref.ref, filter(_keeps_statistics, layers))]
-        self._trained += [(kept, [*map(weakref.ref, compared)])] * bool(kept)
+        if kept:
+            self._trained.append((kept, [*map(weakref.ref, compared)]))
 
     def before_layer(self, running_mean: Any, is_training: bool) -> None:
         """Batch norm leaves the version alone, so a new one is the user's own broadcast."""

@@ -35,8 +35,8 @@ class Stops:
         stack = self._stack()
         self._note_place(stack)
         self._loops.watch(stack)
-        is_a_loader_s = stack and is_in_a_for_line(stack[0])  # it syncs between iterations
-        if is_a_loader_s or is_handled_within_iteration(stack):
+        is_by_a_loader = stack and is_in_a_for_line(stack[0])  # which syncs between iterations
+        if is_by_a_loader or is_handled_within_iteration(stack):
             self._on_turn()
 
     def close(self) -> None:

@@ -71,6 +71,15 @@ def test_mesh_reduce_takes_numpy_s_values(nb):
     assert nb.on_cores(f"float({reduced}), {joined}") == [(1.25, [0, 1])] * 2
 
 
+def test_a_fit_takes_them_too(nb):
+    cell = """
+        assert xm.mesh_reduce("v", np.float64(1), np.mean) == 1
+        nn.Linear(2, 2).to(device)(torch.ones(1, 2, device=device))
+        torch_xla.sync()
+    """
+    assert nb.trace(cell).graphs
+
+
 def test_accelerate_trims_the_padding_of_the_last_batch(nb):
     nb.step("""
         from accelerate import Accelerator
