@@ -74,7 +74,8 @@ def test_mesh_reduce_takes_numpy_s_values(nb):
 def test_a_fit_takes_them_too(nb):
     cell = """
         assert xm.mesh_reduce("v", np.float64(1), np.mean) == 1
-        nn.Linear(2, 2).to(device)(torch.ones(1, 2, device=device))
+        model = nn.Linear(2, 2).to(device)
+        model(torch.ones(1, 2, device=device)).sum().backward()
         torch_xla.sync()
     """
     assert nb.trace(cell).graphs
