@@ -92,7 +92,13 @@ def gather_sources(shell: Any, cell: Cell, filenames: Iterable[str]) -> tuple[So
     counts = getattr(shell.compile, "_filename_map", {})
     sources = [SourceFile(cell.filename, f"%%{cell.magic} cell", cell.text)]
     for filename in filenames:
-        if lines := linecache.getlines(filename):
-            label = f"Cell In[{counts[filename]}]" if filename in counts else filename
-            sources.append(SourceFile(filename, label, "".join(lines)))
+        if text := "".join(linecache.getlines(filename)):
+            count = counts.get(filename) or _count_in_history(shell, text.strip())
+            sources.append(SourceFile(filename, f"Cell In[{count}]" if count else filename, text))
     return tuple(sources)
+
+
+def _count_in_history(shell: Any, text: str) -> int:
+    """Colab's IPython 7 does not keep a file's cell."""
+    inputs = enumerate(shell.user_ns.get("_ih", ()))
+    return max((count for count, source in inputs if source.strip() == text), default=0)
