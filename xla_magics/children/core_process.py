@@ -32,7 +32,7 @@ def main(
         os.close(source)
     faulthandler.enable(stacks)
     faulthandler.register(signal.SIGUSR1, stacks)  # answers even while C++ holds the GIL
-    process = CoreProcess(Connection(channel))
+    process = CoreProcess(Connection(channel), layout.ranks // layout.processes)
     try:
         runtime.start(layout, index, folder, process.serve)
     except BaseException as error:
@@ -40,8 +40,8 @@ def main(
 
 
 class CoreProcess:
-    def __init__(self, kernel: Connection) -> None:
-        self._kernel = kernel
+    def __init__(self, kernel: Connection, threads: int) -> None:
+        self._kernel, self._all_received = kernel, threading.Barrier(threads)
         self.outbox = output.install(kernel)
         self._workers: dict[Worker, queue.SimpleQueue[Order]] = {}
         signal.signal(_INTERRUPT, _raise_if_ordered)
@@ -53,7 +53,7 @@ class CoreProcess:
         """Runs on a device's thread for the life of the process."""
         is_threaded = core.layout.is_threaded
         sys.modules["__main__"] = _MainOfThisThread("__main__") if is_threaded else core.main
-        worker, inbox = Worker(core, self.outbox), queue.SimpleQueue[Order]()
+        worker, inbox = Worker(core, self.outbox, self._all_received), queue.SimpleQueue[Order]()
         self._workers = {**self._workers, worker: inbox}
         self.outbox.adopt(core.rank)
         self.outbox.send(Ready(core.rank))

@@ -6,6 +6,7 @@ import dataclasses
 import os
 import sys
 import sysconfig
+import threading
 from typing import TYPE_CHECKING, Any
 
 from xla_magics.base.places import is_users_file, labels
@@ -41,8 +42,8 @@ Order = Run | Pull | Fetch | Rescue | Settle
 
 
 class Worker:
-    def __init__(self, core: "Core", outbox: Outbox) -> None:
-        self.core, self._outbox = core, outbox
+    def __init__(self, core: "Core", outbox: Outbox, all_received: threading.Barrier) -> None:
+        self.core, self._outbox, self._all_received = core, outbox, all_received
         self._settings: Settings | None = None
         self._filename = ""
         self._shipment: Shipment | None = None  # its memory lasts until the kernel's next word
@@ -81,6 +82,8 @@ class Worker:
         except Exception as error:
             self._say_left(refusal := self._describe(error))
             return Finished(core.rank, core.activity(), refusal, False, None)
+        finally:
+            self._all_received.wait()  # a function of the setup's reads another thread's names
 
         if run.parcel.is_for_setup:
             return self._set_up(run)
