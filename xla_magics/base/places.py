@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any
 
 OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+MACHINERY = {"torch", "torch_xla", "xla_magics", *sys.stdlib_module_names}
 
 labels: dict[str, str] = {}  # what a traceback calls each of the notebook's files: Cell In[3]
 

@@ -23,7 +23,7 @@ class Budgeted:
         self.assigned: set[str] = set()  # even if to the object that the name had before
         self.marking = Marking(namespace.keys())
         namespace[MARKER] = self._assigns
-        changes = Skipped(run.cell, 0, namespace).changes
+        changes = Skipped(run.cell, 0, namespace).changes if run.out else {}
         self._before = {
             (name, key): (part, digest_of([part]))
             for name in changes.keys() & namespace.keys() & set(run.out)

@@ -10,7 +10,7 @@ from typing import Any
 
 from xla_magics.transfer.cell import Cell
 from xla_magics.transfer.heap import held_by
-from xla_magics.transfer.names import callee, results_from
+from xla_magics.transfer.names import callee, results_of
 
 WHOLE = object()  # in place of a key that is not a constant
 
@@ -27,10 +27,10 @@ class Skipped:
 
     def __init__(self, cell: Cell, line: int, namespace: dict[str, Any]) -> None:
         tree = ast.parse(cell.text)
-        self.results = results_from(tree, line)
+        rest = ast.Module([node for node in tree.body if (node.end_lineno or 0) >= line], [])
+        self.results = results_of(rest)
         self.changes: dict[str, set[Any]] = {}  # the keys that it sets in each name's value
         self.saves: list[tuple[str, ast.Call]] = []  # each with its file
-        rest = ast.Module([node for node in tree.body if (node.end_lineno or 0) >= line], [])
         waiting, seen = [(cell.filename, rest)], set[FunctionType]()
         for file, code in waiting:
             self._read(file, code, set())
@@ -48,7 +48,7 @@ class Skipped:
         if isinstance(node, ast.FunctionDef):
             inside = [*ast.walk(node)]
             declared = {name for n in inside if isinstance(n, ast.Global) for name in n.names}
-            self.results |= declared & results_from(ast.Module(node.body, []), 0)
+            self.results |= declared & results_of(ast.Module(node.body, []))
             own = (n for n in inside if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
             local = local | {n.id for n in own} | {n.arg for n in inside if isinstance(n, ast.arg)}
             local -= declared

@@ -45,7 +45,6 @@ class Worker:
     def __init__(self, core: "Core", outbox: Outbox, all_received: threading.Barrier) -> None:
         self.core, self._outbox, self._all_received = core, outbox, all_received
         self._settings: Settings | None = None
-        self._filename = ""
         self._shipment: Shipment | None = None  # its memory lasts until the kernel's next word
         self._reported_modules: set[str] = set()
         core.note = lambda text: outbox.send(messages.Note(text))
@@ -153,7 +152,7 @@ class Worker:
 
     def _receive(self, run: Run) -> None:
         run.settings.apply(self._settings)
-        self._settings, self._filename = run.settings, run.cell.filename
+        self._settings = run.settings
         for source in run.sources:
             source.install()
         self.core.begin_run(run)
@@ -184,7 +183,7 @@ class Worker:
             return None, None if is_stop or self.core.launches.is_mismatched else raised, False
 
     def _describe(self, error: BaseException) -> Raised:
-        return tracebacks.describe(error, self._filename, labels, self.core.namespace)
+        return tracebacks.describe(error, self.core.filename, labels, self.core.namespace)
 
     def _answer(self, order: Pull | Fetch | Rescue) -> Pulled:
         keeper = self.core.keeper

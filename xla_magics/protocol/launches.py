@@ -13,7 +13,7 @@ class Collective:
     on_host: str = ""  # the name of its mailbox, if the device does not carry it
     # Only a rehearsal knows these.
     operands: str = ""
-    kind: str = ""  # such as "sum"
+    kind: str = ""  # "gather", or how to reduce
     read_line: int | None = None  # of a read that launched it before the step's sync
     is_repeat: bool = False
 

@@ -44,12 +44,14 @@ class Gate:
 
     def before_collective(self) -> None:
         with self._changed:
-            self._begin(self.progress.collectives, "max_collectives")
+            self._wait()
+            self._stop_at(self._order.max_collectives, self.progress.collectives)
             self.progress = Progress(self.progress.collectives + 1, self.progress.updates)
 
     def before_update(self) -> None:
         with self._changed:
-            self._begin(self.progress.updates, "max_updates")
+            self._wait()
+            self._stop_at(self._order.max_updates, self.progress.updates)
             self.progress = Progress(self.progress.collectives, self.progress.updates + 1)
             self.is_updating = True
 
@@ -108,9 +110,8 @@ class Gate:
         finally:
             self.phase = outer
 
-    def _begin(self, count: int, limit: str) -> None:
-        self._wait()
-        if (most := getattr(self._order, limit)) is not None and count >= most:
+    def _stop_at(self, most: int | None, count: int) -> None:
+        if most is not None and count >= most:
             self.stop()
 
     def _has_caught_up(self) -> bool:

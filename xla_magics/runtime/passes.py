@@ -77,7 +77,7 @@ def install(passes_here: Callable[[], Passes | None]) -> None:
         original(batches, loader, *args, **kwargs)
         passes = passes_here()
         is_indexed = batches._dataset_kind == dataloader._DatasetKind.Map
-        is_recorded = passes and is_indexed and isinstance(loader.dataset, Sized)
+        is_recorded = is_indexed and isinstance(loader.dataset, Sized)
         batches._recording = _Recording(passes, loader) if passes and is_recorded else None
 
     @wrap(dataloader._BaseDataLoaderIter, "_next_index")
@@ -95,10 +95,12 @@ def install(passes_here: Callable[[], Passes | None]) -> None:
     @wrap(torch.utils.data.DistributedSampler, "__iter__")
     def deal(original: Any, sampler: Any) -> Any:
         """For a loop that takes the indices itself."""
-        indices, passes = list(original(sampler)), passes_here()
+        passes = passes_here()
         callers = (str(frame.f_globals.get("__name__")) for frame in frames())
-        if passes and not any(name.startswith(_NOT_A_LOOP) for name in callers):
-            passes.add(sampler, len(sampler.dataset), indices, passes.updates)
+        if passes is None or any(name.startswith(_NOT_A_LOOP) for name in callers):
+            return original(sampler)
+        indices = list(original(sampler))
+        passes.add(sampler, len(sampler.dataset), indices, passes.updates)
         return iter(indices)
 
 

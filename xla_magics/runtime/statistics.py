@@ -57,9 +57,11 @@ class Statistics:
 
     def before_layer(self, running_mean: Any, is_training: bool) -> None:
         """Batch norm leaves the version alone, so a new one is the user's own broadcast."""
+        if self._core.rank == 0 or not self._is_replica:  # its own are the right ones
+            return
         if is_training:
             self._own[running_mean] = running_mean._version
-        elif self._core.rank and self._own.pop(running_mean, None) == running_mean._version:
+        elif self._own.pop(running_mean, None) == running_mean._version:
             layers = (layer for layers, _ in self._groups() for layer in layers)
             if any(layer.running_mean is running_mean for layer in layers):
                 self._own.clear()

@@ -8,12 +8,10 @@ import weakref
 from types import FrameType
 from typing import Any
 
-from xla_magics.base.places import cell_line, frames, is_in_a_for_line, package_of
+from xla_magics.base.places import MACHINERY, cell_line, frames, is_in_a_for_line, package_of
 from xla_magics.runtime.gate import Gate
 from xla_magics.runtime.iterations import LoopWatch, is_handled_within_iteration
 from xla_magics.runtime.rescue import training_locals
-
-_MACHINERY = {"xla_magics", "torch_xla", "torch", *sys.stdlib_module_names}
 
 
 class Stops:
@@ -74,4 +72,4 @@ class Stops:
         inside = itertools.dropwhile(
             lambda f: f.f_code.co_filename != self._filename, outermost_first
         )
-        return [frame for frame in inside if package_of(frame) not in _MACHINERY][::-1]
+        return [frame for frame in inside if package_of(frame) not in MACHINERY][::-1]

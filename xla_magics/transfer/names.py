@@ -55,9 +55,9 @@ def analyse(tree: ast.Module) -> Names:
     return flow.names
 
 
-def results_from(tree: ast.Module, line: int) -> set[str]:
-    """What the statement around this line and the later ones assign, unless they start from it."""
-    rest = analyse(ast.Module([node for node in tree.body if (node.end_lineno or 0) >= line], []))
+def results_of(tree: ast.Module) -> set[str]:
+    """What these statements assign, unless they start from it."""
+    rest = analyse(tree)
     return {
         name
         for name, first in rest.stores.items()

@@ -220,5 +220,5 @@ def test_gather_leaves_the_device_alone(nb):
         seen = torch.equal(rows, torch.arange(2**21)), metrics.counter_value("UncachedCompile")
         folder = xla_magics.runtime.current_core().keeper.replica.folder
     """)
-    letters = "[name for name in os.listdir(folder) if 'gather' in name]"
-    assert nb.on_cores(f"seen, {letters}") == [((True, None), [])] * 2
+    letters = "[name for name in os.listdir(folder) if 'statistics' not in name]"
+    assert nb.on_cores(f"seen, {letters}") == [((True, None), ["store"])] * 2

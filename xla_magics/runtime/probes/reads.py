@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from xla_magics.base.places import cell_line, frames, is_users_file, package_of
+from xla_magics.base.places import MACHINERY, cell_line, frames, is_users_file, package_of
 from xla_magics.protocol.events import HostReads
 from xla_magics.runtime.probes import counters
 
-_MACHINERY = {"torch", "torch_xla", "xla_magics", *sys.stdlib_module_names}
 _TRACE_AFTER_READS = 3
 
 
@@ -80,7 +79,7 @@ class ReadProbe:
 
 
 def _library_function(innermost: FrameType | None) -> str | None:
-    frame = next((f for f in frames(innermost) if package_of(f) not in _MACHINERY), None)
+    frame = next((f for f in frames(innermost) if package_of(f) not in MACHINERY), None)
     if frame is None or package_of(frame) == "__main__":
         return None
     return f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}"

@@ -53,7 +53,6 @@ class Call:
 
     collective: Collective
     operation: str
-    kind: str  # GATHER, or how to reduce
     scale: float
     is_in_place: bool
 
@@ -136,7 +135,7 @@ class Carrier:
             group.newest, group.distinct = number, group.distinct + 1
         read_line = group.read[1] if group.read[0] == step else None
         collective = dataclasses.replace(call.collective, read_line=read_line, is_repeat=is_repeat)
-        text = f"{call.operation} {call.kind} {collective.operands}"
+        text = f"{call.operation} {call.collective.kind} {collective.operands}"
         return collective, [
             group.distinct,
             group.newest - number,
@@ -150,10 +149,12 @@ class Carrier:
             flat = torch.cat([value.flatten() for value, _ in pairs])
             if not flat.numel():
                 continue
-            if call.kind == GATHER:
+            if call.collective.kind == GATHER:
                 flat = self._gather(flat.view(torch.uint8), members).view(dtype)
             else:
-                flat = self._reduce(flat.to(_CARRIERS.get(dtype, dtype)), call.kind, members)
+                flat = self._reduce(
+                    flat.to(_CARRIERS.get(dtype, dtype)), call.collective.kind, members
+                )
                 flat = flat if call.scale == 1 else flat * call.scale
             pieces = flat.split([value.numel() for value, _ in pairs], -1)
             for piece, (_, result) in zip(pieces, pairs, strict=True):

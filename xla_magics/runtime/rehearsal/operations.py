@@ -124,7 +124,7 @@ class Operations:
             core.launches.traced, members=members, operands=operands, kind=kind
         )
         # The header is an operand, since a constant would compile anew for every step.
-        header = self._carrier.header(Call(collective, what, kind, scale, output is not None), core)
+        header = self._carrier.header(Call(collective, what, scale, output is not None), core)
         earlier = [token for token in (self._token, self._baton) if token is not None][:1]
         stacked = [len(members)] * (kind == GATHER)
         *results, self._token = _XLAC._xla_custom_call(

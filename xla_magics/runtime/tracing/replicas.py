@@ -29,7 +29,9 @@ def become_rank_zero(cores: int, spmd: bool, independent: bool) -> dict[str, Any
         return [payload] * cores
 
     def mesh_reduce(tag: Any, data: Any, reduce_fn: Any) -> Any:
-        return reduce_fn([xm._maybe_convert_to_cpu(data)] * len(rendezvous()))
+        on_host = xm._maybe_convert_to_cpu(data)
+        torch_xla.sync()
+        return reduce_fn([on_host] * cores)
 
     replace(xm, mesh_reduce=mesh_reduce)
     # After a broadcast, its callers read the real values back.
