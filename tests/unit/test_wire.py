@@ -4,7 +4,7 @@ from google.protobuf import descriptor_pb2, struct_pb2, wrappers_pb2
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from xla_magics.protocol import wire
+from xla_magics.base import wire
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 

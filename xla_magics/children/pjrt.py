@@ -13,7 +13,7 @@ from typing import Any
 
 from xla_magics.base.processes import die_with_parent
 from xla_magics.base.targets import TARGETS, Target
-from xla_magics.protocol import wire
+from xla_magics.base import wire
 
 # Indices into PJRT_Api, read as an array of pointers. Its ABI only ever appends.
 _FUNCTIONS = {

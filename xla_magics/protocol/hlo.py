@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from xla_magics.protocol import wire
+from xla_magics.base import wire
 from xla_magics.protocol.graphs import BACKWARD, FORWARD, UPDATE, Graph, Origin
 
 _MODULE_COMPUTATION, _MODULE_ID, _MODULE_FRAMES, _MODULE_DONORS = 3, 5, 17, 18

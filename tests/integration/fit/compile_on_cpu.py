@@ -7,7 +7,7 @@ import torch
 import torch_xla
 from torch_xla import _XLAC
 
-from xla_magics.protocol import wire
+from xla_magics.base import wire
 
 PROGRAM_SHAPE, PARAMETER, ELEMENT_TYPE, DIMENSIONS = 4, 1, 2, 3
 DTYPES = {1: torch.bool, 4: torch.int32, 5: torch.int64, 11: torch.float32, 12: torch.float64}
