@@ -12,6 +12,24 @@ _PEAK_LABELS = {"measured": "of HBM buffers (measured)", "rehearsal": "of tensor
 
 
 @dataclass(frozen=True)
+class Estimate:
+    """What a rehearsed cell would need on a TPU core, at its peak."""
+
+    target: str
+    capacity_bytes: int
+    needed_bytes: int | None  # None: see `gap`
+    is_upper_bound: bool = False  # under SPMD, as if nothing were sharded
+    gap: str = ""  # what kept graphs from being sized
+
+    def __str__(self) -> str:
+        if self.needed_bytes is None:
+            return f"no estimate for a {self.target}: {self.gap}"
+        need = "at most " * self.is_upper_bound + format_bytes(self.needed_bytes)
+        gap = f"; {self.gap}" if self.gap else ""
+        return f"{need} of {format_bytes(self.capacity_bytes)} on a {self.target} (estimate{gap})"
+
+
+@dataclass(frozen=True)
 class RunResult:
     status: Literal["ok", "failed", "stopped", "budget"]
     cores: int
@@ -27,6 +45,7 @@ class RunResult:
     diagnosis: Diagnosis | None = None
     budget_line: int | None = None  # the cell line at which `--budget` ended it
     unset: tuple[str, ...] = ()  # the names that the skipped lines would have assigned
+    estimate: Estimate | None = None
 
     @property
     def rehearsal(self) -> bool:
@@ -43,6 +62,8 @@ class RunResult:
         parts.append(plural(self.compilations, "compilation"))
         if self.peak_bytes is not None and self.peak_source:
             parts.append(f"peak {format_bytes(self.peak_bytes)} {_PEAK_LABELS[self.peak_source]}")
+        if self.estimate:
+            parts.append(str(self.estimate))
         if self.status == "budget":
             parts.append("ended by its budget")
         return " · ".join(parts)

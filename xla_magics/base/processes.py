@@ -7,7 +7,10 @@ import signal
 import subprocess
 import sys
 from collections.abc import Mapping
+from multiprocessing.connection import Connection
 from typing import Any
+
+import psutil
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
@@ -34,6 +37,19 @@ def end_child(process: subprocess.Popen[bytes]) -> None:
     if process.returncode is None:  # not reaped, so the id is still ours
         kill_group(process.pid)
     process.wait()
+
+
+def end_forks(server: subprocess.Popen[bytes], connection: Connection) -> None:
+    """Of a child that forks for each job, and then sends the exit code. It can take another."""
+    forks = psutil.Process(server.pid).children(recursive=True)
+    for fork in forks:
+        with contextlib.suppress(psutil.Error):
+            fork.kill()
+    if not forks:
+        end_child(server)
+    with contextlib.suppress(EOFError, OSError):
+        while not isinstance(connection.recv(), int):
+            pass
 
 
 def kill_group(pid: int) -> None:

@@ -11,9 +11,9 @@ from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
+from xla_magics.base import wire
 from xla_magics.base.processes import die_with_parent
 from xla_magics.base.targets import TARGETS, Target
-from xla_magics.base import wire
 
 # Indices into PJRT_Api, read as an array of pointers. Its ABI only ever appends.
 _FUNCTIONS = {

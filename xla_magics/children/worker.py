@@ -48,6 +48,7 @@ class Worker:
         self._shipment: Shipment | None = None  # its memory lasts until the kernel's next word
         self._reported_modules: set[str] = set()
         core.note = lambda text: outbox.send(messages.Note(text))
+        core.send = outbox.send
         core.announce = lambda: outbox.send(self.status(None))
 
     def handle(self, order: Order) -> None:

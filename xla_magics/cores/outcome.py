@@ -8,7 +8,7 @@ from xla_magics.base.hardware import Layout
 from xla_magics.cores.group import Process
 from xla_magics.protocol.events import Activity, Progress
 from xla_magics.protocol.launches import Launched
-from xla_magics.protocol.messages import Cut, Finished, Left, Raised, Status
+from xla_magics.protocol.messages import Cut, Finished, Left, NoGraph, Raised, Status, TracedGraph
 
 
 @dataclass
@@ -26,6 +26,7 @@ class Outcome:
     hang: str | None = None  # why the cores could never have gone on
     positions: list[str] = field(default_factory=list)  # when it was stopped or killed
     killed_writing: list[str] = field(default_factory=list)
+    graphs: list[TracedGraph | NoGraph] = field(default_factory=list)  # not yet taken to be sized
 
     @property
     def ranks(self) -> int:

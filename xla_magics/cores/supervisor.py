@@ -15,7 +15,19 @@ from xla_magics.cores.relay import Relay
 from xla_magics.cores.stalls import Stalls
 from xla_magics.cores.stopping import State, Stopping
 from xla_magics.protocol.events import StopOrder
-from xla_magics.protocol.messages import Bar, Display, Finished, Left, Note, Poll, Run, Status, Text
+from xla_magics.protocol.messages import (
+    Bar,
+    Display,
+    Finished,
+    Left,
+    NoGraph,
+    Note,
+    Poll,
+    Run,
+    Status,
+    Text,
+    TracedGraph,
+)
 
 _POLL_SECONDS = 0.5
 _POLL_SECONDS_WHILE_STOPPING = 0.1
@@ -105,6 +117,8 @@ class Supervisor:
                 outcome.left[event.rank] = event
             elif isinstance(event, Finished):
                 outcome.finished[event.rank] = event
+            elif isinstance(event, TracedGraph | NoGraph):
+                outcome.graphs.append(event)
             elif isinstance(event, Died):
                 outcome.dead.append(event.process)
         self._relay.tick()

@@ -48,8 +48,8 @@ def _batch(case: Case) -> Advice | None:
         text = f"Set {subject} to {size.batch}."
         if size.needed_bytes is None:
             effect = "A rule of thumb: the message gives no total to work from."
-        elif size.source == "compiler":
-            effect = f"Fits: needs {format_bytes(size.needed_bytes)} (compiler)."
+        elif size.is_judged:
+            effect = f"Fits: needs {format_bytes(size.needed_bytes)} ({size.source})."
         else:
             effect = f"Needs about {format_bytes(size.needed_bytes)} (estimate)."
             if size.needed_bytes > (case.report.capacity_bytes or size.needed_bytes):
@@ -127,10 +127,10 @@ def _precision(case: Case) -> Advice | None:
         )
         effect = (
             f"With {best.precision}, batch {best.batch} {'fits' if best.fits else 'does not fit'}: "
-            f"needs {format_bytes(best.needed_bytes)} (compiler)."
+            f"needs {format_bytes(best.needed_bytes)} ({best.source})."
         )
         return Advice(
-            "precision", text, effect, code, "compiler", best.batch, None, best.needed_bytes, plain
+            "precision", text, effect, code, best.source, best.batch, None, best.needed_bytes, plain
         )
     if case.on_gpu:
         effect = "Shrinks activations, not weights. On an A100 or newer, prefer bfloat16."

@@ -99,7 +99,7 @@ def diagnose(
         cause_name=cause.name,
         cause=cause.text,
         advice=advice,
-        check=wording.compiler_check(case, ran_in_step=facts is not None),
+        check=wording.fit_check(case, ran_in_step=facts is not None),
         notes=tuple(wording.notes(case, inferred, advice)),
         label=label,
         message=message,
@@ -158,5 +158,7 @@ def _figures_source(report: Report) -> Source | None:
         return None
     if report.form == "xla_cpu" and report.kind == "host_ram":
         return "rehearsal"
+    if report.is_estimate:
+        return "estimate"
     is_compiled = report.kind in ("hbm_compile", "vmem") or report.form == "offload"
     return "compiler" if is_compiled else "measured"

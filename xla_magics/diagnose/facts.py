@@ -8,12 +8,13 @@ from xla_magics.base.frameworks import Framework
 
 @dataclass(frozen=True)
 class CompiledCandidate:
-    """A setting that ``%tpu_fit`` compiled for the same cell."""
+    """A setting that ``%tpu_fit`` judged for the same cell."""
 
     batch: int
     precision: str
     needed_bytes: int
     fits: bool
+    source: Source = "compiler"
 
 
 @dataclass(frozen=True)

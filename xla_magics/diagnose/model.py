@@ -57,6 +57,7 @@ class Report:
     in_evaluation: bool = False  # by the functions in its traceback, as is the next
     gathers_predictions: bool = False
     allocations: tuple[Allocation, ...] = ()
+    is_estimate: bool = False  # no message says this: the figures are our own
     gaps: tuple[str, ...] = ()  # what damage to the text has cost us
 
     @property
@@ -104,7 +105,7 @@ class Diagnosis:
     cause_name: str
     cause: str
     advice: tuple[Advice, ...]
-    check: str | None  # how to have the compiler check the advice
+    check: str | None  # how to check the advice
     notes: tuple[str, ...]
     label: str | None
     message: str

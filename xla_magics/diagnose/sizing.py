@@ -29,6 +29,7 @@ class Sizing:
     needed_bytes: int | None = None
     source: Source | None = None  # None for a rule of thumb, with no figure behind it
     is_padded: bool = False  # the cut is deeper than the excess suggests, because of the tiling
+    is_judged: bool = False  # by `%tpu_fit`, and not scaled from the failure
 
 
 def fixed_bytes(report: Report, facts: RunFacts) -> int | None:
@@ -57,7 +58,7 @@ def size_batch(report: Report, facts: RunFacts, batch: int | None) -> Sizing | N
     if fitting := [candidate for candidate in compiled if candidate.fits]:
         best = max(fitting, key=lambda candidate: candidate.batch)
         divisor = -(-(batch or best.batch) // best.batch)
-        return Sizing(divisor, best.batch, best.needed_bytes, "compiler")
+        return Sizing(divisor, best.batch, best.needed_bytes, best.source, is_judged=True)
     smallest_failure = min((candidate.batch for candidate in compiled), default=batch)
     if smallest_failure == 1 or no_batch_fits(report, facts):
         return None

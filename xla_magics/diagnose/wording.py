@@ -22,6 +22,9 @@ def headline(case: Case) -> str:
         "host_ram": "shared memory in host RAM" if report.form == "shared_memory" else "host RAM",
         "gpu": "GPU memory",
     }.get(report.kind, "TPU memory (HBM)")
+    if report.is_estimate:
+        where = "" if case.trains else ", in evaluation"
+        return f"Would run out of {memory}{where}" + _at_line(facts.cell_line)
     text = f"{'Likely out' if report.ambiguous else 'Out'} of {memory}"
     if facts.failed_ranks and (facts.world_size or 0) > 1:
         text += f" on {format_ranks(facts.failed_ranks, facts.world_size or 0)}"
@@ -36,18 +39,22 @@ def headline(case: Case) -> str:
         text += f", in{step}"
     elif report.kind == "hbm_runtime":
         text += ", at run time"
-    return text + (f" (cell line {facts.cell_line})" if facts.cell_line else "")
+    return text + _at_line(facts.cell_line)
 
 
-def compiler_check(case: Case, ran_in_step: bool) -> str | None:
-    """The offer to replace our estimates with the compiler's figures."""
+def _at_line(line: int | None) -> str:
+    return f" (cell line {line})" if line else ""
+
+
+def fit_check(case: Case, ran_in_step: bool) -> str | None:
+    """The offer to size the advice from the step's own graph."""
     if not case.report.kind.startswith("hbm") or not case.uses_torch or case.facts.compiled:
         return None
     command = f"tpu_fit --batch {case.batch_name}"
     name = "" if case.facts.batch_name else ", with a variable of yours in place of `BATCH`"
     if ran_in_step:
-        return f"Check with the TPU compiler: `%{command}`{name}."
-    return f"Check with the TPU compiler, no TPU needed: put `%%{command}` above your loop{name}."
+        return f"Size it from the step itself: `%{command}`{name}."
+    return f"Size it from the step itself, no TPU needed: put `%%{command}` above your loop{name}."
 
 
 def notes(case: Case, batch_inferred: bool, advice: Sequence[Advice]) -> Iterator[str]:

@@ -2,38 +2,21 @@
 
 import collections
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable
 from pathlib import Path
 
-from xla_magics.fit import lifetimes
-from xla_magics.fit.lifetimes import Buffer, Moment
+from xla_magics.sizing.lives import Assignment, Buffer, Life, Memory, at_the_peak, course
 
 _SUMMARY_LINES = 26
 
 _ALLOCATION = re.compile(r"^allocation \d+: size (\d+)(.*)\n((?: value: .*\n)*)", re.MULTILINE)
-
-
-@dataclass(frozen=True)
-class Memory:
-    """The compiler's analysis of one program, in bytes on one core."""
-
-    code: int  # only a finished compile knows it
-    arguments: int
-    outputs: int
-    aliased: int  # outputs that take over a donated argument
-    temporaries: int
-
-    @property
-    def total(self) -> int:
-        return self.arguments + self.outputs - self.aliased + self.temporaries + self.code
-
-
-@dataclass(frozen=True)
-class Assignment:
-    memory: Memory
-    peak: tuple[Buffer, ...]  # the largest first, without the arguments
-    course: tuple[Moment, ...]
-    summary: str  # in libtpu's words
+_VALUE = re.compile(
+    r"<\d+ ([\w.-]+)(\{[\d,]*\})?[^>]*> \(size=(\d+),offset=(\d+)\): (\w+\[[\d,]*\])(\{.*\})?"
+)
+_LIVE_RANGE = re.compile(r"^ +([\w.-]+\{[\d,]*\}):(\d+)-(\d+)$", re.MULTILINE)
+_INSTRUCTION = re.compile(r"^ +(?:ROOT )?%([\w.-]+) = (.*)", re.MULTILINE)
+_ORIGIN = re.compile(r'op_name="origin(\d+)')
+_OPERAND = re.compile(r"%([\w.-]+)")
 
 
 def is_dumped(folder: Path) -> bool:
@@ -67,11 +50,11 @@ def parse(text: str, module: str, summary: str) -> Assignment | None:
         return None
     in_hbm = [each for each in allocations if not re.search("color|thread-local", each[1])]
     made = (lines for _, kind, lines in in_hbm if ", parameter " not in kind)
-    lives = lifetimes.read_lives(made, text.partition("BufferLiveRange")[2], module)
+    lives = _lives(made, text.partition("BufferLiveRange")[2], module)
     return Assignment(
         _add_up(in_hbm),
-        lifetimes.at_the_peak(lives),
-        lifetimes.course(lives),
+        at_the_peak(lives),  # libtpu's own counts on-chip memory, and can miss the largest
+        course(lives),
         "\n".join(line[:200] for line in summary.splitlines()[:_SUMMARY_LINES]),
     )
 
@@ -88,3 +71,34 @@ def _add_up(allocations: list[tuple[str, str, str]]) -> Memory:
         aliased=aliased,
         temporaries=sizes[False, False],
     )
+
+
+def _lives(allocations: Iterable[str], listing: str, module: str) -> list[Life]:
+    """In the order of their starts. Each of `allocations` is its lines of values."""
+    ranges = {name: (int(start), int(end)) for name, start, end in _LIVE_RANGE.findall(listing)}
+    origins = _origins(module)
+    values = sorted(
+        (ranges[key], (number, offset), name, int(size), shape, layout)
+        for number, lines in enumerate(allocations)
+        for name, index, size, offset, shape, layout in _VALUE.findall(lines)
+        if (key := name + (index or "{}")) in ranges
+    )
+    lives, free_from = [], dict[tuple[int, str], int]()
+    for (start, end), place, name, size, shape, layout in values:
+        start = max(start, free_from.get(place, 0))  # a result may take over its operand's place
+        if start <= end:
+            free_from[place] = end + 1
+            buffer = Buffer(size, shape, layout or None, name, origins.get(name))
+            lives.append(Life(start, end, buffer))
+    return sorted(lives, key=lambda life: life.start)
+
+
+def _origins(module: str) -> dict[str, int]:
+    """What the compiler added, such as a copy in another layout, belongs with its operand."""
+    origins: dict[str, int] = {}
+    for name, rest in _INSTRUCTION.findall(module):
+        if own := _ORIGIN.search(rest):
+            origins[name] = int(own[1])
+        elif known := [origins[each] for each in _OPERAND.findall(rest) if each in origins]:
+            origins[name] = max(known)  # numbers follow the graph, so this is the latest
+    return origins

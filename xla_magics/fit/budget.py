@@ -9,6 +9,7 @@ import psutil
 
 from xla_magics.base.figures import GIB
 from xla_magics.base.host_memory import read_memory
+from xla_magics.errors import XlaMagicsError
 
 _RESERVE_BYTES = 1 * GIB
 _TYPICAL_COMPILE_BYTES = 4 * GIB
@@ -17,6 +18,10 @@ _POLL_SECONDS = 0.1
 
 class Cancelled(Exception):
     """The user stopped the cell, or another candidate failed."""
+
+
+class NoAnswer(XlaMagicsError):
+    """A child process could not say what a graph needs."""
 
 
 class OutOfRam(Exception):

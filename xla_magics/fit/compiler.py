@@ -20,13 +20,11 @@ from xla_magics.base.environment import compiler_flags
 from xla_magics.base.figures import format_bytes
 from xla_magics.base.processes import describe_exit, end_child, start_child
 from xla_magics.base.targets import Target
-from xla_magics.errors import XlaMagicsError
 from xla_magics.fit import stages
-from xla_magics.fit.assignment import Assignment, Memory
-from xla_magics.fit.budget import Budget, OutOfRam
+from xla_magics.fit.budget import Budget, NoAnswer, OutOfRam
 from xla_magics.fit.cache import Cache
-from xla_magics.fit.lifetimes import Buffer, Moment
 from xla_magics.fit.stages import Stage
+from xla_magics.sizing.lives import Assignment, Buffer, Memory, Moment
 
 _ANSWER_FORMAT = 2  # part of the cache key, so that an answer with other fields is a miss
 _IF_SHARDED = (
@@ -38,11 +36,7 @@ _OUT_OF_MEMORY = re.compile(
 )
 
 
-class CompileFailed(XlaMagicsError):
-    """The compiler gave no answer about memory."""
-
-
-class CompilerOutOfRam(CompileFailed):
+class CompilerOutOfRam(NoAnswer):
     pass
 
 
@@ -78,10 +72,6 @@ class Compiler:
             early = Assignment(memory, peak, course, answer["summary"])
         return Compiled(memory, answer.get("error", ""), early, answer["seconds"], cached)
 
-    def result_shardings(self, hlo: bytes) -> tuple[str, ...]:
-        """Empty where the compiler did not say."""
-        return tuple(self._ask(hlo, stages.SHARDED)[0].get("result_shardings", ()))
-
     def _ask(self, hlo: bytes, stage: Stage) -> tuple[dict[str, Any], bool]:
         """Also whether the answer came from the cache."""
         flags = self._flags, os.environ.get("XLA_FLAGS"), stage.flags, _ANSWER_FORMAT
@@ -90,7 +80,7 @@ class Compiler:
             return answer, True
         answer = self._run_within_ram(hlo, stage)
         if "error" in answer and not _OUT_OF_MEMORY.search(answer["error"]):
-            raise CompileFailed(f"The TPU compiler rejected the step: {answer['error'][:1500]}")
+            raise NoAnswer(f"The TPU compiler rejected the step: {answer['error'][:1500]}")
         self._cache.put(key, answer)
         return answer, False
 
@@ -134,7 +124,7 @@ class Compiler:
                 end_child(process)
             if answer is None:
                 if not (folder / "answer.json").exists():
-                    raise CompileFailed(self._describe_crash(process.returncode, folder / "log"))
+                    raise NoAnswer(self._describe_crash(process.returncode, folder / "log"))
                 answer = dict(json.loads((folder / "answer.json").read_text()))
         return answer | {"seconds": time.monotonic() - started}
 
@@ -198,14 +188,10 @@ def _find_libtpu() -> tuple[str, str]:
     """The library that torch_xla would load, and its version."""
     packaged = _packaged_libtpu()
     path = os.environ.get("TPU_LIBRARY_PATH") or packaged
-    if path is None:
-        # torch_xla's own extra names the libtpu that goes with whichever version is installed.
-        raise XlaMagicsError(
-            '`%tpu_fit` needs the TPU compiler, libtpu. Run `%pip install "torch_xla[tpu]"`.'
-        )
+    assert path, "ask `has_libtpu` first"
     if not os.path.isfile(path):
         cure = "Reinstall it" if path == packaged else "Correct or unset `TPU_LIBRARY_PATH`"
-        raise XlaMagicsError(f"The TPU compiler, libtpu, is not at {path}. {cure}.")
+        raise NoAnswer(f"The TPU compiler, libtpu, is not at {path}. {cure}.")
     if path == packaged:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             return path, importlib.metadata.version("libtpu")

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from xla_magics.base.figures import format_bytes
+from xla_magics.base.figures import format_bytes, join_names
 from xla_magics.base.frameworks import FRAMEWORKS
 from xla_magics.diagnose import CompiledCandidate, Diagnosis, RunFacts, snippets
 from xla_magics.diagnose.diagnosis import diagnose
 from xla_magics.fit import search
-from xla_magics.fit.judge import CLOSE
+from xla_magics.fit.confirmation import CLOSE
+from xla_magics.fit.estimator import MAY_RECOMPUTE, may_be_recomputed
 from xla_magics.fit.request import Request
 from xla_magics.fit.result import Candidate, Recommendation
 from xla_magics.protocol.graphs import AUTOCAST, Capture
@@ -20,10 +21,13 @@ with torch.autocast("xla", dtype=torch.bfloat16):
 def compiled_candidates(candidates: Sequence[Candidate]) -> tuple[CompiledCandidate, ...]:
     """Those that differ from the cell in nothing but batch and precision."""
     return tuple(
-        CompiledCandidate(each.batch, each.precision, each.needed_bytes, each.within_margin)
+        CompiledCandidate(
+            each.batch, each.precision, each.needed_bytes, each.within_margin, each.source
+        )
         for each in candidates
         if each.batch and each.needed_bytes and each.values == candidates[0].values
-        if each.fits == each.within_margin  # a near miss is neither advice nor a failure
+        if each.fits == each.within_margin
+        and not each.is_too_close  # a near miss is neither advice nor a failure
     )
 
 
@@ -54,6 +58,7 @@ class Conclusions:
         like = self._written.precision, self._written.values
         self._own = [each for each in candidates if (each.precision, each.values) == like]
         self.best_batch = search.best_of(self._own, step) if request.batch else None
+        self.is_best_at_cap = bool(self.best_batch) and not search.first_failure(self._own, step)
 
     def diagnosis(self) -> Diagnosis | None:
         report, message = self._written.report, self._written.message
@@ -74,8 +79,10 @@ class Conclusions:
     def notes(self) -> Iterator[str]:
         request, written = self._request, self._written
         split, capacity = written.split, request.target.capacity_bytes
-        if split and not written.fits and written.compiles:
+        if written.report and written.source == "compiler" and written.compiles:
             yield "The step compiles, so on a TPU the error would come when it runs."
+        if may_be_recomputed(written, capacity):
+            yield MAY_RECOMPUTE
         if split and written.compiles and split.prefetched > 0.1 * capacity:
             yield (
                 f"{split.prefetched_batches} prefetched batches take "
@@ -91,7 +98,19 @@ class Conclusions:
 
     def caveats(self) -> Iterator[str]:
         written = self._written
-        if written.is_too_close:
+        if names := written.unknown_operations:
+            yield (
+                f"The estimate has no rule for {join_names(names)}. It counts the operands and "
+                "the results, but no working memory."
+            )
+        if written.is_too_close and written.at_worst_bytes:
+            yield (
+                "If this estimate is as far under as our worst on record, the step needs "
+                f"{format_bytes(written.at_worst_bytes)}."
+                + " `--batch NAME` finds a batch with room."
+                * (self._request.batch is None)
+            )
+        elif written.is_too_close:
             yield (
                 f"The need is within {CLOSE:.0%} of the capacity, and only a finished compile "
                 "could settle it. "
@@ -133,7 +152,7 @@ class Conclusions:
         assert self._request.batch and plan.batch and plan.accumulation and plan.needed_bytes
         written, name = self._written, self._request.batch.spelling
         need = format_bytes(plan.needed_bytes)
-        text = f"{plan.precision}, batch {plan.batch} needs {need} (compiler)."
+        text = f"{plan.precision}, batch {plan.batch} needs {need} ({plan.source})."
         lines = [f"{name} = {plan.batch}"]
         if plan.global_batch == written.global_batch:
             text += f" The global batch stays {plan.global_batch:,}."

@@ -1,43 +1,52 @@
-"""Judge one setting of a cell: trace it, compile its graphs, and add up the need."""
+"""Judge one setting of a cell: trace it, size its graphs, and add up the need."""
 
-import contextlib
 import dataclasses
+import functools
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from xla_magics.base.figures import MIB
 from xla_magics.diagnose.sizing import keep_global_batch
 from xla_magics.errors import XlaMagicsError
-from xla_magics.fit.compiler import CompileFailed, Compiler, CompilerOutOfRam
-from xla_magics.fit.need import with_need
+from xla_magics.fit.budget import NoAnswer
+from xla_magics.fit.compiler import Compiler
+from xla_magics.fit.confirmation import with_compile
+from xla_magics.fit.estimator import with_estimate
+from xla_magics.fit.partitioner import Partitioner
 from xla_magics.fit.request import Request
 from xla_magics.fit.result import Candidate, Phase
-from xla_magics.fit.temporaries import StepFlags, remember, step_key
 from xla_magics.fit.tracer import Tracer
 from xla_magics.protocol.graphs import AUTOCAST, OTHER_WORK, TRAINING, Capture, Graph
 from xla_magics.protocol.jobs import Setting, Subject
 
-CLOSE = 0.03  # of the capacity: how far an early figure may be from the final one
+Sizer = Callable[[Candidate, Graph], Candidate]
+
 _NEGLIGIBLE_BYTES = 16 * MIB
 
 
 class Judge:
     """`start` comes first. After it, `judge` may be called from several threads."""
 
-    def __init__(self, request: Request, subject: Subject, tracer: Tracer, compiler: Compiler):
+    def __init__(
+        self, request: Request, subject: Subject, tracer: Tracer, partitioner: Partitioner | None
+    ):
         self._request = request
         self._tracer = tracer
-        self._compiler = compiler
-        self.libtpu = compiler.version
+        self._estimate = functools.partial(
+            with_estimate,
+            capacity=request.target.capacity_bytes,
+            labels=subject.labels,
+            partitioner=partitioner,
+        )
         self._subject = subject
         self._lock = threading.Lock()
         self._captures: dict[str, Capture] = {}
         self._batches: dict[int, int] = {}  # the first that gave each set of graphs
         self.finished: list[Candidate] = []
         self.running: dict[str, tuple[str, float]] = {}  # label: (stage, since)
-        self.compile_seconds = compiler.seconds
+        self._unsized: dict[str, tuple[Candidate, Capture]] = {}  # by label
         self.batch: int | None = None
 
     def start(self) -> None:
@@ -69,9 +78,10 @@ class Judge:
                 capture = self._trace(dataclasses.replace(setting, explores=True))
             if batch != self.batch:
                 self._check_batch_is_full(capture, batch)
-            self.running[label] = ("compiling", time.monotonic())
-            candidate = self._with_need(candidate, capture)
-            self._remember(candidate, setting, capture)
+            self.running[label] = ("sizing", time.monotonic())
+            candidate = dataclasses.replace(candidate, precision=capture.precision)
+            self._unsized[candidate.label] = candidate, capture
+            candidate = self._with_need(candidate, capture, self._estimate)
         except XlaMagicsError as error:
             if candidate.as_written:
                 raise
@@ -80,6 +90,15 @@ class Judge:
             del self.running[label]
         self.finished.append(candidate)
         return candidate
+
+    def confirm(self, estimated: Candidate, compiler: Compiler) -> Candidate:
+        request, labels, label = self._request, self._subject.labels, estimated.label
+        size = functools.partial(with_compile, request=request, labels=labels, compiler=compiler)
+        self.running[label] = ("compiling", time.monotonic())
+        try:
+            return self._with_need(*self._unsized[label], size)
+        finally:
+            del self.running[label]
 
     def check_variables_matter(self) -> None:
         """Tracing takes seconds, so this fails long before a search of equal graphs would."""
@@ -111,13 +130,12 @@ class Judge:
         is_even = self._request.spmd and (self.batch or 0) % cores == 0
         return shards if shards > 1 else cores if is_even else 1
 
-    @property
-    def not_reached(self) -> tuple[str, ...]:
+    def not_reached(self, judged: Iterable[Candidate]) -> tuple[str, ...]:
         """Another setting's trace may have ended sooner than that of the cell as written."""
         others = (each for capture in list(self._captures.values()) for each in capture.ended)
         ends = () if self.written.ended else list(dict.fromkeys(others))[:1]
         extra = (f"With another setting: {each[0].lower()}{each[1:]}" for each in ends)
-        phases = (phase for each in self.finished for phase in each.phases if phase.fits is None)
+        phases = (phase for each in judged for phase in each.phases if phase.fits is None)
         failed = {phase.name: f"The {phase.name}. {phase.problem}" for phase in phases}
         return (*failed.values(), *self.written.ended, *self.written.not_reached, *extra)
 
@@ -158,32 +176,25 @@ class Judge:
         if batch and now and self.batch in was and max(now) < batch:
             raise XlaMagicsError(f"The loader gave only {max(now):,} samples, not {batch:,}.")
 
-    def _with_need(self, candidate: Candidate, capture: Capture) -> Candidate:
+    def _with_need(self, candidate: Candidate, capture: Capture, size: Sizer) -> Candidate:
         """That of the phase that needs most."""
-        candidate = dataclasses.replace(candidate, precision=capture.precision)
         phases: dict[str, list[Graph]] = {}
         for graph in capture.graphs:
             phases.setdefault(graph.phase, []).append(graph)
         # Whatever calls a model gets its figure, however small. The rest only if it might matter.
         main = [name for name in phases if not name.startswith(OTHER_WORK)]
         worst: dict[str, Candidate] = {}
-        failures: dict[str, CompileFailed] = {}
-
-        def judge(name: str, graphs: list[Graph]) -> None:
-            try:
-                worst[name] = self._worst_of(candidate, graphs)
-            except CompileFailed as error:
-                failures[name] = error
-
-        with ThreadPoolExecutor(len(main) or 1, "tpu_fit") as pool:
-            list(pool.map(judge, main, [phases[name] for name in main]))
-        for name in (name for name in phases if name not in main):
-            rivals = worst.values()
+        failures: dict[str, NoAnswer] = {}
+        for name in sorted(phases, key=lambda name: name not in main):
+            rivals = [] if name in main else worst.values()
             if left := [g for g in phases[name] if not any(_cannot_exceed(g, r) for r in rivals)]:
-                judge(name, left)
-        for name, error in failures.items():  # a verdict on the rest would be no answer
+                try:
+                    worst[name] = _worst_of(candidate, left, size)
+                except NoAnswer as error:
+                    failures[name] = error
+        for name, failure in failures.items():  # a verdict on the rest would be no answer
             if name.startswith(TRAINING) or not worst.keys() & (main or phases):
-                raise error
+                raise failure
         largest = max(worst.values(), key=_severity)
         listed = {name: Phase(name, each.fits, each.needed_bytes) for name, each in worst.items()}
         listed |= {name: Phase(name, None, None, str(error)) for name, error in failures.items()}
@@ -191,57 +202,9 @@ class Judge:
             largest,
             within_margin=bool(largest.fits) and (largest.needed_bytes or 0) <= self._request.limit,
             is_final=all(each.is_final for each in worst.values()),
+            unknown_operations=_unknown_in(worst.values()),
             phases=tuple(listed[name] for name in phases if name in listed),
         )
-
-    def _worst_of(self, candidate: Candidate, graphs: list[Graph]) -> Candidate:
-        largest, *others = sorted(graphs, key=lambda graph: -graph.unfused_bytes)
-        worst = self._judge_graph(candidate, largest)
-        for graph in others:
-            if not _cannot_exceed(graph, worst):
-                worst = max(worst, self._judge_graph(candidate, graph), key=_severity)
-        return worst
-
-    def _judge_graph(self, candidate: Candidate, graph: Graph) -> Candidate:
-        request, capacity = self._request, self._request.target.capacity_bytes
-
-        def judge(finish: bool) -> Candidate:
-            compiled = self._compiler.compile(graph.hlo, finish)
-            return with_need(candidate, graph, compiled, capacity, self._subject.labels)
-
-        def finish(early: Candidate) -> Candidate:
-            """Only the early files tell what is alive at the peak."""
-            self.running[candidate.label] = ("finishing the compile of", time.monotonic())
-            final = judge(finish=True)
-            report = final.report
-            if report and early.report and final.compiles:  # it is over only by its results
-                report = dataclasses.replace(report, allocations=early.report.allocations)
-            picture = early.picture.for_need(final.needed_bytes) if early.picture else None
-            return dataclasses.replace(final, report=report, picture=picture)
-
-        judged = judge(finish=False)
-        if judged.is_final:
-            return judged
-        if request.finish:
-            return finish(judged)
-        if abs((judged.needed_bytes or 0) - capacity) > CLOSE * capacity:
-            return judged
-        if request.batch is None and not request.trials:
-            with contextlib.suppress(CompilerOutOfRam):
-                return finish(judged)
-        return dataclasses.replace(judged, is_too_close=True)
-
-    def _remember(self, candidate: Candidate, setting: Setting, capture: Capture) -> None:
-        request, size = self._request, candidate.split.temporaries if candidate.split else None
-        # What `--try` changes may not show in the first call.
-        is_tried = any(variable != request.batch for variable, _ in setting.values)
-        if candidate.fits and size is not None and capture.first_call and not is_tried:
-            bf16 = request.bf16 or setting.autocast
-            flags = StepFlags(
-                request.single_core, request.spmd, request.independent, request.accumulate, bf16
-            )
-            key = step_key(self._subject.cell.source, flags, capture.first_call)
-            remember(key, size, request.target.name)
 
     def _accumulation(self, batch: int | None) -> dict[str, Any]:
         if batch is None or self.batch is None:
@@ -249,6 +212,18 @@ class Judge:
         copies = self._request.replicas
         steps, total = keep_global_batch(self.batch, self.written.accumulation, batch, copies)
         return {"accumulation": steps, "global_batch": total}
+
+
+def _worst_of(candidate: Candidate, graphs: list[Graph], size: Sizer) -> Candidate:
+    judged: list[Candidate] = []
+    for graph in sorted(graphs, key=lambda graph: -graph.unfused_bytes):
+        if not any(_cannot_exceed(graph, rival) for rival in judged):
+            judged.append(size(candidate, graph))
+    return dataclasses.replace(max(judged, key=_severity), unknown_operations=_unknown_in(judged))
+
+
+def _unknown_in(judged: Iterable[Candidate]) -> tuple[str, ...]:
+    return tuple(sorted({name for each in judged for name in each.unknown_operations}))
 
 
 def _severity(candidate: Candidate) -> tuple[bool, int]:

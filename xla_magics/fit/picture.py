@@ -5,10 +5,10 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
+from xla_magics.base.figures import Source
 from xla_magics.diagnose.shapes import Shape
-from xla_magics.fit.assignment import Assignment
-from xla_magics.fit.lifetimes import Buffer
 from xla_magics.protocol.graphs import FORWARD, Graph, Origin
+from xla_magics.sizing.lives import Assignment, Buffer
 
 _INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)")
 
@@ -35,9 +35,10 @@ class Picture:
 
     needed_bytes: int
     held_bytes: int  # all through the step: weights, optimizer state, inputs and other tensors
-    course: tuple[Point, ...]  # in the order of the compiler's schedule, which is not a clock
+    course: tuple[Point, ...]  # in the order of the work, which is not a clock
     by_module: tuple[Share, ...]
     by_line: tuple[Share, ...]
+    source: Source = "estimate"
 
     @property
     def peak_bytes(self) -> int:
@@ -57,7 +58,9 @@ class Picture:
         return replace(self, needed_bytes=needed) if needed and needed >= self.peak_bytes else None
 
 
-def make_picture(early: Assignment, graph: Graph, labels: Mapping[str, str]) -> Picture | None:
+def make_picture(
+    early: Assignment, graph: Graph, labels: Mapping[str, str], source: Source
+) -> Picture | None:
     if not early.course:
         return None
     held = early.memory.arguments + graph.holdings.untouched
@@ -76,7 +79,7 @@ def make_picture(early: Assignment, graph: Graph, labels: Mapping[str, str]) -> 
         return f"{file}, line {origin.line}" if file else ""
 
     modules = by(lambda origin: _INDEX.sub("*", origin.module))
-    picture = Picture(0, held, tuple(points), modules, by(line))
+    picture = Picture(0, held, tuple(points), modules, by(line), source)
     return picture.for_need(early.memory.total + graph.holdings.untouched)
 
 

@@ -48,6 +48,7 @@ class Request:
     spmd: bool = False
     other_precision: bool = True
     independent: bool = False
+    compiles: bool = True  # where libtpu is installed, to confirm the estimate
     finish: bool = False  # every compile, which also checks the on-chip memories
     accumulate: int = 1
     bf16: bool = False

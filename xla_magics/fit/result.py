@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from xla_magics.base.figures import Source
 from xla_magics.diagnose import Diagnosis
 from xla_magics.diagnose.model import Report
 from xla_magics.fit.picture import Picture
@@ -11,7 +12,7 @@ from xla_magics.protocol.graphs import TRAINING
 
 @dataclass(frozen=True)
 class Split:
-    """The parts of the need. Temporaries are the compiler's; the rest is counted from shapes."""
+    """The parts of the need. All but the temporaries are counted from shapes."""
 
     weights: int
     optimizer: int
@@ -27,7 +28,7 @@ class Phase:
     """A part of the cell, such as its training or its validation."""
 
     name: str
-    fits: bool | None  # None when the compiler gave no answer: see `problem`
+    fits: bool | None  # None when there was no answer: see `problem`
     needed_bytes: int | None
     problem: str = ""
 
@@ -57,7 +58,10 @@ class Candidate:
     phases: tuple[Phase, ...] = ()  # the other fields are for the one that needs most
     is_lower_bound: bool = False  # the compiler gave up before it knew the whole need
     is_final: bool = False  # the compile was finished, so on-chip memory was checked too
-    is_too_close: bool = False  # to the capacity, for a compile that was not finished
+    is_too_close: bool = False  # to the capacity, for how far this figure may be off
+    source: Source = "estimate"  # or "compiler"
+    at_worst_bytes: int | None = None  # an estimate, if it is as far under as any has been
+    unknown_operations: tuple[str, ...] = ()  # that the estimate had no rule for
     picture: Picture | None = field(default=None, repr=False)
 
     @property
@@ -87,13 +91,14 @@ class FitResult:
     cores: int
     capacity_bytes: int
     margin: float
-    libtpu: str
     candidates: tuple[Candidate, ...]
+    libtpu: str | None = None  # its version, if it was asked
     spmd: bool = False
     batch_name: str | None = None
     best_batch: int | None = None  # in the cell's own precision, within the margin
+    is_best_at_cap: bool = False  # no larger batch is ever tried
     recommendations: tuple[Recommendation, ...] = ()
-    caveats: tuple[str, ...] = ()  # where a real run may differ from what was compiled
+    caveats: tuple[str, ...] = ()  # where a real run may differ from what was judged
     notes: tuple[str, ...] = ()
     diagnosis: Diagnosis | None = None
     compile_count: int = 0  # the rest came from the cache
@@ -109,6 +114,10 @@ class FitResult:
     @property
     def needed_bytes(self) -> int | None:
         return self.candidates[0].needed_bytes
+
+    @property
+    def source(self) -> Source:
+        return self.candidates[0].source
 
     @property
     def split(self) -> Split | None:

@@ -1,19 +1,22 @@
-"""Answer a request: the cell as written, then its searches and trials side by side."""
+"""Answer a request: the cell as written, its searches and trials, and then the compiler's word."""
 
 import contextlib
+import functools
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, replace
 from typing import Any
 
 from xla_magics.base.installation import check_installation
 from xla_magics.fit import search
-from xla_magics.fit.budget import Budget
-from xla_magics.fit.compiler import Compiler
+from xla_magics.fit.budget import Budget, NoAnswer
+from xla_magics.fit.compiler import Compiler, has_libtpu
 from xla_magics.fit.conclusions import Conclusions
 from xla_magics.fit.judge import Judge
+from xla_magics.fit.partitioner import Partitioner
 from xla_magics.fit.request import OnCores, Request, make_subject
 from xla_magics.fit.result import Candidate, FitResult
 from xla_magics.fit.tracer import Tracer
@@ -23,11 +26,15 @@ from xla_magics.transfer.ledger import Ledger
 _PROGRESS_SECONDS = 0.5
 
 
+Track = tuple[dict[str, Any], bool]  # the values of the --try variables, and whether with autocast
+
+
 @dataclass(frozen=True)
 class FitProgress:
     request: Request
     finished: tuple[Candidate, ...]
     running: tuple[tuple[str, str, float], ...]  # what, its stage, and for how many seconds
+    estimate: FitResult | None  # while the compiler confirms it
 
 
 @contextlib.contextmanager
@@ -35,12 +42,15 @@ def open_judge(
     shell: Any, request: Request, budget: Budget, on_cores: OnCores | None = None
 ) -> Iterator[Judge]:
     check_installation()
-    compiler = Compiler(request.target, request.cores, request.spmd, budget)
-    # The tracer starts first: its imports take longer than the snapshot.
-    with contextlib.closing(Tracer(request.cores, request.spmd, budget, compiler)) as tracer:
+    with contextlib.ExitStack() as stack:
+        # The processes start first: their imports take longer than the snapshot.
+        partitioner = None
+        if request.spmd:
+            partitioner = stack.enter_context(closing(Partitioner(request.cores, budget)))
+        tracer = stack.enter_context(closing(Tracer(request.cores, budget, partitioner)))
         subject = make_subject(shell, request, on_cores or OnCores(Ledger(shell.user_ns)))
-        with contextlib.closing(subject.snapshot):
-            yield Judge(request, subject, tracer, compiler)
+        stack.enter_context(closing(subject.snapshot))
+        yield Judge(request, subject, tracer, partitioner)
 
 
 def run(
@@ -57,53 +67,68 @@ def run(
         stack.callback(pool.shutdown, cancel_futures=True)
         stack.callback(budget.cancelled.set)  # runs first, so that the shutdown is quick
 
-        def finish(futures: Sequence[Future[Any]]) -> None:
+        def finish(futures: Sequence[Future[Any]], estimate: FitResult | None = None) -> list[Any]:
             while True:
+                now = time.monotonic()
+                running = judge.running.copy().items()
+                stages = tuple((what, stage, now - since) for what, (stage, since) in running)
+                show(FitProgress(request, tuple(judge.finished), stages, estimate))
                 done, waiting = wait(futures, _PROGRESS_SECONDS, FIRST_EXCEPTION)
                 for future in done:
                     future.result()
                 if not waiting:
-                    return
-                now = time.monotonic()
-                running = [
-                    (what, stage, now - since)
-                    for what, (stage, since) in judge.running.copy().items()
-                ]
-                show(FitProgress(request, tuple(judge.finished), tuple(running)))
+                    return [future.result() for future in futures]
 
         finish([pool.submit(judge.start)])
-        own, *others = _tracks(request, judge)
-        tracks = [pool.submit(_follow, judge, request, *own)]
+        own, *others = tracks = _tracks(request, judge)
+        following = [pool.submit(_follow, judge, request, own)]
         check = pool.submit(judge.check_variables_matter)
-        tracks += [pool.submit(_follow, judge, request, *track) for track in others]
-        finish([check, *tracks])
+        following += [pool.submit(_follow, judge, request, track) for track in others]
+        _, *tried = finish([check, *following])
+        estimate = _conclude(request, judge, tried, started)
+        if not (request.compiles and has_libtpu()):
+            return estimate
+        try:
+            compiler = Compiler(request.target, request.cores, request.spmd, budget)
+            confirm = functools.partial(_confirm, judge, request, compiler)
+            tried = finish([*map(functools.partial(pool.submit, confirm), tracks, tried)], estimate)
+        except (KeyboardInterrupt, NoAnswer) as error:
+            why = f"The compiler has not confirmed this. {str(error) or 'It was stopped.'}"
+            return replace(estimate, notes=(why, *estimate.notes))
+    return replace(
+        _conclude(request, judge, tried, started),
+        libtpu=compiler.version,
+        compile_count=len(compiler.seconds),
+        compile_seconds=sum(compiler.seconds),
+    )
 
-    candidates = tuple(candidate for track in tracks for candidate in track.result())
+
+def _conclude(
+    request: Request, judge: Judge, tracks: list[list[Candidate]], started: float
+) -> FitResult:
+    candidates = tuple(candidate for track in tracks for candidate in track)
     conclusions = Conclusions(request, judge.written, candidates, judge.batch_step)
     return FitResult(
         target=request.target.name,
         cores=request.cores,
         capacity_bytes=request.target.capacity_bytes,
         margin=request.margin,
-        libtpu=judge.libtpu,
         candidates=candidates,
         spmd=request.spmd,
         batch_name=request.batch.spelling if request.batch else None,
         best_batch=conclusions.best_batch,
+        is_best_at_cap=conclusions.is_best_at_cap,
         recommendations=tuple(conclusions.recommendations()),
         caveats=tuple(conclusions.caveats()),
         notes=tuple(conclusions.notes()),
         diagnosis=conclusions.diagnosis(),
-        compile_count=len(judge.compile_seconds),
-        compile_seconds=sum(judge.compile_seconds),
         seconds=time.monotonic() - started,
         independent=request.independent,
-        not_reached=judge.not_reached,
+        not_reached=judge.not_reached(candidates),
     )
 
 
-def _tracks(request: Request, judge: Judge) -> list[tuple[dict[str, Any], bool]]:
-    """Each is the values of the --try variables, and whether to add autocast."""
+def _tracks(request: Request, judge: Judge) -> list[Track]:
     names = [trial.variable.spelling for trial in request.trials]
     written = {name: judge.written.values[name] for name in names}
     combinations = itertools.product(*(trial.values for trial in request.trials))
@@ -114,21 +139,43 @@ def _tracks(request: Request, judge: Judge) -> list[tuple[dict[str, Any], bool]]
     return tracks
 
 
-def _follow(
-    judge: Judge, request: Request, values: dict[str, Any], autocast: bool
-) -> list[Candidate]:
+def _follow(judge: Judge, request: Request, track: Track) -> list[Candidate]:
     """Judge the cell's own batch, and search on from there."""
-    tried = [judge.judge(judge.batch, values, autocast)]
-    if judge.batch is None or (tried[0].fits is None and not tried[0].as_written and not autocast):
-        return tried
+    first = judge.judge(judge.batch, *track)
+    if judge.batch is None or (first.fits is None and not first.as_written and not track[1]):
+        return [first]
+    return _search(judge, request, track, [first])
+
+
+def _confirm(
+    judge: Judge, request: Request, compiler: Compiler, track: Track, estimated: list[Candidate]
+) -> list[Candidate]:
+    """The compiler's figures for a single verdict, the cell as written and a search's winner."""
+    tried = list(estimated)
+    if tried[0].fits is not None and (tried[0].as_written or judge.batch is None):
+        tried[0] = judge.confirm(tried[0], compiler)
+    while judge.batch is not None and any(each.fits is not None for each in tried):
+        tried = _search(judge, request, track, tried)
+        best = search.best_of(tried, judge.batch_step)
+        place = next((n for n, each in enumerate(tried) if each.batch == best), None)
+        if place is None or tried[place].source == "compiler":
+            break
+        tried[place] = judge.confirm(tried[place], compiler)
+    return tried
+
+
+def _search(
+    judge: Judge, request: Request, track: Track, tried: list[Candidate]
+) -> list[Candidate]:
+    assert judge.batch
     step = judge.batch_step
     while batch := search.next_batch(tried, request.limit, step):
-        tried.append(judge.judge(batch, values, autocast))
+        tried.append(judge.judge(batch, *track))
     # A slightly smaller batch that divides the cell's own keeps the global batch exactly.
     best = search.best_of(tried, step) or 0
     if best < judge.batch:
         per_update = judge.batch * judge.written.accumulation
         divisors = (size for size in range(best, best // 2, -step) if per_update % size == 0)
         if (divisor := next(divisors, None)) and divisor not in {each.batch for each in tried}:
-            tried.append(judge.judge(divisor, values, autocast))
+            tried.append(judge.judge(divisor, *track))
     return tried

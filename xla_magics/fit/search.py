@@ -1,4 +1,4 @@
-"""Choose the next batch to compile, so that a few compiles find the largest that fits."""
+"""Choose the next batch to judge, so that a few traces find the largest that fits."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from xla_magics.fit.result import Candidate
 
 # Powers of two and the halves between them: from 16 up, they fill the TPU's tiles of 8.
-SENSIBLE_BATCHES = sorted({size << power for size in (1, 3) for power in range(40)})
+SENSIBLE_BATCHES = sorted({size << power for size in (1, 3) for power in range(25)})
+MOST_BATCH = 2**24
 _LONGEST_LEAP = 64  # a line through two tiny batches says little, and a batch takes host RAM
 
 
@@ -28,12 +29,14 @@ def next_batch(tried: Sequence[Candidate], limit: int, step: int = 1) -> int | N
     Every batch is a multiple of `step`.
     """
     best, failure = best_of(tried, step) or 0, first_failure(tried, step)
-    ceiling = (failure and failure.batch) or math.inf
+    ceiling = (failure and failure.batch) or MOST_BATCH + 1
     choices = [size * step for size in SENSIBLE_BATCHES if best < size * step < ceiling]
     if not choices:
         return None
     guess = min(_predict(tried, limit) or math.inf, _LONGEST_LEAP * best or math.inf)
-    if guess >= ceiling:  # what failed gave no figure, or none that the line agrees with
+    if (
+        failure and guess >= ceiling
+    ):  # what failed gave no figure, or none that the line agrees with
         return choices[len(choices) // 2]
     return max((batch for batch in choices if batch <= guess), default=choices[0])
 
@@ -41,7 +44,7 @@ def next_batch(tried: Sequence[Candidate], limit: int, step: int = 1) -> int | N
 def _predict(tried: Sequence[Candidate], limit: int) -> float | None:
     """Where a line through the two points nearest to the limit reaches it."""
     points = [
-        (each.batch, each.needed_bytes, each.split)
+        (each.batch, each.at_worst_bytes or each.needed_bytes, each.split)
         for each in tried
         if each.batch and each.needed_bytes and each.split
     ]

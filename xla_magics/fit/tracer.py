@@ -8,15 +8,14 @@ import shutil
 import tempfile
 from pathlib import Path
 
-import psutil
-
 from xla_magics.base.environment import core_environment
 from xla_magics.base.figures import format_bytes
 from xla_magics.base.hardware import Layout
-from xla_magics.base.processes import describe_exit, end_child, start_child
+from xla_magics.base.processes import describe_exit, end_child, end_forks, start_child
 from xla_magics.errors import XlaMagicsError
-from xla_magics.fit.budget import Budget, OutOfRam
-from xla_magics.fit.compiler import CompileFailed, Compiler
+from xla_magics.fit.budget import Budget, NoAnswer, OutOfRam
+from xla_magics.fit.partitioner import Partitioner
+from xla_magics.protocol import hlo
 from xla_magics.protocol.graphs import Capture
 from xla_magics.protocol.jobs import Question, Setting, Subject
 
@@ -24,13 +23,14 @@ from xla_magics.protocol.jobs import Question, Setting, Subject
 class Tracer:
     """Create it on a thread that outlives it. It traces one setting at a time."""
 
-    def __init__(self, cores: int, spmd: bool, budget: Budget, compiler: Compiler) -> None:
-        self._budget, self._compiler = budget, compiler
+    def __init__(self, cores: int, budget: Budget, partitioner: Partitioner | None) -> None:
+        """`partitioner` is for a trace under SPMD."""
+        self._budget, self._partitioner = budget, partitioner
         self._temporary = tempfile.TemporaryDirectory(prefix="tpu_fit-")
         self._folder = Path(self._temporary.name)
         self._connection, theirs = multiprocessing.Pipe()
         with theirs, open(self._folder / "log", "wb") as log:
-            end, environment = theirs.fileno(), _environment(cores if spmd else 1)
+            end, environment = theirs.fileno(), _environment(cores if partitioner else 1)
             self._process = start_child("scratch", end, environment, pass_fds=[end], stderr=log)
 
     def trace(self, subject: Subject, setting: Setting) -> Capture:
@@ -44,7 +44,7 @@ class Tracer:
         except (EOFError, OSError):
             code = self._process.wait() or 1
         except OutOfRam as error:
-            self._abandon_run()
+            end_forks(self._process, self._connection)  # a search goes on with a smaller batch
             raise XlaMagicsError(
                 f"Tracing the cell was stopped at {format_bytes(error.used_bytes)} of host "
                 "RAM, before the machine ran out. No step is executed and no weights are made, "
@@ -72,21 +72,10 @@ class Tracer:
             if not isinstance(message, Question):
                 return message
             shardings: tuple[str, ...] = ()
-            with contextlib.suppress(CompileFailed):  # the verdict will say so, if it matters
-                shardings = self._compiler.result_shardings(message.hlo)
+            assert self._partitioner
+            with contextlib.suppress(NoAnswer):  # the verdict will say so, if it matters
+                shardings = hlo.result_shardings(self._partitioner.one_core(message.hlo))
             self._connection.send(shardings)
-
-    def _abandon_run(self) -> None:
-        """A search goes on with a smaller batch, so only the fork is ended, if there is one."""
-        forks = psutil.Process(self._process.pid).children(recursive=True)
-        for fork in forks:
-            with contextlib.suppress(psutil.Error):
-                fork.kill()
-        if not forks:
-            end_child(self._process)
-        with contextlib.suppress(EOFError, OSError):
-            while isinstance(self._connection.recv(), Question):
-                pass
 
 
 def _environment(devices: int) -> dict[str, str]:

@@ -18,7 +18,6 @@ from xla_magics.base.environment import LAUNCH_BARRIER
 from xla_magics.base.figures import MIB, format_bytes
 from xla_magics.errors import XlaMagicsError
 from xla_magics.fit.budget import Budget
-from xla_magics.fit.compiler import has_libtpu
 from xla_magics.fit.request import Request, choose_target
 from xla_magics.fit.result import FitResult
 from xla_magics.fit.run import run
@@ -27,7 +26,6 @@ from xla_magics.notebook.step.run import Step
 from xla_magics.results import StepError
 from xla_magics.watch.devices import Devices
 
-_CHIP, _COMPILER = "a TPU", "libtpu"
 _CELL_SECONDS = 60
 _ALLOCATION = 256 * MIB
 _PATH = re.compile(r"(?<![\w.])/[^\s'\":,]+")
@@ -99,24 +97,23 @@ class Doctor:
         self._limit: int | None = None
 
     def examine(self, has_tpu: bool) -> Iterator[Check]:
-        present = {_CHIP: has_tpu, _COMPILER: has_libtpu()}
-        checks: list[tuple[str, Callable[[], tuple[bool, str]], list[str]]] = [
-            ("all cores start", self.cores_start, []),
-            ("an all-reduce is right", self.all_reduce, []),
-            ("rank 0 is the master", self.master, []),
-            ("importing JAX does no harm", self.launch_barrier, []),
-            ("a restart frees the chips", self.restart, []),
-            ("HBM readings follow an allocation", self.readings, [_CHIP]),
-            ("readings and temporaries", self.temporaries, [_CHIP, _COMPILER]),
-            ("an OOM is recognised", self.out_of_memory, [_CHIP]),
-            ("the cores recover", self.recovery, []),
-            ("%%tpu_fit agrees with the chip", self.agreement, [_CHIP, _COMPILER]),
-            ("--spmd has HBM readings", self.sharded_readings, [_CHIP]),
+        checks: list[tuple[str, Callable[[], tuple[bool, str]], bool]] = [
+            ("all cores start", self.cores_start, False),
+            ("an all-reduce is right", self.all_reduce, False),
+            ("rank 0 is the master", self.master, False),
+            ("importing JAX does no harm", self.launch_barrier, False),
+            ("a restart frees the chips", self.restart, False),
+            ("HBM readings follow an allocation", self.readings, True),
+            ("readings and temporaries", self.temporaries, True),
+            ("an OOM is recognised", self.out_of_memory, True),
+            ("the cores recover", self.recovery, False),
+            ("%%tpu_fit agrees with the chip", self.agreement, True),
+            ("--spmd has HBM readings", self.sharded_readings, True),
         ]
         started_well = True
-        for name, check, needs in checks:
-            if missing := [each for each in needs if not present[each]]:
-                yield Check(name, "not run", f"needs {' and '.join(missing)}")
+        for name, check, needs_a_tpu in checks:
+            if needs_a_tpu and not has_tpu:
+                yield Check(name, "not run", "needs a TPU")
             elif not started_well:
                 yield Check(name, "not run", "the cores did not start")
             else:
@@ -190,12 +187,12 @@ class Doctor:
     def temporaries(self) -> tuple[bool, str]:
         """Either answer is fine: the watch's label allows for both."""
         rise = max(self._ask(_PEAK, side=self._side))
-        split = self._fit(self._side).split
-        compiled = (split and split.temporaries) or 0
+        fit = self._fit(self._side)
+        compiled = (fit.split and fit.split.temporaries) or 0
         answer = "included" if rise >= 0.9 * compiled else "left out"
         return compiled > 0, (
-            f"{answer}: the peak stood {format_bytes(rise)} above the buffers, and the compiler "
-            f"counts {format_bytes(compiled)}"
+            f"{answer}: the peak stood {format_bytes(rise)} above the buffers, and the "
+            f"{fit.source} counts {format_bytes(compiled)}"
         )
 
     def out_of_memory(self) -> tuple[bool, str]:
@@ -220,7 +217,7 @@ class Doctor:
         same_size = abs((self._limit or 0) - small.capacity_bytes) < small.capacity_bytes / 100
         return same_verdicts and same_size, (
             f"{'the same' if same_verdicts else 'other'} verdicts on two steps; a core has "
-            f"{format_bytes(small.capacity_bytes)} (compiler), {format_bytes(self._limit or 0)} "
+            f"{format_bytes(small.capacity_bytes)} (our table), {format_bytes(self._limit or 0)} "
             "(measured)"
         )
 

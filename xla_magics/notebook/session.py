@@ -10,11 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from xla_magics.base.figures import did_you_mean
-from xla_magics.base.hardware import attached_tpu
 from xla_magics.cores.pool import Pool
 from xla_magics.errors import XlaMagicsError
 from xla_magics.fit.request import OnCores
-from xla_magics.fit.temporaries import recall
 from xla_magics.notebook.library_statements import LibraryStatements
 from xla_magics.notebook.stale import warnings_for
 from xla_magics.protocol.passes import Pass
@@ -43,6 +41,7 @@ class Options:
     watch: bool = False
     accumulate: int = 1
     bf16: bool = False
+    tpu: str | None = None  # that a rehearsal is sized for
     line: str = ""  # as it was typed
 
 
@@ -79,12 +78,6 @@ class Session:
             n: s for n, s in ledger.assigning_cells().items() if n in live or n not in namespace
         }
         return OnCores(ledger, makers, pull)
-
-    def recall_temporaries(self, step_keys: Iterable[str]) -> None:
-        tpu = attached_tpu()
-        for key in step_keys:
-            if found := recall(key, tpu.name if tpu else None):
-                self.monitor.temporaries[key] = found
 
     def begin_code(self, tree: ast.Module) -> None:
         self.running, self._warned = tree, set()

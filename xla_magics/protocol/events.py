@@ -99,18 +99,9 @@ class Loading:
     batch_hashes: list[tuple[int, ...]] = field(default_factory=list)  # one for each tensor
 
 
-class FirstCall(NamedTuple):
-    """Of a cell's first model. It tells two runs of the same code apart."""
-
-    parameter_bytes: int | None
-    precision: str | None
-    input_shapes: Shapes
-
-
 @dataclass
 class Model:
     line: int | None = None
-    first_call: FirstCall | None = None
     input_shapes: Shapes = ()
     parameter_bytes: int | None = None
     precision: str | None = None

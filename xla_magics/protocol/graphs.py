@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from xla_magics.base.frameworks import Framework
-from xla_magics.protocol.events import FirstCall
 
 FLOAT32, AUTOCAST, BFLOAT16 = "float32", "bfloat16 autocast", "bfloat16"
 TRAINING, INFERENCE, OTHER_WORK = "training", "inference", "other work"  # how a phase's name begins
@@ -41,6 +40,10 @@ class Holdings:
     prefetched_batches: int = 0
     piled_up: int = 0  # what the passes that were skipped would have added to a list of results
     untouched: int = 0  # alive, but no part of the graph, so the compiler does not see them
+
+    @property
+    def lasting(self) -> int:
+        return self.weights + self.optimizer + self.inputs
 
 
 @dataclass
@@ -80,4 +83,3 @@ class Capture:
     has_batch_norm: bool = False
     resized_loader: bool = False  # one that the notebook built with the batch
     framework: Framework = "torch_xla"
-    first_call: FirstCall | None = None

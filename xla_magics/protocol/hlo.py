@@ -1,22 +1,20 @@
 """Read a traced HLO module, and prepare it for the compiler. Field numbers are from hlo.proto."""
 
-import math
+import contextlib
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from xla_magics.base import wire
 from xla_magics.protocol.graphs import BACKWARD, FORWARD, UPDATE, Graph, Origin
+from xla_magics.sizing.module import Array, read_shape
 
 _MODULE_COMPUTATION, _MODULE_ID, _MODULE_FRAMES, _MODULE_DONORS = 3, 5, 17, 18
 _PROTO_MODULE, _MODULE_RESULT_SHARDING = 1, 12
 _TUPLE_SHARDINGS, _REPLICATES_LAST, _TILING = 5, 6, (3, 4, 9, 10)
-_COMPUTATION_INSTRUCTION = 2
-_OPCODE, _SHAPE, _METADATA = 2, 3, 7
+_MODULE_ENTRY, _COMPUTATION_INSTRUCTION, _COMPUTATION_ID = 6, 2, 5
+_OPCODE, _SHAPE, _METADATA, _PARAMETER_NUMBER, _SHARDING = 2, 3, 7, 9, 40
 _OP_TYPE, _OP_NAME, _FRAME_ID = 1, 2, 15
-_ELEMENT_TYPE, _DIMENSIONS = 2, 3
-# By PrimitiveType. The rest are one byte wide, or are tuples and tokens.
-_ELEMENT_BYTES = {3: 2, 4: 4, 5: 8, 7: 2, 8: 4, 9: 8, 10: 2, 11: 4, 12: 8, 15: 8, 16: 2, 18: 16}
 
 _SCOPE = re.compile(rf"({FORWARD}|{BACKWARD}|{UPDATE})<([^<>]*)>")
 _NUMBERED_OPERATOR = re.compile(r'Operator: [^\n]*?op_name="origin(\d+)[^\n]*')
@@ -70,11 +68,37 @@ def name_origins(report: str, origins: Sequence[Origin], labels: Mapping[str, st
     return _NUMBERED_OPERATOR.sub(describe, report)
 
 
-def result_shardings(dumped: bytes) -> tuple[str, ...]:
-    """How the compiler chose to shard each result, as XLA prints it. `dumped` is an HloProto."""
-    module = wire.last_values(dumped).get(_PROTO_MODULE, b"")
-    if not dumped.startswith(wire.nested(_PROTO_MODULE, module)):  # it is still being written
-        return ()
+def parameters(module: bytes) -> list[tuple[Array, str]]:
+    """In order, each with its sharding if it has one."""
+    entry, found = wire.last_values(module).get(_MODULE_ENTRY), {}
+    for number, computation, _ in wire.fields(module):
+        if number != _MODULE_COMPUTATION or wire.last_values(computation)[_COMPUTATION_ID] != entry:
+            continue
+        for kind, member, _ in wire.fields(computation):
+            values = wire.last_values(member) if kind == _COMPUTATION_INSTRUCTION else {}
+            if values.get(_OPCODE) == b"parameter":
+                shape = read_shape(values[_SHAPE])
+                assert isinstance(shape, Array)
+                spec = _print_sharding(values[_SHARDING]) if _SHARDING in values else ""
+                found[values.get(_PARAMETER_NUMBER, 0)] = shape, spec
+    return [found[number] for number in sorted(found)]
+
+
+def dumped_module(dumped: bytes) -> bytes | None:
+    """From the HloProto that XLA dumps. None while that is still being written."""
+    with contextlib.suppress(IndexError):
+        module: bytes = wire.last_values(dumped).get(_PROTO_MODULE, b"")
+        if module and dumped.startswith(wire.nested(_PROTO_MODULE, module)):
+            return module
+    return None
+
+
+def with_donors_of(prepared: bytes, module: bytes) -> bytes:
+    return module + wire.nested(_MODULE_DONORS, wire.last_values(prepared)[_MODULE_DONORS])
+
+
+def result_shardings(module: bytes) -> tuple[str, ...]:
+    """How the partitioner chose to shard each result, as XLA prints it."""
     if (whole := wire.last_values(module).get(_MODULE_RESULT_SHARDING)) is None:
         return ()
     parts = [value for number, value, _ in wire.fields(whole) if number == _TUPLE_SHARDINGS]
@@ -103,18 +127,12 @@ def _prepare_instruction(
             continue
         if number == _OPCODE:
             graph.opcodes.add(value.decode())
-        elif number == _SHAPE:
-            graph.unfused_bytes += _size(value)
+        elif number == _SHAPE and isinstance(shape := read_shape(value), Array):
+            graph.unfused_bytes += shape.elements * shape.width
         kept.append(encoding)
     label = wire.nested(_OP_NAME, b"origin%d" % len(graph.origins))
     graph.origins.append(_origin(metadata, locations))
     return wire.nested(_COMPUTATION_INSTRUCTION, *kept, wire.nested(_METADATA, label))
-
-
-def _size(shape: bytes) -> int:
-    values = wire.last_values(shape)
-    elements = math.prod(wire.unpack(values.get(_DIMENSIONS, b"")))
-    return elements * _ELEMENT_BYTES.get(values.get(_ELEMENT_TYPE, 0), 1)
 
 
 def _origin(metadata: bytes, locations: dict[int, tuple[str, int]]) -> Origin:

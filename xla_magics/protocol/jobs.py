@@ -44,7 +44,7 @@ class Setting:
 
 @dataclass(frozen=True)
 class Question:
-    """From a trace under SPMD: how does the compiler shard this graph's results?"""
+    """From a trace under SPMD: how does XLA shard this graph's results?"""
 
     hlo: bytes
 

@@ -9,6 +9,7 @@ from xla_magics.base.frameworks import Framework
 from xla_magics.base.hardware import Layout
 from xla_magics.diagnose.model import Report
 from xla_magics.protocol.events import Activity, DeviceMemory, Phase, Progress
+from xla_magics.protocol.graphs import Holdings
 from xla_magics.protocol.launches import Launched
 from xla_magics.protocol.passes import Pass
 from xla_magics.transfer.cell import Cell, SourceFile
@@ -64,6 +65,7 @@ class Run:
     home_bytes: float = math.inf  # the most that comes home by itself
     accumulate: int = 1
     bf16: bool = False
+    sends_graphs: bool = False  # rank 0 does, to be sized
 
 
 @dataclass(frozen=True)
@@ -142,6 +144,25 @@ class Display:
     display_id: str | None = None
     update: bool = False
     metadata: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class TracedGraph:
+    """One that rank 0 is about to launch."""
+
+    hlo: bytes
+    donors: list[int]
+    holdings: Holdings
+    activity: Activity
+    line: int | None
+
+
+@dataclass(frozen=True)
+class NoGraph:
+    """No more will come."""
+
+    why: str
+    is_partial: bool = False  # those so far still say something about the cell
 
 
 @dataclass(frozen=True)

@@ -67,6 +67,13 @@ def trace(subject: Subject, outside: Outside) -> "Recorder":
     return recorder
 
 
+def compile_sharded(graph: bytes) -> None:
+    """For CPU devices, in a process that does nothing else. Nothing is executed."""
+    from xla_magics.runtime.tracing import partition
+
+    partition.compile_sharded(graph)
+
+
 def shard(model: Any) -> str | None:
     """Returns what to tell the user, or None where the cell does not run under SPMD."""
     if not (is_started() and sys.modules["torch_xla.runtime"].is_spmd()):

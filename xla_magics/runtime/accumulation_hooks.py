@@ -7,31 +7,39 @@ from typing import Any
 import torch
 import torch_xla.core.xla_model as xm
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch_xla.distributed.parallel_loader import PerDeviceLoader
 
 from xla_magics.base.patching import replace, require, wrap, wrap_everywhere
 from xla_magics.runtime.accumulation import Accumulator
+from xla_magics.runtime.observer import Listener, Run
 
 Current = Callable[[], Accumulator | None]
 
 
+class AccumulationListener(Listener):
+    def __init__(self, current: Current) -> None:
+        self._current = current
+
+    def batch(self, run: Run, batches: Any, source: Any) -> Any:
+        if (accumulator := self._current()) is None:
+            return run()
+        sampler = getattr(source, "batch_sampler", source)
+        return accumulator.take(batches, run, getattr(sampler, "batch_size", None))
+
+    def backward(self, run: Run, roots: list[torch.Tensor]) -> None:
+        accumulator = self._current()
+        if accumulator and any(root.is_xla for root in roots):
+            accumulator.backward(run, roots)
+        else:
+            run()
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        if accumulator := self._current():
+            accumulator.check_update(optimizer)
+
+
 def install(current: Current) -> None:
     _hook_steps(current)
-    _hook_gradients(current)
-    hook_loader(current, PerDeviceLoader, "next", lambda batches: batches._loader._cpu_loader)
-
-
-def hook_loader(current: Current, kind: type, method: str, source: Callable[[Any], Any]) -> None:
-    """`source` gives what knows the size of a full batch."""
-
-    @wrap(kind, method)
-    def take(original: Any, batches: Any) -> Any:
-        if (accumulator := current()) is None:
-            return original(batches)
-        sampler = getattr(source(batches), "batch_sampler", source(batches))
-        fetch = functools.partial(original, batches)
-        return accumulator.take(batches, fetch, getattr(sampler, "batch_size", None))
+    _hook_reduction(current)
 
 
 def _hook_steps(current: Current) -> None:
@@ -50,24 +58,10 @@ def _hook_steps(current: Current) -> None:
 
         return held
 
-    def check(optimizer: Optimizer, *_: Any) -> None:
-        if accumulator := current():
-            accumulator.check_update(optimizer)
-
     replace(Optimizer, profile_hook_step=staticmethod(hold_back))
-    register_optimizer_step_pre_hook(check)
 
 
-def _hook_gradients(current: Current) -> None:
-    @wrap(torch.autograd, "backward")
-    def backward(original: Any, tensors: Any, *args: Any, **kwargs: Any) -> None:
-        accumulator = current()
-        if accumulator and any(root.is_xla for root in _listed(tensors)):
-            run = functools.partial(original, tensors, *args, **kwargs)
-            accumulator.backward(run, _listed(tensors))
-        else:
-            original(tensors, *args, **kwargs)
-
+def _hook_reduction(current: Current) -> None:
     @wrap(xm, "reduce_gradients")
     def reduce(original: Any, *args: Any, **kwargs: Any) -> None:
         call, accumulator = functools.partial(original, *args, **kwargs), current()

@@ -61,6 +61,7 @@ class Core:
         self.independent = self.xla_failed = False
         self.saving: str | None = None
         self.note: Callable[[str], None] = print
+        self.send: Callable[[Any], None] = lambda message: None
         self.announce: Callable[[], None] = lambda: None
 
     def expect_run(self, filename: str) -> None:
@@ -92,6 +93,7 @@ class Core:
             lambda: loaders.queued_bytes(self),
             self.keeper.before_forward,
             compares_data=self.layout.ranks > 1 and not run.independent,
+            send_graph=self.send if run.sends_graphs and self.rank == 0 else None,
         )
 
     def leave_cell(self, has_ended: bool) -> None:

@@ -24,6 +24,7 @@ from xla_magics.runtime import (
     hooks,
     hugging_face,
     loaders,
+    observer,
     rehearsal,
     saving,
     seeds,
@@ -49,15 +50,14 @@ def start(layout: Layout, index: int, folder: str, serve: Callable[[Core], None]
         rehearsal.install(layout, index, folder)
     # It took the stream when the launcher imported it.
     wrap(xm, "master_print")(lambda original, *a, **k: original(*a, **{"fd": sys.stdout, **k}))
+    observer.install(hooks.CoreListener(), accumulation_hooks.AccumulationListener(_accumulator))
     hooks.install()
     saving.install()
     habits.install()
     collectives.install()
     loaders.install()
     accumulation_hooks.install(_accumulator)
-    accumulation_hooks.hook_loader(
-        _accumulator, _BaseDataLoaderIter, "__next__", lambda batches: batches._index_sampler
-    )
+    observer.publish_batches(_BaseDataLoaderIter, "__next__", lambda each: each._index_sampler)
     seeds.install(lambda: here.seeds if (here := current_core()) else None, layout.is_threaded)
     frameworks.install(cores=layout.ranks, is_independent=collectives.is_independent)
 

@@ -11,7 +11,9 @@ from xla_magics.sizing.lives import Assignment, Buffer, Memory
 from xla_magics.sizing.merging import Node
 from xla_magics.sizing.order import Stored, Task
 
-WORST_UNDERESTIMATE = 0.085  # of the true need, in the tables of docs/benchmarks.md
+# From the tables of docs/benchmarks.md.
+WORST_UNDERESTIMATE = 0.085  # of the true need
+WORST_SHARDED_RATIO = 2.1  # of the true temporaries to ours, under SPMD
 
 
 def estimate(proto: bytes) -> Assignment:
@@ -62,7 +64,9 @@ def _estimate(program: module.Module, computation: int) -> Assignment:
 
 def _aliased(flat: merging.Flat, donors: frozenset[int] | None) -> set[Node]:
     """The results that take over a donated argument of their size. A loop's body donates all."""
-    given = (each for each in flat.parameters if donors is None or each.instruction.index in donors)
+    given = (
+        each for each in flat.parameters if donors is None or each.instruction.number in donors
+    )
     free = Counter(layout.padded_bytes(node.array) for node in given)
     aliased = set()
     for node in flat.results:

@@ -35,7 +35,9 @@ def simulate(order: Sequence[Task]) -> Heap:
             else:
                 temporary.append(lives[-1])
         if task.scratch:
-            lives.append(Life(time, time, replace(task.writes[0].buffer, size=task.scratch, shape="")))
+            lives.append(
+                Life(time, time, replace(task.writes[0].buffer, size=task.scratch, shape=""))
+            )
             temporary.append(lives[-1])
     return Heap(lives[::-1], max(totals(temporary), default=0))
 

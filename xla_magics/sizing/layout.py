@@ -8,10 +8,18 @@ from typing import NamedTuple
 from xla_magics.sizing.fusion import Fusion
 from xla_magics.sizing.merging import Flat, Node
 from xla_magics.sizing.module import Array
-from xla_magics.sizing.operations import FUSIBLE, MATRIX_PRODUCTS, MOVES, RESIZES, UNFUSED, VIEWS, WINDOWS
+from xla_magics.sizing.operations import (
+    FUSIBLE,
+    MATRIX_PRODUCTS,
+    MOVES,
+    RESIZES,
+    UNFUSED,
+    VIEWS,
+    WINDOWS,
+)
 
 _LANES, _SUBLANES, _WORD_BYTES = 128, 8, 4
-_KEEP_A_LAYOUT = FUSIBLE | VIEWS | WINDOWS | RESIZES
+_KEEP_A_LAYOUT = (FUSIBLE | VIEWS | WINDOWS | RESIZES) - {"broadcast"}
 
 
 class Tiling(NamedTuple):
@@ -47,9 +55,8 @@ def _tilings(nodes: Sequence[Node]) -> dict[Node, Tiling]:
             axes = node.instruction.axes[0], node.instruction.axes[1]
         elif node.opcode == "dot" and len(dims) > 1 and min(dims[-2:]) > 1:
             axes = len(dims) - 2, len(dims) - 1
-        elif node.opcode in _KEEP_A_LAYOUT and node.opcode != "broadcast":
-            if tiling := _inherit(node, found):
-                found[node] = tiling
+        elif node.opcode in _KEEP_A_LAYOUT and (tiling := _inherit(node, found)):
+            found[node] = tiling
         if axes:
             found[node] = Tiling((dims[axes[0]], dims[axes[1]]), axes)
     return found
@@ -97,10 +104,16 @@ def padded_bytes(array: Array, tiling: Tiling | None = None) -> int:
         return 0
     if len(sizes) < 2:
         return _round_up(array.elements, _LANES) * array.width
-    return min(
-        array.elements * _rows(rows, array.width) * _round_up(columns, _LANES) // (rows * columns)
-        for rows, columns in itertools.permutations(sizes, 2)
-    ) * array.width
+    return (
+        min(
+            array.elements
+            * _rows(rows, array.width)
+            * _round_up(columns, _LANES)
+            // (rows * columns)
+            for rows, columns in itertools.permutations(sizes, 2)
+        )
+        * array.width
+    )
 
 
 def _rows(count: int, width: int) -> int:

@@ -87,7 +87,7 @@ class _Builder:
         for each in computation.instructions:
             operands = [values[operand] for operand in each.operands]
             if each.opcode == "parameter" and arguments is not None:
-                values[each.id] = arguments[each.index]
+                values[each.id] = arguments[each.number]
             else:
                 values[each.id] = self._lower(each, operands)
         result: Value = values[computation.root]
@@ -98,7 +98,7 @@ class _Builder:
         if opcode == "tuple":
             return operands
         if opcode == "get-tuple-element":
-            element: Value = operands[0][source.index]
+            element: Value = operands[0][source.number]
             return element
         if opcode == "call":
             return self.inline(source.called[0], operands)

@@ -10,7 +10,7 @@ _COMPUTATION, _ENTRY_ID, _DONORS = 3, 6, 18
 _INSTRUCTION, _COMPUTATION_ID, _ROOT_ID = 2, 5, 6
 _NAME, _OPCODE, _SHAPE, _METADATA, _ID, _OPERANDS, _CALLED = 1, 2, 3, 7, 35, 36, 38
 _PARAMETER_NUMBER, _TUPLE_INDEX, _DIMENSIONS, _CONVOLUTION, _TARGET = 9, 13, 14, 16, 28
-_FEATURE_INDEX, _SHARDING, _PRECISION = 25, 40, 51
+_SHARDING, _PRECISION = 40, 51
 _OP_NAME, _OUTPUT_BATCH, _OUTPUT_FEATURE = 2, 9, 10
 _ELEMENT_TYPE, _SIZES, _TUPLE_SHAPES, _TUPLE = 2, 3, 4, 13
 _NO_PART_OF_THE_RESULT = {_NAME, _METADATA, _ID, _OPERANDS, _CALLED, _SHARDING}
@@ -46,7 +46,7 @@ class Instruction(NamedTuple):
     shape: Shape
     operands: tuple[int, ...]
     called: tuple[int, ...]  # computations
-    index: int  # of a parameter, of a tuple's element, or of batch norm's feature dimension
+    number: int  # of a parameter, or of a tuple's element
     axes: tuple[int, ...]  # a transpose's order, or a convolution's batch and feature dimensions
     is_precise: bool  # a matrix product that was told not to round to bfloat16
     settings: bytes  # all else that the result depends on
@@ -97,7 +97,7 @@ def _instruction(proto: bytes) -> Instruction:
         shape=read_shape(values[_SHAPE]),
         operands=tuple(wire.unpack(values.get(_OPERANDS, b""))),
         called=tuple(wire.unpack(values.get(_CALLED, b""))),
-        index=sum(values.get(each, 0) for each in (_PARAMETER_NUMBER, _TUPLE_INDEX, _FEATURE_INDEX)),
+        number=values.get(_PARAMETER_NUMBER) or values.get(_TUPLE_INDEX, 0),
         axes=axes,
         is_precise=any(wire.last_values(values.get(_PRECISION, b"")).get(1, b"")),
         settings=b"".join(settings),

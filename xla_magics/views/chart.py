@@ -108,7 +108,7 @@ class Chart:
             self._line(("solid", rank), device, color=style["color"], linewidth=0.7)
             self._line(rank, device, label=f"core {rank}", linestyle=dashes, markersize=5, **style)
         if frame.has_temporaries:
-            style = {"color": INK, "linestyle": "-.", "label": "with temporaries (compiler)"}
+            style = {"color": INK, "linestyle": "-.", "label": "with temporaries (estimate)"}
             self._line("temporaries", device, linewidth=1.2, **style)
         self._line("ram", ram, color=CORE_COLOURS[0])
         self._line("cpu", cpu, color=CORE_COLOURS[2], linewidth=1.2)

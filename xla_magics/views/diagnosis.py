@@ -126,7 +126,8 @@ def _breakdown(diagnosis: Diagnosis) -> str:
     parts = [f"{name} {format_bytes(size)}" for name, size in sizes.items() if size]
     if not parts:
         return ""
-    text = f"By the {'message' if diagnosis.message else 'compiler'}: {', '.join(parts)}."
+    source = "message" if diagnosis.message else diagnosis.figures_source
+    text = f"By the {source}: {', '.join(parts)}."
     if report.argument_bytes == 0:
         text += " The weights and optimizer state are not in this total."
     return text

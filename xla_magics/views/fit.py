@@ -6,9 +6,10 @@ import textwrap
 
 from markupsafe import Markup
 
-from xla_magics.base.figures import format_bytes, format_gap, format_seconds, plural
+from xla_magics.base.figures import format_bytes, format_gap, format_seconds, join_names, plural
 from xla_magics.diagnose import Diagnosis
 from xla_magics.fit.result import FitResult
+from xla_magics.sizing import WORST_UNDERESTIMATE
 from xla_magics.views.diagnosis import diagnosis_html, diagnosis_text
 from xla_magics.views.fit_table import COLOURS, Table, make_table, need_in_words, verdict_of
 from xla_magics.views.html import render
@@ -85,7 +86,11 @@ def _headline(result: FitResult) -> str:
         text += f" with `{result.batch_name}` = {written.batch}"
     if result.not_reached and result.fits:
         text += ", as far as it was traced"
-    if result.best_batch not in (None, written.batch):
+    if written.unknown_operations:
+        text += f", with no rule for {join_names(written.unknown_operations)}"
+    if result.is_best_at_cap:
+        text += f"; the largest is at least {result.best_batch}, where a search ends"
+    elif result.best_batch not in (None, written.batch):
         text += f"; the largest with {result.margin:.0%} to spare is {result.best_batch}"
     return text
 
@@ -94,9 +99,10 @@ def _figures(result: FitResult) -> str:
     needed, capacity = result.needed_bytes, result.capacity_bytes
     if needed is None:
         return "The compiler ran out of a memory other than HBM."
-    gap = f"{format_gap(capacity, needed)} {'to spare' if result.fits else 'over'}"
+    gap = f"{format_gap(capacity, needed)} {'to spare' if needed <= capacity else 'over'}"
     need = need_in_words(result.candidates[0])
-    return f"Needs {need} per core, has {format_bytes(capacity)}: {gap} (compiler)"
+    source = "rough estimate" if result.spmd and result.source == "estimate" else result.source
+    return f"Needs {need} per core, has {format_bytes(capacity)}: {gap} ({source})"
 
 
 def _phases(result: FitResult) -> list[tuple[str, str]]:
@@ -137,7 +143,7 @@ def _diagnosis(result: FitResult) -> Diagnosis | None:
         headline=f"Why {subject} does not fit" if result.needed_bytes else diagnosis.headline,
         message=diagnosis.message if written.is_final else "",
         advice=tuple(advice for advice in diagnosis.advice if advice.action not in covered),
-        check=diagnosis.check and "To compile these, add `--batch NAME` or `--try NAME=a,b`.",
+        check=diagnosis.check and "To size these, add `--batch NAME` or `--try NAME=a,b`.",
         used_bytes=None,
         capacity_bytes=None,
         exceeded_bytes=None,
@@ -153,15 +159,21 @@ def _chart(result: FitResult, table: Table) -> str:
 
 
 def _provenance(result: FitResult) -> str:
+    cores, took = plural(result.cores, "core"), format_seconds(result.seconds)
+    compiled = [each for each in result.candidates if each.source == "compiler"]
+    if not compiled:
+        usual = "Sharded steps have needed up to twice its temporaries"
+        if not result.spmd:
+            usual = f"On recorded steps it was at most {WORST_UNDERESTIMATE:.1%} under"
+        return (
+            f"Estimated from the traced graph for {cores}, not compiled or run: {took}. {usual}. "
+            "On-chip (vmem) limits were not checked."
+        )
     work = plural(result.compile_count, "compile") if result.compile_count else "all from the cache"
-    stage = ""
-    if not all(each.is_final or each.fits is None for each in result.candidates):
-        stage = (
+    text = f"Compiled by libtpu {result.libtpu} for {cores}, not run: {work}, {took}."
+    if not all(each.is_final for each in compiled):
+        text += (
             " Compiles were stopped once their memory was known, so on-chip (vmem) limits were "
             "not checked; `--finish` does that."
         )
-    return (
-        f"Compiled by libtpu {result.libtpu} for {plural(result.cores, 'core')}, not run: {work}, "
-        f"{format_seconds(result.seconds)}. Weights, optimizer state and inputs are counted from "
-        f"their shapes.{stage}"
-    )
+    return text

@@ -27,18 +27,18 @@ def chart_png(table: Table, capacity: int, margin: float) -> bytes:
     axes.barh(range(len(rows)), sizes, height=0.7, color=[COLOURS[row.verdict] for row in rows])
     right = max([*sizes, limit])
     for position, row in enumerate(rows):
-        words = need_in_words(row.candidate)
+        words = f"{need_in_words(row.candidate)} ({row.candidate.source})"
         if (row.candidate.needed_bytes or 0) / GIB > sizes[position]:
-            words += " (bar cut)"
+            words += ", bar cut"
             cut = [sizes[position] * share for share in (0.92, 0.94)]
             axes.plot(cut, [position + 0.45, position - 0.45], color="white", linewidth=4)
         axes.text(right * 1.02, position, words, va="center", fontsize=8, color=INK)
     axes.axvspan(limit * (1 - margin), limit, color=INK, alpha=0.25, linewidth=0)
     axes.axvline(limit, color=INK, linewidth=1.2)
     axes.set_yticks(range(len(rows)), [_label(row.candidate) for row in rows], parse_math=False)
-    axes.set(xlim=(0, right * 1.4), ylim=(len(rows) - 0.4, -0.6))
+    axes.set(xlim=(0, right * 1.55), ylim=(len(rows) - 0.4, -0.6))
     axes.set_xlabel(
-        f"GiB per core (compiler). Line: {format_bytes(capacity)}; band: {margin:.0%} margin",
+        f"GiB per core. Line: {format_bytes(capacity)}; band: {margin:.0%} margin",
         fontsize=8,
         color=INK,
     )

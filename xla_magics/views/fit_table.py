@@ -67,11 +67,11 @@ def make_table(
             )
     titles = [*candidates[0].values, "Precision"]
     titles += [batch_name, "Accumulate", "Global batch"] if batch_name else []
-    return Table([*titles, "Compiled need"], rows)
+    return Table([*titles, "Need", "Source"], rows)
 
 
 def _cells(candidate: Candidate) -> list[str]:
     cells = [*map(repr, candidate.values.values()), candidate.precision]
     if candidate.batch is not None:
         cells += [str(candidate.batch), str(candidate.accumulation), f"{candidate.global_batch:,}"]
-    return [*cells, need_in_words(candidate)]
+    return [*cells, need_in_words(candidate), "" if candidate.fits is None else candidate.source]

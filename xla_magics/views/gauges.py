@@ -44,7 +44,7 @@ def render_gauges(
     caption = _CAPTIONS[source] if source else "No reading from a core: they start with %%tpu_step."
     if temporaries and source:
         caption += (
-            f" Grey: {format_bytes(extra)} of temporaries (compiler, for a {temporaries[1]})."
+            f" Grey: {format_bytes(extra)} of temporaries (estimate, for a {temporaries[1]})."
         )
     wide = [_host_gauge(last)]
     if (duty := last.duty_percent) is not None:

@@ -45,7 +45,7 @@ def picture_html(picture: Picture, capacity: int) -> str:
 def _title(picture: Picture) -> str:
     stage = picture.course[picture.peak_index].stage
     where = "update" if stage == "update" else f"{stage} pass"
-    return f"Memory peaks at {format_bytes(picture.peak_bytes)}, in the {where} (compiler)"
+    return f"Memory peaks at {format_bytes(picture.peak_bytes)}, in the {where} ({picture.source})"
 
 
 def _tables(picture: Picture) -> dict[str, list[_Row]]:

@@ -254,5 +254,6 @@ _CHECKS: dict[str, Callable[[Sequence[Activity], Surroundings], Finding | None]]
     "same_data": mistakes.same_data,
     "same_file": mistakes.same_file,
 }
-KINDS = tuple(_CHECKS)
+WOULD_NOT_FIT = "would_not_fit"  # found from the graphs, and not from these reports
+KINDS = (*_CHECKS, WOULD_NOT_FIT)
 REPLICA_KINDS = frozenset({"cores_diverged", "same_data"})

@@ -34,7 +34,7 @@ class Log:
     def append(self, sample: Sample) -> None:
         record = dataclasses.asdict(sample)
         del record["follows_a_stop"]  # the header says so
-        del record["step_key"]
+        del record["run"]
         if sample.duty_percent is None:
             del record["duty_percent"]
         self._write(json.dumps(record, separators=(",", ":")))

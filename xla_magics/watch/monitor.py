@@ -26,9 +26,10 @@ class Monitor:
         self._interval = _DEFAULT_INTERVAL
         self._log: Log | None = None
         self.findings: tuple[Finding, ...] = ()
-        self.step_key: str | None = None  # of the step that the cores are running
-        self._ended_key: str | None = None  # for one more sample: a short run may have had none
-        self.temporaries: dict[str, tuple[int, str]] = {}
+        self._runs = 0
+        self._run_now: int | None = None
+        self._run_ended: int | None = None  # for one more sample: a short run may have had none
+        self.temporaries: dict[int, tuple[int, str]] = {}
         self.problem: str | None = None
         self._on_sample: Callable[[], None] = lambda: None
         self._thread: threading.Thread | None = None
@@ -37,6 +38,7 @@ class Monitor:
         self._sampling = threading.Lock()
         self._events: collections.deque[Event] = collections.deque()
         self._cpu, self._run_cpu = CpuMeter(), CpuMeter()
+        self._run_now = self._runs = self._runs + 1
         self._compilations = 0
         self._shares: HostShares | None = None
         self._next_shares = 0.0
@@ -74,7 +76,14 @@ class Monitor:
         self._compilations, self.findings, self._run_cpu = 0, (), CpuMeter()
 
     def end_run(self) -> None:
-        self._ended_key, self.step_key = self.step_key, None
+        self._run_ended, self._run_now = self._run_now, None
+
+    def note_temporaries(self, size: int | None, target: str) -> None:
+        """Of the latest run. None takes an earlier figure back."""
+        if size is None:
+            self.temporaries.pop(self._runs, None)
+        elif self.is_running:
+            self.temporaries[self._runs] = size, target
 
     def note_run(self, findings: tuple[Finding, ...], compilations: int) -> None:
         self.findings = findings
@@ -104,8 +113,8 @@ class Monitor:
             events = tuple(self._events.popleft() for _ in range(len(self._events)))
             shares, cpu = self._read_shares(), self._cpu.read()
             host, duty = (memory.used, memory.limit, shares, cpu), self._devices.duty_percent()
-            key, self._ended_key = self.step_key or self._ended_key, None
-            sample = Sample(time.time(), cores, *host, events, duty, is_first, key)
+            run, self._run_ended = self._run_now or self._run_ended, None
+            sample = Sample(time.time(), cores, *host, events, duty, is_first, run)
             self.timeline.add(sample)
             if log := self._log:
                 try:

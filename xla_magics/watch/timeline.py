@@ -11,7 +11,7 @@ from xla_magics.protocol.events import DeviceMemory
 from xla_magics.watch.host_load import HostShares
 
 Event = Literal["cell", "compile", "oom"]
-Temporaries = Mapping[str, tuple[int, str]]  # by step key: the compiler's bytes, and for which TPU
+Temporaries = Mapping[int, tuple[int, str]]  # by run: the estimated bytes, and for which TPU
 
 _MOST_SAMPLES = 2400
 _FILLING_SECONDS = 300
@@ -29,10 +29,12 @@ class Sample:
     events: tuple[Event, ...] = ()  # since the sample before
     duty_percent: float | None = None  # the chips' mean, from libtpu's metrics service
     follows_a_stop: bool = field(default=False, compare=False)  # of the watch
-    step_key: str | None = field(default=None, compare=False)  # of what ran since the sample before
+    run: int | None = field(
+        default=None, compare=False
+    )  # the cell that ran since the sample before
 
     def temporaries(self, known: Temporaries) -> tuple[int, str] | None:
-        return known.get(self.step_key) if self.step_key else None
+        return known.get(self.run) if self.run else None
 
 
 class Timeline:
@@ -79,7 +81,7 @@ def _merge(group: list[Sample]) -> Sample:
         max(group, key=lambda sample: sample.host_used),
         time=group[-1].time,
         cores=cores,
-        step_key=next((sample.step_key for sample in reversed(group) if sample.step_key), None),
+        run=next((sample.run for sample in reversed(group) if sample.run), None),
         follows_a_stop=any(sample.follows_a_stop for sample in group),
         events=tuple(dict.fromkeys(event for sample in group for event in sample.events)),
     )

@@ -3,8 +3,8 @@
 import pytest
 from kernel import SESSION, most_held
 
-from xla_magics.fit.request import Trial
 from xla_magics.base import wire
+from xla_magics.fit.request import Trial
 from xla_magics.protocol import hlo
 
 GIB = 2**30

@@ -73,7 +73,7 @@ class ExplainMagics(Magics):
             display(self.last_diagnosis)
 
     def add_compiled(self, candidates: Sequence[CompiledCandidate]) -> None:
-        """Let the last diagnosis show the compiler's figures in place of its estimates."""
+        """Let the last diagnosis show a fit's figures in place of its own."""
         if self.last_diagnosis and self.last_diagnosis.kind.startswith("hbm"):
             self.last_diagnosis = revise(self.last_diagnosis, compiled=candidates)
 

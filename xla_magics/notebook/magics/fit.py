@@ -9,9 +9,11 @@ from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_exp
 from IPython.core.magic_arguments import argument, magic_arguments
 
 from xla_magics.base.figures import GIB
+from xla_magics.base.hardware import attached_tpu
 from xla_magics.base.targets import TARGETS
 from xla_magics.errors import XlaMagicsError
 from xla_magics.fit.budget import Budget
+from xla_magics.fit.compiler import has_libtpu
 from xla_magics.fit.conclusions import compiled_candidates
 from xla_magics.fit.request import DEFAULT_MARGIN, Request, Trial, choose_target
 from xla_magics.fit.result import FitResult
@@ -53,16 +55,17 @@ class FitMagics(Magics):
     @argument("--independent", action="store_true", help="as for tpu_step: no collectives")
     @argument("--accumulate", type=positive_count, metavar="N", help="as for tpu_step")
     @argument("--bf16", action="store_true", help="as for tpu_step")
+    @argument("--no-compile", action="store_true", help="keep the estimate, even with libtpu")
     @argument(
         "--finish", action="store_true", help="finish each compile: minutes, but checks vmem too"
     )
     @argument("--jobs", type=positive_count, metavar="N", help="the most compiles to run at once")
     @argument(
-        "--max-ram", type=positive_number, metavar="GIB", help="host RAM that a compile may take"
+        "--max-ram", type=positive_number, metavar="GIB", help="host RAM for a trace or a compile"
     )
     @line_cell_magic
     def tpu_fit(self, line: str, cell: str | None = None) -> None:
-        """Ask the TPU compiler whether a training cell fits. Needs no TPU, and runs no step.
+        """Tell whether a training cell fits a TPU. Needs no TPU, and runs no step.
 
         The last ``%%tpu_step`` cell, with a search for the largest batch::
 
@@ -84,6 +87,11 @@ class FitMagics(Magics):
             raise UsageError(f"--margin is a percentage from 0 to below 100, not {args.margin:g}.")
         if args.out is not None and (not args.out.isidentifier() or keyword.iskeyword(args.out)):
             raise UsageError(f"--out takes the name of a variable, not `{args.out}`.")
+        if args.finish and (args.no_compile or not has_libtpu()):
+            raise UsageError(
+                '--finish is for a compile: it needs libtpu (`%pip install "torch_xla[tpu]"`), '
+                "and cannot go with --no-compile."
+            )
         request = self._request(args, cell)
         budget = Budget(args.max_ram and round(args.max_ram * GIB), args.jobs)
         display = ProgressDisplay(updates_in_place=hasattr(self.shell, "kernel"))
@@ -95,9 +103,7 @@ class FitMagics(Magics):
         finally:
             display.close(result)
         if result is None:
-            raise XlaMagicsError(
-                "Stopped. What was compiled is cached, so asking again goes on from there."
-            )
+            raise XlaMagicsError("Stopped.")
         if args.out:
             self.shell.user_ns[args.out] = result
         self._share(result, request.source)
@@ -105,6 +111,7 @@ class FitMagics(Magics):
     def _request(self, args: Namespace, cell: str | None) -> Request:
         cores, spmd, independent = args.cores, args.spmd, args.independent
         accumulate, bf16 = args.accumulate, args.bf16
+        tpu = args.tpu and unquoted(args.tpu)
         if cell is None:
             if self._session.last_cell is None:
                 raise UsageError(
@@ -113,12 +120,13 @@ class FitMagics(Magics):
             cell, last = self._session.last_cell
             cores, spmd = cores or last.cores, spmd or last.spmd
             accumulate, bf16 = accumulate or last.accumulate, bf16 or last.bf16
+            tpu = tpu or (None if attached_tpu() else last.tpu)
             independent = (independent or last.independent) and not args.spmd
         if spmd and independent:
             raise UsageError("--spmd runs one program on all cores, so it cannot be --independent.")
         return Request(
             source=cell,
-            target=choose_target(args.tpu and unquoted(args.tpu)),
+            target=choose_target(tpu),
             batch=Variable.parse(unquoted(args.batch)) if args.batch else None,
             trials=tuple(Trial.parse(unquoted(text)) for text in vars(args)["try"] or ()),
             margin=args.margin / 100,
@@ -126,15 +134,14 @@ class FitMagics(Magics):
             spmd=spmd,
             other_precision=not args.no_autocast,
             independent=independent,
+            compiles=not args.no_compile,
             finish=args.finish,
             accumulate=accumulate or 1,
             bf16=bf16,
         )
 
     def _share(self, result: FitResult, source: str) -> None:
-        """Give the compiler's figures to the watch and to the last diagnosis."""
-        samples = self._session.monitor.timeline.samples()
-        self._session.recall_temporaries({each.step_key for each in samples if each.step_key})
+        """Give the figures to the last diagnosis."""
         last = self._session.last_cell
         if result.diagnosis is not None:
             self._explainer.last_diagnosis = result.diagnosis

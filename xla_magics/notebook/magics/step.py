@@ -25,6 +25,7 @@ from xla_magics.notebook.magics.arguments import (
     positive_count,
     positive_number,
     split_names,
+    unquoted,
 )
 from xla_magics.notebook.session import Options, Session
 from xla_magics.notebook.stale import warnings_after_a_step
@@ -63,6 +64,7 @@ class StepMagics(Magics):
         "--accumulate", type=positive_count, default=1, metavar="N", help="update once in N batches"
     )
     @argument("--bf16", action="store_true", help="run each model under bfloat16 autocast")
+    @argument("--tpu", metavar="NAME", help="the TPU that a rehearsal is sized for: v5e-8")
     @argument("--ignore", **NAME_LIST, metavar="KIND", help=f"do not report: {', '.join(KINDS)}")
     @cell_magic
     def tpu_step(self, line: str, cell: str) -> None:
@@ -96,6 +98,7 @@ class StepMagics(Magics):
             watch=args.watch,
             accumulate=args.accumulate,
             bf16=args.bf16,
+            tpu=args.tpu and unquoted(args.tpu),
             line=line,
         )
         session, caller = self.session, _calling_function()

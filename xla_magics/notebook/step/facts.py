@@ -1,10 +1,12 @@
-"""What a failed run can tell the diagnosis."""
+"""What a run can tell the diagnosis."""
 
 import ast
+import dataclasses
 import re
 from collections.abc import Iterator
 from typing import Any
 
+from xla_magics.base.hardware import Layout
 from xla_magics.base.host_memory import oom_kills, read_memory
 from xla_magics.cores.failures import Failure
 from xla_magics.cores.outcome import Outcome
@@ -12,7 +14,7 @@ from xla_magics.diagnose import RunFacts
 from xla_magics.notebook.session import Session
 from xla_magics.notebook.step import spelling
 from xla_magics.notebook.step.books import Restart
-from xla_magics.protocol.events import Shapes
+from xla_magics.protocol.events import Activity, Shapes
 from xla_magics.transfer.cell import Cell
 
 _DEVICE_CHOICE = re.compile(r"""(?i)([^#=]*dev(?:ice)?\b)[^#=]*=[^#]*(?:cuda|["']cpu["'])""")
@@ -28,24 +30,45 @@ def collect_facts(
     line: str,
 ) -> RunFacts:
     activity = outcome.activity(failure.ranks[0] if failure.ranks else 0)
-    shapes, layout = activity.model.input_shapes, outcome.layout
-    trains = not activity.model.is_evaluating
+    memory, kills = read_memory(), oom_kills()
+    # An optimizer's step is traced before its graph is compiled.
+    step = activity.steps + (not activity.unsynced.steps)
+    step = activity.optimizer_steps if activity.model.is_evaluating else step
+    return dataclasses.replace(
+        step_facts(session, activity, outcome.layout, cell, line),
+        failed_ranks=failure.ranks,
+        step=step if activity.steps or activity.model.input_shapes else None,
+        cell_line=failure.line,
+        framework=failure.framework,
+        memory_by_step=tuple(
+            (point.step, point.device_bytes)
+            for point in activity.growth
+            if point.device_bytes is not None
+        ),
+        memory_source="measured" if outcome.layout.tpu else "rehearsal",
+        host_used_bytes=session.monitor.recent_host_peak(),
+        host_limit_bytes=memory.limit,
+        killed_for_memory=None if None in (kills, oom_kills_before) else kills != oom_kills_before,
+        restarted=restart is not None,
+        lost_names=tuple(restart.lost if restart else ()),
+    )
+
+
+def step_facts(
+    session: Session, activity: Activity, layout: Layout, cell: Cell, line: str
+) -> RunFacts:
+    """Of the step that a core was tracing."""
+    shapes, trains = activity.model.input_shapes, not activity.model.is_evaluating
     leading = shapes[0][0] if shapes and shapes[0] else None
     batch = (activity.loading.batch if trains else None) or leading
     namespace = {**session.shell.user_ns, "world_size": layout.ranks}
     speller = spelling.Speller([(cell.text, "cell"), *_notebook_cells(session.shell)], namespace)
     batch_spelling = speller.find(spelling.BATCH, batch, trains) if batch else None
     in_cell = (node for node in ast.walk(ast.parse(cell.source)) if isinstance(node, ast.Name))
-    memory, kills = read_memory(), oom_kills()
-    # An optimizer's step is traced before its graph is compiled.
-    step = activity.steps + (not activity.unsynced.steps) if trains else activity.optimizer_steps
     return RunFacts(
         batch=batch,
         batch_name=batch_spelling.name if batch_spelling else None,
         world_size=layout.cores,
-        failed_ranks=failure.ranks,
-        step=step if activity.steps or shapes else None,
-        cell_line=failure.line,
         input_shapes=shapes,
         parameter_bytes=activity.model.parameter_bytes,
         optimizer_bytes=activity.updates.state_bytes,
@@ -53,21 +76,9 @@ def collect_facts(
         precision=activity.model.precision,
         accumulation=activity.updates.accumulation,
         has_batch_norm=activity.model.has_batch_norm,
-        framework=failure.framework,
         spmd=layout.spmd,
         iterations_in_graph=activity.unsynced.iterations or None,
         loader_workers=activity.loading.workers,
-        memory_by_step=tuple(
-            (point.step, point.device_bytes)
-            for point in activity.growth
-            if point.device_bytes is not None
-        ),
-        memory_source="measured" if layout.tpu else "rehearsal",
-        host_used_bytes=session.monitor.recent_host_peak(),
-        host_limit_bytes=memory.limit,
-        killed_for_memory=None if None in (kills, oom_kills_before) else kills != oom_kills_before,
-        restarted=restart is not None,
-        lost_names=tuple(restart.lost if restart else ()),
         batch_step=layout.cores if layout.spmd else 1,
         trains=trains,
         batch_spelling=batch_spelling,

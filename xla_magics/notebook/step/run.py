@@ -12,13 +12,14 @@ from IPython.display import display
 from xla_magics.base import hardware
 from xla_magics.base.figures import join_names
 from xla_magics.base.host_memory import oom_kills
+from xla_magics.base.targets import DEFAULT_TARGET, TARGETS, find_target
 from xla_magics.cores.failures import Failure, describe_cut_files, describe_failure
 from xla_magics.cores.interrupts import Presses, counting_presses
 from xla_magics.cores.outcome import Outcome
 from xla_magics.cores.relay import Relay
 from xla_magics.cores.supervisor import Supervisor
+from xla_magics.diagnose import Diagnosis
 from xla_magics.diagnose.diagnosis import diagnose
-from xla_magics.fit.temporaries import StepFlags, step_key
 from xla_magics.notebook.session import Options, Session
 from xla_magics.notebook.step.books import Books, bring_back
 from xla_magics.notebook.step.checks import (
@@ -34,8 +35,8 @@ from xla_magics.notebook.step.closing import (
     step_error,
     summarise,
 )
-from xla_magics.notebook.step.facts import collect_facts, device_choice
-from xla_magics.protocol.events import FirstCall
+from xla_magics.notebook.step.facts import collect_facts, device_choice, step_facts
+from xla_magics.notebook.step.forecast import Forecast
 from xla_magics.protocol.messages import Run
 from xla_magics.results import StepError
 from xla_magics.transfer.cell import Cell, gather_sources
@@ -50,7 +51,7 @@ from xla_magics.transfer.settings import Settings
 from xla_magics.transfer.setup import Setup
 from xla_magics.transfer.sorting import is_code
 from xla_magics.views.run import render_findings, render_other_ranks
-from xla_magics.watch.findings import REPLICA_KINDS, Finding, find
+from xla_magics.watch.findings import REPLICA_KINDS, WOULD_NOT_FIT, Finding, find
 
 _ON_ACCUMULATING = (
     "With `--accumulate`, a scheduler or an EMA still ticks wherever the loop calls it. Batch norm "
@@ -75,6 +76,8 @@ class Step:
         live = self._pool.layout
         tpu = live.tpu if live else hardware.attached_tpu()
         self._layout = hardware.choose_layout(tpu, options.cores, options.spmd, options.line)
+        target = find_target(options.tpu or DEFAULT_TARGET)
+        self._forecast = Forecast(TARGETS.get(tpu.name, target) if tpu else target, self._layout)
         self._given = GIVEN | {"mesh"} if options.spmd else GIVEN
         self._said: set[str] = set()  # kinds of finding
         self._are_cores_new = False
@@ -98,6 +101,7 @@ class Step:
 
     def run(self) -> None:
         with contextlib.ExitStack() as until_the_end:
+            until_the_end.callback(self._forecast.close)
             self._run(until_the_end)
 
     def _run(self, until_the_end: contextlib.ExitStack) -> None:
@@ -137,16 +141,23 @@ class Step:
             )
             diagnosis = diagnose(*failure.evidence, facts=facts)
             diagnosis = None if diagnosis.kind == "none" else diagnosis
-        findings, seconds = self._findings(outcome), time.perf_counter() - started
-        result = summarise(outcome, seconds, has_failed=failure is not None)
-        session.last_run = dataclasses.replace(result, findings=findings, diagnosis=diagnosis)
+        self._forecast.finish(is_impatient=lambda: bool(presses.count or outcome.layout.tpu))
+        self._draw_temporaries()
+        foreseen = None if diagnosis else self._foresee()
+        findings, seconds = self._findings(outcome, foreseen), time.perf_counter() - started
+        session.last_run = dataclasses.replace(
+            summarise(outcome, seconds, has_failed=failure is not None),
+            findings=findings,
+            diagnosis=diagnosis or foreseen,
+            estimate=None if outcome.layout.tpu else self._forecast.estimate(),
+        )
         session.monitor.note_run(findings, session.last_run.compilations)
         if findings:
             display(render_findings(findings))
-        if diagnosis:
-            display(diagnosis)
-            if diagnosis.is_oom:
-                session.monitor.mark("oom")
+        if diagnosis or foreseen:
+            display(diagnosis or foreseen)
+        if diagnosis and diagnosis.is_oom:
+            session.monitor.mark("oom")
         if session.last_run.status == "budget" or outcome.unset:
             print(describe_cut(outcome, session.last_run))
         if not restart and (kept := describe_kept(outcome)):
@@ -224,6 +235,7 @@ class Step:
             home_bytes=options.home_bytes,
             accumulate=options.accumulate,
             bf16=options.bf16,
+            sends_graphs=self._layout.tpu is None or session.monitor.is_running,
         )
         session.monitor.begin_run()
         budget = options.budget and options.budget - (time.perf_counter() - started)
@@ -248,6 +260,7 @@ class Step:
             raise
 
     def _observe(self, outcome: Outcome) -> bool:
+        self._forecast.take(outcome.graphs)
         self._say_at_once(outcome)
         monitor = self._session.monitor
         if monitor.is_running:
@@ -255,29 +268,38 @@ class Step:
                 self._pool.readings.note(rank, status.memory)
             first = outcome.activity(0)
             monitor.note_run(self._findings(outcome), first.compiles.count)
-            if monitor.step_key is None and first.model.first_call:
-                self._name_the_step(first.model.first_call)
+            self._draw_temporaries()
         return monitor.is_running
 
-    def _name_the_step(self, call: FirstCall) -> None:
-        options = self._options
-        flags = StepFlags(
-            options.cores == 1, options.spmd, options.independent, options.accumulate, options.bf16
+    def _draw_temporaries(self) -> None:
+        forecast = self._forecast
+        self._session.monitor.note_temporaries(forecast.temporaries, forecast.target.name)
+
+    def _foresee(self) -> Diagnosis | None:
+        """The out-of-memory error that this rehearsal would have met on the TPU."""
+        worst, options = self._forecast.worst, self._options
+        if self._layout.tpu or WOULD_NOT_FIT in options.ignore or not worst:
+            return None
+        if worst.judged.report is None:
+            return None
+        facts = step_facts(
+            self._session, worst.graph.activity, self._layout, self._cell, options.line
         )
-        self._session.monitor.step_key = key = step_key(self._cell.source, flags, call)
-        self._session.recall_temporaries([key])
+        facts = dataclasses.replace(facts, cell_line=worst.graph.line)
+        return diagnose(worst.judged.report, "", facts=facts)
 
     def _say_at_once(self, outcome: Outcome) -> None:
         """When the cell ends, the hour is gone."""
         first = outcome.activity(0)
-        signs = {"off_device": first.updates.on_host, "gpu_code": first.gpu_code}
+        signs: dict[str, object] = {"off_device": first.updates.on_host, "gpu_code": first.gpu_code}
+        signs[WOULD_NOT_FIT] = self._forecast.finding()
         if new := {kind for kind, sign in signs.items() if sign} - self._said:
             self._said |= new
             for finding in self._findings(outcome) if not outcome.finished else ():
                 if finding.kind in new:
                     self._relay.note(f"{finding.title}. {finding.evidence} {finding.fix}")
 
-    def _findings(self, outcome: Outcome) -> tuple[Finding, ...]:
+    def _findings(self, outcome: Outcome, foreseen: Diagnosis | None = None) -> tuple[Finding, ...]:
         is_broken_off = outcome.errors or outcome.stop_reason not in (None, "budget")
         alone = self._options.independent or is_broken_off
         ignored = self._options.ignore | (REPLICA_KINDS if alone else frozenset())
@@ -286,4 +308,5 @@ class Step:
         limits = dataclasses.replace(
             self._session.monitor.surroundings(memory), device_choice=choice
         )
-        return tuple(f for f in find(outcome.activities, limits) if f.kind not in ignored)
+        found = self._forecast.finding(foreseen), *find(outcome.activities, limits)
+        return tuple(each for each in found if each and each.kind not in ignored)

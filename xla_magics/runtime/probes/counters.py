@@ -41,6 +41,10 @@ def has_torch_compiled() -> bool:
     return _value("DynamoExtractCompiledGraph") > 0
 
 
+def dynamo_runs() -> int:
+    return int((metrics.metric_data("RunCachedGraphInputData") or (0,))[0])
+
+
 def compile_seconds() -> float:
     return float((metrics.metric_data(_TIME) or (0, 0))[1]) / 1e9
 

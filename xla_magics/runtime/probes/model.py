@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from xla_magics.base.places import cell_line
-from xla_magics.protocol.events import Activity, FirstCall, Model, Shapes
+from xla_magics.protocol.events import Activity, Shapes
 from xla_magics.runtime.memory import tensor_bytes
 from xla_magics.runtime.probes import counters
 from xla_magics.runtime.probes.batches import tensors_in
@@ -22,10 +22,10 @@ class ModelProbe:
         activity: Activity,
         filename: str,
         device: Any,
-        on_shapes: Callable[[Shapes, Activity], None],
+        on_call: Callable[[Any, Shapes], None],
         on_input: Callable[[Any], None],
     ) -> None:
-        self._on_shapes, self._on_input = on_shapes, on_input
+        self._on_call, self._on_input = on_call, on_input
         self._activity, self._filename, self._device = activity, filename, device
         self._sampled: list[Any] = []
         self._evaluated: tuple[int, int] | None = None  # a module, and the graph that it was in
@@ -92,11 +92,9 @@ class ModelProbe:
         if not inputs:  # called by keyword: the first layer will show the batch
             return
         self.shapes = model.input_shapes = tuple(tuple(t.shape) for t in inputs)
-        if model.first_call is None and model.line is not None:
-            model.first_call = FirstCall(model.parameter_bytes, model.precision, self.shapes)
         is_training = torch.is_grad_enabled() or self.backwards
         model.is_evaluating = not is_training
-        self._on_shapes(self.shapes, self._activity)
+        self._on_call(module, self.shapes)
         if not self.backwards:
             self._on_input(inputs[0])
         was_marked = self._evaluated == (id(module), self._activity.graphs - 1)
@@ -120,15 +118,3 @@ class ModelProbe:
         model.precision = str(weights[0].dtype).removeprefix("torch.")
         if torch.is_autocast_enabled("xla") or hasattr(module, "_original_forward"):  # Accelerate's
             model.precision = "bfloat16 autocast"
-
-
-def watch_first_call(filename: str, device: Any) -> Model:
-    """For a trace, so that it sees a model's first call just as the cores do."""
-
-    def on_shapes(_: Shapes, activity: Activity) -> None:
-        if activity.model.first_call:
-            probe.stop_watching()
-
-    probe = ModelProbe(activity := Activity(), filename, device, on_shapes, lambda _: None)
-    probe.begin_graph()
-    return activity.model

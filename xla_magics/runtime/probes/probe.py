@@ -10,11 +10,15 @@ from typing import Any
 
 import torch
 
+from xla_magics.base.places import cell_line
 from xla_magics.protocol.events import Activity, Shapes
+from xla_magics.protocol.graphs import Holdings
+from xla_magics.protocol.messages import NoGraph, TracedGraph
 from xla_magics.runtime.device import is_readable
 from xla_magics.runtime.memory import Meter
 from xla_magics.runtime.probes import counters
 from xla_magics.runtime.probes.batches import HASHED_BATCHES, hash_tensors
+from xla_magics.runtime.probes.graphs import GraphProbe
 from xla_magics.runtime.probes.growth import GrowthProbe
 from xla_magics.runtime.probes.model import ModelProbe
 from xla_magics.runtime.probes.reads import ReadProbe
@@ -33,10 +37,14 @@ class Probe:
         queued_bytes: Callable[[], int],
         on_shapes: Callable[[Shapes, Activity], None],
         compares_data: bool,
+        send_graph: Callable[[TracedGraph | NoGraph], None] | None,
     ) -> None:
-        self._compares_data = compares_data
+        self._compares_data, self._on_shapes = compares_data, on_shapes
+        self._graphs = send_graph and GraphProbe(meter.device, self._describe_graph, send_graph)
         self.activity, self.filename = Activity(), filename
-        self.model = ModelProbe(self.activity, filename, meter.device, on_shapes, self._hash_input)
+        self.model = ModelProbe(
+            self.activity, filename, meter.device, self._on_call, self._hash_input
+        )
         self._reads = ReadProbe(self.activity.reads, filename)
         self._growth = GrowthProbe(self.activity, meter, queued_bytes)
         self.timer = StepTimer()
@@ -111,6 +119,21 @@ class Probe:
         self._seen_optimizers.add(key)
         return is_new
 
+    def before_sync(self) -> None:
+        model, updates = self.model, self.activity.unsynced.steps
+        if self._graphs and self._is_counting:
+            kind = cell_line(self.filename), model.shapes, model.backwards, updates
+            self._graphs.before_sync(kind, is_a_step=bool(model.shapes or model.backwards))
+        self.timer.before_sync()
+
+    def _on_call(self, module: Any, shapes: Shapes) -> None:
+        self._on_shapes(shapes, self.activity)
+        if self._graphs and not torch.is_grad_enabled():
+            self._graphs.before_inference(module, (cell_line(self.filename), shapes))
+
+    def _describe_graph(self, hlo: bytes, donors: list[int], held: Holdings) -> TracedGraph:
+        return TracedGraph(hlo, donors, held, self.snapshot(), cell_line(self.filename))
+
     def boundary(self) -> None:
         if not self._is_counting:
             return
@@ -139,6 +162,8 @@ class Probe:
     def close(self) -> None:
         self.timer.settle()
         self.model.stop_watching()
+        if self._graphs:
+            self._graphs.close()
         self._reads.stop_tracing()
         self.activity.seconds = time.perf_counter() - self._started
 

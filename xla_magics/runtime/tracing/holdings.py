@@ -11,10 +11,10 @@ from xla_magics.base.environment import BFLOAT16_SWITCHES
 from xla_magics.base.figures import MIB
 from xla_magics.protocol.events import Shapes
 from xla_magics.protocol.graphs import AUTOCAST, BFLOAT16, FLOAT32, Holdings
+from xla_magics.runtime.boundary import Boundary, instances_of, tensor_ids, total_bytes
 from xla_magics.runtime.sharding import shard_count, splits
 from xla_magics.runtime.tracing.loaders import Loaders
 from xla_magics.runtime.tracing.modules import Modules
-from xla_magics.runtime.tracing.tensors import Boundary, instances_of, tensor_ids, total_bytes
 from xla_magics.runtime.weights import optimizer_state
 
 _LARGE_BYTES = 4 * MIB

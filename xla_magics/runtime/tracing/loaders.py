@@ -20,11 +20,11 @@ from torch.utils.data import DataLoader
 
 from xla_magics.base.patching import replace, wrap
 from xla_magics.protocol.events import Shapes
+from xla_magics.runtime.boundary import instances_of
 from xla_magics.runtime.memory import bytes_per_core
 from xla_magics.runtime.tracing.places import Places
 from xla_magics.runtime.tracing.progress import Pace, Progress
 from xla_magics.runtime.tracing.surveys import Survey, shapes_of
-from xla_magics.runtime.tracing.tensors import instances_of
 from xla_magics.runtime.tracing.trainers import is_in_trainer
 
 _SURVEY_SECONDS, _ALL_SURVEYS_SECONDS, _SHORTEST_SURVEY_SECONDS = 5.0, 15.0, 0.2

@@ -11,6 +11,7 @@ from torch_xla import _XLAC
 
 from xla_magics.base.patching import wrap
 from xla_magics.runtime import sharding, spreading
+from xla_magics.runtime.boundary import unwrap
 from xla_magics.runtime.device import XlaDevice
 from xla_magics.transfer.arrays import swap
 
@@ -30,7 +31,7 @@ def shard(tensor: torch.Tensor, how: Any) -> None:
     """A tensor hands its sharding to its node, so a second one on the same node can bring it."""
     if torch._is_functional_tensor(tensor):
         torch._functionalize_sync(tensor)
-    inner, carrier = map(_unwrap, (tensor, torch.empty_like(tensor)))
+    inner, carrier = map(unwrap, (tensor, torch.empty_like(tensor)))
     _XLAC._xla_clear_sharding(inner)
     _XLAC._xla_annotate_custom_sharding(carrier, how)
     _XLAC._get_xla_sharding_spec(carrier)
@@ -65,10 +66,6 @@ class TracedDevice(XlaDevice):
             if math.prod(splits) > 1:
                 _XLAC._xla_mark_sharding(moved, sharding.parse(spec or ""))
         swap(tensor, moved)
-
-
-def _unwrap(tensor: torch.Tensor) -> torch.Tensor:
-    return torch._from_functional_tensor(tensor) if torch._is_functional_tensor(tensor) else tensor
 
 
 def _has_no_data(tensor: torch.Tensor) -> bool:

@@ -4,10 +4,6 @@ import builtins
 from typing import Any
 
 import torch
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 from torch_xla import _XLAC
 
 from xla_magics.base.figures import KIB, MIB
@@ -26,10 +22,17 @@ from xla_magics.protocol.graphs import (
     Capture,
 )
 from xla_magics.protocol.jobs import Outside, Question, Setting, Subject
-from xla_magics.runtime import accumulation_hooks, moves
+from xla_magics.runtime import accumulation_hooks, moves, observer
 from xla_magics.runtime.accumulation import Accumulator
 from xla_magics.runtime.autocast import Autocast
-from xla_magics.runtime.probes.model import watch_first_call
+from xla_magics.runtime.boundary import (
+    Boundary,
+    inspect_boundary,
+    instances_of,
+    tensors_by_age,
+    total_bytes,
+)
+from xla_magics.runtime.observer import Listener, Run
 from xla_magics.runtime.tracing import caveats, placeholders, resize, trainers, weightless
 from xla_magics.runtime.tracing.ending import Ending
 from xla_magics.runtime.tracing.holdings import Census
@@ -41,13 +44,6 @@ from xla_magics.runtime.tracing.progress import MOST_MICRO_BATCHES, Progress
 from xla_magics.runtime.tracing.replicas import become_rank_zero
 from xla_magics.runtime.tracing.rewriting import HOOK
 from xla_magics.runtime.tracing.steps import Step, worth_judging
-from xla_magics.runtime.tracing.tensors import (
-    Boundary,
-    inspect_boundary,
-    instances_of,
-    tensors_by_age,
-    total_bytes,
-)
 from xla_magics.runtime.tracing.values import Reads
 from xla_magics.runtime.weights import optimizer_weights
 
@@ -57,7 +53,7 @@ _LONGEST_GROUP = 3  # its first, a middle and its last batch are all the graphs 
 _LARGE_BYTES = 16 * MIB
 
 
-class Recorder:
+class Recorder(Listener):
     def __init__(self, subject: Subject, outside: Outside) -> None:
         self.given = become_rank_zero(subject.cores, subject.spmd, subject.independent)
         self.device = placeholders.TracedDevice(subject.spmd)
@@ -105,14 +101,12 @@ class Recorder:
         trainers.install(self._progress, self.loaders.cut_for_library)
         vars(builtins)[HOOK] = self.loops
         Reads(self._census.is_weight, self._on_stand_in).install()
-        replace(_XLAC, _xla_step_marker=self._on_boundary, _xla_sync_live_tensors=self._on_boundary)
-        register_optimizer_step_pre_hook(self._before_update)
-        register_optimizer_step_post_hook(self._on_update)
+        replace(_XLAC, _xla_sync_live_tensors=lambda *args, **kwargs: self.sync(None))
         wrap(torch.optim.Optimizer, "__init__")(self._on_new_optimizer)
-        wrap(torch.autograd, "backward")(self._backward)
+        observer.install(self, accumulation_hooks.AccumulationListener(self._accumulating))
+        observer.publish_batches(Pass, "__next__", lambda each: each.source)
         accumulation_hooks.install(self._accumulating)
         accumulation_hooks.hook_clipping(self._accumulating)
-        accumulation_hooks.hook_loader(self._accumulating, Pass, "__next__", lambda p: p.source)
         # On this thread, the backward pass has the user's frames above it.
         torch.autograd.set_multithreading_enabled(False)
 
@@ -123,7 +117,6 @@ class Recorder:
             self._batches_per_update = batches
         if subject.bf16 or setting.autocast:
             Autocast()
-        self._model = watch_first_call(subject.cell.filename, self.given["device"])
 
     def has_an_answer(self, counts_pending: bool) -> bool:
         """Whether a verdict on what was recorded is worth more than an error."""
@@ -174,7 +167,6 @@ class Recorder:
             iterations_in_graph=max(main.backward_passes, 1),
             has_batch_norm=self._modules.has_batch_norm,
             framework=self._framework,
-            first_call=self._model.first_call,
         )
 
     def _accumulating(self) -> Accumulator | None:
@@ -216,15 +208,14 @@ class Recorder:
                 "calls would all grow into one graph. Call `torch_xla.sync()` after each batch."
             )
 
-    def _backward(self, original: Any, tensors: Any, *args: Any, **kwargs: Any) -> None:
+    def backward(self, run: Run, roots: list[torch.Tensor]) -> None:
         self._modules.begin_stage(BACKWARD)
         self._backward_depth += 1
         try:
-            original(tensors, *args, **kwargs)
+            run()
         finally:
             self._backward_depth -= 1
             self._modules.begin_stage(BACKWARD if self._backward_depth else UPDATE)
-        roots = [tensors] if torch.is_tensor(tensors) else tensors
         if self._backward_depth or not any(root.is_xla for root in roots):
             return
         self._pretend()
@@ -244,12 +235,12 @@ class Recorder:
         self._progress.optimizers += 1
         original(*args, **kwargs)
 
-    def _before_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    def before_update(self, optimizer: torch.optim.Optimizer) -> None:
         moves.move_state(optimizer)
         if self._spmd:
             placeholders.replicate(optimizer_weights(optimizer))
 
-    def _on_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    def after_update(self, optimizer: torch.optim.Optimizer) -> None:
         on_device = any(weight.is_xla for weight in optimizer_weights(optimizer))
         # A wrapper, such as Accelerate's, shares the state of the optimizer that it steps.
         if on_device and not hasattr(optimizer, "optimizer"):
@@ -285,7 +276,7 @@ class Recorder:
         traced = _XLAC._get_xla_tensors_hlo_proto([read])
         return hlo.prepare(traced).unfused_bytes >= _LARGE_BYTES
 
-    def _on_boundary(self, *_: Any, **__: Any) -> None:
+    def sync(self, run: Run | None) -> None:
         self.ending.check()
         if not self._progress.is_skimming:
             with self.ending.pausing():
@@ -313,7 +304,7 @@ class Recorder:
         self._progress.note_boundary()
 
     def _shardings(self, step: Step, results: list[torch.Tensor]) -> list[str]:
-        """Where the cell has not said, as for the optimizer's state, the compiler chooses."""
+        """Where the cell has not said, as for the optimizer's state, the partitioner chooses."""
         specs: list[str] = _XLAC._get_xla_sharding_specs(results)
         # Asking takes seconds, so a step's small change is left whole.
         least = 64 * KIB if step.work and step.is_opening else _LARGE_BYTES

@@ -26,7 +26,7 @@ class Step:
     precision: str
     idle_bytes: int = 0  # what it left untouched, the last time
     adds_weights: bool = False  # also the last time
-    result_shardings: tuple[str, ...] | None = None  # once the compiler has been asked
+    result_shardings: tuple[str, ...] | None = None  # once the partitioner has been asked
 
     @functools.cached_property
     def prepared(self) -> Graph:

@@ -42,29 +42,48 @@ def inspect_boundary(live: Sequence[torch.Tensor], read: torch.Tensor | None = N
 
 def tensors_by_age() -> list[torch.Tensor]:
     """All that are alive, oldest first, as torch_xla lists them. No call returns them."""
-    waiting = instances_of(torch.Tensor)
-    found: dict[int, torch.Tensor] = {}
+    held = list(_reachable(instances_of(torch.Tensor)))
+    return _by_age([*held, *map(_base_of, filter(_is_view, held))])
+
+
+def without_touching(tensors: list[torch.Tensor]) -> tuple[list[torch.Tensor], int]:
+    """The same for a step that will run, which asking a view for its base could change.
+
+    So the bases that Python cannot name are left out, and counted in bytes.
+    """
+    held = list(_reachable(tensors))
+    return _by_age(held), total_bytes(t for t in held if _is_view(t) and t._base is None)
+
+
+def _reachable(waiting: list[torch.Tensor]) -> Iterator[torch.Tensor]:
     seen: dict[int, Any] = {}
     while waiting:
         tensor = waiting.pop()
         if id(tensor) in seen or not tensor.is_xla:
             continue
         seen[id(tensor)] = tensor
-        # Unwrapped, so that looking at an outdated view does not add its update to the graph.
-        wrapped = torch._is_functional_tensor(tensor)
-        inner = torch._from_functional_tensor(tensor) if wrapped else tensor
-        found[_XLAC._xla_get_tensor_id(inner)] = inner
-        if wrapped and not torch._is_functional_tensor_base(tensor):
-            base = _base_of(tensor)
-            found[_XLAC._xla_get_tensor_id(base)] = base
+        yield tensor
         # These are held from C++, and may have no Python object yet.
         if tensor.is_leaf and tensor.grad is not None:
             waiting.append(tensor.grad)
         if tensor._base is not None:
             waiting.append(tensor._base)
-        if tensor._base is None:
+        else:
             waiting.extend(_saved_for_backward(tensor.grad_fn, seen))
+
+
+def _by_age(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Unwrapped, so that looking at an outdated view does not add its update to the graph."""
+    found = {_XLAC._xla_get_tensor_id(inner): inner for inner in map(unwrap, tensors)}
     return [found[tensor_id] for tensor_id in sorted(found)]
+
+
+def unwrap(tensor: torch.Tensor) -> torch.Tensor:
+    return torch._from_functional_tensor(tensor) if torch._is_functional_tensor(tensor) else tensor
+
+
+def _is_view(tensor: torch.Tensor) -> bool:
+    return torch._is_functional_tensor(tensor) and not torch._is_functional_tensor_base(tensor)
 
 
 def instances_of(kind: type) -> list[Any]:
