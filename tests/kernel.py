@@ -1,7 +1,6 @@
 """A real Jupyter kernel, driven as a notebook would drive it."""
 
 import ast
-import contextlib
 import os
 import pickle
 import re
@@ -13,8 +12,6 @@ from pathlib import Path
 
 import psutil
 from jupyter_client import KernelManager
-
-from xla_magics.base.figures import format_bytes
 
 IMPORTS = """
 import os, random, sys, time
@@ -29,7 +26,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, TensorData
 """
 SESSION = "get_ipython().meta.xla_magics.session"
 NO_COMPILER = str(Path(__file__).with_name("no_compiler.txt"))
-# What `%tpu_fit` does with its line and its cell, up to the first compile.
+# What `%tpu_fit` does with its line and its cell, up to the first sizing.
 TRACE = """
 from xla_magics.fit.run import Budget, open_judge
 from xla_magics.notebook.magics.arguments import parse_line
@@ -146,30 +143,10 @@ class Kernel:
         return self.run(fit_cell(code, flags))
 
     def trace(self, code=None, flags=""):
-        """The capture that `%%tpu_fit` would compile, or with no code, `%tpu_fit`."""
+        """The capture that `%%tpu_fit` would size, or with no code, `%tpu_fit`."""
         cell = code and textwrap.dedent(code).strip("\n") + "\n"
-        with self.only_tracing():
-            shown = self.run(f"exec({TRACE!r}, dict(shell=get_ipython(), {cell=}, line={flags!r}))")
+        shown = self.run(f"exec({TRACE!r}, dict(shell=get_ipython(), {cell=}, line={flags!r}))")
         return pickle.loads(bytes.fromhex(shown.stdout))
-
-    @contextlib.contextmanager
-    def only_tracing(self):
-        before = os.environ.get("TPU_LIBRARY_PATH")
-        self.run(f"import os\nos.environ['TPU_LIBRARY_PATH'] = {NO_COMPILER!r}")
-        try:
-            yield
-        finally:
-            place = "os.environ['TPU_LIBRARY_PATH']"
-            self.run(f"del {place}" if before is None else f"{place} = {before!r}")
-
-    def run_or_trace(self, cell):
-        """What a cell shows. A `%tpu_fit` is only traced, and shows each phase's weights."""
-        if not (fit := re.fullmatch(r"(?s)%%?tpu_fit([^\n]*)\n?(.*)", cell)):
-            return self.run(cell).text
-        capture = self.trace(fit[2] or None, fit[1])
-        assert capture.ended == ()
-        sizes = ((graph.phase, graph.holdings.weights) for graph in capture.graphs)
-        return "\n".join(f"Traced {phase}: weights {format_bytes(size)}" for phase, size in sizes)
 
     def on_cores(self, expression, flags="", cores=2):
         self.step(f"answer = {expression}", f"--out answer {flags}", cores)

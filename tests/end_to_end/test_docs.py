@@ -12,18 +12,12 @@ def readme_cells(new_kernel):
 
 @pytest.mark.timeout(1200)
 def test_the_readme_trains_a_model_and_the_manual_goes_on_from_it(new_kernel, readme_cells):
-    shown = [new_kernel.run_or_trace(cell) for cell in readme_cells]
-    assert "8 cores (CPU rehearsal)" in shown[1] and "Traced training" in shown[-1]
+    shown = [new_kernel.run(cell).text for cell in readme_cells]
+    assert "8 cores (CPU rehearsal)" in shown[1] and "Fits on a v5e-8" in shown[-1]
     assert new_kernel.value("(model(inputs).argmax(1) == labels).float().mean().item()") > 0.8
 
     new_kernel.run("import xla_magics\ndata = TensorDataset(*data[:16384])")  # fewer steps
     for page in sorted(ROOT.glob("docs/*.md")):
         for cell in cells_of(page):
-            new_kernel.run_or_trace(cell)
+            new_kernel.run(cell)
             assert new_kernel.value("xla_magics.last_run().findings") == (), cell
-
-
-@pytest.mark.libtpu
-def test_the_readme_s_model_fits(new_kernel, readme_cells):
-    shown = [new_kernel.run(cell).text for cell in readme_cells + cells_of(ROOT / "docs/fit.md")]
-    assert "Fits on a v5e-8" in shown[-2] and "Fits on a v5e-8" in shown[-1]

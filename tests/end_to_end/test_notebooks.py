@@ -3,7 +3,6 @@
 With SAVE_DEMOS=1, each that runs whole is saved with its new outputs.
 """
 
-import itertools
 import os
 import re
 
@@ -21,6 +20,7 @@ SHOWN = {
     "quickstart": [
         r"(?s)core 0.*core 7.*host RAM",
         r"8 cores \(CPU rehearsal\).*88 steps",
+        r"(?s)Fits on a v5e-8.*\(estimate\).*Memory peaks",
         r"Test accuracy: (9[5-9]|100)\.",
         r"recorded message",
         r"(?s)24\.6 GiB.*batch.*accumulate.*bfloat16",
@@ -50,15 +50,6 @@ SHOWN = {
         r"Out-of-fold accuracy: 9[5-9]",
     ],
 }
-# The demos that compile, and what they show when each `%%tpu_fit` is only traced.
-TRACED = {
-    "lightning_batch_is_per_core": [
-        r"Traced training .*weights 134 KiB",
-        r"8 cores \(CPU rehearsal\).*5 steps",
-    ],
-    "large_images_on_v3": [r"Traced training .*weights 390 KiB"],
-    "lora_7b_without_a_tpu": [r"Traced training .*weights 1\.7\d GiB", r"Traced inference"],
-}
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -69,9 +60,7 @@ def test_the_saved_demo_can_be_read_without_running_it(name):
 
 
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.libtpu] * (name in TRACED)) for name in NAMES]
-)
+@pytest.mark.parametrize("name", NAMES)
 def test_demo(name, tmp_path):
     notebook = nbformat.read(DEMOS / f"{name}.ipynb", as_version=4)
     options = {"record_timing": False, "store_widget_state": False, "coalesce_streams": True}
@@ -81,15 +70,6 @@ def test_demo(name, tmp_path):
         assert len((tmp_path / "submission.csv").read_text().splitlines()) == 1 + 297
     if os.environ.get("SAVE_DEMOS"):
         nbformat.write(notebook, DEMOS / f"{name}.ipynb")
-
-
-@pytest.mark.parametrize("name", TRACED)
-def test_a_demo_runs_until_it_reads_the_compiler_s_answer(name, new_kernel):
-    new_kernel.run("%unload_ext xla_magics")
-    notebook = nbformat.read(DEMOS / f"{name}.ipynb", as_version=4)
-    cells = (cell.source for cell in notebook.cells if cell.cell_type == "code")
-    runnable = itertools.takewhile(lambda cell: "fit.best_batch" not in cell, cells)
-    check_order(TRACED[name], "\n".join(map(new_kernel.run_or_trace, runnable)))
 
 
 def outputs_of(notebook):

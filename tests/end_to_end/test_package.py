@@ -59,7 +59,7 @@ def test_without_torch_explain_works_and_a_step_says_what_is_missing(wheel, tmp_
     assert "Out of TPU memory" in shown and "torch is not installed" in shown
 
 
-def test_with_the_xla_extra_the_readme_trains_and_a_fit_says_what_to_install(wheel, tmp_path):
+def test_with_the_xla_extra_the_readme_trains_and_fits(wheel, tmp_path):
     venv.create(tmp_path / "env")
     python = tmp_path / "env/bin/python"
     # With uv and the lock's versions, torch comes from the cache that scripts/setup filled.
@@ -73,17 +73,10 @@ def test_with_the_xla_extra_the_readme_trains_and_a_fit_says_what_to_install(whe
         "assert shell.ev('(model(inputs).argmax(1) == labels).float().mean()') > 0.8"
     )
     shown = run(python, "-c", script, folder=tmp_path)
-    assert "8 cores (CPU rehearsal)" in shown and "torch_xla[tpu]" in shown.splitlines()[-1]
+    assert "8 cores (CPU rehearsal)" in shown and "Fits on a v5e-8" in shown
 
 
-@pytest.mark.parametrize(
-    ("environment", "phrase"),
-    [
-        ({"TPU_LIBRARY_PATH": NO_COMPILER}, "invalid ELF header"),  # so the compiler's child ran
-        pytest.param({}, "Fits on", marks=pytest.mark.libtpu),
-    ],
-)
-def test_every_child_finds_its_libraries_on_the_notebook_s_path(tmp_path, environment, phrase):
+def test_every_child_finds_its_libraries_on_the_notebook_s_path(tmp_path):
     venv.create(tmp_path / "env")
     cell = "import torch\nx = torch.nn.Linear(2, 2).to(device)(torch.ones(2).to(device))"
     script = (
@@ -94,7 +87,9 @@ def test_every_child_finds_its_libraries_on_the_notebook_s_path(tmp_path, enviro
         "shell.run_cell('%tpu_fit')"
     )
     python = tmp_path / "env/bin/python"
-    assert phrase in run(python, "-I", "-c", script, folder=tmp_path, env=os.environ | environment)
+    environment = os.environ | {"TPU_LIBRARY_PATH": NO_COMPILER}
+    shown = run(python, "-I", "-c", script, folder=tmp_path, env=environment)
+    assert "Fits on" in shown and "invalid ELF" in shown  # so the compiler's child ran
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")

@@ -1,13 +1,11 @@
-"""`%tpu_doctor`, and as much of its checks for a chip as a CPU and the compiler can run."""
+"""`%tpu_doctor`, and as much of its checks for a chip as a CPU can run."""
 
-import contextlib
-import sys
 import time
 
 import pytest
 
 from xla_magics.base.figures import format_bytes
-from xla_magics.notebook.doctor import _PEAK, Doctor, _without_private_data
+from xla_magics.notebook.doctor import _PEAK, _without_private_data
 
 
 def test_a_rehearsal_marks_the_chip_s_checks_as_not_run_and_spares_the_cores(nb):
@@ -19,18 +17,6 @@ def test_a_rehearsal_marks_the_chip_s_checks_as_not_run_and_spares_the_cores(nb)
     assert "agrees with the chip: needs a TPU" in report
     assert "TPU_NAME" in report and "my-secret-host" not in report and "/" not in report
     assert nb.on_cores("kept") == [1, 1] and len(nb.descendants()) == 3
-
-
-def test_without_libtpu_the_checks_that_compile_are_not_run(monkeypatch):
-    monkeypatch.setitem(sys.modules, "libtpu", None)
-    monkeypatch.delenv("TPU_LIBRARY_PATH", raising=False)
-    monkeypatch.setattr(Doctor, "cores_start", lambda self: (False, ""))  # so that no cell runs
-    with contextlib.closing(Doctor()) as doctor:
-        checks = [each for each in doctor.examine(has_tpu=True) if each.detail == "needs libtpu"]
-    assert [(each.name, each.verdict) for each in checks] == [
-        ("readings and temporaries", "not run"),
-        ("%%tpu_fit agrees with the chip", "not run"),
-    ]
 
 
 @pytest.fixture
@@ -47,8 +33,7 @@ def test_the_cells_for_a_chip_run(nb, doctor):
     assert nb.value("doctor.sharded_readings()") == (True, "2 of 2 cores show their shard")
 
 
-@pytest.mark.libtpu
-def test_the_compiler_judges_the_cells_as_the_checks_expect(nb, doctor):
+def test_a_fit_judges_the_cells_as_the_checks_expect(nb, doctor):
     passed, detail = nb.value("doctor.temporaries()")
     size = format_bytes(nb.value("doctor._fit(16384).split.temporaries"))
     assert passed and detail.startswith("left out") and detail.endswith(f"counts {size}")

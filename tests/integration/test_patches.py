@@ -38,8 +38,7 @@ def test_every_patch_finds_its_target_and_is_listed(tmp_path):
         found |= set(nb.on_cores(TARGETS, "--fresh")[0])
         nb.run(f"os.environ['XDG_CACHE_HOME'] = '{tmp_path}/cache'")  # where a trace may write
         report = f"\nopen('cache/traced', 'w').write('\\n'.join({TARGETS}))"
-        with nb.only_tracing():
-            assert "ran no step" in nb.fail(f"%%tpu_fit{TOUCH_EVERYTHING}{IN_A_TRACE}{report}").text
+        assert "ran no step" in nb.fail(f"%%tpu_fit{TOUCH_EVERYTHING}{IN_A_TRACE}{report}").text
     found |= set((tmp_path / "cache/traced").read_text().splitlines())
     found = {t for t in found if not t.startswith("IPython.core")}  # where depends on its version
     absent = tuple(name for name in OPTIONAL if not importlib.util.find_spec(name))

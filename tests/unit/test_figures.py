@@ -49,16 +49,16 @@ def samples(times, stopped_before=None):
 
 
 def running(key, times):
-    return [dataclasses.replace(sample, step_key=key) for sample in samples(times)]
+    return [dataclasses.replace(sample, run=key) for sample in samples(times)]
 
 
-def test_temporaries_are_drawn_only_over_the_runs_of_their_step():
-    chart, known = Chart(), {"a": (12 * GIB, "v5e-8"), "c": (GIB, "v5e-8")}
-    points = [*running("a", [0]), *samples([1]), *running("b", [2]), *running("c", [3])]
+def test_temporaries_are_drawn_only_over_their_own_run():
+    chart, known = Chart(), {1: (12 * GIB, "v5e-8"), 3: (GIB, "v5e-8")}
+    points = [*running(1, [0]), *samples([1]), *running(2, [2]), *running(3, [3])]
     chart.draw(points, temporaries=known)
     drawn = numpy.nan_to_num(chart._lines["temporaries"].get_ydata()) / GIB
     assert drawn.tolist() == [13, 0, 0, 2]
-    assert "1.00 GiB of temporaries (compiler, for a v5e-8)" in render_gauges(points, known).text
+    assert "1.00 GiB of temporaries (estimate, for a v5e-8)" in render_gauges(points, known).text
     assert "Grey" not in render_gauges(points[:3], known).text
     assert chart.draw(points[1:3], temporaries=known) == Chart().draw(points[1:3])
 

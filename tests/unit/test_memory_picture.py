@@ -45,7 +45,9 @@ GRAPH = Graph(
 
 @pytest.fixture
 def picture():
-    return make_picture(assignment.parse(LISTING, MODULE, ""), GRAPH, {"<cell>": "cell"})
+    return make_picture(
+        assignment.parse(LISTING, MODULE, ""), GRAPH, {"<cell>": "cell"}, "compiler"
+    )
 
 
 def test_the_course_counts_a_place_once_and_leaves_out_on_chip_memory(picture):

@@ -16,7 +16,7 @@ _FLOATS = {"f16", "bf16", "f32", "f64"}
 _NO_OPS = {"reshape", "broadcast", "convert", "copy", "slice", "Sharding"}  # if the shape stays
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Node:
     """An operation with several results makes `NOTHING`, and each result is a "part" of it."""
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from xla_magics.sizing.lives import Buffer
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Stored:
     """A value in HBM."""
 
@@ -23,7 +23,7 @@ class Stored:
         return self.buffer.size
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True)
 class Task:
     """A fusion, or an operation that runs alone."""
 

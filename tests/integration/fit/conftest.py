@@ -1,10 +1,8 @@
 import contextlib
-import os
-from unittest import mock
 
 import pytest
 from IPython.core.interactiveshell import InteractiveShell
-from kernel import IMPORTS, NO_COMPILER
+from kernel import IMPORTS
 
 from xla_magics.base.targets import TARGETS
 from xla_magics.fit.budget import Budget
@@ -24,12 +22,9 @@ class Asker:
 
     @contextlib.contextmanager
     def tracing(self, cell, budget=None, target="v5e-8", **options):
-        """A judge that has traced the cell, and cannot compile."""
+        """A judge that has traced the cell."""
         request = Request(cell, TARGETS[target], **options)
-        with (
-            mock.patch.dict(os.environ, TPU_LIBRARY_PATH=NO_COMPILER),
-            open_judge(self.shell, request, budget or Budget()) as judge,
-        ):
+        with open_judge(self.shell, request, budget or Budget()) as judge:
             judge.start()
             yield judge
 
@@ -38,7 +33,7 @@ class Asker:
             return judge.written
 
     def fit(self, cell, budget=None, target="v5e-8", **options):
-        request = Request(cell, TARGETS[target], **options)
+        request = Request(cell, TARGETS[target], **{"compiles": False, **options})
         return run(self.shell, request, budget or Budget(), lambda _: None)
 
 

@@ -39,15 +39,6 @@ LANGUAGE_MODELS = {
 @pytest.mark.parametrize("name", LANGUAGE_MODELS)
 def test_a_language_model_is_built_as_shapes(ask, name):
     ask.run(CONFIG)
-    capture = ask.trace(LANGUAGE_MODELS[name] + ON_TOKENS, Budget(LITTLE_RAM))
-    assert most_held(capture, "weights") == pytest.approx(LLAMA_BYTES, rel=0.001)
-    assert capture.ended == capture.not_reached == ()
-
-
-@pytest.mark.libtpu
-@pytest.mark.parametrize("name", LANGUAGE_MODELS)
-def test_a_language_model_of_shapes_is_compiled(ask, name):
-    ask.run(CONFIG)
     fit = ask.fit(LANGUAGE_MODELS[name] + ON_TOKENS, Budget(LITTLE_RAM))
     assert fit.split.weights == pytest.approx(LLAMA_BYTES, rel=0.001) and fit.not_reached == ()
 
@@ -71,17 +62,10 @@ model.load_state_dict(load_file("tuned/model.safetensors"))
 
 def test_a_checkpoint_is_saved_and_loaded_as_shapes(ask, tmp_path):
     ask.run(CONFIG)
-    capture = ask.trace(SAVED_AND_LOADED, Budget(LITTLE_RAM))
-    assert capture.ended == capture.not_reached == ()
-    assert capture.graphs[-1].phase.startswith("inference")
-    assert [path.name for path in tmp_path.iterdir()] == ["llama"]
-
-
-@pytest.mark.libtpu
-def test_saving_and_loading_are_not_listed_as_phases(ask):
-    ask.run(CONFIG)
     fit = ask.fit(SAVED_AND_LOADED, Budget(LITTLE_RAM))
-    assert fit.not_reached == () and len(fit.phases) == 2
+    assert [phase.name.split()[0] for phase in fit.phases] == ["training", "inference"]
+    assert fit.not_reached == ()
+    assert [path.name for path in tmp_path.iterdir()] == ["llama"]
 
 
 @pytest.mark.parametrize(
@@ -111,12 +95,6 @@ def uses_a_held_model(ask):
 
 
 def test_the_notebook_s_model_is_not_copied(ask, uses_a_held_model):
-    capture = ask.trace(uses_a_held_model, Budget(LITTLE_RAM))
-    assert most_held(capture, "weights") == 2 * GIB + 2**16
-
-
-@pytest.mark.libtpu
-def test_the_notebook_s_model_is_compiled(ask, uses_a_held_model):
     assert ask.fit(uses_a_held_model, Budget(LITTLE_RAM)).split.weights == 2 * GIB + 2**16
 
 
@@ -141,19 +119,12 @@ MOVES = [".to_empty(device=device)", ".to_empty(device='cpu').to(device)"]
 
 
 @pytest.mark.parametrize("move", MOVES)
-def test_sharded_weights_count_an_eighth(ask, move):
-    ask.run("BATCH = 16")
-    capture = ask.trace(SHARDED.format(move=move, first=0, shards_inputs=True), spmd=True)
-    assert most_held(capture, "weights") == 4 * LAYER_BYTES / 8 and capture.caveats == ()
-
-
-@pytest.mark.libtpu
-@pytest.mark.parametrize("move", MOVES)
 def test_the_steady_step_has_its_optimizer_s_state_sharded(ask, move):
     ask.run("BATCH = 16")
     fit = ask.fit(SHARDED.format(move=move, first=0, shards_inputs=True), spmd=True)
     assert (fit.split.weights, fit.split.optimizer) == (4 * LAYER_BYTES / 8, 6 * LAYER_BYTES / 8)
     assert fit.split.other < LAYER_BYTES / 8 and fit.caveats == ()
+    assert fit.split.temporaries < 2 * LAYER_BYTES and "(rough estimate)" in repr(fit)
 
 
 def test_what_is_left_unsharded_is_named(ask):
@@ -171,13 +142,6 @@ y = x * torch.ones(2**30, device=device)
 """
 
 
-def test_a_split_batch_is_searched_in_steps_of_the_cores(ask):
-    ask.run("BATCH = 100")
-    with ask.tracing(SPLIT_ROWS, spmd=True, batch=Variable.parse("BATCH")) as judge:
-        assert judge.batch_step == 8
-
-
-@pytest.mark.libtpu
 def test_only_batches_that_the_cores_can_split_are_advised(ask):
     ask.run("BATCH = 100")
     fit = ask.fit(SPLIT_ROWS, spmd=True, batch=Variable.parse("BATCH"), other_precision=False)

@@ -1,4 +1,4 @@
-"""Where a step's memory goes, from libtpu's buffer assignment and from the CPU compiler's."""
+"""Where a step's memory goes, by our estimate, and by libtpu's and the CPU compiler's buffers."""
 
 import os
 import subprocess
@@ -50,7 +50,7 @@ def on_cpu(graph):
     (listing,) = Path("dumps").glob("*after_optimizations-buffer-assignment.txt")
     module = Path(str(listing).replace("-buffer-assignment", ""))
     early = assignment.parse(listing.read_text(), module.read_text(), "")
-    return make_picture(early, graph, {})
+    return make_picture(early, graph, {}, "compiler")
 
 
 def training_graph(ask, cell):
@@ -58,14 +58,16 @@ def training_graph(ask, cell):
     return max(ask.trace(cell, single_core=True).graphs, key=lambda graph: len(graph.hlo))
 
 
-@pytest.mark.parametrize("compiler", ["cpu", pytest.param("libtpu", marks=pytest.mark.libtpu)])
+@pytest.mark.parametrize(
+    "compiler", ["cpu", "estimate", pytest.param("libtpu", marks=pytest.mark.libtpu)]
+)
 def test_the_peak_is_told_by_module_and_by_line_and_adds_up(ask, compiler):
     cell = CELL.format("")
     if compiler == "cpu":
         picture = on_cpu(training_graph(ask, cell))
     else:
         ask.run(SETUP)
-        fit = ask.fit(cell)
+        fit = ask.fit(cell, compiles=compiler == "libtpu")
         picture = fit.picture
         assert picture.needed_bytes == fit.needed_bytes and "Net.layers.*.wide" in repr(fit)
     for shares in (picture.by_module, picture.by_line):

@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from xla_magics import sizing
 from xla_magics.protocol.graphs import AUTOCAST, INFERENCE
 from xla_magics.protocol.jobs import Setting
 from xla_magics.protocol.variables import Variable
@@ -63,11 +64,7 @@ UPSAMPLING = LOOP.format(
 def test_upsampling_is_traced_as_on_a_tpu(ask):
     capture = ask.trace(UPSAMPLING, target="v3-8")
     assert capture.caveats == () and b"ResizeBilinearGrad" in capture.graphs[0].hlo
-
-
-@pytest.mark.libtpu
-def test_upsampling_compiles(ask):
-    assert ask.fit(UPSAMPLING, target="v3-8").fits
+    assert sizing.estimate(capture.graphs[0].hlo).unknown == ()
 
 
 def test_a_branch_on_a_value_is_noted_and_no_checkpoint_is_overwritten(ask, tmp_path):

@@ -3,9 +3,6 @@
 import pytest
 from kernel import fit_cell
 
-from xla_magics import XlaMagicsError
-from xla_magics.protocol.variables import Variable
-
 STEP = "model = nn.Linear(2, 2).to(device); model(torch.ones(2, 2).to(device)).sum().backward()"
 
 
@@ -17,6 +14,7 @@ STEP = "model = nn.Linear(2, 2).to(device); model(torch.ones(2, 2).to(device)).s
         ("--batch 64", STEP, "not a variable"),
         ("--try BATCH", STEP, "lists no values"),
         ("--margin 100", STEP, "percentage"),
+        ("--finish --no-compile", STEP, "needs libtpu"),
         ("", "x = 1", "ran no step"),
         ("", "x = 1\nabsent(x)", "line 3, in <module>: absent(x)"),
         ("", "os.abort()", "SIGABRT"),
@@ -25,32 +23,14 @@ STEP = "model = nn.Linear(2, 2).to(device); model(torch.ones(2, 2).to(device)).s
 )
 def test_refusal(nb, flags, cell, phrase):
     nb.run("BATCH = 8")
-    with nb.only_tracing():
-        assert phrase in nb.fail(fit_cell(cell, flags)).text
+    assert phrase in nb.fail(fit_cell(cell, flags)).text
     assert nb.value("'fit' in vars()") is False and nb.descendants() == []
 
 
-def test_a_batch_that_changes_no_shape_is_found_by_tracing(ask):
-    ask.run("BATCH = 8")
-    with (
-        ask.tracing(STEP, batch=Variable.parse("BATCH")) as judge,
-        pytest.raises(XlaMagicsError, match="changes no shape"),
-    ):
-        judge.check_variables_matter()
-
-
-@pytest.mark.libtpu
 def test_a_batch_that_changes_no_shape_ends_the_search(nb):
     nb.run("BATCH = 8")
     assert "changes no shape" in nb.fail(fit_cell(STEP, "--batch BATCH")).text
     assert nb.value("'fit' in vars()") is False and nb.descendants() == []
-
-
-def test_without_libtpu_one_line_says_what_to_install_before_the_cell_runs(new_kernel):
-    hide = "sys.modules['libtpu'] = None\nos.environ.pop('TPU_LIBRARY_PATH', None)"
-    new_kernel.run(f"import os, sys\n{hide}")
-    [line] = new_kernel.fail(fit_cell("os.abort()")).text.strip().splitlines()
-    assert "libtpu" in line and '%pip install "torch_xla[tpu]"' in line
 
 
 def test_the_line_magic_needs_an_earlier_step(nb):
@@ -58,9 +38,8 @@ def test_the_line_magic_needs_an_earlier_step(nb):
 
 
 def test_the_stop_button_ends_its_processes(nb):
-    with nb.only_tracing():
-        nb.start(fit_cell("time.sleep(600)"))
-        nb.read(until="Tracing")
-        nb.interrupt()
-        assert "Stopped" in nb.read(timeout=15).error
+    nb.start(fit_cell("time.sleep(600)"))
+    nb.read(until="Tracing")
+    nb.interrupt()
+    assert "Stopped" in nb.read(timeout=15).error
     assert nb.descendants() == []

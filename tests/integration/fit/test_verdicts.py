@@ -1,11 +1,9 @@
-"""What `%%tpu_fit` gives the TPU compiler, and its verdicts on graphs that compile in seconds."""
+"""The graphs that `%%tpu_fit` judges, and its verdicts on them."""
 
 import pytest
-from kernel import SESSION, most_held
+from kernel import most_held
 
-from xla_magics.base import wire
-from xla_magics.fit.request import Trial
-from xla_magics.protocol import hlo
+from xla_magics.protocol.variables import Variable
 
 GIB = 2**30
 WIDE = """
@@ -42,23 +40,19 @@ def test_a_trace_counts_a_step_s_parts_knows_the_user_s_lines_and_repeats_exactl
     assert nb.descendants() == [] and nb.value("'model' in vars()") is False
 
 
-@pytest.mark.libtpu
-def test_a_step_that_fits_is_split_into_its_parts_and_a_repeat_compiles_nothing(nb):
+def test_a_step_that_fits_is_split_into_its_parts(nb):
     nb.run(WIDE)
-    output = nb.fit(TRAIN.format(batch=8, length=2048))
-    assert "Fits on a v5e-8" in output.text and "(compiler)" in output.text
-    assert nb.value("fit.fits, fit.capacity_bytes, fit.compile_count") == (True, 16909336576, 1)
+    output = nb.fit(TRAIN.format(batch=8, length=2048), "--no-compile")
+    assert "Fits on a v5e-8" in output.text and "(estimate)" in output.text
+    assert nb.value("fit.fits, fit.capacity_bytes, fit.compile_count") == (True, 16909336576, 0)
+    assert "compiler" not in output.text and nb.value("fit.source") == "estimate"
     assert nb.value("fit.split.weights, fit.split.optimizer") == (WEIGHT_BYTES, 2 * WEIGHT_BYTES)
     assert (
         8 * 2048**2 * 4 <= nb.value("fit.split.temporaries") <= nb.value("fit.needed_bytes") < GIB
     )
-    needed = nb.value("fit.needed_bytes")
-    nb.fit("# moved down a line" + TRAIN.format(batch=8, length=2048))
-    assert nb.value("fit.compile_count, fit.needed_bytes") == (0, needed)
     assert nb.descendants() == [] and nb.value("'model' in vars()") is False
 
 
-@pytest.mark.libtpu
 def test_a_step_of_100_gib_is_judged_and_traced_to_the_user_s_line(nb):
     nb.run(WIDE)
     output = nb.fit(TRAIN.format(batch=192, length=4096), "--tpu v3-8")
@@ -72,13 +66,6 @@ def test_a_step_of_100_gib_is_judged_and_traced_to_the_user_s_line(nb):
 TEN_GIB = "x = torch.ones(40960, 65536, device=device)\ntorch_xla.sync()\n"
 
 
-@pytest.mark.parametrize(("update", "donors"), [("y = x + 1", 0), ("x += 1", 1)])
-def test_only_an_input_that_is_replaced_is_donated(ask, update, donors):
-    module = wire.last_values(ask.trace(TEN_GIB + update).graphs[-1].hlo)
-    assert len(list(wire.fields(module[hlo._MODULE_DONORS]))) == donors
-
-
-@pytest.mark.libtpu
 @pytest.mark.parametrize(("update", "fits"), [("y = x + 1", False), ("x += 1", True)])
 def test_compiling_is_not_fitting_unless_the_input_is_donated(nb, update, fits):
     nb.fit(TEN_GIB + update)
@@ -87,7 +74,6 @@ def test_compiling_is_not_fitting_unless_the_input_is_donated(nb, update, fits):
     assert fits or nb.value("fit.diagnosis.used_bytes == fit.needed_bytes")
 
 
-@pytest.mark.libtpu
 def test_the_recommended_batch_fits_and_half_as_much_again_does_not(nb):
     nb.run(WIDE + "class CFG:\n    batch_size = 256")
     cell = TRAIN.format(batch="CFG.batch_size", length=4096)
@@ -99,7 +85,7 @@ def test_the_recommended_batch_fits_and_half_as_much_again_does_not(nb):
     }
     assert "CFG.batch_size = " in output.text and "%%tpu_step: --accumulate " in output.text
     assert "<img" in output.html and nb.value("CFG.batch_size") == 256
-    assert "(compiler)" in nb.run("%tpu_explain").text.partition("Try")[2]
+    assert "Fits: needs" in nb.run("%tpu_explain").text.partition("Try")[2]
     nb.run(f"CFG.batch_size = {best}")
     nb.fit(cell, f"--try CFG.batch_size={best * 3 // 2}")
     assert nb.value("[each.fits for each in fit.candidates]") == [True, False]
@@ -108,17 +94,6 @@ def test_the_recommended_batch_fits_and_half_as_much_again_does_not(nb):
 WITH_FLAGS = "FLAGS = {'length': 2048}" + TRAIN.format(batch=8, length="FLAGS['length']")
 
 
-def test_try_changes_a_value_that_the_cell_assigns(ask):
-    ask.run(WIDE)
-    with ask.tracing(WITH_FLAGS, trials=(Trial.parse("FLAGS['length']=32768"),)) as judge:
-        tried = judge._trace(judge._setting(None, {"FLAGS['length']": 32768}, autocast=False))
-    assert judge.written.values == {"FLAGS['length']": 2048}
-    assert (
-        tried.graphs[-1].unfused_bytes > 8 * 32768**2 * 4 > judge.written.graphs[-1].unfused_bytes
-    )
-
-
-@pytest.mark.libtpu
 def test_each_tried_value_gets_its_verdict(nb):
     nb.run(WIDE)
     nb.fit(WITH_FLAGS, "--try FLAGS['length']=2048,32768")
@@ -137,23 +112,13 @@ def last_step_needs_the_cores(nb):
             xm.optimizer_step(optimizer)
     """)
     weights = nb.on_cores("model.weight.tolist()")
-    nb.run("%hbm_watch")
     nb.step("model(torch.ones(2, 8).to(device)).sum().backward()\nxm.reduce_gradients(optimizer)")
     yield
-    nb.run("%hbm_watch stop")
     assert nb.on_cores("model.weight.tolist()") == weights
 
 
 def test_the_last_step_is_traced_with_what_only_the_cores_hold(nb, last_step_needs_the_cores):
     assert most_held(nb.trace(), "weights") == 4 * 72
-
-
-@pytest.mark.libtpu
-def test_the_last_step_s_temporaries_go_to_the_watch(nb, last_step_needs_the_cores):
-    nb.run("%tpu_fit --out fit")
-    assert nb.value("fit.fits, fit.split.weights") == (True, 4 * 72)
-    drawn = nb.value(f"[*{SESSION}.monitor.temporaries.values()]")
-    assert drawn == [(nb.value("fit.split.temporaries"), "v5e-8")]
 
 
 @pytest.mark.libtpu
@@ -197,7 +162,24 @@ def test_independent_cores_are_traced_alone(nb, last_step_is_independent):
     assert graph.phase.startswith("training") and "all-reduce" not in graph.opcodes
 
 
-@pytest.mark.libtpu
 def test_independent_cores_are_judged_alone(nb, last_step_is_independent):
     assert "each core alone" in nb.run("%tpu_fit --batch BATCH --no-autocast --out fit").text
     assert nb.value("fit.candidates[0].global_batch") == 4096
+
+
+def test_a_need_within_our_worst_error_of_the_capacity_is_too_close_to_call(ask):
+    fit = ask.fit("x = torch.ones(61440, 65536, device=device)\ntorch_xla.sync()\nx += 1")  # 15 GiB
+    assert fit.needed_bytes < fit.capacity_bytes and not fit.fits and fit.diagnosis is None
+    assert repr(fit).startswith("Too close to call") and "16.4 GiB" in fit.caveats[0]
+
+
+def test_an_operation_with_no_rule_is_named_beside_the_verdict(ask):
+    fit = ask.fit("y = torch.linalg.cholesky(torch.ones(64, 64).to(device))")
+    assert repr(fit).startswith("Fits on a v5e-8, with no rule for `cholesky`")
+
+
+def test_a_search_that_nothing_ends_says_at_least(ask):
+    ask.run("BATCH = 2**20")
+    cell = "y = torch.ones(BATCH, device=device) * torch.ones(1).to(device)"
+    fit = ask.fit(cell, batch=Variable.parse("BATCH"), other_precision=False)
+    assert fit.best_batch == 2**24 and f"the largest is at least {2**24}" in repr(fit)

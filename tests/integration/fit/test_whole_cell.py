@@ -3,7 +3,6 @@
 import dataclasses
 
 import pytest
-from kernel import most_held
 
 from xla_magics.fit import stages
 from xla_magics.protocol.variables import Variable
@@ -45,17 +44,6 @@ def lengths(capture, kind):
     return {shape[1] for graph in graphs for shape in graph.input_shapes[:1] if shape[1:]}
 
 
-def test_prediction_after_training_is_a_phase_of_its_own(ask):
-    capture = ask.trace(START + LOOP + "predictions = predict(65536)")
-    assert {graph.phase for graph in capture.graphs} == {
-        "training (cell line 5, in `train`)",
-        "inference (cell line 6, in `predict`)",
-    }
-    assert lengths(capture, "inference") == {65536} and capture.ended == capture.not_reached == ()
-    assert "of 500 at cell line 4" in capture.coverage[0]
-
-
-@pytest.mark.libtpu
 def test_prediction_after_training_decides_the_verdict(ask):
     fit = ask.fit(START + LOOP + "predictions = predict(65536)")
     training, prediction = fit.phases
@@ -70,7 +58,9 @@ def test_prediction_after_training_decides_the_verdict(ask):
 @pytest.mark.libtpu
 def test_a_phase_that_the_compiler_rejects_does_not_cost_the_others(ask):
     call = "torch_xla._XLAC._xla_custom_call([x], 'none', [[2]], [x.dtype], False, '', 1, {})"
-    fit = ask.fit(f"{START}{LOOP}torch_xla.sync()\nx = model(x)\ny = {call}", finish=True)
+    fit = ask.fit(
+        f"{START}{LOOP}torch_xla.sync()\nx = model(x)\ny = {call}", compiles=True, finish=True
+    )
     assert [phase.fits for phase in fit.phases] == [True, None]
     assert "rejected" in fit.not_reached[0] and "as far as it was traced" in repr(fit)
 
@@ -141,17 +131,11 @@ predict(65536)
 """
 
 
-def test_a_branch_that_cannot_be_reached_and_an_error_are_named(ask):
-    with ask.tracing(START + WITH_GAPS) as judge:
-        error, branch = judge.not_reached
-    assert "cell line 12" in error and "ValueError" in error
-    assert branch == "The branch `if done == 400` (cell line 8)."
-
-
-@pytest.mark.libtpu
 def test_what_was_not_reached_stands_beside_the_verdict(ask):
     fit = ask.fit(START + WITH_GAPS)
-    assert len(fit.not_reached) == 2
+    error, branch = fit.not_reached
+    assert "cell line 12" in error and "ValueError" in error
+    assert branch == "The branch `if done == 400` (cell line 8)."
     assert repr(fit).startswith("Fits on a v5e-8, as far as it was traced")
     assert "if done == 400" in repr(fit) and "if done == 400" in fit._repr_html_()
 
@@ -196,11 +180,6 @@ with torch.no_grad():
 PILE_BYTES = 3000 * 4 * 4096 * 128 * 4
 
 
-def test_results_that_pile_up_on_the_device_are_counted(ask):
-    assert most_held(ask.trace(PILING_UP), "untouched") == pytest.approx(PILE_BYTES, rel=0.01)
-
-
-@pytest.mark.libtpu
 def test_results_that_pile_up_decide_the_verdict(ask):
     fit = ask.fit(PILING_UP)
     assert fit.needed_bytes == pytest.approx(PILE_BYTES, rel=0.01)
@@ -224,7 +203,6 @@ x.sum().backward()
     assert capture.graphs[-1].holdings.weights == 40 * 257 * 256 * 4
 
 
-@pytest.mark.libtpu
 def test_a_search_goes_on_until_a_batch_fails(ask):
     ask.run("BATCH = 64")
     cell = START + "while True:\n  train(torch.randn(BATCH, 16, 8, device=device))\n"
@@ -234,7 +212,6 @@ def test_a_search_goes_on_until_a_batch_fails(ask):
     assert not any(each.is_final for each in fit.candidates) and "(vmem)" in repr(fit)
 
 
-@pytest.mark.libtpu
 def test_a_search_ends_where_the_data_does(ask):
     ask.run("BATCH = 4")
     cell = START + "train(torch.ones(100, 16, 8)[:BATCH].reshape(1, -1, 8).to(device))"
@@ -245,7 +222,9 @@ def test_a_search_ends_where_the_data_does(ask):
 @pytest.mark.libtpu
 def test_a_close_verdict_whose_compile_outgrows_the_ram_is_too_close_to_call(ask, monkeypatch):
     monkeypatch.setattr(stages, "FINISHED", dataclasses.replace(stages.FINISHED, ram_limit=1))
-    fit = ask.fit("x = torch.ones(63000, 65536, device=device)\ntorch_xla.sync()\nx += 1")
+    fit = ask.fit(
+        "x = torch.ones(63000, 65536, device=device)\ntorch_xla.sync()\nx += 1", compiles=True
+    )
     assert repr(fit).startswith("Too close to call") and "host RAM" in fit.caveats[0]
 
 

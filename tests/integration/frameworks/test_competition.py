@@ -1,7 +1,6 @@
 """Gathering predictions, a fold on each core, and one model over all cores."""
 
 import pytest
-from kernel import most_held
 
 PREDICT = """
 sampler = DistributedSampler(X, world_size, rank, shuffle={})
@@ -95,12 +94,5 @@ def test_spmd_runs_once_over_all_cores_and_matches_plain_torch(nb):
     # XLA's own log, in torch_xla 2.9, announces the end of its partitioner.
     assert [line for line in output.stderr.splitlines() if "GSPMD" not in line] == []
     assert len(used) == 8 and 2**19 <= used[0] < 2**22
-    assert most_held(nb.trace(), "weights") == 2**19 + 2048 * 4
-
-
-@pytest.mark.libtpu
-def test_the_last_step_is_compiled_sharded(nb):
-    nb.run("X, model = torch.randn(96, 512), nn.Linear(512, 2048)")
-    nb.step(SHARDED, "--spmd", cores=8)
     nb.run("%tpu_fit --out fit")
     assert nb.value("fit.spmd, fit.fits, fit.split.weights") == (True, True, 2**19 + 2048 * 4)

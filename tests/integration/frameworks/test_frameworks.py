@@ -1,7 +1,6 @@
 """Lightning, Accelerate and transformers run as users type them, on cores that are started."""
 
 import pytest
-from kernel import most_held
 
 DATA = """
 torch.manual_seed(0)
@@ -142,11 +141,6 @@ def long_training(nb, request):
     return cell.format(full)
 
 
-def test_fit_traces_a_framework_s_cell(nb, long_training):
-    assert most_held(nb.trace(long_training), "weights") == 20
-
-
-@pytest.mark.libtpu
 def test_fit_judges_a_framework_s_cell(nb, long_training):
     nb.fit(long_training)
     assert nb.value("fit.fits, fit.split.weights") == (True, 20)

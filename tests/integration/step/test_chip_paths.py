@@ -142,8 +142,7 @@ def test_a_start_that_finds_the_chips_busy_is_tried_again(tmp_path):
         assert "running" in nb.read().stdout
 
 
-@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.libtpu)])
-def test_a_host_with_chips_and_no_accelerator_type_can_rehearse_and_fit(tmp_path, compiles):
+def test_a_host_with_chips_and_no_accelerator_type_can_rehearse_and_fit(tmp_path):
     (tmp_path / "chip").mkdir()
     (tmp_path / "chip/vendor").write_text("0x1ae0")
     (tmp_path / "chip/device").write_text("0x0063")
@@ -157,7 +156,7 @@ def test_a_host_with_chips_and_no_accelerator_type_can_rehearse_and_fit(tmp_path
     with Kernel(tmp_path, PYTHONPATH=f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}") as nb:
         nb.step("import os, torch\nx = torch.nn.Linear(2, 2).to(device)(torch.ones(2).to(device))")
         nb.run(f"import os\nos.environ['LIBTPU_INIT_ARGS'] = ' {flags}=true'  # as JAX leaves it")
-        assert "Fits" in nb.run("%tpu_fit").text if compiles else nb.trace().graphs
+        assert "Fits" in nb.run("%tpu_fit").text
         assert nb.step("given = os.environ['LIBTPU_INIT_ARGS']", "--out given").stderr == ""
         given = nb.value("given[0]")
     assert f"{flags}=false" in given and "async_all_gather" in given  # torch_xla saw a v5

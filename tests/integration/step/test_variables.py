@@ -180,8 +180,7 @@ def test_the_cores_write_to_a_memmap_s_file_and_a_fit_does_not(nb):
     nb.run("rows = np.memmap('rows', 'int32', 'w+', shape=2)")
     nb.step("rows[rank] = rank + 1")
     assert nb.value("rows.tolist()") == [1, 2]
-    with nb.only_tracing():
-        assert "ran no step" in nb.fail("%%tpu_fit\nrows[0] = 9").text
+    assert "ran no step" in nb.fail("%%tpu_fit\nrows[0] = 9").text
     assert nb.value("rows.tolist()") == [1, 2]
 
 
