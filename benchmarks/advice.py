@@ -18,6 +18,7 @@ from xla_magics.base.figures import GIB
 from xla_magics.base.targets import TARGETS
 from xla_magics.diagnose import explain
 from xla_magics.fit.budget import Budget
+from xla_magics.fit.compiler import Compiler
 from xla_magics.fit.request import Request
 from xla_magics.fit.run import open_judge
 from xla_magics.protocol.variables import Variable
@@ -37,7 +38,9 @@ class Outcome:
 def measure(shell: InteractiveShell, case: Case, only_limits: bool) -> Outcome:
     shell.user_ns["BATCH"] = case.batch
     request = Request(case.cell, TARGETS[case.target], Variable.parse("BATCH"), finish=True)
-    with open_judge(shell, request, Budget(ram_limit=11 * GIB, jobs=1)) as judge:
+    budget, judged = Budget(ram_limit=11 * GIB, jobs=1), []
+    compiler = Compiler(request.target, request.cores, False, budget)
+    with open_judge(shell, request, budget) as judge:
         judge.start()
 
         @functools.cache
@@ -45,7 +48,8 @@ def measure(shell: InteractiveShell, case: Case, only_limits: bool) -> Outcome:
             candidate = judge.judge(batch, {})
             if candidate.fits is None:
                 raise RuntimeError(f"{case.model} at {batch}: {candidate.problem}")
-            return candidate
+            judged.append(judge.confirm(candidate, compiler))
+            return judged[-1]
 
         failing = case.batch
         while at(failing).compiles:
@@ -59,8 +63,8 @@ def measure(shell: InteractiveShell, case: Case, only_limits: bool) -> Outcome:
         if not only_limits:
             picks["advice"] = first_advice(message, failing)
         verdicts = {rule: (batch, bool(batch and at(batch).fits)) for rule, batch in picks.items()}
-    largest = max(each.batch for each in judge.finished if each.fits)
-    too_large = min(each.batch for each in judge.finished if each.batch > largest)
+    largest = max(each.batch for each in judged if each.fits)
+    too_large = min(each.batch for each in judged if each.batch > largest)
     return Outcome(failing, largest, too_large, verdicts)
 
 

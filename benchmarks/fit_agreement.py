@@ -1,8 +1,8 @@
-"""The memory that libtpu knows early in a compile, beside the finished compile's.
+"""Our estimate of ten models' steps, beside what libtpu 0.0.17's finished compiles gave.
 
     python benchmarks/fit_agreement.py
 
-It uses the libtpu of the Python that runs it, and takes about half an hour.
+With libtpu installed it also compiles each, early and to the end, which takes half an hour.
 """
 
 import os
@@ -12,10 +12,11 @@ from advice_cases import PRELUDE, Case
 from harness import row
 from IPython.core.interactiveshell import InteractiveShell
 
+from xla_magics import sizing
 from xla_magics.base.figures import GIB
 from xla_magics.base.targets import TARGETS
 from xla_magics.fit.budget import Budget
-from xla_magics.fit.compiler import Compiler
+from xla_magics.fit.compiler import Compiler, has_libtpu
 from xla_magics.fit.request import Request
 from xla_magics.fit.run import open_judge
 
@@ -38,28 +39,26 @@ CASES = {
     "ConvNeXt": Case("CNN", "v3-8", "timm.models.ConvNeXt(depths=[1] * 4)", "images(224)", 256),
     "U-Net": Case("U-Net", "v3-8", "UNet([32, 64], 'nearest')", "masks(256)", 64),
 }
+RECORDED_GIB = (10.81, 5.47, 5.72, 8.72, 8.56, 8.34, 3.18, 3.91, 5.81, 7.77)
 
 
 def main():
     shell = InteractiveShell.instance()
     shell.run_cell(PRELUDE).raise_error()
-    row("Model", "TPU", "libtpu", "Early", "Final", "Difference", "Early after", "Final after")
-    row(*["---"] * 8)
-    for name, case in CASES.items():
+    row("Model", "TPU", "Recorded", "Estimate", "Error", "Early", "Final")
+    row(*["---"] * 7)
+    for (name, case), recorded in zip(CASES.items(), RECORDED_GIB, strict=True):
         shell.user_ns["BATCH"] = case.batch
         target, budget = TARGETS[case.target], Budget(ram_limit=8 * GIB)
         with open_judge(shell, Request(case.cell, target), budget) as judge:
             judge.start()
             graph = max(judge.written.graphs, key=lambda graph: graph.unfused_bytes)
-        compiler = Compiler(target, target.cores, False, budget)
-        early, final = (compiler.compile(graph.hlo, finish) for finish in (False, True))
-        sizes = early.memory.total, final.memory.total
-        row(
-            *(name, case.target, compiler.version),
-            *(f"{size / GIB:.2f} GiB" for size in sizes),
-            f"{sizes[0] / sizes[1] - 1:+.1%}",
-            *(f"{each.seconds:.0f} s" for each in (early, final)),
-        )
+        ours, compiled = sizing.estimate(graph.hlo).memory.total / GIB, ["", ""]
+        if has_libtpu():
+            compiler = Compiler(target, target.cores, False, budget)
+            sizes = (compiler.compile(graph.hlo, finish).memory.total for finish in (False, True))
+            compiled = [f"{size / GIB:.2f}" for size in sizes]
+        row(name, case.target, recorded, f"{ours:.2f}", f"{ours / recorded - 1:+.1%}", *compiled)
 
 
 if __name__ == "__main__":

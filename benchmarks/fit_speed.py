@@ -1,17 +1,17 @@
-"""`%%tpu_fit`'s time beside one full compile of the same step, and its RAM on a 9B model.
+"""`%%tpu_fit`'s time beside the imports that any trace needs, its RAM, and how sizing grows.
 
-    python benchmarks/fit_speed.py
-
-Every answer starts from an empty cache. It takes libtpu, about fifteen minutes and 4 GiB of RAM.
+python benchmarks/fit_speed.py
 """
 
 import contextlib
-import tempfile
+import math
 import threading
+import timeit
 
 import psutil
 from harness import IMPORTS, fit_cell, notebook, row, seconds
 
+from xla_magics import sizing
 from xla_magics.base.figures import GIB
 
 CELL = """
@@ -35,7 +35,7 @@ RESNET = (
 BERT = (
     "from transformers import BertConfig, BertForSequenceClassification\nBATCH = 32",
     CELL.format(
-        model="BertForSequenceClassification(BertConfig(attn_implementation='eager'))",
+        model="BertForSequenceClassification(BertConfig(num_hidden_layers=LAYERS))",
         batch="torch.ones(BATCH, 512, dtype=torch.long)",
         loss="model(x, labels=y).loss",
     ),
@@ -70,12 +70,9 @@ for epoch in range(3):
 )
 
 
-def ask(setup, cell, flags):
-    """The seconds in all, those of the compiles, and the other cells of a row."""
-    with tempfile.TemporaryDirectory() as cache, notebook(XLA_MAGICS_CACHE=cache) as nb:
-        nb.run(IMPORTS + setup)
-        if flags == "--finish":  # its early compile is then cached, and is not counted as full
-            nb.run(fit_cell(cell, ""))
+def ask(question, setup, cell, flags, target):
+    with notebook() as nb:
+        imports = seconds(nb, IMPORTS + setup)
         done, readings = threading.Event(), [0]
 
         def watch():
@@ -84,25 +81,36 @@ def ask(setup, cell, flags):
                     readings.append(sum(each.memory_full_info().pss for each in nb.descendants()))
 
         threading.Thread(target=watch, daemon=True).start()
-        total = seconds(nb, fit_cell(cell, flags))
+        total = seconds(nb, fit_cell(cell, f"--no-compile {flags}"))
         done.set()
-        need, count, compiling = nb.value(
-            "fit.needed_bytes, fit.compile_count, fit.compile_seconds"
-        )
-        return total, compiling, [f"{need / GIB:.2f} GiB", count, f"{max(readings) / GIB:.1f} GiB"]
+        need, temporaries = nb.value("fit.needed_bytes, fit.split.temporaries")
+    sizes = (f"{size / GIB:.2f} GiB" for size in (need, temporaries, max(readings)))
+    row(question, *sizes, f"{total:.0f} s", f"{imports:.0f} s", f"{total / imports:.1f}", target)
+
+
+def growth():
+    def size(layers):
+        nb.run(f"LAYERS = {layers}")
+        graph = max(nb.trace(BERT[1]).graphs, key=lambda graph: len(graph.hlo))
+        took = min(timeit.repeat(lambda: sizing.estimate(graph.hlo), "gc.enable()", number=1))
+        return len(graph.origins), took
+
+    with notebook() as nb:
+        nb.run(IMPORTS + BERT[0])
+        (few, short), (many, long) = size(12), size(120)
+    print(
+        f"\nSizing {few:,} instructions takes {short:.2f} s, and {many:,} {long:.2f} s: "
+        f"{long / short:.1f} times, where n log n is {many * math.log(many, few) / few:.1f}."
+    )
 
 
 def main():
-    row("Question", "Need", "Compiles", "Host RAM", "Time", "Full compile", "Ratio")
-    row(*["---"] * 7)
-    for name, case in {"ResNet-50": RESNET, "BERT-base": BERT}.items():
-        _, full, figures = ask(*case, "--finish")
-        row(f"{name}, `--finish`", *figures, "", f"{full:.0f} s", "")
-        for question, flags in {"verdict": "", "search": "--batch BATCH"}.items():
-            total, _, figures = ask(*case, flags)
-            row(f"{name}, {question}", *figures, f"{total:.0f} s", "", f"{total / full:.2f}")
-    total, _, figures = ask(*GEMMA, "--spmd")
-    row("Gemma 2 9B with LoRA, verdict", *figures, f"{total:.0f} s", "", "")
+    row("Question", "Need", "Temporaries", "Host RAM", "Time", "Imports", "Ratio", "Target")
+    row(*["---"] * 8)
+    ask("ResNet-50, batch 128", *RESNET, "", "15 s")
+    ask("its search", *RESNET, "--batch BATCH", "45 s")
+    ask("Gemma 2 9B, LoRA", *GEMMA, "--spmd", "90 s, 3 GiB")
+    growth()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """`%%tpu_step` and `%hbm_watch` beside their peers, in real kernels. Run it on an idle machine.
 
-python benchmarks/speed.py [cells|release|steps|hooks|home|variables|sharing|growth|watch ...]
+python benchmarks/speed.py [cells|release|steps|hooks|home|variables|sharing|growth|watch|sizing]
 """
 
 import json
@@ -299,10 +299,22 @@ def twelve_hours():
     row("the timeline's most, in 12 simulated hours; in the first", *sizes[::-1], "", "bounded")
 
 
+def sizing():
+    demo = json.loads((Path(__file__).parents[1] / "demo_notebooks/quickstart.ipynb").read_text())
+    code = ["".join(cell["source"]) for cell in demo["cells"] if cell["cell_type"] == "code"]
+    training = next(cell for cell in code if cell.startswith("%%tpu_step"))
+    unsized = training.replace("\n", " --ignore would_not_fit\n", 1)
+    with notebook() as nb:
+        for cell in [*code[: code.index(training)], "%hbm_watch stop", training]:
+            nb.run(cell)
+        times = (lambda cell=cell: seconds(nb, cell) for cell in (training, unsized))
+        compare_in_turns("the quick start's training, sized; not sized", *times, "1.05", rounds=11)
+
+
 if __name__ == "__main__":
     parts = {
         part.__name__: part
-        for part in (cells, release, steps, hooks, home, variables, sharing, growth, watch)
+        for part in (cells, release, steps, hooks, home, variables, sharing, growth, watch, sizing)
     }
     row("Ours; the peer", "Ours", "Peer", "Ratio", "Target")
     row(*["---"] * 5)

@@ -11,7 +11,6 @@ from xla_magics.base.figures import GIB, format_bytes
 from xla_magics.base.hardware import Layout
 from xla_magics.base.processes import describe_exit, end_child, end_forks, start_child
 from xla_magics.fit.budget import Budget, NoAnswer, OutOfRam
-from xla_magics.protocol import hlo
 
 _MOST_BYTES = 4 * GIB  # a 9B model takes a quarter of it, so more is a runaway
 
@@ -31,7 +30,7 @@ class Partitioner:
     def one_core(self, graph: bytes) -> bytes:
         with self._lock:
             if graph not in self._answers:
-                self._answers[graph] = hlo.with_donors_of(graph, self._run(graph))
+                self._answers[graph] = self._run(graph)
             return self._answers[graph]
 
     def close(self) -> None:

@@ -93,10 +93,6 @@ def dumped_module(dumped: bytes) -> bytes | None:
     return None
 
 
-def with_donors_of(prepared: bytes, module: bytes) -> bytes:
-    return module + wire.nested(_MODULE_DONORS, wire.last_values(prepared)[_MODULE_DONORS])
-
-
 def result_shardings(module: bytes) -> tuple[str, ...]:
     """How the partitioner chose to shard each result, as XLA prints it."""
     if (whole := wire.last_values(module).get(_MODULE_RESULT_SHARDING)) is None:

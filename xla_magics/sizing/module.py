@@ -65,18 +65,19 @@ class Module(NamedTuple):
 
 
 def read(proto: bytes) -> Module:
-    computations, entry, donors = {}, 0, set()
+    computations = {}
     for number, value, _ in wire.fields(proto):
         if number == _COMPUTATION:
             members, values = list(wire.fields(value)), wire.last_values(value)
             instructions = [_instruction(each) for kind, each, _ in members if kind == _INSTRUCTION]
             computation = Computation(instructions, values.get(_ROOT_ID, 0))
             computations[values.get(_COMPUTATION_ID, 0)] = computation
-        elif number == _ENTRY_ID:
-            entry = value
-        elif number == _DONORS:
-            donors = {wire.last_values(each).get(1, 0) for _, each, _ in wire.fields(value)}
-    return Module(computations, entry, frozenset(donors))
+    return Module(computations, wire.last_values(proto).get(_ENTRY_ID, 0), donors_of(proto))
+
+
+def donors_of(proto: bytes) -> frozenset[int]:
+    entries = wire.fields(wire.last_values(proto).get(_DONORS, b""))
+    return frozenset(wire.last_values(each).get(1, 0) for _, each, _ in entries)
 
 
 def _instruction(proto: bytes) -> Instruction:

@@ -38,7 +38,6 @@ class Monitor:
         self._sampling = threading.Lock()
         self._events: collections.deque[Event] = collections.deque()
         self._cpu, self._run_cpu = CpuMeter(), CpuMeter()
-        self._run_now = self._runs = self._runs + 1
         self._compilations = 0
         self._shares: HostShares | None = None
         self._next_shares = 0.0
@@ -74,6 +73,7 @@ class Monitor:
 
     def begin_run(self) -> None:
         self._compilations, self.findings, self._run_cpu = 0, (), CpuMeter()
+        self._run_now = self._runs = self._runs + 1
 
     def end_run(self) -> None:
         self._run_ended, self._run_now = self._run_now, None

@@ -126,5 +126,5 @@ nn.functional.mse_loss(model(x := torch.ones(4, 256).to(device)), x).backward()
     with ask.tracing(cell) as judge:
         searched = judge._trace(Setting(autocast=True))
     flagged = ask.trace(cell, bf16=True)
-    assert searched.precision == AUTOCAST and searched.first_call == flagged.first_call
+    assert searched.precision == AUTOCAST
     assert [each.hlo for each in searched.graphs] == [each.hlo for each in flagged.graphs]

@@ -174,7 +174,7 @@ def test_a_need_within_our_worst_error_of_the_capacity_is_too_close_to_call(ask)
 
 
 def test_an_operation_with_no_rule_is_named_beside_the_verdict(ask):
-    fit = ask.fit("y = torch.linalg.cholesky(torch.ones(64, 64).to(device))")
+    fit = ask.fit("y = torch.cholesky(torch.ones(64, 64).to(device))")
     assert repr(fit).startswith("Fits on a v5e-8, with no rule for `cholesky`")
 
 

@@ -53,7 +53,7 @@ def test_a_step_that_would_not_fit_gets_the_finding_and_the_diagnosis(nb):
     assert "(estimate)" in text and "compiler)" not in text and "BATCH = 1" in text
     assert nb.value("xla_magics.last_run().status") == "ok" and nb.value(NEEDED) > 8 * GIB
     assert nb.value("xla_magics.last_run().diagnosis.figures_source") == "estimate"
-    assert "on a v2-8" in nb.run("%tpu_fit --no-compile").text.partition("\n")[0]
+    assert "Does not fit on a v2-8" in nb.run("%tpu_fit --no-compile").text
     for flags in ("--tpu v5p-8", "--tpu v2-8 --ignore would_not_fit"):
         text = nb.step(PADDED, flags, cores=1).text
         assert "not fit" not in text and "run out" not in text

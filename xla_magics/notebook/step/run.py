@@ -78,6 +78,7 @@ class Step:
         self._layout = hardware.choose_layout(tpu, options.cores, options.spmd, options.line)
         target = find_target(options.tpu or DEFAULT_TARGET)
         self._forecast = Forecast(TARGETS.get(tpu.name, target) if tpu else target, self._layout)
+        self._foresees = tpu is None and WOULD_NOT_FIT not in options.ignore
         self._given = GIVEN | {"mesh"} if options.spmd else GIVEN
         self._said: set[str] = set()  # kinds of finding
         self._are_cores_new = False
@@ -141,7 +142,7 @@ class Step:
             )
             diagnosis = diagnose(*failure.evidence, facts=facts)
             diagnosis = None if diagnosis.kind == "none" else diagnosis
-        self._forecast.finish(is_impatient=lambda: bool(presses.count or outcome.layout.tpu))
+        self._forecast.finish(is_impatient=lambda: presses.count > 0 or not self._foresees)
         self._draw_temporaries()
         foreseen = None if diagnosis else self._foresee()
         findings, seconds = self._findings(outcome, foreseen), time.perf_counter() - started
@@ -149,7 +150,7 @@ class Step:
             summarise(outcome, seconds, has_failed=failure is not None),
             findings=findings,
             diagnosis=diagnosis or foreseen,
-            estimate=None if outcome.layout.tpu else self._forecast.estimate(),
+            estimate=self._forecast.estimate() if self._foresees else None,
         )
         session.monitor.note_run(findings, session.last_run.compilations)
         if findings:
@@ -235,7 +236,7 @@ class Step:
             home_bytes=options.home_bytes,
             accumulate=options.accumulate,
             bf16=options.bf16,
-            sends_graphs=self._layout.tpu is None or session.monitor.is_running,
+            sends_graphs=self._foresees or session.monitor.is_running,
         )
         session.monitor.begin_run()
         budget = options.budget and options.budget - (time.perf_counter() - started)
@@ -278,9 +279,7 @@ class Step:
     def _foresee(self) -> Diagnosis | None:
         """The out-of-memory error that this rehearsal would have met on the TPU."""
         worst, options = self._forecast.worst, self._options
-        if self._layout.tpu or WOULD_NOT_FIT in options.ignore or not worst:
-            return None
-        if worst.judged.report is None:
+        if not (self._foresees and worst and worst.judged.report):
             return None
         facts = step_facts(
             self._session, worst.graph.activity, self._layout, self._cell, options.line

@@ -7,6 +7,7 @@ from torch_xla import _XLAC
 from xla_magics.protocol import hlo
 from xla_magics.runtime import sharding
 from xla_magics.runtime.tracing import placeholders
+from xla_magics.sizing import module
 
 _DTYPES = {
     "pred": torch.bool,
@@ -25,5 +26,9 @@ def compile_sharded(graph: bytes) -> None:
         arguments.append(placeholders.make(array.dims, _DTYPES[array.dtype]))
         if spec and array.dims:
             placeholders.shard(arguments[-1], sharding.parse(spec))
+    # The compile numbers the arguments anew, so torch_xla must be the one to list the donors.
+    _XLAC._xla_set_enable_alias_with_buffer_donor_config(True, "")
+    for number in module.donors_of(graph):
+        _XLAC._set_buffer_donation(arguments[number], True)
     computation = _XLAC._xla_op_computation_from_module_proto("step", graph)
     _XLAC._xla_warm_up_cache(_XLAC._xla_user_computation("xla::step", arguments, computation), [])
