@@ -4,6 +4,7 @@ python benchmarks/fit_speed.py
 """
 
 import contextlib
+import functools
 import math
 import threading
 import timeit
@@ -89,19 +90,20 @@ def ask(question, setup, cell, flags, target):
 
 
 def growth():
-    def size(layers):
-        nb.run(f"LAYERS = {layers}")
-        graph = max(nb.trace(BERT[1]).graphs, key=lambda graph: len(graph.hlo))
-        took = min(timeit.repeat(lambda: sizing.estimate(graph.hlo), "gc.enable()", number=1))
-        return len(graph.origins), took
-
     with notebook() as nb:
         nb.run(IMPORTS + BERT[0])
-        (few, short), (many, long) = size(12), size(120)
+        graphs = []
+        for layers in (12, 120):
+            nb.run(f"LAYERS = {layers}")
+            graphs.append(max(nb.trace(BERT[1]).graphs, key=lambda graph: len(graph.hlo)))
+    few, many = (len(graph.origins) for graph in graphs)
     print(
-        f"\nSizing {few:,} instructions takes {short:.2f} s, and {many:,} {long:.2f} s: "
-        f"{long / short:.1f} times, where n log n is {many * math.log(many, few) / few:.1f}."
+        f"\n{few:,} and {many:,} instructions: n log n grows {many * math.log(many, few) / few:.1f}"
     )
+    for collector in ("gc.enable()", "gc.disable()"):
+        calls = (functools.partial(sizing.estimate, graph.hlo) for graph in graphs)
+        short, long = (min(timeit.repeat(call, collector, number=1)) for call in calls)
+        print(f"After {collector}: {short:.2f} s and {long:.2f} s, {long / short:.1f} times")
 
 
 def main():

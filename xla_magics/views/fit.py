@@ -91,7 +91,7 @@ def _headline(result: FitResult) -> str:
     if result.is_best_at_cap:
         text += f"; the largest is at least {result.best_batch}, where a search ends"
     elif result.best_batch not in (None, written.batch):
-        text += f"; the largest with {result.margin:.0%} to spare is {result.best_batch}"
+        text += f"; the largest with room to spare is {result.best_batch}"
     return text
 
 

@@ -10,7 +10,7 @@ from xla_magics.base.figures import format_bytes
 from xla_magics.base.hardware import Layout
 from xla_magics.base.targets import Target
 from xla_magics.diagnose import Diagnosis
-from xla_magics.fit.budget import Budget, Cancelled, NoAnswer
+from xla_magics.fit.budget import Budget
 from xla_magics.fit.estimator import MAY_RECOMPUTE, may_be_recomputed, with_estimate
 from xla_magics.fit.partitioner import Partitioner
 from xla_magics.fit.result import Candidate
@@ -106,6 +106,12 @@ class Forecast:
         return [each for each in self._answers() if isinstance(each, Sized)]
 
     def _size(self, traced: TracedGraph) -> Sized | NoGraph:
+        try:
+            return self._judge(traced)
+        except Exception as error:  # nothing here is worth the run
+            return NoGraph(f"sizing failed with {type(error).__name__}")
+
+    def _judge(self, traced: TracedGraph) -> Sized | NoGraph:
         graph = replace(hlo.prepare(traced.hlo, traced.donors), holdings=traced.holdings)
         layout, capacity = self._layout, self.target.capacity_bytes
         whole = with_estimate(Candidate(""), graph, capacity, {}, None)
@@ -114,9 +120,6 @@ class Forecast:
             return Sized(traced, whole, is_unsharded=layout.spmd)
         if layout.cores != self.target.cores:
             return NoGraph(f"that takes `--cores {self.target.cores}` under `--spmd`")
-        try:
-            with contextlib.closing(Partitioner(layout.cores, self._budget)) as partitioner:
-                shard = with_estimate(Candidate(""), graph, capacity, {}, partitioner)
-        except (NoAnswer, Cancelled):
-            return NoGraph("XLA's partitioner gave no answer")
+        with contextlib.closing(Partitioner(layout.cores, self._budget)) as partitioner:
+            shard = with_estimate(Candidate(""), graph, capacity, {}, partitioner)
         return Sized(traced, shard, is_unsharded=False)
