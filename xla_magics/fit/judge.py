@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from xla_magics import sizing
 from xla_magics.base.figures import MIB
 from xla_magics.diagnose.sizing import keep_global_batch
 from xla_magics.errors import XlaMagicsError
@@ -186,8 +187,8 @@ class Judge:
         worst: dict[str, Candidate] = {}
         failures: dict[str, NoAnswer] = {}
         for name in sorted(phases, key=lambda name: name not in main):
-            rivals = [] if name in main else worst.values()
-            if left := [g for g in phases[name] if not any(_cannot_exceed(g, r) for r in rivals)]:
+            rivals = [] if name in main else list(worst.values())
+            if left := [g for g in phases[name] if not _cannot_exceed(g, rivals)]:
                 try:
                     worst[name] = _worst_of(candidate, left, size)
                 except NoAnswer as error:
@@ -217,7 +218,7 @@ class Judge:
 def _worst_of(candidate: Candidate, graphs: list[Graph], size: Sizer) -> Candidate:
     judged: list[Candidate] = []
     for graph in sorted(graphs, key=lambda graph: -graph.unfused_bytes):
-        if not any(_cannot_exceed(graph, rival) for rival in judged):
+        if not _cannot_exceed(graph, judged):
             judged.append(size(candidate, graph))
     return dataclasses.replace(max(judged, key=_severity), unknown_operations=_unknown_in(judged))
 
@@ -230,9 +231,12 @@ def _severity(candidate: Candidate) -> tuple[bool, int]:
     return not candidate.fits, candidate.needed_bytes or 0
 
 
-def _cannot_exceed(graph: Graph, rival: Candidate) -> bool:
-    at_most = 2 * graph.unfused_bytes + graph.holdings.untouched  # doubled for padding
-    return at_most < (rival.needed_bytes or 0) + _NEGLIGIBLE_BYTES
+def _cannot_exceed(graph: Graph, rivals: list[Candidate]) -> bool:
+    """Spares a small graph its compile or its partitioning."""
+    if not rivals:
+        return False
+    at_most = 2 * sizing.estimate(graph.hlo).memory.total + graph.holdings.untouched
+    return at_most < max(rival.needed_bytes or 0 for rival in rivals) + _NEGLIGIBLE_BYTES
 
 
 def _sample_shapes(capture: Capture) -> set[tuple[str, tuple[int, ...]]]:

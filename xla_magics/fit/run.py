@@ -1,12 +1,11 @@
 """Answer a request: the cell as written, its searches and trials, and then the compiler's word."""
 
-import contextlib
 import functools
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -37,12 +36,12 @@ class FitProgress:
     estimate: FitResult | None  # while the compiler confirms it
 
 
-@contextlib.contextmanager
+@contextmanager
 def open_judge(
     shell: Any, request: Request, budget: Budget, on_cores: OnCores | None = None
 ) -> Iterator[Judge]:
     check_installation()
-    with contextlib.ExitStack() as stack:
+    with ExitStack() as stack:
         # The processes start first: their imports take longer than the snapshot.
         partitioner = None
         if request.spmd:
@@ -62,7 +61,7 @@ def run(
 ) -> FitResult:
     """`show` is called on this thread, which is also the one that the stop button reaches."""
     started = time.monotonic()
-    with open_judge(shell, request, budget, on_cores) as judge, contextlib.ExitStack() as stack:
+    with open_judge(shell, request, budget, on_cores) as judge, ExitStack() as stack:
         pool = ThreadPoolExecutor(budget.jobs + 1, "tpu_fit")
         stack.callback(pool.shutdown, cancel_futures=True)
         stack.callback(budget.cancelled.set)  # runs first, so that the shutdown is quick
@@ -88,16 +87,20 @@ def run(
         estimate = _conclude(request, judge, tried, started)
         if not (request.compiles and has_libtpu()):
             return estimate
+        notes: tuple[str, ...] = ()
+        compiler = Compiler(request.target, request.cores, request.spmd, budget)
         try:
-            compiler = Compiler(request.target, request.cores, request.spmd, budget)
             confirm = functools.partial(_confirm, judge, request, compiler)
-            tried = finish([*map(functools.partial(pool.submit, confirm), tracks, tried)], estimate)
+            finish([*map(functools.partial(pool.submit, confirm), tracks, tried)], estimate)
         except (KeyboardInterrupt, NoAnswer) as error:
-            why = f"The compiler has not confirmed this. {str(error) or 'It was stopped.'}"
-            return replace(estimate, notes=(why, *estimate.notes))
+            why = str(error) or "It was stopped."
+            notes = (f"The compiler has not confirmed the estimate. {why}",)
+    result = _conclude(request, judge, tried, started)  # with whatever the compiler did say
+    has_compiled = any(each.source == "compiler" for each in result.candidates)
     return replace(
-        _conclude(request, judge, tried, started),
-        libtpu=compiler.version,
+        result,
+        notes=(*notes, *result.notes),
+        libtpu=compiler.version if has_compiled else None,
         compile_count=len(compiler.seconds),
         compile_seconds=sum(compiler.seconds),
     )
@@ -142,31 +145,29 @@ def _tracks(request: Request, judge: Judge) -> list[Track]:
 def _follow(judge: Judge, request: Request, track: Track) -> list[Candidate]:
     """Judge the cell's own batch, and search on from there."""
     first = judge.judge(judge.batch, *track)
-    if judge.batch is None or (first.fits is None and not first.as_written and not track[1]):
-        return [first]
-    return _search(judge, request, track, [first])
+    tried = [first]
+    if judge.batch is not None and (first.fits is not None or first.as_written or track[1]):
+        _search(judge, request, track, tried)
+    return tried
 
 
 def _confirm(
-    judge: Judge, request: Request, compiler: Compiler, track: Track, estimated: list[Candidate]
-) -> list[Candidate]:
-    """The compiler's figures for a single verdict, the cell as written and a search's winner."""
-    tried = list(estimated)
+    judge: Judge, request: Request, compiler: Compiler, track: Track, tried: list[Candidate]
+) -> None:
+    """Compile a single verdict, the cell as written and a search's winner, in place in `tried`."""
     if tried[0].fits is not None and (tried[0].as_written or judge.batch is None):
         tried[0] = judge.confirm(tried[0], compiler)
     while judge.batch is not None and any(each.fits is not None for each in tried):
-        tried = _search(judge, request, track, tried)
+        _search(judge, request, track, tried)
         best = search.best_of(tried, judge.batch_step)
         place = next((n for n, each in enumerate(tried) if each.batch == best), None)
         if place is None or tried[place].source == "compiler":
             break
         tried[place] = judge.confirm(tried[place], compiler)
-    return tried
 
 
-def _search(
-    judge: Judge, request: Request, track: Track, tried: list[Candidate]
-) -> list[Candidate]:
+def _search(judge: Judge, request: Request, track: Track, tried: list[Candidate]) -> None:
+    """Adds to `tried`."""
     assert judge.batch
     step = judge.batch_step
     while batch := search.next_batch(tried, request.limit, step):
@@ -178,4 +179,3 @@ def _search(
         divisors = (size for size in range(best, best // 2, -step) if per_update % size == 0)
         if (divisor := next(divisors, None)) and divisor not in {each.batch for each in tried}:
             tried.append(judge.judge(divisor, *track))
-    return tried

@@ -51,7 +51,7 @@ class Graph:
     hlo: bytes = b""  # an HloModuleProto with its donors, and with no trace of file names or lines
     origins: list[Origin] = field(default_factory=list)  # by the number in an instruction's op_name
     opcodes: set[str] = field(default_factory=set)
-    unfused_bytes: int = 0  # every instruction's result at once: no schedule needs more
+    unfused_bytes: int = 0  # every instruction's result at once, unpadded
     holdings: Holdings = field(default_factory=Holdings)
     phase: str = ""  # training (cell line 9)
     input_shapes: tuple[tuple[int, ...], ...] = ()

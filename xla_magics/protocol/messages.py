@@ -159,10 +159,10 @@ class TracedGraph:
 
 @dataclass(frozen=True)
 class NoGraph:
-    """No more will come."""
+    """Some of the cell's work cannot be sized."""
 
     why: str
-    is_partial: bool = False  # those so far still say something about the cell
+    is_partial: bool = False  # the other graphs still say something about the cell
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from collections import defaultdict
 from xla_magics.sizing.merging import Flat, Node
 from xla_magics.sizing.operations import FUSIBLE, FUSING, MATRIX_PRODUCTS, RANDOM, VIEWS
 
-_MOST_OPERANDS = 64  # of one fusion, as in XLA's gpu_fusible.h
+_MOST_OPERANDS = 96  # of one fusion, as in XLA's gpu_fusible.h
 
 
 class Fusion:

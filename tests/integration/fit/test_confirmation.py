@@ -9,7 +9,7 @@ from kernel import NO_COMPILER
 from xla_magics import sizing
 from xla_magics.base.targets import TARGETS
 from xla_magics.fit import run
-from xla_magics.fit.budget import Budget
+from xla_magics.fit.budget import Budget, NoAnswer
 from xla_magics.fit.compiler import Compiled
 from xla_magics.fit.request import Request
 from xla_magics.protocol.variables import Variable
@@ -73,3 +73,16 @@ def test_a_compiler_that_crashes_leaves_the_estimate(ask):
     fit = ask.fit(CELL, compiles=True)
     assert (fit.fits, fit.source, fit.libtpu) == (True, "estimate", None)
     assert "has not confirmed" in fit.notes[0] and "crashed" in fit.notes[0]
+
+
+def test_a_refusal_stands_when_a_later_compile_fails(ask, monkeypatch):
+    class Once(Doubling):
+        def compile(self, hlo, finish=False):
+            if self.seconds:
+                raise NoAnswer("It crashed.")
+            return super().compile(hlo, finish)
+
+    monkeypatch.setattr(run, "Compiler", Once)
+    fit = ask.fit(CELL, compiles=True, batch=Variable.parse("BATCH"), other_precision=False)
+    assert (fit.fits, fit.source) == (False, "compiler") and "has not confirmed" in fit.notes[0]
+    assert fit.best_batch < 12

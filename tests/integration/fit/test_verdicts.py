@@ -183,3 +183,17 @@ def test_a_search_that_nothing_ends_says_at_least(ask):
     cell = "y = torch.ones(BATCH, device=device) * torch.ones(1).to(device)"
     fit = ask.fit(cell, batch=Variable.parse("BATCH"), other_precision=False)
     assert fit.best_batch == 2**24 and f"the largest is at least {2**24}" in repr(fit)
+
+
+def test_a_graph_that_is_large_only_by_its_padding_is_not_passed_over(ask):
+    cell = """
+wide = torch.ones(2**14, 2**14, device=device).cumsum(0)
+torch_xla.sync()
+del wide
+narrow = nn.Sequential(nn.Conv2d(2, 2, 1), nn.Tanh(), nn.Conv2d(2, 2, 1)).to(device)
+x = torch.conv2d(torch.ones(2, 2, 2048, 2048).to(device), narrow[0].weight.detach()).tanh()
+y = torch.conv2d(x, narrow[2].weight.detach()).sum()
+torch_xla.sync()
+"""
+    both, narrow_alone = (ask.fit(each) for each in (cell, cell.partition("del wide")[2]))
+    assert both.needed_bytes >= narrow_alone.needed_bytes > 2 * GIB

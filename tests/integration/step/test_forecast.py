@@ -71,8 +71,14 @@ def test_a_prediction_that_is_read_at_once_is_sized(nb):
 
 def test_a_step_that_a_fallback_split_gets_no_figure(nb):
     text = nb.step(ATTEND.replace("model(x)", "model(x).unique()").replace(".backward()", "")).text
-    assert "no estimate for a v5e-8: a CPU fallback split the step" in text
+    assert "no estimate for a v5e-8: a CPU fallback split a step" in text
     assert nb.value(NEEDED) is None
+
+
+def test_a_fallback_in_a_metric_leaves_the_training_its_figure(nb):
+    metric = "with torch.no_grad(): y = model(x).unique()\ntorch_xla.sync()"
+    assert "(estimate; a CPU fallback split a step)" in nb.step(ATTEND + metric).text
+    assert nb.value(NEEDED) >= 2 * SCORES
 
 
 def test_at_most_20_graphs_are_sized(nb):

@@ -101,9 +101,10 @@ class Forecast:
         return self._gaps + [each for each in self._answers() if isinstance(each, NoGraph)]
 
     def _usable(self) -> list[Sized]:
-        if not all(gap.is_partial for gap in self._all_gaps()):
-            return []
-        return [each for each in self._answers() if isinstance(each, Sized)]
+        """Without the main step, the other graphs can show only that the cell does not fit."""
+        sized = [each for each in self._answers() if isinstance(each, Sized)]
+        is_covered = all(gap.is_partial for gap in self._all_gaps())
+        return [each for each in sized if is_covered or not each.judged.fits]
 
     def _size(self, traced: TracedGraph) -> Sized | NoGraph:
         try:

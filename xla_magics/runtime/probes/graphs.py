@@ -17,6 +17,7 @@ from xla_magics.runtime.probes import counters
 _MOST_GRAPHS = 20
 _MOST_LOOKS = 3 * _MOST_GRAPHS
 _LOOKS_AT_EACH_KIND = 2  # the first step makes the optimizer's state
+_SPLIT = "a CPU fallback split a step"
 
 
 class GraphProbe:
@@ -30,28 +31,32 @@ class GraphProbe:
     ) -> None:
         self._device, self._describe, self._send = device, describe, send
         self._looks, self._seen = Counter[Hashable](), set[bytes]()
-        self._is_over = False
+        self._is_over, self._gaps = False, set[NoGraph]()
         self._hook: Any = None
         self._compiles, self._dynamo_runs = counters.compiles(), counters.dynamo_runs()
         self._reads, self._fallbacks = counters.reads(), counters.fallbacks()
 
-    def before_sync(self, kind: Hashable, is_a_step: bool) -> None:
+    def before_sync(self, kind: Hashable, calls_a_model: bool, trains: bool) -> None:
         """Graphs of one `kind` are taken to be equal, unless something has just been compiled."""
         if self._is_over:
             return
-        if self._has_fallen_back() and is_a_step:
-            self._give_up("a CPU fallback split the step")
+        if self._has_fallen_back() and (calls_a_model or trains):
+            self._report(NoGraph(_SPLIT, is_partial=not trains))
         elif self._is_due(kind):
             self._look()
 
     def before_inference(self, model: Any, kind: Hashable) -> None:
         """A read of its result will launch the graph, and leave nothing for the sync."""
         if self._hook is None and not self._is_over and self._is_due(kind):
+            fallbacks = counters.fallbacks()
 
             def after_call(module: Any, *_: Any) -> None:
                 if module is model:
                     self.close()
-                    self._look()
+                    if counters.fallbacks() == fallbacks:
+                        self._look()
+                    else:
+                        self._report(NoGraph(_SPLIT))
 
             self._hook = torch.nn.modules.module.register_module_forward_hook(after_call)
 
@@ -96,4 +101,9 @@ class GraphProbe:
 
     def _give_up(self, why: str, is_partial: bool = False) -> None:
         self._is_over = True
-        self._send(NoGraph(why, is_partial))
+        self._report(NoGraph(why, is_partial))
+
+    def _report(self, gap: NoGraph) -> None:
+        if gap not in self._gaps:
+            self._gaps.add(gap)
+            self._send(gap)

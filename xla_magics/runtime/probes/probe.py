@@ -123,7 +123,7 @@ class Probe:
         model, updates = self.model, self.activity.unsynced.steps
         if self._graphs and self._is_counting:
             kind = cell_line(self.filename), model.shapes, model.backwards, updates
-            self._graphs.before_sync(kind, is_a_step=bool(model.shapes or model.backwards))
+            self._graphs.before_sync(kind, bool(model.shapes), bool(model.backwards or updates))
         self.timer.before_sync()
 
     def _on_call(self, module: Any, shapes: Shapes) -> None:
