@@ -30,7 +30,7 @@ def test_the_diagnosis_speaks_of_the_run(nb):
 def test_a_real_failure_to_allocate_names_what_was_lost_and_is_not_called_hbm(nb):
     limit = "import resource; resource.setrlimit(resource.RLIMIT_AS, (2**36, 2**36))"
     output = fail(nb, f"{limit}; huge = x.sum().expand(2**22, 2**22) + 1")
-    [diagnosis] = [d["text/plain"] for d in output.displays if "hidden" not in d["text/plain"]]
+    [diagnosis] = [d["text/plain"] for d in output.displays if "Out of" in d["text/plain"]]
     assert "`model`" in diagnosis and "HBM)" not in diagnosis
     assert nb.value("xla_magics.last_run().diagnosis.kind") == "host_ram"
     assert nb.on_cores("'model' in vars()") == [False, False]
