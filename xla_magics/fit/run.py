@@ -88,8 +88,10 @@ def run(
         if not (request.compiles and has_libtpu()):
             return estimate
         notes: tuple[str, ...] = ()
-        compiler = Compiler(request.target, request.cores, request.spmd, budget)
+        version, seconds = None, list[float]()
         try:
+            compiler = Compiler(request.target, request.cores, request.spmd, budget)
+            version, seconds = compiler.version, compiler.seconds
             confirm = functools.partial(_confirm, judge, request, compiler)
             finish([*map(functools.partial(pool.submit, confirm), tracks, tried)], estimate)
         except (KeyboardInterrupt, NoAnswer) as error:
@@ -100,9 +102,9 @@ def run(
     return replace(
         result,
         notes=(*notes, *result.notes),
-        libtpu=compiler.version if has_compiled else None,
-        compile_count=len(compiler.seconds),
-        compile_seconds=sum(compiler.seconds),
+        libtpu=version if has_compiled else None,
+        compile_count=len(seconds),
+        compile_seconds=sum(seconds),
     )
 
 

@@ -86,3 +86,10 @@ def test_a_refusal_stands_when_a_later_compile_fails(ask, monkeypatch):
     fit = ask.fit(CELL, compiles=True, batch=Variable.parse("BATCH"), other_precision=False)
     assert (fit.fits, fit.source) == (False, "compiler") and "has not confirmed" in fit.notes[0]
     assert fit.best_batch < 12
+
+
+def test_a_compiler_that_is_not_at_its_path_leaves_the_estimate(ask, monkeypatch, tmp_path):
+    monkeypatch.setenv("TPU_LIBRARY_PATH", str(tmp_path / "gone.txt"))
+    fit = ask.fit(CELL, compiles=True)
+    assert (fit.fits, fit.source, fit.libtpu) == (True, "estimate", None)
+    assert "Correct or unset `TPU_LIBRARY_PATH`" in fit.notes[0]
