@@ -23,7 +23,7 @@ def with_estimate(
     partitioner: Partitioner | None,
 ) -> Candidate:
     """`partitioner` is for a graph under SPMD."""
-    found = sizing.estimate(partitioner.one_core(graph.hlo) if partitioner else graph.hlo)
+    found = sizing.estimate(partitioner.one_core(graph.hlo)) if partitioner else graph.estimate
     candidate = replace(candidate, source="estimate", unknown_operations=found.unknown)
     judged = with_need(candidate, graph, found.memory, found, capacity, labels)
     assert judged.needed_bytes is not None

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from xla_magics import sizing
 from xla_magics.base.figures import MIB
 from xla_magics.diagnose.sizing import keep_global_batch
 from xla_magics.errors import XlaMagicsError
@@ -235,7 +234,7 @@ def _cannot_exceed(graph: Graph, rivals: list[Candidate]) -> bool:
     """Spares a small graph its compile or its partitioning."""
     if not rivals:
         return False
-    at_most = 2 * sizing.estimate(graph.hlo).memory.total + graph.holdings.untouched
+    at_most = 2 * graph.estimate.memory.total + graph.holdings.untouched
     return at_most < max(rival.needed_bytes or 0 for rival in rivals) + _NEGLIGIBLE_BYTES
 
 

@@ -1,9 +1,12 @@
 """What the scratch process sends back: a cell's graphs, and what it saw on the way."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
+from xla_magics import sizing
 from xla_magics.base.frameworks import Framework
+from xla_magics.sizing.lives import Assignment
 
 FLOAT32, AUTOCAST, BFLOAT16 = "float32", "bfloat16 autocast", "bfloat16"
 TRAINING, INFERENCE, OTHER_WORK = "training", "inference", "other work"  # how a phase's name begins
@@ -59,6 +62,11 @@ class Graph:
     @property
     def operators(self) -> frozenset[str]:
         return frozenset(each.path for each in self.origins)
+
+    @cached_property
+    def estimate(self) -> Assignment:
+        """On one core, with nothing sharded."""
+        return sizing.estimate(self.hlo)
 
     def origin(self, number: int | None) -> Origin:
         """None is for what the compiler added."""
