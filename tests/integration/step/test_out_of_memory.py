@@ -30,7 +30,8 @@ def test_the_diagnosis_speaks_of_the_run(nb):
 def test_a_real_failure_to_allocate_names_what_was_lost_and_is_not_called_hbm(nb):
     limit = "import resource; resource.setrlimit(resource.RLIMIT_AS, (2**36, 2**36))"
     output = fail(nb, f"{limit}; huge = x.sum().expand(2**22, 2**22) + 1")
-    [diagnosis] = [d["text/plain"] for d in output.displays if "Out of" in d["text/plain"]]
+    shown = [data["text/plain"] for data in output.displays]
+    [diagnosis] = [text for text in shown if "hidden" not in text and "[would_not_fit]" not in text]
     assert "`model`" in diagnosis and "HBM)" not in diagnosis
     assert nb.value("xla_magics.last_run().diagnosis.kind") == "host_ram"
     assert nb.on_cores("'model' in vars()") == [False, False]
