@@ -92,8 +92,7 @@ class Keeper:
             return
         # Taking a handle relabels a shared buffer, and `torch.compile` finds its inputs by label.
         if not counters.has_torch_compiled():
-            self._meter.wait_for_device()  # until then, the last step's results are placeholders
-            self.checkpoint = Checkpoint(self._device, activity.steps)
+            self.checkpoint = Checkpoint(self._device, self._meter, activity.steps)
 
     def offer(self) -> Changes:
         """Call it only once the last step has run."""

@@ -76,6 +76,7 @@ class Meter:
         self.run_peak = 0
 
     def wait_for_device(self) -> None:
+        """Until then a graph's results have no buffer: under SPMD, asking for one is a crash."""
         xm.wait_device_ops(self._own_devices)
 
     def begin_run(self) -> int | None:

@@ -14,7 +14,7 @@ from torch_xla import _XLAC
 
 from xla_magics.base.places import is_users_file
 from xla_magics.runtime.device import XlaDevice
-from xla_magics.runtime.memory import live_tensors
+from xla_magics.runtime.memory import Meter, live_tensors
 from xla_magics.runtime.weights import optimizer_state, optimizer_weights
 from xla_magics.transfer.arrays import swap
 from xla_magics.transfer.departure import is_training_state
@@ -25,8 +25,8 @@ from xla_magics.transfer.sorting import is_users_module
 class Checkpoint:
     """Second handles on the device's buffers, for one graph that may not compile. No copy."""
 
-    def __init__(self, device: XlaDevice, steps: int) -> None:
-        self._device, self.steps = device, steps
+    def __init__(self, device: XlaDevice, meter: Meter, steps: int) -> None:
+        self._device, self._meter, self.steps = device, meter, steps
         self._handles = WeakIdKeyDictionary()  # what the step lets go of is not kept alive
         self._dicts: dict[int, tuple[dict[Any, Any], dict[Any, Any]]] = {}
         self._counters: list[tuple[Any, Any]] = []
@@ -55,6 +55,7 @@ class Checkpoint:
             counter.data = before
 
     def _keep(self, tensors: list[Any]) -> None:
+        self._meter.wait_for_device()
         device = self._device
         tensors = [t for t in tensors if t.device == device.own and t not in self._handles]
         # Once a weight has been written in this graph, the last good step is past keeping.

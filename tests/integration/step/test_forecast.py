@@ -102,6 +102,16 @@ def test_a_sharded_step_is_sized_for_one_core_where_the_whole_would_not_fit(nb):
     assert nb.value(NEEDED) == pytest.approx(whole / 8, rel=0.2)
 
 
+def test_a_sharded_step_is_sized_while_the_one_before_it_is_being_launched(nb):
+    cell = """
+x = torch.eye(1024).to(device)
+torch_xla.distributed.spmd.mark_sharding(x, mesh, ("data", None))
+"""
+    cell += "x = x @ x; torch_xla.sync()\n" * 20 + "trace = x.trace().item()"
+    assert "could not be read" not in nb.step(cell, "--spmd --out trace", cores=8).text
+    assert nb.value("trace") == [1024] and nb.value(NEEDED) >= 1024**2 * 4 / 8
+
+
 def test_the_watch_draws_a_run_s_temporaries_over_that_run_alone(nb):
     def drawn(cell):
         nb.run("start = len(xla_magics.timeline())")

@@ -11,7 +11,7 @@ from torch_xla import _XLAC
 from xla_magics.protocol.graphs import Holdings
 from xla_magics.protocol.messages import NoGraph, TracedGraph
 from xla_magics.runtime import boundary
-from xla_magics.runtime.memory import live_tensors
+from xla_magics.runtime.memory import Meter, live_tensors
 from xla_magics.runtime.probes import counters
 
 _MOST_GRAPHS = 20
@@ -25,11 +25,11 @@ class GraphProbe:
 
     def __init__(
         self,
-        device: Any,
+        meter: Meter,
         describe: Callable[[bytes, list[int], Holdings], TracedGraph],
         send: Callable[[TracedGraph | NoGraph], None],
     ) -> None:
-        self._device, self._describe, self._send = device, describe, send
+        self._meter, self._describe, self._send = meter, describe, send
         self._looks, self._seen = Counter[Hashable](), set[bytes]()
         self._is_over, self._gaps = False, set[NoGraph]()
         self._hook: Any = None
@@ -83,14 +83,15 @@ class GraphProbe:
             self._give_up("eager mode and torch.compile hide the step's graph")
         elif len(self._seen) >= _MOST_GRAPHS or self._looks.total() > _MOST_LOOKS:
             self._give_up(f"it covers only the first {len(self._seen)} graphs", is_partial=True)
-        elif any(_XLAC._check_device_tensor_need_materialization(str(self._device))):
+        elif any(_XLAC._check_device_tensor_need_materialization(str(self._meter.device))):
+            self._meter.wait_for_device()
             try:
                 self._capture()
             except RuntimeError:  # the sync is about to say what is wrong with the step
                 self._give_up("the step's graph could not be read")
 
     def _capture(self) -> None:
-        mine = [tensor for tensor in live_tensors() if tensor.device == self._device]
+        mine = [tensor for tensor in live_tensors() if tensor.device == self._meter.device]
         live, hidden_bytes = boundary.without_touching(mine)
         found = boundary.inspect_boundary(live)
         if found.results and (key := _XLAC._get_graph_hash(found.results)) not in self._seen:

@@ -40,7 +40,7 @@ class Probe:
         send_graph: Callable[[TracedGraph | NoGraph], None] | None,
     ) -> None:
         self._compares_data, self._on_shapes = compares_data, on_shapes
-        self._graphs = send_graph and GraphProbe(meter.device, self._describe_graph, send_graph)
+        self._graphs = send_graph and GraphProbe(meter, self._describe_graph, send_graph)
         self.activity, self.filename = Activity(), filename
         self.model = ModelProbe(
             self.activity, filename, meter.device, self._on_call, self._hash_input
