@@ -74,3 +74,4 @@ def _announced(core: Core, name: Any, write: Callable[[], None]) -> None:
         write()
     finally:
         core.saving = None
+        core.announce()  # or a crash just after it would be blamed on this file

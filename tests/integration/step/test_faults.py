@@ -150,3 +150,9 @@ def test_a_stall_warns_where_each_core_stands_and_goes_on(nb):
     (nb.folder / "resume").touch()
     assert "rank 0: waits in a collective at cell line 4" in warning
     assert nb.read().error is None
+
+
+def test_a_crash_just_after_a_save_does_not_condemn_the_file(nb):
+    error = nb.failing_step("torch.save(7, 'whole.pt'); os.kill(os.getpid(), 9)", cores=1).error
+    assert "SIGKILL" in error and "Cut short" not in error
+    assert nb.value("torch.load('whole.pt')") == 7
