@@ -1,15 +1,18 @@
 """The device tensors that are alive, and which of them torch_xla would donate to a step."""
 
+import contextlib
 import gc
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.autograd.function import FunctionCtx
 from torch.utils._pytree import tree_leaves
 from torch_xla import _XLAC
 
 from xla_magics.runtime.memory import bytes_per_core
+from xla_magics.transfer.arrays import is_leaf
 
 
 @dataclass(frozen=True)
@@ -42,20 +45,21 @@ def inspect_boundary(live: Sequence[torch.Tensor], read: torch.Tensor | None = N
 
 def tensors_by_age() -> list[torch.Tensor]:
     """All that are alive, oldest first, as torch_xla lists them. No call returns them."""
-    held = list(_reachable(instances_of(torch.Tensor)))
+    held = list(_reachable(instances_of(torch.Tensor), unpacks=True))
     return _by_age([*held, *map(_base_of, filter(_is_view, held))])
 
 
 def without_touching(tensors: list[torch.Tensor]) -> tuple[list[torch.Tensor], int]:
     """The same for a step that will run, which asking a view for its base could change.
 
-    So the bases that Python cannot name are left out, and counted in bytes.
+    So the bases that Python cannot name are left out, and counted in bytes. What autograd has saved
+    is left out too, since unpacking it runs the user's hooks.
     """
-    held = list(_reachable(tensors))
+    held = list(_reachable(tensors, unpacks=False))
     return _by_age(held), total_bytes(t for t in held if _is_view(t) and t._base is None)
 
 
-def _reachable(waiting: list[torch.Tensor]) -> Iterator[torch.Tensor]:
+def _reachable(waiting: list[torch.Tensor], unpacks: bool) -> Iterator[torch.Tensor]:
     seen: dict[int, Any] = {}
     while waiting:
         tensor = waiting.pop()
@@ -64,11 +68,11 @@ def _reachable(waiting: list[torch.Tensor]) -> Iterator[torch.Tensor]:
         seen[id(tensor)] = tensor
         yield tensor
         # These are held from C++, and may have no Python object yet.
-        if tensor.is_leaf and tensor.grad is not None:
+        if is_leaf(tensor) and tensor.grad is not None:
             waiting.append(tensor.grad)
         if tensor._base is not None:
             waiting.append(tensor._base)
-        else:
+        elif unpacks:
             waiting.extend(_saved_for_backward(tensor.grad_fn, seen))
 
 
@@ -130,13 +134,8 @@ def _saved_for_backward(root: Any, seen: dict[int, Any]) -> Iterator[torch.Tenso
         if node is None or id(node) in seen:
             continue
         seen[id(node)] = node
-        for name in dir(node):
-            if name.startswith("_raw_saved_"):
-                try:
-                    # Unpacking through a hook would run the hook: a checkpoint's recomputation.
-                    if not getattr(getattr(node, name), "unpack_hook", None):
-                        saved = getattr(node, name.removeprefix("_raw"))
-                        yield from filter(torch.is_tensor, tree_leaves(saved))
-                except RuntimeError:  # freed by backward()
-                    continue
+        names = [name.removeprefix("_raw") for name in dir(node) if name.startswith("_raw_saved_")]
+        for name in ["saved_tensors"] if isinstance(node, FunctionCtx) else names:
+            with contextlib.suppress(RuntimeError):  # freed by backward()
+                yield from filter(torch.is_tensor, tree_leaves(getattr(node, name)))
         nodes.extend(following for following, _ in node.next_functions)

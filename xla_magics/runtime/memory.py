@@ -15,6 +15,7 @@ import torch_xla.core.xla_model as xm
 from xla_magics.base.hardware import Layout
 from xla_magics.protocol.events import DeviceMemory
 from xla_magics.runtime.sharding import shard_count
+from xla_magics.transfer.arrays import is_leaf
 
 # The collector cannot see a tensor that autograd holds, so weights are found through these.
 modules = weakref.WeakValueDictionary[int, Any]()
@@ -40,7 +41,7 @@ def live_tensors(with_gradients: bool = True) -> list[Any]:
     for module in (reference() for reference in modules.valuerefs()):
         own = [] if module is None else [*module._parameters.values(), *module._buffers.values()]
         found += [tensor for tensor in own if tensor is not None and tensor.is_xla]
-    found += [t.grad for t in found if with_gradients and t.is_leaf and t.grad is not None]
+    found += [t.grad for t in found if with_gradients and is_leaf(t) and t.grad is not None]
     return list({id(tensor): tensor for tensor in found}.values())
 
 

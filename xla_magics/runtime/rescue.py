@@ -16,7 +16,7 @@ from xla_magics.base.places import is_users_file
 from xla_magics.runtime.device import XlaDevice
 from xla_magics.runtime.memory import Meter, live_tensors
 from xla_magics.runtime.weights import optimizer_state, optimizer_weights
-from xla_magics.transfer.arrays import swap
+from xla_magics.transfer.arrays import is_leaf, swap
 from xla_magics.transfer.departure import is_training_state
 from xla_magics.transfer.heap import held_by
 from xla_magics.transfer.sorting import is_users_module
@@ -60,7 +60,7 @@ class Checkpoint:
         tensors = [t for t in tensors if t.device == device.own and t not in self._handles]
         # Once a weight has been written in this graph, the last good step is past keeping.
         if all(device.is_readable(t) for t in tensors if isinstance(t, torch.nn.Parameter)):
-            for tensor in (t for t in tensors if t.grad_fn is None and device.is_readable(t)):
+            for tensor in (t for t in tensors if is_leaf(t) and device.is_readable(t)):
                 for handle in _XLAC._get_tensors_xla_device_data_node([tensor], [])[1]:
                     self._handles[tensor] = handle
 

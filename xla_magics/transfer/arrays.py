@@ -31,8 +31,15 @@ def is_torch_module(value: Any) -> bool:
 
 def is_weight(value: Any) -> bool:
     return is_a(value, "torch.nn", "Parameter") or (
-        is_tensor(value) and value.requires_grad and value.is_leaf
+        is_tensor(value) and value.requires_grad and is_leaf(value)
     )
+
+
+def is_leaf(tensor: Any) -> bool:
+    try:
+        return bool(tensor.is_leaf)
+    except RuntimeError:  # a view that was taken under no_grad, of a weight that has since changed
+        return False
 
 
 def is_on_device(value: Any) -> bool:
@@ -76,7 +83,7 @@ def span_of(value: Any) -> Span:
 
 def overwrite(tensor: Any, new: Any) -> None:
     """Give a tensor other memory. It stays the object that its module and optimizer hold."""
-    if tensor.is_leaf and (tensor.dtype, tensor.size()) != (new.dtype, new.size()):
+    if is_leaf(tensor) and (tensor.dtype, tensor.size()) != (new.dtype, new.size()):
         tensor.grad = None
     if tensor.device == new.device and tensor.layout == new.layout:
         tensor.data = new

@@ -112,6 +112,39 @@ torch_xla.distributed.spmd.mark_sharding(x, mesh, ("data", None))
     assert nb.value("trace") == [1024] and nb.value(NEEDED) >= 1024**2 * 4 / 8
 
 
+AUTOGRAD = """
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x)
+        return x * x
+    @staticmethod
+    def backward(context, gradient):
+        return 2 * gradient * context.saved_tensors[0]
+model, unpacked = nn.Linear(1024, 1024).to(device), []
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+with torch.no_grad():
+    row = model.weight[0]
+for _ in range(4):
+    optimizer.zero_grad()
+    squares = Square.apply(model(torch.ones(1024, 1024).to(device)))
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: unpacked.append(1) or x):
+        loss = squares.tanh().mean()
+    torch_xla.sync()
+    loss.backward()
+    xm.optimizer_step(optimizer, barrier=True)
+found = len(unpacked), torch.equal(row.detach().cpu(), model.weight.detach().cpu()[0])
+"""
+
+
+def test_sizing_leaves_autograd_s_functions_hooks_and_views_alone(nb):
+    assert "(estimate)" in nb.step(AUTOGRAD, "--out found").text
+    assert nb.value("found") == [(4, True)] * 2
+    nb.run("%tpu_pull row model")
+    assert nb.value("torch.equal(row, model.weight[0])")
+    assert "Fits on a v5e-8" in nb.run("%tpu_fit --no-compile").text
+
+
 def test_the_watch_draws_a_run_s_temporaries_over_that_run_alone(nb):
     def drawn(cell):
         nb.run("start = len(xla_magics.timeline())")

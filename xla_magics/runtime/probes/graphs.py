@@ -87,7 +87,7 @@ class GraphProbe:
             self._meter.wait_for_device()
             try:
                 self._capture()
-            except RuntimeError:  # the sync is about to say what is wrong with the step
+            except Exception:  # if the step is at fault, its sync is about to say so
                 self._give_up("the step's graph could not be read")
 
     def _capture(self) -> None:
