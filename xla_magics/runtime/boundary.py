@@ -11,8 +11,7 @@ from torch.autograd.function import FunctionCtx
 from torch.utils._pytree import tree_leaves
 from torch_xla import _XLAC
 
-from xla_magics.runtime.memory import bytes_per_core
-from xla_magics.transfer.arrays import is_leaf
+from xla_magics.runtime.memory import bytes_per_core, gradients_of
 
 
 @dataclass(frozen=True)
@@ -68,8 +67,7 @@ def _reachable(waiting: list[torch.Tensor], unpacks: bool) -> Iterator[torch.Ten
         seen[id(tensor)] = tensor
         yield tensor
         # These are held from C++, and may have no Python object yet.
-        if is_leaf(tensor) and tensor.grad is not None:
-            waiting.append(tensor.grad)
+        waiting.extend(gradients_of([tensor]))
         if tensor._base is not None:
             waiting.append(tensor._base)
         elif unpacks:

@@ -25,6 +25,10 @@ def tensor_bytes(tensors: Iterable[Any]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
+def gradients_of(tensors: Iterable[Any]) -> list[Any]:
+    return [tensor.grad for tensor in tensors if is_leaf(tensor) and tensor.grad is not None]
+
+
 def live_tensors(with_gradients: bool = True) -> list[Any]:
     """Every XLA tensor that Python can reach, with its gradient.
 
@@ -41,7 +45,8 @@ def live_tensors(with_gradients: bool = True) -> list[Any]:
     for module in (reference() for reference in modules.valuerefs()):
         own = [] if module is None else [*module._parameters.values(), *module._buffers.values()]
         found += [tensor for tensor in own if tensor is not None and tensor.is_xla]
-    found += [t.grad for t in found if with_gradients and is_leaf(t) and t.grad is not None]
+    if with_gradients:
+        found += gradients_of(found)
     return list({id(tensor): tensor for tensor in found}.values())
 
 

@@ -91,7 +91,7 @@ class GraphProbe:
                 self._give_up("the step's graph could not be read")
 
     def _capture(self) -> None:
-        mine = [tensor for tensor in live_tensors() if tensor.device == self._meter.device]
+        mine = [t for t in live_tensors(with_gradients=False) if t.device == self._meter.device]
         live, hidden_bytes = boundary.without_touching(mine)
         found = boundary.inspect_boundary(live)
         if found.results and (key := _XLAC._get_graph_hash(found.results)) not in self._seen:

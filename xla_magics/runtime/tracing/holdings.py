@@ -12,6 +12,7 @@ from xla_magics.base.figures import MIB
 from xla_magics.protocol.events import Shapes
 from xla_magics.protocol.graphs import AUTOCAST, BFLOAT16, FLOAT32, Holdings
 from xla_magics.runtime.boundary import Boundary, instances_of, tensor_ids, total_bytes
+from xla_magics.runtime.memory import gradients_of
 from xla_magics.runtime.sharding import shard_count, splits
 from xla_magics.runtime.tracing.loaders import Loaders
 from xla_magics.runtime.tracing.modules import Modules
@@ -35,7 +36,7 @@ class Census:
     def count(self, boundary: Boundary) -> tuple[Holdings, Shapes, bool]:
         """Also the largest inputs' shapes, and whether the graph reads any data."""
         weights, prefetched = self._weights(), self._loaders.prefetched_bytes
-        gradients = [each.grad for each in weights if each.is_leaf and each.grad is not None]
+        gradients = gradients_of(weights)
         state = [t for each in self.optimizers for t in optimizer_state(each) if t.is_xla]
         owned = set().union(*map(tensor_ids, [*weights, *gradients, *state]))
         data = [
