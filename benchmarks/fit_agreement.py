@@ -14,9 +14,10 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from xla_magics import sizing
 from xla_magics.base.figures import GIB
+from xla_magics.base.installation import has_libtpu
 from xla_magics.base.targets import TARGETS
 from xla_magics.fit.budget import Budget
-from xla_magics.fit.compiler import Compiler, has_libtpu
+from xla_magics.fit.compiler import Compiler
 from xla_magics.fit.request import Request
 from xla_magics.fit.run import open_judge
 

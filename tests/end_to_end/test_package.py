@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import sysconfig
 import venv
+from pathlib import Path
 
 import pytest
 from kernel import NO_COMPILER
@@ -57,6 +59,43 @@ def test_without_torch_explain_works_and_a_step_says_what_is_missing(wheel, tmp_
     )
     shown = run(python, "-c", cells, folder=tmp_path)
     assert "Out of TPU memory" in shown and "torch is not installed" in shown
+    on_kaggle = os.environ | {"KAGGLE_KERNEL_RUN_TYPE": "Interactive"}
+    assert "Settings > Accelerator" in run(python, "-c", cells, folder=tmp_path, env=on_kaggle)
+
+    # As on Colab's default image.
+    next(tmp_path.glob("env/lib/*/site-packages")).joinpath("torch_tpu.py").touch()
+    cells = f"import sys; sys.stderr = sys.stdout\n{cells}\nshell.run_cell('%hbm_watch')"
+    on_load, after = run(python, "-c", cells, folder=tmp_path).split("Out of TPU memory")
+    for said in (on_load, after):
+        assert "runtime version 2026.07" in said and "pip install" not in said
+    assert re.search(r"host RAM .* \(measured\)", after)
+
+
+def test_the_folder_of_wheels_installs_with_no_network(tmp_path):
+    path = {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
+    said = run(ROOT / "scripts/wheels", "data set", folder=tmp_path, env=os.environ | path)
+    line = said.splitlines()[-1]
+    assert line in (ROOT / "README.md").read_text()
+    wheels = {wheel.name.split("-")[0] for wheel in (tmp_path / "data set").iterdir()}
+    assert wheels == {"xla_magics", "cloudpickle", "wrapt", "xxhash"}
+
+    # An image with all that we have here, but for those.
+    venv.create(tmp_path / "env")
+    [packages] = tmp_path.glob("env/lib/*/site-packages")
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if not any(name in entry.name for name in wheels):
+            (packages / entry.name).symlink_to(entry)
+    script = (
+        "shell = __import__('IPython').InteractiveShell.instance()\n"
+        f"shell.run_cell({line.replace('/kaggle/input/NAME', repr('data set'))!r})\n"
+        "shell.run_cell('%load_ext xla_magics')\n"
+        "shell.run_cell('%%tpu_step --cores 1\\nimport xla_magics; print(xla_magics.__file__)')"
+    )
+    offline = ["unshare", "--map-root-user", "--net"]
+    if subprocess.run([*offline, "true"], check=False).returncode:
+        pytest.skip("this machine cannot take the network away from a process")
+    shown = run(*offline, tmp_path / "env/bin/python", "-c", script, folder=tmp_path)
+    assert f"{packages}/xla_magics/__init__.py" in shown and "1 core (CPU rehearsal)" in shown
 
 
 def test_with_the_xla_extra_the_readme_trains_and_fits(wheel, tmp_path):

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from xla_magics import XlaMagicsError
-from xla_magics.base import hardware, installation
+from xla_magics.base import hardware
 from xla_magics.base.environment import compiler_flags, core_environment, start_up_variables
 from xla_magics.base.hardware import Tpu, choose_layout
 
@@ -27,6 +27,7 @@ def test_chips_are_found_in_sysfs(tmp_path, monkeypatch, device, subsystem, chip
         (folder / "device").write_text(device if index else "0x0042")  # and one network card
         (folder / "subsystem_device").write_text(subsystem)
     monkeypatch.setattr(hardware, "PCI_DEVICES", tmp_path)
+    monkeypatch.delitem(sys.modules, "torch_xla", raising=False)
     assert hardware.attached_tpu() is None  # the tests set PJRT_DEVICE=CPU
     monkeypatch.delenv("PJRT_DEVICE")
     layout = choose_layout(hardware.attached_tpu(), None)
@@ -91,14 +92,6 @@ def test_eight_cores_on_colab_s_one_get_the_line_to_type():
         choose_layout(Tpu("v6e", 1), 8, line="--out loss --cores 8 --watch")
     assert "can use 1 core." in str(caught.value)
     assert str(caught.value).endswith("\n%%tpu_step --cores 1 --out loss --watch")
-
-
-def test_torch_xla_s_successor_alone_is_named(tmp_path, monkeypatch):
-    (tmp_path / "torch_tpu.py").touch()
-    monkeypatch.setattr("sys.path", [str(tmp_path)])
-    monkeypatch.delitem(sys.modules, "torch_xla", raising=False)
-    with pytest.raises(XlaMagicsError, match=r"(?s)successor.*pip install torch==2.9.0 'torch_xla"):
-        installation.check_installation()
 
 
 def test_the_holders_of_a_chip_are_found_by_their_files(tmp_path, monkeypatch):

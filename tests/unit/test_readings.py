@@ -2,15 +2,20 @@
 
 import concurrent.futures
 import contextlib
+import sys
+from types import SimpleNamespace
 
 import grpc
 import pytest
 from tpu_info.proto import tpu_metric_service_pb2 as messages
 from tpu_info.proto import tpu_metric_service_pb2_grpc as service
 
-from xla_magics.base import host_memory
+from xla_magics.base import hardware, host_memory
 from xla_magics.protocol.events import DeviceMemory
+from xla_magics.views.live import current_gauges
+from xla_magics.watch import devices
 from xla_magics.watch.metrics_service import MetricsService
+from xla_magics.watch.monitor import Monitor
 from xla_magics.watch.timeline import Sample, Timeline, host_warning
 
 CGROUPS = {
@@ -84,6 +89,32 @@ def test_the_metrics_service_merges_ports_and_a_missing_answer_is_a_gap():
         assert list(client.read()) == [0, 1]
     assert (client.read(), client.duty_percent()) == ({}, None)
     client.close()
+
+
+@pytest.mark.parametrize(
+    ("used", "has_tpu_info", "caption"),
+    [
+        ({0: 5}, True, "HBM buffers in use (measured)"),
+        ({}, True, "none under --spmd, and libtpu's metrics service does not answer"),
+        ({0: 5}, False, "none under --spmd, and libtpu's own need tpu-info"),
+    ],
+)
+def test_under_spmd_the_watch_has_readings_or_says_why(monkeypatch, used, has_tpu_info, caption):
+    tpu = hardware.Tpu("v5e", 8)
+    monkeypatch.setattr(hardware, "attached_tpu", lambda: tpu)
+    if not has_tpu_info:
+        monkeypatch.setitem(sys.modules, "tpu_info.proto", None)
+    layout = hardware.choose_layout(tpu, None, spmd=True)
+    monitor = Monitor(
+        SimpleNamespace(layout=layout, group=None, pids=list, read_memory=lambda _: {})
+    )
+    with metrics_server(used, {}) as address:
+        monkeypatch.setattr(devices, "libtpu_addresses", lambda: [address])
+        monitor.start(None, None)
+        monitor.sample()
+        shown = current_gauges(monitor)
+        monitor.stop()
+    assert caption in shown.text.splitlines()[0] and "host RAM" in shown.text
 
 
 def test_twelve_hours_take_bounded_memory_and_keep_their_peaks():

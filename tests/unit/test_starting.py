@@ -26,7 +26,8 @@ class Chips:
         self.meanwhile = lambda: None
 
     def start(self, presses=None):
-        start_cores(self, Layout(1, 1), (), presses or Presses(), self.said.append, self.clock)
+        outputs = self.said.append, lambda status: None
+        start_cores(self, Layout(1, 1), (), presses or Presses(), *outputs, self.clock)
 
     def fork(self, layout, modules):
         self.forks.append(self.clock.now)

@@ -2,10 +2,14 @@
 
 import os
 import re
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 from xla_magics.base.figures import plural
+from xla_magics.base.installation import has_libtpu, how_to_attach_a_tpu
 from xla_magics.errors import XlaMagicsError
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
@@ -65,8 +69,25 @@ class Layout:
 
 def attached_tpu() -> Tpu | None:
     """None also when the user asked for PJRT_DEVICE=CPU."""
-    if os.environ.get("PJRT_DEVICE") == "CPU":
-        return None
+    return None if _has_asked_for_the_cpu() else _find_chips()
+
+
+def how_to_get_a_tpu() -> str:
+    """To follow a sentence that says there is none. Empty where we cannot know."""
+    if tpu := _find_chips():
+        return f" PJRT_DEVICE=CPU hides the {tpu.name} that is attached: unset it to use that."
+    return f" {how}" if (how := how_to_attach_a_tpu()) else ""
+
+
+def _has_asked_for_the_cpu() -> bool:
+    """Importing torch_xla sets the same variable, where it finds no libtpu."""
+    if os.environ.get("PJRT_DEVICE") != "CPU":
+        return False
+    may_be_its_doing = "torch_xla" in sys.modules and not has_libtpu()
+    return not may_be_its_doing or psutil.Process().environ().get("PJRT_DEVICE") == "CPU"
+
+
+def _find_chips() -> Tpu | None:
     chips = []
     for device in sorted(PCI_DEVICES.glob("*")):
         if _read(device / "vendor") == _GOOGLE and _read(device / "device") in _GENERATIONS:
@@ -92,6 +113,18 @@ def choose_layout(tpu: Tpu | None, cores: int | None, spmd: bool = False, line: 
         )
     cores = cores or tpu.cores
     return Layout(cores, 1 if spmd or cores == 1 else tpu.chips, tpu, spmd)
+
+
+def check_chips(tpu: Tpu) -> None:
+    """Before cores start on them."""
+    if not has_libtpu():
+        raise XlaMagicsError(
+            f"A {tpu.name} is attached, but libtpu, its runtime, is not installed. Run "
+            '`%pip install "torch_xla[tpu]"` and restart the kernel. To rehearse on the CPU '
+            "instead, start the kernel with PJRT_DEVICE=CPU."
+        )
+    if kernel_holds_tpu():
+        raise XlaMagicsError(KERNEL_HOLDS_TPU)
 
 
 def kernel_holds_tpu() -> bool:

@@ -3,13 +3,16 @@
 import functools
 import importlib.metadata
 import importlib.util
+import os
 import re
 import sys
+from pathlib import Path
 
 from xla_magics.errors import XlaMagicsError
 
 __version__ = "0.1.0"
 _NEWEST_TESTED = (2, 9)
+_ON_COLAB = "and the runtime version 2026.07 under Runtime > Change runtime type"
 
 
 def installed_version(package: str) -> str | None:
@@ -23,20 +26,44 @@ def is_tested() -> bool:
     return _minor(installed_version("torch_xla") or "") <= _NEWEST_TESTED
 
 
+def has_libtpu() -> bool:
+    return bool(os.environ.get("TPU_LIBRARY_PATH") or packaged_libtpu())
+
+
+def packaged_libtpu() -> str | None:
+    """In torch_xla's order: its own copy, then the package's. Importing either has effects."""
+    bundled, own = _file_of("torch_xla", "lib/libtpu.so"), _file_of("libtpu", "libtpu.so")
+    return bundled if bundled and os.path.isfile(bundled) else own
+
+
+def how_to_attach_a_tpu() -> str | None:
+    """On the two services. Kaggle's images are built on Colab's, and have its variable too."""
+    if "KAGGLE_KERNEL_RUN_TYPE" in os.environ:
+        return "To attach one, choose a TPU under Settings > Accelerator."
+    if "COLAB_RELEASE_TAG" in os.environ:
+        return f"To attach one, choose a TPU {_ON_COLAB}."
+    return None
+
+
+def unsupported_image() -> str | None:
+    """Colab's default. Installing torch_xla there takes an older torch, and breaks torchvision."""
+    if not importlib.util.find_spec("torch_tpu") or importlib.util.find_spec("torch_xla"):
+        return None
+    return (
+        "This machine has torch-tpu and no torch_xla, and xla_magics trains only on torch_xla. On "
+        f"Colab, choose a TPU {_ON_COLAB}. Elsewhere, use an environment with torch_xla 2.8 or "
+        "2.9. %%tpu_explain and the host's part of %hbm_watch work here."
+    )
+
+
 def check_installation() -> None:
-    if importlib.util.find_spec("torch_tpu") and not importlib.util.find_spec("torch_xla"):
-        raise XlaMagicsError(
-            "This machine has torch-tpu, the successor of torch_xla, and xla_magics runs only on "
-            "torch_xla. The two need different versions of torch, so run this, then restart the "
-            "kernel:\n%pip uninstall -y torch-tpu\n"
-            "%pip install torch=={0}.{1}.0 'torch_xla[tpu]=={0}.{1}.0'".format(*_NEWEST_TESTED)
-        )
+    if problem := unsupported_image():
+        raise XlaMagicsError(problem)
     for package in ("torch", "torch_xla"):
         if importlib.util.find_spec(package) is None:
-            raise XlaMagicsError(
-                f"{package} is not installed. On Kaggle, choose a TPU under Settings > "
-                'Accelerator. Elsewhere, install xla_magics with its extra: pip install ".[xla]"'
-            )
+            comes = f"It comes with a TPU. {how}" if (how := how_to_attach_a_tpu()) else None
+            fix = comes or 'Install xla_magics with its extra: pip install ".[xla]"'
+            raise XlaMagicsError(f"{package} is not installed. {fix}")
     torch, torch_xla = installed_version("torch"), installed_version("torch_xla")
     if torch and torch_xla and _minor(torch) != _minor(torch_xla):
         raise XlaMagicsError(
@@ -53,6 +80,11 @@ def check_installation() -> None:
 @functools.cache
 def _warn_once(text: str) -> None:
     print(text, file=sys.stderr)
+
+
+def _file_of(package: str, name: str) -> str | None:
+    spec = importlib.util.find_spec(package)
+    return str(Path(spec.origin).parent / name) if spec and spec.origin else None
 
 
 def _minor(version: str) -> tuple[int, ...]:

@@ -35,7 +35,11 @@ class Process:
     exit_code: int | None = None
     stderr: str = ""
     stacks: str = ""
+    start_output: str = ""  # all that it wrote before it had a rank
     unanswered: int = 0  # statuses asked for and not yet received
+
+    def keep(self, name: str, text: str) -> None:
+        setattr(self, name, (getattr(self, name) + text)[-_KEPT_STDERR:])
 
 
 @dataclass(frozen=True)
@@ -157,6 +161,8 @@ class Group:
             return []
         if isinstance(message, Ready):
             process.ranks = sorted([*process.ranks, message.rank])
+        elif isinstance(message, Text) and not process.ranks:
+            process.keep("start_output", message.text)
         elif isinstance(message, Status):
             process.unanswered -= message.answers_poll
         return [message]
@@ -173,7 +179,9 @@ class Group:
                 self._unwatch(process.pipes[name])
             text = decoder.decode(data)
             if name != "stdout":
-                setattr(process, name, (getattr(process, name) + text)[-_KEPT_STDERR:])
+                process.keep(name, text)
+            if not process.ranks:
+                process.keep("start_output", text)
             if name == "stacks" or not text or not process.ranks:
                 return []
             return [Text(process.ranks[0], name, text)]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import psutil
 
 from xla_magics.base.figures import join_words
-from xla_magics.base.hardware import Layout, tpu_holders
+from xla_magics.base.hardware import Layout, how_to_get_a_tpu, tpu_holders
 from xla_magics.base.processes import describe_exit
 from xla_magics.cores.group import Died, Group
 from xla_magics.cores.interrupts import Presses
@@ -18,15 +18,18 @@ from xla_magics.protocol.messages import StartFailed
 _BUSY_SECONDS = 60.0
 _RETRY_SECONDS = 2.0
 _PROGRESS_SECONDS = 10.0
+_STATUS_SECONDS = 5.0
+_DEADLINE_SECONDS = 300.0  # importing a framework from a cold disk can take minutes
+_LAST_LINES = 5
+
+Status = Callable[[str | None], None]
 
 
 def announcement(layout: Layout) -> str:
     if layout.tpu:
         return f"Starting {layout.cores} of the {layout.tpu.name}'s {layout.tpu.cores} cores."
-    if layout.cores == 1:
-        return "No TPU here: this is a rehearsal on 1 CPU process."
-    kind = "processes" if layout.processes > 1 else "devices"
-    return f"No TPU here: this is a rehearsal on {layout.cores} CPU {kind}."
+    kind = "process" if layout.cores == 1 else "processes" if layout.processes > 1 else "devices"
+    return f"No TPU here: this is a rehearsal on {layout.cores} CPU {kind}.{how_to_get_a_tpu()}"
 
 
 def start_cores(
@@ -35,6 +38,7 @@ def start_cores(
     modules: tuple[str, ...],
     presses: Presses,
     say: Callable[[str], None],
+    status: Status,
     clock: Callable[[], float] = time.monotonic,
 ) -> None:
     began, tell_at, retry_at = clock(), 1.0, 0.0
@@ -49,7 +53,8 @@ def start_cores(
             group.receive(0.05)
             continue
         group.fork(layout, modules)
-        if (failure := _await_cores(group, layout, presses)) is None:
+        if (failure := _await_cores(group, layout, presses, status, clock)) is None:
+            status(None)
             return
         how, said = failure
         diagnosis = diagnose(parse(said), said)
@@ -64,10 +69,23 @@ def start_cores(
         retry_at = clock() - began + _RETRY_SECONDS
 
 
-def _await_cores(group: Group, layout: Layout, presses: Presses) -> tuple[str, str] | None:
+def _await_cores(
+    group: Group, layout: Layout, presses: Presses, status: Status, clock: Callable[[], float]
+) -> tuple[str, str] | None:
     """How they failed, and what they said."""
-    while sum(len(process.ranks) for process in group.processes if process.pid) < layout.ranks:
+    began, tell_at = clock(), _STATUS_SECONDS
+    while (ready := sum(len(each.ranks) for each in group.processes if each.pid)) < layout.ranks:
         _check_presses(presses)
+        if (waited := clock() - began) >= tell_at:
+            tell_at += _STATUS_SECONDS
+            is_forked = any(process.pid for process in group.processes)
+            state = f"{ready} of {layout.ranks} ready" if is_forked else "still importing libraries"
+            if waited >= _DEADLINE_SECONDS:
+                raise XlaMagicsError(
+                    f"The cores did not start in {waited:.0f} s ({state}), and were ended."
+                    f"{_holders()}\n{_last_output(group)}"
+                )
+            status(f"Starting: {state} after {waited:.0f} s of up to {_DEADLINE_SECONDS:.0f} s.")
         for event in group.receive(0.05):
             if isinstance(event, StartFailed):
                 return "", event.reason
@@ -75,6 +93,18 @@ def _await_cores(group: Group, layout: Layout, presses: Presses) -> tuple[str, s
                 died = f"A process {describe_exit(event.process.exit_code or 0)}.\n"
                 return died, event.process.stderr or group.launcher_stderr
     return None
+
+
+def _last_output(group: Group) -> str:
+    """By process, since a rank is only known once it is ready."""
+    texts = {"The imports": group.launcher_stderr} if not group.processes[0].pid else {}
+    for index, process in enumerate(each for each in group.processes if each.pid):
+        texts[f"Process {index} ({'not ' * (not process.ranks)}ready)"] = process.start_output
+    parts = []
+    for name, text in texts.items():
+        lines = [f"\n    {line[:300]}" for line in text.strip().splitlines()[-_LAST_LINES:]]
+        parts.append(f"{name}:{''.join(lines) or ' no output'}")
+    return "\n".join(parts)
 
 
 def _check_presses(presses: Presses) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.metadata
-import importlib.util
 import json
 import os
 import re
@@ -18,6 +17,7 @@ import xxhash
 
 from xla_magics.base.environment import compiler_flags
 from xla_magics.base.figures import format_bytes
+from xla_magics.base.installation import packaged_libtpu
 from xla_magics.base.processes import describe_exit, end_child, start_child
 from xla_magics.base.targets import Target
 from xla_magics.fit import stages
@@ -174,19 +174,9 @@ def _has_ended(process: subprocess.Popen[bytes], timeout: float) -> bool:
     return process.returncode is not None
 
 
-def has_libtpu() -> bool:
-    return bool(os.environ.get("TPU_LIBRARY_PATH") or _packaged_libtpu())
-
-
-def _packaged_libtpu() -> str | None:
-    """Importing the package has effects."""
-    spec = importlib.util.find_spec("libtpu")
-    return str(Path(spec.origin).with_name("libtpu.so")) if spec and spec.origin else None
-
-
 def _find_libtpu() -> tuple[str, str]:
     """The library that torch_xla would load, and its version."""
-    packaged = _packaged_libtpu()
+    packaged = packaged_libtpu()
     path = os.environ.get("TPU_LIBRARY_PATH") or packaged
     assert path, "ask `has_libtpu` first"
     if not os.path.isfile(path):

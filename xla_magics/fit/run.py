@@ -9,10 +9,10 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-from xla_magics.base.installation import check_installation
+from xla_magics.base.installation import check_installation, has_libtpu
 from xla_magics.fit import search
 from xla_magics.fit.budget import Budget, NoAnswer
-from xla_magics.fit.compiler import Compiler, has_libtpu
+from xla_magics.fit.compiler import Compiler
 from xla_magics.fit.conclusions import Conclusions
 from xla_magics.fit.judge import Judge
 from xla_magics.fit.partitioner import Partitioner

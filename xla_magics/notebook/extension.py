@@ -2,11 +2,13 @@
 
 import atexit
 import contextlib
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from IPython.core.getipython import get_ipython
 
+from xla_magics.base.installation import unsupported_image
 from xla_magics.cores.interrupts import counting_presses
 from xla_magics.errors import XlaMagicsError
 from xla_magics.notebook.hooks import CellHooks
@@ -49,6 +51,8 @@ class Extension:
         assignments.listen(self.session.ledger.notice_assignment)
         atexit.register(self.session.close)
         self._shell.meta.xla_magics = self
+        if problem := unsupported_image():
+            print(problem, file=sys.stderr)
 
     def unload(self) -> None:
         del self._shell.meta["xla_magics"]

@@ -42,6 +42,7 @@ class Options:
     accumulate: int = 1
     bf16: bool = False
     tpu: str | None = None  # that a rehearsal is sized for
+    tpu_only: bool = False
     line: str = ""  # as it was typed
 
 

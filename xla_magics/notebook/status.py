@@ -12,7 +12,9 @@ from xla_magics.transfer.ledger import Ledger
 
 def describe_hardware() -> str:
     tpu = hardware.attached_tpu()
-    return f"TPU {tpu.name}, {tpu.cores} cores" if tpu else "no TPU: cells rehearse on the CPU"
+    if tpu is None:
+        return f"no TPU: cells rehearse on the CPU.{hardware.how_to_get_a_tpu()}".rstrip(".")
+    return f"TPU {tpu.name}, {tpu.cores} cores"
 
 
 def describe_versions() -> str:

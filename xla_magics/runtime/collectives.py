@@ -9,22 +9,15 @@ import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 
 from xla_magics.base.patching import wrap
+from xla_magics.base.places import name_line
 from xla_magics.runtime import current_core, nearest_core
-
-# Each with the position of its `groups` argument.
-_COLLECTIVES = {
-    "all_reduce": 3,
-    "all_gather": 2,
-    "reduce_scatter": 5,
-    "all_to_all": 4,
-    "collective_broadcast": 2,
-    "collective_permute": None,
-}
+from xla_magics.runtime.safeguards import SIGNATURES, Safeguards, bind
 
 
 def install() -> None:
-    for name in _COLLECTIVES:
+    for name in SIGNATURES:
         wrap(xm, name)(functools.partial(_through_gate, name))
+    Safeguards(_here, _note).install()
     wrap(xm, "reduce_gradients", "broadcast_master_param")(_unless_independent)
 
     wrap(xm, "xla_rendezvous")(_rendezvous)
@@ -43,6 +36,16 @@ def install() -> None:
 
 def is_independent() -> bool:
     return bool((core := nearest_core()) and core.independent)
+
+
+def _here() -> str:
+    line = (core := nearest_core()) and core.line()
+    return name_line(line) if line else "a line outside the cell"
+
+
+def _note(text: str) -> None:
+    if core := nearest_core():
+        core.note(text)
 
 
 def _unless_independent(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -70,15 +73,13 @@ def _through_gate(name: str, original: Any, *args: Any, **kwargs: Any) -> Any:
     core = nearest_core()
     if core is None or core.probe is None or core.gate.phase == "collective":
         return original(*args, **kwargs)
-    position = _COLLECTIVES[name]
-    groups = args[position] if position and len(args) > position else kwargs.get("groups")
-    collective = core.enter_collective(name, groups)
+    call = bind(name, *args, **kwargs)
+    collective = core.enter_collective(name, call.given.get("groups"))
     with core.gate.during("collective"):
         core.launches.trace(collective)
         with core.probe.uncounted():
             result = original(*args, **kwargs)
-    for tensors in (each for each in (*args, *kwargs.values()) if type(each) is list):
-        core.keeper.replica.suspect(tensors)  # a list is reduced in place
+    core.keeper.replica.suspect(call.tensors if name == "collective_broadcast" else call.targets)
     if name == "collective_broadcast":
-        core.keeper.weights.accept_as_unchanged(args[0] if args else kwargs["tensors"])
+        core.keeper.weights.accept_as_unchanged(call.value)
     return result

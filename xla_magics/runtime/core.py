@@ -113,8 +113,7 @@ class Core:
 
     def enter_collective(self, name: str, groups: Sequence[Sequence[int]] | None) -> Collective:
         self._require_every_core(name)
-        if not groups or sum(map(len, groups)) == self.layout.ranks:  # else some never call it
-            self.gate.before_collective()
+        self.gate.before_collective()
         members = next((group for group in groups or () if self.rank in group), None)
         return Collective(name, self.line(), tuple(members or range(self.layout.ranks)))
 

@@ -52,7 +52,7 @@ def install(cores: int, is_independent: Callable[[], bool] = lambda: False) -> N
             f"{trainer}.plugins.precision.xla": _convert_to_true_precision,
             f"{trainer}.trainer.trainer": lambda m: _adapt_trainer(m, is_independent),
         }
-    for module, adapt in adapters.items():
+    for module, adapt in [*adapters.items(), ("accelerate.state", _know_the_local_rank)]:
         register_post_import_hook(adapt, module)
 
 
@@ -161,6 +161,16 @@ def _allow_another_precision(module: Any) -> None:
             if wanted != present:
                 module.AcceleratorState._reset_state()
         original(state, mixed_precision, **kwargs)
+
+
+def _know_the_local_rank(module: Any) -> None:
+    """Off a TPU, Accelerate looks for it in LOCAL_RANK, which a TPU's cores do not have."""
+
+    @wrap(module.PartialState, "__init__")
+    def build(original: Any, state: Any, *args: Any, **kwargs: Any) -> None:
+        original(state, *args, **kwargs)
+        if state.distributed_type == "XLA" and state.local_process_index < 0:
+            state.local_process_index = xr.local_ordinal()
 
 
 def _follow_the_loop_and_not_the_prefetch(module: Any) -> None:

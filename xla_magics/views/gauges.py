@@ -15,6 +15,7 @@ _CAPTIONS = {
     "top, so the rest is not free.",
     "rehearsal": "Live XLA tensors in a CPU rehearsal. These are not HBM figures.",
 }
+_NOT_STARTED = "No reading from a core: they start with %%tpu_step."
 _TEXT_BAR = 20
 
 
@@ -33,6 +34,7 @@ def render_gauges(
     known: Temporaries | None = None,
     findings: Sequence[Finding] = (),
     remarks: Sequence[str] = (),
+    why_no_readings: str | None = None,
 ) -> Rendered:
     last = samples[-1]
     temporaries = last.temporaries(known or {})
@@ -41,7 +43,7 @@ def render_gauges(
     largest = max((max(m.peak or 0, m.used + extra) for m in last.cores.values()), default=0)
     cores = [_core_gauge(rank, last.cores.get(rank), largest, extra) for rank in ranks]
     source = next((memory.source for memory in last.cores.values()), None)
-    caption = _CAPTIONS[source] if source else "No reading from a core: they start with %%tpu_step."
+    caption = _CAPTIONS[source] if source else why_no_readings or _NOT_STARTED
     if temporaries and source:
         caption += (
             f" Grey: {format_bytes(extra)} of temporaries (estimate, for a {temporaries[1]})."

@@ -92,4 +92,6 @@ class LiveView:
 def current_gauges(monitor: Monitor) -> Rendered:
     remarks = [monitor.problem] if monitor.problem else []
     samples = monitor.timeline.samples(window=120)
-    return render_gauges(samples, monitor.temporaries, monitor.findings, remarks)
+    return render_gauges(
+        samples, monitor.temporaries, monitor.findings, remarks, monitor.why_no_readings()
+    )

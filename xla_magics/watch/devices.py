@@ -26,6 +26,18 @@ class Devices:
             return self._service.read()
         return readings
 
+    def why_no_readings(self) -> str | None:
+        """Where the cores run, and cannot give any."""
+        layout = self._pool.layout
+        if not (layout and layout.tpu and layout.spmd):
+            return None
+        service = (
+            "libtpu's metrics service does not answer"
+            if self._service
+            else "libtpu's own need tpu-info. Install it, then stop and start the watch"
+        )
+        return f"No HBM readings: torch_xla gives none under --spmd, and {service}."
+
     def duty_percent(self) -> float | None:
         return self._service.duty_percent() if self._service else None
 

@@ -100,6 +100,9 @@ class Monitor:
             self._run_cpu.read(restart=False),
         )
 
+    def why_no_readings(self) -> str | None:
+        return devices.why_no_readings() if (devices := self._devices) else None
+
     def recent_host_peak(self) -> int | None:
         """From just before a failure: afterwards the dead have given their memory back."""
         samples = self.timeline.samples(window=30) if self.is_running else []

@@ -175,3 +175,9 @@ def test_tpu_cores_is_still_understood(nb):
         "trainer = L.Trainer(tpu_cores=8, max_steps=1)\ntrainer.fit(Module(), DataLoader(DATA))"
     )
     assert nb.on_cores("trainer.world_size, trainer.global_rank") == [(2, 0), (2, 1)]
+
+
+def test_accelerate_knows_its_local_rank_without_the_variable(nb):
+    nb.step("import accelerate\nstate = accelerate.PartialState()")
+    facts = "state.local_process_index, state.is_local_main_process, 'LOCAL_RANK' in os.environ"
+    assert nb.on_cores(facts) == [(0, True, False), (1, False, False)]

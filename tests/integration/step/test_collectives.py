@@ -8,6 +8,19 @@ COLLECTIVES = {
     "master": ("xm.is_master_ordinal()", [True, False, False, False]),
     "sum": (f"xm.all_reduce('sum', {MINE}, scale=0.5).tolist()", [[5, 30]] * 4),
     "max": (f"xm.all_reduce('max', {MINE}).tolist()", [[4, 30]] * 4),
+    **{
+        f"{kind} keeps rank {owner}'s NaN": (
+            f"str(xm.all_reduce({kind!r}, {MINE}[0] * 0 / (rank - {owner})).item())",
+            ["nan"] * 4,
+        )
+        for kind in ("min", "max")
+        for owner in (0, 1, 3)
+    },
+    "the scale is rounded to the tensor's type": (
+        "xm.all_reduce('sum', torch.tensor(1.25).bfloat16().to(device), scale=1 / 3).item()",
+        [1.671875] * 4,
+    ),
+    "no LOCAL_RANK, as on a TPU": ("os.environ.get('LOCAL_RANK')", [None] * 4),
     "bfloat16": (f"xm.all_reduce('sum', {MINE}.bfloat16()).tolist()", [[10, 60]] * 4),
     "in place": (f"(xm.all_reduce('sum', [t := {MINE}]), t.tolist())[1]", [[10, 60]] * 4),
     "groups": (
@@ -22,7 +35,7 @@ COLLECTIVES = {
     "broadcast": (f"(xm.collective_broadcast([t := {MINE}], 2), t.tolist())[1]", [[3, 20]] * 4),
     "rendezvous": ("xm.rendezvous('tag', b'x' * rank)", [[b"", b"x", b"xx", b"xxx"]] * 4),
     "all_gather of a list": (
-        f"[t.tolist() for t in xm.all_gather([{MINE}[:1], {MINE}[1:].long()], pin_layout=False)]",
+        f"[t.tolist() for t in xm.all_gather([{MINE}[:1], {MINE}[1:]], pin_layout=False)]",
         [[[1, 2, 3, 4], [0, 10, 20, 30]]] * 4,
     ),
     "all_gather along another dimension": (
@@ -92,20 +105,15 @@ def test_ranks_do_not_follow_the_processes_and_rank_0_is_the_master(four_cores):
     assert (ordinals, masters) == ((0, 1, 2, 3), (True, False, False, False))
 
 
-def test_a_process_group_of_some_ranks(four_cores):
-    four_cores.step(
-        """
+def test_a_process_group_of_some_ranks_is_refused_as_by_xla(four_cores):
+    code = """
         import torch.distributed as dist
         dist.init_process_group("xla", init_method="xla://")
         odd = dist.new_group([1, 3])
-        total = torch.tensor([rank + 1.0], device=device)
         if rank % 2:
-            dist.all_reduce(total, group=odd)
-        dist.all_reduce(total)
-        """,
-        cores=4,
-    )
-    assert four_cores.on_cores("total.item()", cores=4) == [16] * 4
+            dist.all_reduce(torch.ones(1, device=device), group=odd)
+    """
+    assert "XLA does not compile [[1, 3]]" in four_cores.failing_step(code, cores=4).error
 
 
 def test_functional_collectives(four_cores):
@@ -199,18 +207,6 @@ def test_graphs_that_share_no_tensor_keep_their_order(nb):
             torch_xla.sync()
     """)
     assert nb.on_cores("[total.item() for total in totals]") == [[901, 2] * 10] * 2
-
-
-@pytest.mark.parametrize(
-    ("call", "fix"),
-    [
-        ("torch.ones((), device=device)", "reshape(1)"),
-        ("[torch.ones(1, device=device)]", "pin_layout"),
-    ],
-)
-def test_an_all_gather_that_only_a_rehearsal_takes_gets_a_note(nb, call, fix):
-    assert fix in nb.step(f"gathered = xm.all_gather({call})").stderr
-    assert "Error" in nb.failing_step(f"xm.all_gather({call})", cores=1).error
 
 
 def test_gather_leaves_the_device_alone(nb):

@@ -120,3 +120,18 @@ def Net():
         nb.step(recipe)
         assert nb.value("xla_magics.last_run().steps") == 2
         assert nb.on_cores("model.weight.tolist()") == expected
+
+
+def test_in_eager_mode_a_core_is_not_taken_to_be_compiling(nb):
+    eager = (
+        "torch_xla.experimental.eager_mode(True)\n(torch.ones(3).to(device) * 7 - 2).sum().item()"
+    )
+    try:
+        error = nb.failing_step(f"import time\n{eager}\ntime.sleep(60)", "--timeout 3").error
+        assert "cell line 5" in error and "compiling" not in error
+        nb.run("STEPS, best = 10**6, 0")
+        output = nb.step(TRAIN.replace(", barrier=True", ""), "--budget 3s")
+        assert nb.value("xla_magics.last_run().budget_line") and "compil" not in output.stderr
+        assert nb.value("xla_magics.last_run().seconds") < 20
+    finally:
+        nb.run("%tpu_reset")

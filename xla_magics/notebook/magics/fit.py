@@ -10,10 +10,10 @@ from IPython.core.magic_arguments import argument, magic_arguments
 
 from xla_magics.base.figures import GIB
 from xla_magics.base.hardware import attached_tpu
+from xla_magics.base.installation import has_libtpu
 from xla_magics.base.targets import TARGETS
 from xla_magics.errors import XlaMagicsError
 from xla_magics.fit.budget import Budget
-from xla_magics.fit.compiler import has_libtpu
 from xla_magics.fit.conclusions import compiled_candidates
 from xla_magics.fit.request import DEFAULT_MARGIN, Request, Trial, choose_target
 from xla_magics.fit.result import FitResult

@@ -42,6 +42,7 @@ class StepMagics(Magics):
     home_gib = traitlets.Float(
         8, min=0, help="The most, in GiB of changed tensors, that comes home when a cell ends."
     ).tag(config=True)
+    tpu_only = traitlets.Bool(False, help="Fail where a cell would rehearse.").tag(config=True)
 
     def __init__(self, shell: Any, session: Session) -> None:
         super().__init__(shell)
@@ -65,6 +66,7 @@ class StepMagics(Magics):
     )
     @argument("--bf16", action="store_true", help="run each model under bfloat16 autocast")
     @argument("--tpu", metavar="NAME", help="the TPU that a rehearsal is sized for: v5e-8")
+    @argument("--tpu-only", action="store_true", help="fail at once where there is no TPU")
     @argument("--ignore", **NAME_LIST, metavar="KIND", help=f"do not report: {', '.join(KINDS)}")
     @cell_magic
     def tpu_step(self, line: str, cell: str) -> None:
@@ -99,6 +101,7 @@ class StepMagics(Magics):
             accumulate=args.accumulate,
             bf16=args.bf16,
             tpu=args.tpu and unquoted(args.tpu),
+            tpu_only=args.tpu_only or self.tpu_only,
             line=line,
         )
         session, caller = self.session, _calling_function()

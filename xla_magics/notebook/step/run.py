@@ -20,6 +20,7 @@ from xla_magics.cores.relay import Relay
 from xla_magics.cores.supervisor import Supervisor
 from xla_magics.diagnose import Diagnosis
 from xla_magics.diagnose.diagnosis import diagnose
+from xla_magics.errors import XlaMagicsError
 from xla_magics.notebook.session import Options, Session
 from xla_magics.notebook.step.books import Books, bring_back
 from xla_magics.notebook.step.checks import (
@@ -75,6 +76,9 @@ class Step:
         self._cell, self._names = Cell.parse(source)
         live = self._pool.layout
         tpu = live.tpu if live else hardware.attached_tpu()
+        if options.tpu_only and tpu is None:
+            fix = hardware.how_to_get_a_tpu()
+            raise XlaMagicsError(f"No TPU here, and --tpu-only forbids a rehearsal.{fix}")
         self._layout = hardware.choose_layout(tpu, options.cores, options.spmd, options.line)
         target = find_target(options.tpu or DEFAULT_TARGET)
         self._forecast = Forecast(TARGETS.get(tpu.name, target) if tpu else target, self._layout)
@@ -188,7 +192,7 @@ class Step:
             if pool.layout is None:  # the cell's own modules are not known yet
                 code = filter(is_code, list(shell.user_ns.values()))
                 modules = {place_of(each)[0] for each in code} | sending.modules
-                pool.start(self._layout, modules | self._names.imports, presses, print)
+                pool.start(self._layout, modules | self._names.imports, presses, self._relay.status)
             for note in on_objects(sending, ledger.bound):
                 self._relay.note(note)
             sources = gather_sources(shell, setup.cell, sending.found.filenames)
@@ -210,7 +214,7 @@ class Step:
     def _run_cell(self, plan: Plan, presses: Presses, started: float) -> Outcome:
         session, options, cell, sending = self._session, self._options, self._cell, plan.sending
         if self._pool.layout is None:
-            self._pool.start(self._layout, sending.modules, presses, print)
+            self._pool.start(self._layout, sending.modules, presses, self._relay.status)
         setup = session.ledger.setup.cell.source if session.ledger.setup else ""
         for note in (
             *plan.notes,

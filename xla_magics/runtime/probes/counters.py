@@ -15,6 +15,7 @@ _UNCACHED, _CACHED, _TIME = "UncachedCompile", "CachedCompile", "CompileTime"
 _TO_CPU, _TO_COPY, _COPY_FROM = "xla::_to_cpu", "xla::_to_copy", "xla::_copy_from"
 _SCALAR_READ = "aten::_local_scalar_dense"
 _RUN_TIME, _SHARDED_RUN_TIME = "ExecuteTime", "ExecuteReplicatedTime"
+_EAGER_TIME, _EAGER_RUN_TIME = "EagerOpCompileTime", "EagerOpExecuteTime"
 
 
 def check(device: Any) -> None:
@@ -42,25 +43,26 @@ def has_torch_compiled() -> bool:
 
 
 def dynamo_runs() -> int:
-    return int((metrics.metric_data("RunCachedGraphInputData") or (0,))[0])
+    return int(_total(0, "RunCachedGraphInputData"))
 
 
 def compile_seconds() -> float:
-    return float((metrics.metric_data(_TIME) or (0, 0))[1]) / 1e9
+    return _total(1, _TIME, _EAGER_TIME) / 1e9
 
 
 def open_compiles() -> int:
     """A compilation is counted when it begins, and timed when it ends."""
-    return _value(_UNCACHED) - int((metrics.metric_data(_TIME) or (0,))[0])
+    return _value(_UNCACHED) - int(_total(0, _TIME, _EAGER_TIME))
 
 
 def graphs_done() -> int:
-    return int((metrics.metric_data(_run_time()) or (0,))[0])
+    return int(_total(0, _run_time(), _EAGER_RUN_TIME))
 
 
 def latest_runs() -> list[tuple[float, float]]:
     """When the device was given each of its last 1,024 graphs, and when it had run it."""
-    samples = (metrics.metric_data(_run_time()) or (0, 0, ()))[2]
+    known = filter(None, map(metrics.metric_data, (_run_time(), _EAGER_RUN_TIME)))
+    samples = (sample for _, _, latest in known for sample in latest)
     return sorted((end - nanoseconds / 1e9, end) for end, nanoseconds in samples)
 
 
@@ -80,6 +82,11 @@ def fallbacks() -> dict[str, int]:
 
 def _run_time() -> str:
     return _SHARDED_RUN_TIME if torch_xla.runtime.is_spmd() else _RUN_TIME
+
+
+def _total(field: int, *names: str) -> float:
+    """Of metrics' counts (0) or their nanoseconds (1)."""
+    return float(sum((metrics.metric_data(name) or (0, 0))[field] for name in names))
 
 
 def _value(name: str) -> int:

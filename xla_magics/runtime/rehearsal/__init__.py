@@ -28,11 +28,7 @@ def install(layout: Layout, index: int, folder: str) -> None:
         return
     size = layout.cores
     rank = (index + 1) % size  # a TPU's ranks do not follow its processes either
-    os.environ.update(
-        PJRT_LOCAL_PROCESS_RANK=str(index),
-        PJRT_LOCAL_PROCESS_COUNT=str(size),
-        LOCAL_RANK=str(rank),  # where Accelerate looks for it off a TPU
-    )
+    os.environ.update(PJRT_LOCAL_PROCESS_RANK=str(index), PJRT_LOCAL_PROCESS_COUNT=str(size))
     counts = ("process_count", "global_device_count", "global_runtime_device_count")
     replace(xr, _ORDINAL=rank, _WORLD_SIZE=size, process_index=lambda: rank)
     replace(xr, **dict.fromkeys(counts, lambda: size))

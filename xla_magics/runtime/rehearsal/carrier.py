@@ -70,16 +70,6 @@ class _Group:
     )  # the step whose were launched by a read, and its line
 
 
-def check_reduction(kind: str, tensors: list[Any]) -> None:
-    """While it is traced: when it executes, there is nobody to raise to."""
-    if kind not in _OPERATIONS:
-        raise ValueError(f"A reduction is one of {', '.join(_OPERATIONS)}, not {kind!r}")
-    for tensor in tensors:
-        is_bitwise = kind in ("and", "or") and tensor.is_floating_point()
-        if is_bitwise or (tensor.is_complex() and kind != "sum"):
-            raise TypeError(f"{tensor.dtype} cannot be reduced with {kind!r}")
-
-
 class Carrier:
     def __init__(self, rank: int, store: Any) -> None:
         self._rank, self._store = rank, store
@@ -155,7 +145,8 @@ class Carrier:
                 flat = self._reduce(
                     flat.to(_CARRIERS.get(dtype, dtype)), call.collective.kind, members
                 )
-                flat = flat if call.scale == 1 else flat * call.scale
+                if call.scale != 1:  # torch_xla rounds the total and the scale to the tensors' type
+                    flat = flat.to(dtype) * torch.tensor(call.scale, dtype=torch.float32).to(dtype)
             pieces = flat.split([value.numel() for value, _ in pairs], -1)
             for piece, (_, result) in zip(pieces, pairs, strict=True):
                 result.copy_(piece.reshape(result.shape))
@@ -166,6 +157,8 @@ class Carrier:
         return stack
 
     def _reduce(self, flat: Any, kind: str, members: tuple[int, ...]) -> Any:
+        if kind in ("min", "max") and flat.is_floating_point():  # gloo would drop some ranks' NaN
+            return getattr(self._gather(flat, members), f"a{kind}")(0)
         options = dist.AllreduceOptions()
         options.reduceOp = _OPERATIONS[kind]
         real = torch.view_as_real(flat) if flat.is_complex() else flat

@@ -16,7 +16,9 @@ from xla_magics.runtime.kernels import replace_kernels
 def carry_functional_collectives() -> None:
     operations = {
         "all_reduce": lambda tensor, kind: xm.all_reduce(kind, tensor),
-        "all_gather_into_tensor": lambda tensor, size: xm.all_gather(tensor, 0, [range(size)]),
+        "all_gather_into_tensor": lambda tensor, size: xm.all_gather(
+            tensor, 0, [range(size)], pin_layout=False
+        ),
         "reduce_scatter_tensor": lambda tensor, kind, size: xm.reduce_scatter(
             kind, tensor, 1.0, 0, size, [range(size)]
         ),

@@ -1,7 +1,8 @@
 """torch_xla's collectives as nodes of the graph, which call the carrier when they execute.
 
 The public methods keep the signatures of the `xm` functions that they replace. Broadcasts,
-`optimizer_step` and torch.distributed's back end are torch_xla's own, on top of these.
+`optimizer_step` and torch.distributed's back end are torch_xla's own, on top of these. The
+safeguards have checked the arguments.
 """
 
 import dataclasses
@@ -15,8 +16,9 @@ from torch_xla import _XLAC
 from xla_magics.base.patching import replace, wrap
 from xla_magics.errors import XlaMagicsError
 from xla_magics.runtime import nearest_core
+from xla_magics.runtime.arguments import listed
 from xla_magics.runtime.rehearsal import ffi
-from xla_magics.runtime.rehearsal.carrier import GATHER, Call, Carrier, check_reduction
+from xla_magics.runtime.rehearsal.carrier import GATHER, Call, Carrier
 
 _NAMES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "collective_permute")
 
@@ -58,12 +60,8 @@ class Operations:
         *_ids: Any,
         **_named_ids: Any,
     ) -> Any:
-        if pin_layout and not torch.is_tensor(value):
-            _warn("of a list raises unless you pass pin_layout=False")
-        if any(tensor.dim() == 0 for tensor in _listed(value)):
-            _warn("of a tensor with no dimensions raises: gather `value.reshape(1)`")
         stacks = self._node(f"all_gather {dim}", GATHER, value, groups, output)
-        joined = [torch.cat([*map(torch.atleast_1d, stack)], dim) for stack in stacks]
+        joined = [torch.cat([*stack], dim) for stack in stacks]
         return _deliver(joined, value, output)
 
     def reduce_scatter(
@@ -78,7 +76,6 @@ class Operations:
         *_layout: Any,
         **_options: Any,
     ) -> Any:
-        _check_split(_listed(input), shard_count, scatter_dim)
         totals = self._node("reduce_scatter", reduce_type, input, groups, output, scale)
         place = self._members(groups).index(self._rank)
         shards = [total.chunk(shard_count, scatter_dim)[place].clone() for total in totals]
@@ -93,7 +90,6 @@ class Operations:
         groups: Groups = None,
         pin_layout: bool = True,
     ) -> Any:
-        _check_split([value], split_count, split_dimension)
         [stack] = self._node("all_to_all", GATHER, value, groups)
         place = self._members(groups).index(self._rank)
         mine = [part.chunk(split_count, split_dimension)[place] for part in stack]
@@ -110,13 +106,7 @@ class Operations:
         self, what: str, kind: str, value: Any, groups: Groups, output: Any = None, scale: float = 1
     ) -> list[Any]:
         """For each tensor, its reduction or every member's, stacked."""
-        if not (tensors := _listed(value)):
-            return []
-        if not all(tensor.is_xla for tensor in tensors):
-            raise RuntimeError("A collective takes XLA tensors: move them with .to(device)")
-        if kind != GATHER:
-            check_reduction(kind, tensors)
-        core, members = nearest_core(), self._members(groups)
+        core, tensors, members = nearest_core(), listed(value), self._members(groups)
         if core is None or core.launches.traced is None:
             raise XlaMagicsError("A collective can only be called by a core, while its cell runs.")
         operands = ", ".join(f"{str(t.dtype).removeprefix('torch.')}{[*t.shape]}" for t in tensors)
@@ -154,31 +144,11 @@ class Operations:
         original(*args)
 
     def _members(self, groups: Groups) -> tuple[int, ...]:
-        for group in groups or [self._world]:
-            if self._rank in group and set(group) <= set(self._world):
-                return tuple(group)
-        raise ValueError(
-            f"Rank {self._rank} of {len(self._world)} is in none of the groups {groups}"
-        )
-
-
-def _warn(problem: str) -> None:
-    if core := nearest_core():
-        core.note(f"On a TPU, xm.all_gather {problem}.")
-
-
-def _listed(value: Any) -> list[Any]:
-    return [value] if torch.is_tensor(value) else list(value)
+        return next(tuple(group) for group in groups or [self._world] if self._rank in group)
 
 
 def _upload(numbers: list[int]) -> Any:
     return torch.tensor(numbers, dtype=torch.int32, device="cpu").to(torch_xla.device())
-
-
-def _check_split(tensors: list[Any], count: int, dim: int) -> None:
-    for size in (tensor.shape[dim] for tensor in tensors):
-        if size % count:
-            raise ValueError(f"Dimension {dim} has size {size}: not a multiple of {count}")
 
 
 def _deliver(results: list[Any], like: Any, output: Any) -> Any:
@@ -186,6 +156,6 @@ def _deliver(results: list[Any], like: Any, output: Any) -> Any:
     if output is None:
         return results[0] if torch.is_tensor(like) else results
     with torch.no_grad():
-        for target, result in zip(_listed(output), results, strict=True):
+        for target, result in zip(listed(output), results, strict=True):
             target.copy_(result)
     return output

@@ -33,6 +33,7 @@ from xla_magics.runtime.boundary import (
     total_bytes,
 )
 from xla_magics.runtime.observer import Listener, Run
+from xla_magics.runtime.safeguards import Safeguards
 from xla_magics.runtime.tracing import caveats, placeholders, resize, trainers, weightless
 from xla_magics.runtime.tracing.ending import Ending
 from xla_magics.runtime.tracing.holdings import Census
@@ -97,6 +98,7 @@ class Recorder(Listener):
     def install(self) -> None:
         for part in (self._modules, self.loaders, self.loops.rewriter, resize, moves, placeholders):
             part.install()
+        Safeguards(self.places.here, note=lambda text: None).install()
         weightless.install(self._pretend)
         trainers.install(self._progress, self.loaders.cut_for_library)
         vars(builtins)[HOOK] = self.loops
