@@ -10,6 +10,7 @@ from wrapt import register_post_import_hook
 
 from xla_magics.base.patching import wrap
 from xla_magics.runtime import current_core, moves
+from xla_magics.runtime.core import Core
 from xla_magics.runtime.observer import Listener, Run
 
 
@@ -35,6 +36,13 @@ class CoreListener(Listener):
     def __init__(self) -> None:
         self._first_steps: set[int] = set()
 
+    def batch(self, run: Run, batches: Any, source: Any) -> Any:
+        if (core := _eager_core()) and core.probe:
+            core.probe.before_sync()
+            core.probe.boundary()
+            core.stops.after_boundary()
+        return run()
+
     def backward(self, run: Run, roots: list[torch.Tensor]) -> None:
         is_on_device = any(getattr(root, "is_xla", False) for root in roots)
         if (core := current_core()) and core.probe and is_on_device:
@@ -59,6 +67,8 @@ class CoreListener(Listener):
                 self._first_steps.remove(id(optimizer))
                 core.probe.model.describe_optimizer(optimizer)
                 core.statistics.after_first_update(optimizer)
+            if _eager_core():
+                core.stops.after_boundary()
 
     def sync(self, run: Run) -> None:
         core = current_core()
@@ -79,6 +89,12 @@ class CoreListener(Listener):
             core.keeper.checkpoint = None  # its buffers are donated
             core.probe.boundary()
             core.meter.after_sync()
+
+
+def _eager_core() -> Core | None:
+    """In eager mode no sync need end a step, so a batch or an update does."""
+    core = current_core() if torch_xla.experimental.is_eager_mode() else None
+    return core if core and core.gate.phase == "running" else None
 
 
 def _hook_sharding(module: Any) -> None:

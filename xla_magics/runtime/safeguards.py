@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -52,8 +52,12 @@ class Safeguards:
         place = f"`{what}` at {self._here()}"
         if problem := call.problem() or self._mixed_layouts(call, place):
             raise XlaMagicsError(f"{place} {problem}.")
+        inputs = _with_aliases(call.tensors, call)
+        targets = inputs if call.targets is call.value else _with_aliases(call.targets, call)
+        for tensor in (*inputs, *targets):
+            torch._sync(tensor)
         result = original(*args, **kwargs)
-        for target in call.targets:
+        for target in targets:
             self._write_through(target, call, place)
         if call.targets or result is None or (is_alone and call.is_all_reduce):
             return result
@@ -81,17 +85,25 @@ class Safeguards:
         original(device, token)
 
     def _write_through(self, target: torch.Tensor, call: Call, place: str) -> None:
-        """torch_xla writes behind functionalization's back, so neither base nor views follow."""
-        is_part = target.nbytes < target.untyped_storage().nbytes()
-        if isinstance(call.value, Gradients) and not is_part:
-            return  # nothing reads their bases, and the step's graph stays torch_xla's own
-        if torch._is_functional_tensor(target):
-            torch._functionalize_commit_update(target)
-        if is_part:
+        torch._functionalize_commit_update(target)
+        if _is_a_part(target) and not isinstance(call.value, Gradients):
             self._note(
                 f"{place} writes to a view. xla_magics passes that on to the view's base, and "
                 "torch_xla alone does not: for a script, use a `.clone()` and copy it back."
             )
+
+
+def _with_aliases(tensors: Sequence[Any], call: Call) -> list[Any]:
+    """torch_xla's collectives pass by functionalization, which keeps a base and its views in step.
+
+    Nothing else reads a gradient with a buffer of its own, so that graph stays torch_xla's.
+    """
+    functional = filter(torch._is_functional_tensor, tensors)
+    return [*filter(_is_a_part, functional)] if isinstance(call.value, Gradients) else [*functional]
+
+
+def _is_a_part(tensor: torch.Tensor) -> bool:
+    return bool(tensor.nbytes < tensor.untyped_storage().nbytes())
 
 
 def _without_gradient(tensor: torch.Tensor, result: torch.Tensor, place: str) -> Any:

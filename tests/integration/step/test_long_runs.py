@@ -130,8 +130,17 @@ def test_in_eager_mode_a_core_is_not_taken_to_be_compiling(nb):
         error = nb.failing_step(f"import time\n{eager}\ntime.sleep(60)", "--timeout 3").error
         assert "cell line 5" in error and "compiling" not in error
         nb.run("STEPS, best = 10**6, 0")
-        output = nb.step(TRAIN.replace(", barrier=True", ""), "--budget 3s")
-        assert nb.value("xla_magics.last_run().budget_line") and "compil" not in output.stderr
-        assert nb.value("xla_magics.last_run().seconds") < 20
+        predict = "for x in DataLoader(range(STEPS)):\n    (x.to(device) + 1).cpu()"
+        for loop in (TRAIN.replace(", barrier=True", ""), predict):
+            nb.step(loop, "--budget 3s")
+            nb.run("run = xla_magics.last_run()")
+            assert nb.value("bool(run.budget_line), run.steps > 3, run.findings") == (
+                True,
+                True,
+                (),
+            )
+            assert nb.value("run.seconds") < 25  # a loop with no end of a step gets 30 s more
+        first, second = nb.on_cores("model.weight.tolist(), step")
+        assert first == second
     finally:
         nb.run("%tpu_reset")

@@ -71,6 +71,30 @@ def test_a_reduction_in_place_reaches_earlier_views(on, cores):
     assert on.value("row.tolist()") == [9 * cores, 12 * cores]
 
 
+def test_a_view_is_reduced_as_its_base_now_stands(on, cores):
+    on.step("""
+        first, second = x
+        x.mul_(10)
+        xm.all_reduce("sum", [first], scale=3.0)
+        gathered = xm.all_gather(second, pin_layout=False)
+    """)
+    expected = [[30 * cores, 60 * cores], [30, 40]], [30, 40] * cores
+    assert on.value("x.tolist(), gathered.tolist()") == expected
+
+
+def test_two_views_of_one_base_in_one_call(on, cores):
+    on.step("xm.all_reduce('sum', [x[0], x[1, :1]], scale=3.0)")
+    assert on.value("x.flatten().tolist()") == [3 * cores, 6 * cores, 9 * cores, 4]
+
+
+def test_gradients_that_autograd_cut_from_one_tensor_get_no_note(on):
+    output = on.step("""
+        (torch.cat([model.bias, model.weight.flatten()]) * 2).sum().backward()
+        xm.optimizer_step(optimizer)
+    """)
+    assert output.stderr == "" and on.value("model.bias.grad.tolist()") == [2, 2]
+
+
 def test_an_output_that_is_a_view_reaches_its_base(on, cores):
     on.step("""
         rows = torch.zeros(2, 2 * world_size).to(device)

@@ -8,7 +8,7 @@ import sys
 
 from kernel import Kernel
 
-CALLS = 200
+SEED, CALLS = 0, 200
 # On one device torch_xla takes these without a word, and gives a result that nobody asked for.
 WRONG_THERE = ("would cut `scale=", "needs an `output` of", "_count=1`", "[[0, 1]].", "`pairs`")
 NOT_ON_THE_CPU = "ValueError: Unsupported reduction computation"  # bitwise, on integers
@@ -96,7 +96,7 @@ def generate(rng):
 
 
 def test_results_and_errors_agree(tmp_path):
-    rng = random.Random(int(os.environ.get("SEED", 0)))
+    rng = random.Random(SEED)
     calls = [*dict.fromkeys(generate(rng) for _ in range(CALLS))]
     with Kernel(tmp_path, XLA_ALWAYS_ALLREDUCE="1") as kernel:
         kernel.run(f"calls = {calls!r}")

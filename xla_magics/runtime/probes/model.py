@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch_xla.experimental import is_eager_mode
 
 from xla_magics.base.places import cell_line
 from xla_magics.protocol.events import Activity, Shapes
@@ -72,7 +73,7 @@ class ModelProbe:
     def _count_iteration(self, count: int) -> None:
         unsynced = self._activity.unsynced
         unsynced.iterations = count
-        if count > unsynced.most_iterations:
+        if count > unsynced.most_iterations and not is_eager_mode():
             unsynced.most_iterations, unsynced.line = count, cell_line(self._filename)
 
     def _on_forward(self, module: Any, arguments: Any) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch_xla.experimental import is_eager_mode
 
 from xla_magics.base.places import cell_line
 from xla_magics.protocol.events import Activity, Shapes
@@ -102,7 +103,7 @@ class Probe:
             self._stepped.clear()
             self.activity.optimizer_steps += 1
             unsynced.steps += 1
-            unsynced.most_steps = max(unsynced.most_steps, unsynced.steps)
+            unsynced.most_steps = max(unsynced.most_steps, 1 if is_eager_mode() else unsynced.steps)
             updates.accumulation, self._backwards_in_step = self._backwards_in_step or None, 0
         self._stepped.add(id(optimizer))
         rates = (group.get("lr") for group in optimizer.param_groups)
