@@ -45,13 +45,8 @@ class Output:
     stdout: str = ""
     stderr: str = ""
     error: str | None = None
-    _displays: list = field(default_factory=list)
+    displays: list = field(default_factory=list)
     _places: dict = field(default_factory=dict)
-
-    @property
-    def displays(self):
-        """As they stand, without those that were emptied, such as a slow start's progress."""
-        return [data for data in self._displays if data]
 
     @property
     def text(self):
@@ -68,10 +63,10 @@ class Output:
         if kind == "stream":
             setattr(self, content["name"], getattr(self, content["name"]) + content["text"])
         elif kind in ("display_data", "execute_result"):
-            self._places[content.get("transient", {}).get("display_id")] = len(self._displays)
-            self._displays.append(content["data"])
+            self._places[content.get("transient", {}).get("display_id")] = len(self.displays)
+            self.displays.append(content["data"])
         elif kind == "update_display_data" and content["transient"]["display_id"] in self._places:
-            self._displays[self._places[content["transient"]["display_id"]]] = content["data"]
+            self.displays[self._places[content["transient"]["display_id"]]] = content["data"]
         elif kind == "error":
             self.error = re.sub(r"\x1b\[[0-9;]*m", "", "\n".join(content["traceback"]))
 

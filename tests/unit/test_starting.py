@@ -26,8 +26,7 @@ class Chips:
         self.meanwhile = lambda: None
 
     def start(self, presses=None):
-        outputs = self.said.append, lambda status: None
-        start_cores(self, Layout(1, 1), (), presses or Presses(), *outputs, self.clock)
+        start_cores(self, Layout(1, 1), (), presses or Presses(), self.said.append, self.clock)
 
     def fork(self, layout, modules):
         self.forks.append(self.clock.now)
@@ -36,7 +35,7 @@ class Chips:
     def receive(self, timeout):
         self.clock.now += timeout
         self.meanwhile()
-        return [StartFailed(self.reason)] * len(self.processes)
+        return [StartFailed(self.reason)] * len(self.processes) if self.reason else []
 
     def kill_cores(self):
         self.processes = []
@@ -69,6 +68,15 @@ def test_the_stop_button_ends_the_wait():
     with pytest.raises(XlaMagicsError, match="Stopped"):
         chips.start(presses)
     assert chips.clock.now < 6
+
+
+def test_a_silent_start_shows_progress_and_fails_after_five_minutes():
+    chips = Chips(free_at=999, reason=None)
+    with pytest.raises(
+        XlaMagicsError, match=r"in 300 s \(0 of 1 ready\).*\n.*not ready.: no output"
+    ):
+        chips.start()
+    assert [int(text.split()[6]) for text in chips.said[:5]] == [8, 16, 32, 62, 92]
 
 
 def test_nothing_starts_until_the_last_cores_processes_have_gone():

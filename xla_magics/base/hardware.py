@@ -117,14 +117,14 @@ def choose_layout(tpu: Tpu | None, cores: int | None, spmd: bool = False, line: 
 
 def check_chips(tpu: Tpu) -> None:
     """Before cores start on them."""
+    if kernel_holds_tpu():
+        raise XlaMagicsError(KERNEL_HOLDS_TPU)
     if not has_libtpu():
         raise XlaMagicsError(
             f"A {tpu.name} is attached, but libtpu, its runtime, is not installed. Run "
             '`%pip install "torch_xla[tpu]"` and restart the kernel. To rehearse on the CPU '
             "instead, start the kernel with PJRT_DEVICE=CPU."
         )
-    if kernel_holds_tpu():
-        raise XlaMagicsError(KERNEL_HOLDS_TPU)
 
 
 def kernel_holds_tpu() -> bool:

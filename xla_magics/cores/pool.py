@@ -4,7 +4,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import psutil
 
@@ -18,7 +18,7 @@ from xla_magics.cores.group import Group
 from xla_magics.cores.interrupts import Presses, counting_presses
 from xla_magics.cores.origins import Origins
 from xla_magics.cores.readings import Readings
-from xla_magics.cores.starting import Status, announcement, start_cores
+from xla_magics.cores.starting import announcement, start_cores
 from xla_magics.errors import XlaMagicsError
 from xla_magics.protocol.events import DeviceMemory
 from xla_magics.protocol.messages import Fetch, Finished, Pull, Pulled, Rescue, Value
@@ -62,7 +62,7 @@ class Pool:
         return self._origins.describe_changes() if self.group else None
 
     def start(
-        self, layout: Layout, modules: Iterable[str], presses: Presses, status: Status
+        self, layout: Layout, modules: Iterable[str], presses: Presses, say: Callable[[str], None]
     ) -> None:
         check_installation()
         if layout.tpu:
@@ -72,11 +72,11 @@ class Pool:
         if self.group and not (is_reusable and self.group.launcher.poll() is None):
             self.group.close()  # it has no cores, and the ledger has already planned this run
             self.group = None
-        print(announcement(layout))
+        say(announcement(layout))
         if self.group is None:
             self.group, self._origins = Group(environment, self._dying), Origins()
         try:
-            start_cores(self.group, layout, tuple(sorted(modules)), presses, print, status)
+            start_cores(self.group, layout, tuple(sorted(modules)), presses, say)
         except BaseException:
             self.close()
             raise

@@ -123,14 +123,6 @@ class Relay:
         self._end_line()
         self._write("stderr", text + "\n")
 
-    def status(self, text: str | None) -> None:
-        """A line that the next replaces, and None takes away."""
-        if self._updates_in_place:
-            self._bars.set(0, "status", text)
-            self._bars.show()
-        elif text:
-            self._write("stdout", text + "\n")
-
     def tick(self) -> None:
         if self._clock() - self._flushed > _FLUSH_SECONDS:
             self.flush()

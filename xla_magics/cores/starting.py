@@ -18,11 +18,9 @@ from xla_magics.protocol.messages import StartFailed
 _BUSY_SECONDS = 60.0
 _RETRY_SECONDS = 2.0
 _PROGRESS_SECONDS = 10.0
-_STATUS_SECONDS = 5.0
+_QUIET_SECONDS = 8.0  # longer than a usual start; the gaps then double, up to half a minute
 _DEADLINE_SECONDS = 300.0  # importing a framework from a cold disk can take minutes
 _LAST_LINES = 5
-
-Status = Callable[[str | None], None]
 
 
 def announcement(layout: Layout) -> str:
@@ -38,7 +36,6 @@ def start_cores(
     modules: tuple[str, ...],
     presses: Presses,
     say: Callable[[str], None],
-    status: Status,
     clock: Callable[[], float] = time.monotonic,
 ) -> None:
     began, tell_at, retry_at = clock(), 1.0, 0.0
@@ -53,8 +50,7 @@ def start_cores(
             group.receive(0.05)
             continue
         group.fork(layout, modules)
-        if (failure := _await_cores(group, layout, presses, status, clock)) is None:
-            status(None)
+        if (failure := _await_cores(group, layout, presses, say, clock)) is None:
             return
         how, said = failure
         diagnosis = diagnose(parse(said), said)
@@ -70,14 +66,18 @@ def start_cores(
 
 
 def _await_cores(
-    group: Group, layout: Layout, presses: Presses, status: Status, clock: Callable[[], float]
+    group: Group,
+    layout: Layout,
+    presses: Presses,
+    say: Callable[[str], None],
+    clock: Callable[[], float],
 ) -> tuple[str, str] | None:
     """How they failed, and what they said."""
-    began, tell_at = clock(), _STATUS_SECONDS
+    began, tell_at = clock(), _QUIET_SECONDS
     while (ready := sum(len(each.ranks) for each in group.processes if each.pid)) < layout.ranks:
         _check_presses(presses)
         if (waited := clock() - began) >= tell_at:
-            tell_at += _STATUS_SECONDS
+            tell_at = min(2 * tell_at, tell_at + 30, _DEADLINE_SECONDS)
             is_forked = any(process.pid for process in group.processes)
             state = f"{ready} of {layout.ranks} ready" if is_forked else "still importing libraries"
             if waited >= _DEADLINE_SECONDS:
@@ -85,7 +85,7 @@ def _await_cores(
                     f"The cores did not start in {waited:.0f} s ({state}), and were ended."
                     f"{_holders()}\n{_last_output(group)}"
                 )
-            status(f"Starting: {state} after {waited:.0f} s of up to {_DEADLINE_SECONDS:.0f} s.")
+            say(f"Starting: {state} after {waited:.0f} s of up to {_DEADLINE_SECONDS:.0f} s.")
         for event in group.receive(0.05):
             if isinstance(event, StartFailed):
                 return "", event.reason

@@ -1,5 +1,7 @@
 """Where a cell rehearses, where it must not, and a start that hangs."""
 
+import re
+
 import pytest
 from kernel import Kernel
 
@@ -46,8 +48,8 @@ def test_a_service_with_no_tpu_rehearses_and_names_the_setting(tmp_path, variabl
         refused = nb.failing_step(STEP, "--tpu-only", cores=1)
         assert "--tpu-only forbids a rehearsal" in refused.error and setting in refused.error
         assert not nb.descendants()
-        first, second, *_ = nb.step(STEP, cores=1).stdout.splitlines()
-        assert "this is a rehearsal" in first and setting in first and second == "ran"
+        first, *rest = nb.step(STEP, cores=1).stdout.splitlines()
+        assert "this is a rehearsal" in first and setting in first and "ran" in rest
         assert setting in nb.run("%tpu_status").stdout
 
 
@@ -96,11 +98,9 @@ def test_a_start_that_hangs_shows_progress_and_ends(new_kernel, where, seconds, 
         xla_magics.cores.starting._DEADLINE_SECONDS, os.environ["PYTHONPATH"] = {seconds}, "site"
     """)
     output = nb.failing_step(STEP)
-    shown = [str(message["content"].get("data")) for message in output.messages]
-    assert any(f"after 5 s of up to {seconds} s" in text for text in shown)
-    assert f"did not start in {seconds} s ({state}), and were ended" in output.error
+    assert re.search(rf"Starting: .* after \d+ s of up to {seconds} s", output.stdout)
+    assert f" s ({state}), and were ended" in output.error
     assert last_words in output.error and "\n    waiting for the slice" in output.error
     assert output.error.count("old") < 5 and not nb.descendants()
     nb.run("xla_magics.cores.starting._DEADLINE_SECONDS = 300; del os.environ['PYTHONPATH']")
-    text = nb.step(STEP).text
-    assert "ran" in text and "Starting:" not in text
+    assert "ran" in nb.step(STEP).stdout

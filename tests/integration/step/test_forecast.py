@@ -70,7 +70,8 @@ def test_a_prediction_that_is_read_at_once_is_sized(nb):
 
 
 def test_a_step_that_a_fallback_split_gets_no_figure(nb):
-    text = nb.step(ATTEND.replace("model(x)", "model(x).unique()").replace(".backward()", "")).text
+    cell = ATTEND.replace("model(x)", "model(x).unique()").replace(".backward()", "")
+    text = nb.step(cell.replace("xm.optimizer_step(optimizer)", "optimizer.step()")).text
     assert "no estimate for a v5e-8: a CPU fallback split a step" in text
     assert nb.value(NEEDED) is None
 

@@ -192,7 +192,7 @@ class Step:
             if pool.layout is None:  # the cell's own modules are not known yet
                 code = filter(is_code, list(shell.user_ns.values()))
                 modules = {place_of(each)[0] for each in code} | sending.modules
-                pool.start(self._layout, modules | self._names.imports, presses, self._relay.status)
+                pool.start(self._layout, modules | self._names.imports, presses, print)
             for note in on_objects(sending, ledger.bound):
                 self._relay.note(note)
             sources = gather_sources(shell, setup.cell, sending.found.filenames)
@@ -214,7 +214,7 @@ class Step:
     def _run_cell(self, plan: Plan, presses: Presses, started: float) -> Outcome:
         session, options, cell, sending = self._session, self._options, self._cell, plan.sending
         if self._pool.layout is None:
-            self._pool.start(self._layout, sending.modules, presses, self._relay.status)
+            self._pool.start(self._layout, sending.modules, presses, print)
         setup = session.ledger.setup.cell.source if session.ledger.setup else ""
         for note in (
             *plan.notes,
