@@ -61,8 +61,9 @@ def check_installation() -> None:
         raise XlaMagicsError(problem)
     for package in ("torch", "torch_xla"):
         if importlib.util.find_spec(package) is None:
-            comes = f"It comes with a TPU. {how}" if (how := how_to_attach_a_tpu()) else None
-            fix = comes or 'Install xla_magics with its extra: pip install ".[xla]"'
+            fix = 'Install xla_magics with its extra: pip install ".[xla]"'
+            if how := how_to_attach_a_tpu():
+                fix = f"It comes with a TPU. {how}"
             raise XlaMagicsError(f"{package} is not installed. {fix}")
     torch, torch_xla = installed_version("torch"), installed_version("torch_xla")
     if torch and torch_xla and _minor(torch) != _minor(torch_xla):

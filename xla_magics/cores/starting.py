@@ -97,9 +97,11 @@ def _await_cores(
 
 def _last_output(group: Group) -> str:
     """By process, since a rank is only known once it is ready."""
-    texts = {"The imports": group.launcher_stderr} if not group.processes[0].pid else {}
-    for index, process in enumerate(each for each in group.processes if each.pid):
-        texts[f"Process {index} ({'not ' * (not process.ranks)}ready)"] = process.start_output
+    texts = {
+        f"Process {index} ({'ready' if process.ranks else 'not ready'})": process.start_output
+        for index, process in enumerate(group.processes)
+        if process.pid
+    } or {"The imports": group.launcher_stderr}
     parts = []
     for name, text in texts.items():
         lines = [f"\n    {line[:300]}" for line in text.strip().splitlines()[-_LAST_LINES:]]

@@ -77,8 +77,10 @@ def _operands(call: Call) -> str | None:
         return "got an empty list, which crashes torch_xla. Skip the call on every core"
     if not all(torch.is_tensor(each) and each.is_xla for each in (*call.tensors, *call.targets)):
         return "takes XLA tensors: move them with `.to(device)`"
+    if call.is_all_reduce:
+        return None
     firsts = {tensor.dtype: tensor for tensor in reversed(call.tensors)}  # they make the token
-    if not (call.is_all_reduce or all(tensor.numel() for tensor in firsts.values())):
+    if not all(tensor.numel() for tensor in firsts.values()):
         return "got a tensor with no elements, which crashes torch_xla. Skip the call on every core"
     if call.name in ("all_gather", "reduce_scatter") and not call.is_single:
         return "of a list needs `pin_layout=False`" if call.given["pin_layout"] else None

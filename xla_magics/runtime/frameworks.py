@@ -38,7 +38,7 @@ def install(cores: int, is_independent: Callable[[], bool] = lambda: False) -> N
     adapters: dict[str, Callable[[Any], None]] = {
         "torch_xla.debug.profiler": _leave_jax_alone,
         "torch_xla.distributed.spmd.xla_sharding": _leave_jax_alone,
-        "accelerate.state": _allow_another_precision,
+        "accelerate.state": _adapt_state,
         "accelerate.data_loader": _follow_the_loop_and_not_the_prefetch,
         "accelerate.accelerator": _autocast_on_a_tpu_too,
         **hugging_face.adapters(),
@@ -52,7 +52,7 @@ def install(cores: int, is_independent: Callable[[], bool] = lambda: False) -> N
             f"{trainer}.plugins.precision.xla": _convert_to_true_precision,
             f"{trainer}.trainer.trainer": lambda m: _adapt_trainer(m, is_independent),
         }
-    for module, adapt in [*adapters.items(), ("accelerate.state", _know_the_local_rank)]:
+    for module, adapt in adapters.items():
         register_post_import_hook(adapt, module)
 
 
@@ -148,6 +148,11 @@ def _adapt_trainer(module: Any, is_independent: Callable[[], bool]) -> None:
         if kwargs.pop("tpu_cores", None):
             kwargs["accelerator"] = "tpu"
         original(trainer, *args, **kwargs)
+
+
+def _adapt_state(module: Any) -> None:
+    _allow_another_precision(module)
+    _know_the_local_rank(module)
 
 
 def _allow_another_precision(module: Any) -> None:

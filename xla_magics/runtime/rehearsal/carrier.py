@@ -146,7 +146,8 @@ class Carrier:
                     flat.to(_CARRIERS.get(dtype, dtype)), call.collective.kind, members
                 )
                 if call.scale != 1:  # torch_xla rounds the total and the scale to the tensors' type
-                    flat = flat.to(dtype) * torch.tensor(call.scale, dtype=torch.float32).to(dtype)
+                    scale = torch.tensor(call.scale, dtype=torch.float32, device="cpu")
+                    flat = flat.to(dtype) * scale.to(dtype)
             pieces = flat.split([value.numel() for value, _ in pairs], -1)
             for piece, (_, result) in zip(pieces, pairs, strict=True):
                 result.copy_(piece.reshape(result.shape))
