@@ -18,8 +18,8 @@ from xla_magics.base.frameworks import BY_PACKAGE, FRAMEWORKS
 from xla_magics.base.places import frames, package_of
 from xla_magics.diagnose.snippets import accumulating_loop
 from xla_magics.errors import XlaMagicsError
+from xla_magics.runtime.mean_loss import Kind, counted_targets, terms_of
 from xla_magics.runtime.probes.batches import tensors_in
-from xla_magics.runtime.summed_loss import is_summed
 from xla_magics.runtime.weights import optimizer_weights
 
 _SEVERAL_PASSES = (
@@ -27,6 +27,10 @@ _SEVERAL_PASSES = (
     "accumulates, or that uses SAM, AWP or FGM"
 )
 _SEVERAL_OPTIMIZERS = "this loop steps several optimizers, or one twice for a backward pass"
+_NOT_A_MEAN = (
+    "this loss is not shown to be a mean over the batch. It has a term such as a sum divided by a "
+    "tensor, a root of a mean, or a Dice score of the whole batch"
+)
 
 
 class Accumulator:
@@ -38,12 +42,14 @@ class Accumulator:
         self._optimizer: Optimizer | None = None
         self._earlier: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._is_inside = False  # a call of ours, whose own calls are none of the loop's
-        self._unused = 0
+        self._unused = self._targets_in_a_batch = 0
         self._counted: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
         # Since the last step:
         self._passes = 0
         self._taken: weakref.WeakKeyDictionary[Any, list[float]] = weakref.WeakKeyDictionary()
-        self._has_new_batch = self._is_summed = False
+        self._has_new_batch = False
+        self._kinds: set[Kind] = set()  # of the loss's terms
+        self._targets: torch.Tensor | None = None  # that it averages over, as a share of a batch's
         self._rows: set[int] = set()  # the leading sizes in the latest batch
         self._is_full = True
         self._deferred: list[Callable[[], Any]] = []
@@ -52,15 +58,14 @@ class Accumulator:
         self._uncleared: tuple[torch.Tensor, object] | None = None
         # Of the group:
         self._sums: dict[torch.Tensor, torch.Tensor] = {}
-        self._shares: list[float] = []  # 1 for a full batch
+        self._shares: list[Any] = []  # numbers or device tensors: 1 for a full batch
         self._update: list[Callable[[], Any]] = []
         self._feeder: Callable[[], Any] = lambda: None
 
     def backward(self, run: Callable[[], None], losses: Iterable[torch.Tensor]) -> None:
         if self._is_inside:
             return run()
-        # A short last batch may be divided by the full size, or match another size by chance.
-        self._is_summed = self._is_full and any(is_summed(x.grad_fn, self._rows) for x in losses)
+        self._read(losses)
         if self._optimizer is None:
             self._check_first_passes()
         elif self._has_new_batch and all(weight.grad is None for weight in self._weights()):
@@ -96,13 +101,14 @@ class Accumulator:
             )
         if any(weight._backward_hooks for weight in self._weights()):
             self._refuse("a hook on a weight may change each small batch's gradient")
-        if self._is_summed:
+        if "sum" in self._kinds:
             raise XlaMagicsError(
                 "`--accumulate` takes the mean of the batches' gradients, and this loss is a sum "
                 f"over its batch: each update would be {self._batches} times too small. Make it a "
-                "mean, and multiply that by the large batch's size to keep its scale. If it is "
-                "divided by a count of tokens, leave that count a tensor on `device`."
+                "mean, and multiply that by the large batch's size to keep its scale."
             )
+        if "unknown" in self._kinds:
+            self._refuse(_NOT_A_MEAN)
         if self._clipped.difference(self._weights()):
             self._refuse("this loop clips gradients of weights that the optimizer does not hold")
         self._clipped.clear()
@@ -153,6 +159,15 @@ class Accumulator:
             f"within a group of {self._batches}, and not at the end of a loader."
         )
 
+    def _read(self, losses: Iterable[torch.Tensor]) -> None:
+        terms = [term for loss in losses for term in terms_of(loss.grad_fn, self._rows)]
+        # A short last batch may be divided by the full size, or match another size by chance.
+        self._kinds = ({term.kind for term in terms} or {"unknown"}) if self._is_full else set()
+        self._targets = None
+        if counted := counted_targets(terms):
+            self._targets_in_a_batch = self._targets_in_a_batch or counted[1]
+            self._targets = counted[0] / self._targets_in_a_batch
+
     def _share_of(self, batch: Any, batches: Iterator[Any], full_size: int | None) -> float:
         """A short last batch counts for less, as its samples would in the large one."""
         sizes = [len(tensor) for tensor in tensors_in(batch) if tensor.dim()]
@@ -171,16 +186,19 @@ class Accumulator:
         if feeder is not None:
             self._feeder = weakref.ref(feeder)
         self._taken.clear()
-        self._shares.append(share)
+        self._shares.append(share if self._targets is None else self._targets)
         for weight in self._weights():
             if weight.grad is not None:
-                part = weight.grad.detach() * share  # a copy: the loop may clear its own in place
+                # A copy: the loop may clear its own in place.
+                part = weight.grad.detach() * self._shares[-1]
                 self._sums[weight] = self._sums[weight].add_(part) if weight in self._sums else part
 
     def _apply(self) -> Any:
+        whole = sum(self._shares)
+        whole = whole + (whole == 0)  # where every target was ignored
         for weight in self._weights():
             total = self._sums.get(weight)
-            weight.grad = None if total is None else total.div_(sum(self._shares))
+            weight.grad = None if total is None else total.div_(whole)
         update, self._sums, self._shares, self._update = self._update, {}, [], []
         return [self._inside(call) for call in update][-1]
 

@@ -143,6 +143,7 @@ def test_what_would_differ_is_refused_before_any_update(nb):
         f"(1 + F.mse_loss(model(x), y, reduction='sum')).backward(); {step}": "2 times too small",
         f"(model(x) - y).abs().sum().backward(); {step}": "2 times too small",
         f"(0.5 * (model(x) - y).square().sum()).backward(); {step}": "2 times too small",
+        f"F.mse_loss(model(x), y).sqrt().backward(); {step}": "not shown to be a mean",
         f"optimizer.step(lambda: {BACKWARD})": "a closure",
         f"{BACKWARD}; Lookahead(optimizer).step()": "`Lookahead` wraps the optimizer",
         "Accelerator().backward(model(x).sum())": "pass `gradient_accumulation_steps=2` to",
@@ -158,7 +159,7 @@ def test_what_would_differ_is_refused_before_any_update(nb):
 
 
 LOSS_PARTS = """
-from xla_magics.runtime.summed_loss import is_summed
+from xla_magics.runtime.mean_loss import terms_of
 model = make().to(device)
 x, y = (tensor[:16].to(device) for tensor in data.tensors)
 w, hidden, errors = model[0].weight, model[0](x), (model(x) - y).square()
@@ -186,8 +187,15 @@ MEANS = [
     "errors.sum() / (8 * len(x))",
     "hidden.sum() * (1 / hidden.numel())",
     "hidden.flatten().sum() / len(x)",
-    "(errors * mask).sum() / mask.sum()",
-    "errors.sum() / hidden.exp().sum()",
+    "F.l1_loss(hidden, hidden.detach() + 1) + F.huber_loss(model(x), y).view(1)",
+    "F.binary_cross_entropy_with_logits(model(x), mask)",
+    "F.cross_entropy(hidden, labels, w[:, 0].detach().abs(), label_smoothing=0.1)",
+    "F.cross_entropy(hidden.view(4, 16, 4), labels.view(4, 4), label_smoothing=0.1)",
+    "errors.flatten().mean(-1)",
+    "hidden.mean(0).mean()",
+    "hidden.T[:3].mean()",
+    "(1 - (hidden * 2).sum(1) / hidden.exp().sum(1)).mean()",
+    "errors.mean() * w[0, 0].exp() + w.norm() ** 2 + (w @ w.T).square().sum().sqrt()",
     "hidden.sum(1).mean()",
     "0.1 * (hidden.mean(0) * 2).sum()",
     "torch.stack([errors.mean()] * 16).sum()",
@@ -201,13 +209,45 @@ MEANS = [
     "0.1 * w.norm(dim=1).sum()",
     "0.1 * F.mse_loss(w, w.detach() + 1, reduction='sum')",
 ]
+NEITHER = [
+    "(errors * mask).sum() / mask.sum()",
+    "errors.sum() / hidden.exp().sum()",
+    "errors.sum() * mask.mean()",
+    "errors.mean().sqrt()",
+    "errors.mean() + hidden.std()",
+    "errors.max()",
+    "errors.mean() * hidden.mean()",
+    "(x @ w.T).norm()",
+    "F.embedding(labels[:5], w).norm()",
+    "(1 - (hidden * 2).sum(0) / hidden.exp().sum(0)).mean()",
+    "torch.stack([errors.mean(), errors.mean().log()]).mean()",
+    "((hidden - hidden.mean()) * y).mean()",
+]
 
 
-def test_a_sum_over_the_batch_is_told_from_a_mean_and_from_a_penalty(nb):
+def test_only_what_is_shown_to_be_a_mean_or_a_penalty_passes(nb):
     nb.step(LOSS_PARTS)
-    found = ", ".join(f"is_summed(({loss}).grad_fn, {{16}})" for loss in SUMS + MEANS)
-    verdicts = zip(SUMS + MEANS, nb.on_cores(found)[0], strict=True)
-    assert [loss for loss, is_summed in verdicts if is_summed] == SUMS
+    losses = SUMS + MEANS + NEITHER
+    found = ", ".join(f"{{t.kind for t in terms_of(({loss}).grad_fn, {{16}})}}" for loss in losses)
+    kinds = dict(zip(losses, nb.on_cores(f"[*map(sorted, [{found}])]")[0], strict=True))
+    assert [loss for loss in losses if "sum" in kinds[loss]] == SUMS
+    assert [loss for loss in losses if "unknown" in kinds[loss]] == NEITHER
+
+
+@pytest.mark.parametrize("options", ["", "weight=torch.arange(1.0, 17).to(device)"])
+def test_a_cross_entropy_counts_by_the_targets_that_it_does_not_ignore(nb, options):
+    nb.run("""
+        labels = torch.randint(16, (88,)).masked_fill(torch.rand(88) < 0.4, -100)
+        labels[16:32] = -100
+        data = TensorDataset(data.tensors[0], labels)
+    """)
+    body = (
+        f"optimizer.zero_grad(); F.cross_entropy(model[0](x), y, label_smoothing=0.1, {options})"
+        ".backward(); xm.optimizer_step(optimizer)"
+    )
+    large, _ = train(nb, loop(body, 24))
+    small, _ = train(nb, loop(body, 8), "--accumulate 3")
+    assert small[0] == pytest.approx(large[0], abs=1e-6)
 
 
 def test_a_sum_is_refused_in_a_loop_with_no_loader(nb):

@@ -56,7 +56,8 @@ from xla_magics.watch.findings import REPLICA_KINDS, WOULD_NOT_FIT, Finding, fin
 
 _ON_ACCUMULATING = (
     "With `--accumulate`, a scheduler or an EMA still ticks wherever the loop calls it. Batch norm "
-    "and losses that compare samples see only the small batch."
+    "and losses that compare samples see only the small batch. In a loss of several terms, each "
+    "small batch counts alike, however many of its targets are ignored."
 )
 
 
