@@ -86,6 +86,13 @@ def test_the_batch_is_cut_by_more_than_the_excess(batch, used):
     assert abs(smaller * found["accumulation"].accumulation - batch) <= smaller / 2
 
 
+@pytest.mark.parametrize(("excess", "divisor"), [(1.02, 2), (1.13, 2), (1.7, 4), (3, 8), (9, 16)])
+def test_a_headline_s_cut_follows_its_excess(excess, divisor):
+    text = messages.headline(15.75 * excess)
+    assert f"batch by {divisor}." in explain(text).advice[0].text
+    assert explain(text, 16).advice[0].batch in (16 // divisor, 24 // divisor)
+
+
 def test_a_larger_fixed_part_leaves_a_smaller_batch():
     light, heavy = (explain(messages.report(30.0, arguments=a), 128) for a in (0.5, 9.0))
     assert advice(heavy)["batch"].batch < advice(light)["batch"].batch

@@ -104,9 +104,12 @@ def test_a_real_failed_allocation_is_explained(shell):
     assert isinstance(error, MemoryError) and shown[0].startswith("Out of host RAM")
 
 
+def test_a_setup_error_is_explained_under_its_cell(shell):
+    [shown] = run(shell, f"raise ValueError({messages.NPROCS!r})")[1]
+    assert shown.startswith("Not out of memory") and "Leave out `nprocs`" in shown
+
+
 def test_other_errors_are_untouched_until_asked_about(shell):
-    assert run(shell, f"raise ValueError({messages.NPROCS!r})")[1] == []
-    assert run(shell, "%tpu_explain")[1][0].startswith("Not out of memory")
     assert run(shell, "1 / 0")[1] == []
     assert run(shell, "%tpu_explain")[1][0].startswith("No out-of-memory error found")
 

@@ -32,6 +32,7 @@ SETUP = {
     "preset_variables": f"{PORT.format(8478)}\n{TWICE}",
     "checkpointing": "ValueError: XLA currently does not support use_reentrant==False",
     "saving": messages.MESSAGES["saving"][0],
+    "no_data": "RuntimeError: torch_xla/csrc/tensor.cpp:191 : Check failed: data()->tensor_data",
     "no_start": "Bad StatusOr access: INTERNAL: Failed to get global TPU topology.",
 }
 
@@ -141,9 +142,27 @@ def test_training_is_not_taken_for_evaluation(last):
     assert "accumulation" in actions(text)
 
 
-def test_a_message_that_cannot_show_its_cause_hedges():
-    cause = explain(messages.MESSAGES["temporaries"][0]).cause
-    assert cause.startswith("Probably") and "gradient accumulation" in cause
+@pytest.mark.parametrize(
+    ("text", "facts", "words"),
+    [
+        (messages.headline(20), None, ["torch_xla.sync()", "sharding", "accumulat"]),
+        (messages.MESSAGES["program"][0], None, ["eval_accumulation_steps", "del model"]),
+        (messages.BUFFER, None, ["eval_accumulation_steps", "del model", "sharding"]),
+        (messages.headline(20), RunFacts(world_size=8, spmd=True), ["sharding"]),
+        (messages.BUFFER, RunFacts(world_size=8), ["del model"]),
+        (messages.WEIGHTS, None, []),
+    ],
+    ids=range(6),
+)
+def test_the_first_screen_tells_the_causes_that_a_message_cannot_show(text, facts, words):
+    found = explain(text, facts=facts)
+    first_screen = " ".join(" ".join(repr(found).splitlines()[:24]).split())
+    assert len(found.other_causes) == len(words)
+    assert all(word in first_screen for word in words)
+
+
+def test_a_tensor_without_data_is_the_oom_above_it():
+    assert explain(f"{messages.BUFFER}\n{SETUP['no_data']}").kind == "hbm_runtime"
 
 
 def test_a_kernel_that_overflows_vmem_is_told_to_shrink_its_blocks():

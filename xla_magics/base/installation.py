@@ -12,7 +12,7 @@ from xla_magics.errors import XlaMagicsError
 
 __version__ = "0.1.0"
 _NEWEST_TESTED = (2, 9)
-_ON_COLAB = "and the runtime version 2026.07 under Runtime > Change runtime type"
+COLAB_RUNTIME = "and the runtime version 2026.07 under Runtime > Change runtime type"
 
 
 def installed_version(package: str) -> str | None:
@@ -41,7 +41,7 @@ def how_to_attach_a_tpu() -> str | None:
     if "KAGGLE_KERNEL_RUN_TYPE" in os.environ:
         return "To attach one, choose a TPU under Settings > Accelerator."
     if "COLAB_RELEASE_TAG" in os.environ:
-        return f"To attach one, choose a TPU {_ON_COLAB}."
+        return f"To attach one, choose a TPU {COLAB_RUNTIME}."
     return None
 
 
@@ -51,7 +51,7 @@ def unsupported_image() -> str | None:
         return None
     return (
         "This machine has torch-tpu and no torch_xla, and xla_magics trains only on torch_xla. On "
-        f"Colab, choose a TPU {_ON_COLAB}. Elsewhere, use an environment with torch_xla 2.8 or "
+        f"Colab, choose a TPU {COLAB_RUNTIME}. Elsewhere, use an environment with torch_xla 2.8 or "
         "2.9. %%tpu_explain and the host's part of %hbm_watch work here."
     )
 

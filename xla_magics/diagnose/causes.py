@@ -272,9 +272,8 @@ def _full_before_the_step(case: Case) -> Cause | None:
     return Cause(
         "resident",
         "The core was already full, and the message does not say of what: weights, optimizer "
-        "state, prefetched batches, leftovers of an earlier run, or a second copy of the model or "
-        "its optimizer, as when one is rebuilt or loaded. If this came while loading the model or "
-        "in the first step, the model is too large, and no batch will fit.",
+        "state or prefetched batches. If this came while loading the first model or in its first "
+        "step, the model is too large, and no batch will fit.",
     )
 
 
@@ -292,9 +291,4 @@ def _activations(case: Case) -> Cause:
         text = f"Activations. The step's working memory is too large. {scaling}"
     else:
         text = f"Probably activations: the message does not say what fills the memory. {scaling}"
-        if case.trains:
-            text += (
-                " If a smaller batch needs as much, it is copies of the weights: gradients, or "
-                "the sums that gradient accumulation keeps."
-            )
     return Cause("activations", text)

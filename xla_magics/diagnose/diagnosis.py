@@ -14,6 +14,7 @@ from xla_magics.diagnose.facts import CompiledCandidate, RunFacts
 from xla_magics.diagnose.host_ram import host_advice, host_cause
 from xla_magics.diagnose.model import Advice, Cause, Diagnosis, Report
 from xla_magics.diagnose.on_chip import on_chip_advice, on_chip_cause
+from xla_magics.diagnose.other_causes import other_causes
 from xla_magics.diagnose.parse import parse
 from xla_magics.diagnose.setup_errors import SETUP_ERRORS, setup_advice
 from xla_magics.diagnose.shapes import infer_batch
@@ -98,6 +99,7 @@ def diagnose(
         batch_inferred=inferred,
         cause_name=cause.name,
         cause=cause.text,
+        other_causes=tuple(other_causes(case, cause)),
         advice=advice,
         check=wording.fit_check(case, ran_in_step=facts is not None),
         notes=tuple(wording.notes(case, inferred, advice)),

@@ -104,6 +104,7 @@ class Diagnosis:
     batch_inferred: bool
     cause_name: str
     cause: str
+    other_causes: tuple[str, ...]  # that the evidence leaves open
     advice: tuple[Advice, ...]
     check: str | None  # how to check the advice
     notes: tuple[str, ...]
@@ -125,6 +126,7 @@ class Diagnosis:
             "framework": self.report.dialect,
             "allocations": [asdict(allocation) for allocation in self.allocations],
             "advice": [asdict(advice) for advice in self.advice],
+            "other_causes": list(self.other_causes),
             "notes": list(self.notes),
             "breakdown": {
                 name: size

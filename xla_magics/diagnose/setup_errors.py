@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from xla_magics.base.installation import COLAB_RUNTIME
 from xla_magics.diagnose import snippets
 from xla_magics.diagnose.model import Advice
 
@@ -87,13 +88,19 @@ SETUP_ERRORS: dict[str, SetupError] = {
             "torch_xla.{0,80}whl is not a supported wheel",
             "no matching distribution found for torch.xla",
         ),
-        "Kaggle and Colab have it only in a TPU session. A wheel from an older notebook is for an "
-        "older Python, and does not install.",
+        "Kaggle has it only in a TPU session. Colab's default TPU runtime has PyTorch's own `tpu` "
+        "device in its place. A wheel from an older notebook is for an older Python.",
         (
-            _CHOOSE_A_TPU,
+            Advice(
+                "accelerator",
+                "Start the session again with a TPU. On Kaggle: Settings, Accelerator. On Colab, "
+                f"choose a TPU {COLAB_RUNTIME}.",
+            ),
             Advice(
                 "install",
-                "Elsewhere, on Linux: `pip install torch==2.8.0 torch_xla==2.8.0`, and restart.",
+                'Or install it, on Linux, and restart: `pip install "torch_xla[tpu]==2.8.0" '
+                "torch==2.8.0 torchvision==0.23.0`.",
+                "Leave out `[tpu]` where there is no TPU.",
             ),
         ),
     ),
@@ -315,6 +322,33 @@ SETUP_ERRORS: dict[str, SetupError] = {
                 "Or put `torch_xla.sync()` between the two kinds.",
             ),
         ),
+    ),
+    "no_data": SetupError(
+        "a tensor on the device has lost its data",
+        (
+            r"check failed: (?:data\(\)->)? tensor_data",
+            r"check failed: [\w>-]{0,20} hasvalue\(\)",
+            "while an async operation is in flight",
+            "buffer with shape .{1,80} is (?:deleted|null)",
+            "buffer has been deleted or donated",
+            "called on deleted or donated buffer",
+        ),
+        "An earlier step failed, often for lack of memory, and took with it every tensor that it "
+        "was to write, weights included. If nothing failed, a step reused the tensor's memory.",
+        (
+            Advice(
+                "earlier_error",
+                "Cure the first error, above this one or in an earlier cell. Then restart the "
+                "kernel, and build the model again or load a checkpoint.",
+                "Catching an OOM and going on with the same model cannot work on XLA.",
+            ),
+            Advice(
+                "sync",
+                "If nothing failed, call `torch_xla.sync()` before you save or read the tensor.",
+                "To keep a weight's value, `.clone()` it: `.data` and `.detach()` share its memory.",
+            ),
+        ),
+        is_vague=True,
     ),
     "no_start": SetupError(
         "the TPU did not start",

@@ -12,7 +12,7 @@ _TARGET_SHARE = 0.88
 # Guesses at the share of a core that weights and optimizer state take, where nothing states it.
 # A report's table at least shows that they are not in its total; a bare headline shows nothing.
 _FIXED_SHARE_WITH_TABLE = 0.07
-_FIXED_SHARE_WITHOUT_TABLE = 0.38
+_FIXED_SHARE_WITHOUT_TABLE = 0.25
 # Several tensors like the largest are alive at once, beside everything else.
 _ONE_TENSOR_SHARE = 1 / 8
 # Near the limit the compiler already recomputes to save memory, so a small cut saves little.

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from xla_magics.base.figures import Source
 
 Shapes = tuple[tuple[int, ...], ...]
+LibraryCall = Literal["generate", "evaluate"]  # of transformers, whose graphs grow
 Phase = Literal[
     "idle", "running", "collective", "sync", "data", "saving", "parked", "waiting", "finishing"
 ]
@@ -63,8 +64,7 @@ class Compiles:
     count: int = 0
     seconds: float = 0.0
     last_graph: int = 0
-    in_generate: int = 0
-    generate_line: int | None = None
+    in_calls: dict[LibraryCall, tuple[int, int | None]] = field(default_factory=dict)  # and a line
     shapes_seen: dict[Shapes, int] = field(default_factory=dict)
     shapes_compiled: dict[Shapes, int] = field(default_factory=dict)
 

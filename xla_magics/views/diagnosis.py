@@ -46,6 +46,7 @@ def diagnosis_text(diagnosis: Diagnosis) -> str:
         lines.append(f"  {'█' * filled}{'▒' * (_BAR_CELLS - filled)}")
     sections = {
         "Why": wrap(diagnosis.cause),
+        "Or": [line for each in diagnosis.other_causes for line in wrap(each, "- ", "  ")],
         "Try": _advice_lines(diagnosis),
         "Note": wrap("\n".join(diagnosis.notes)),
         "Held": _memory_lines(diagnosis),

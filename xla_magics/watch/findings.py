@@ -46,14 +46,10 @@ def find(cores: Sequence[Activity], surroundings: Surroundings) -> list[Finding]
 
 def _recompiling(cores: Sequence[Activity], _: Surroundings) -> Finding | None:
     core = max(cores, key=lambda activity: activity.compiles.count)
-    if core.compiles.in_generate > _HEALTHY_COMPILATIONS:
-        return Finding(
-            "recompiling",
-            "`generate` compiles for every token",
-            f"Its inputs grow with each token: {plural(core.compiles.in_generate, 'compilation')}.",
-            _STATIC_CACHE,
-            core.compiles.generate_line,
-        )
+    if (generating := core.compiles.in_calls.get("generate", (0, None)))[0] > _HEALTHY_COMPILATIONS:
+        evidence = f"Its inputs grow with each token: {plural(generating[0], 'compilation')}."
+        summary = "`generate` compiles for every token"
+        return Finding("recompiling", summary, evidence, _STATIC_CACHE, generating[1])
     shapes = len(core.compiles.shapes_compiled)
     repeats = max(core.compiles.shapes_compiled.values(), default=0)
     by_shape = shapes > _HEALTHY_SHAPES and (
@@ -71,11 +67,17 @@ def _recompiling(cores: Sequence[Activity], _: Surroundings) -> Finding | None:
     seen = sum(
         (collections.Counter(c.compiles.shapes_seen) for c in cores), collections.Counter[Shapes]()
     )
+    evaluating = core.compiles.in_calls.get("evaluate", (0, None))[0]
     if by_shape:
         first = sorted({inputs[0] for inputs in seen if inputs})
         examples = ", ".join(str(list(shape)) for shape in first[:: max(1, len(first) // 3)][:4])
         evidence += f" The input had {len(first)} shapes, such as {examples}."
         fix = _padding_fix(seen)
+    elif 2 * evaluating > core.compiles.count:
+        evidence += (
+            " The `Trainer` joins its predictions on the device, so each batch's graph is new."
+        )
+        fix = "Pass `eval_accumulation_steps=1` to `TrainingArguments`."
     else:
         evidence += " The input keeps its shape, so something else changes the graph."
         fix = (

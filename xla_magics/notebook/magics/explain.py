@@ -1,4 +1,4 @@
-"""`%tpu_explain`, and the diagnosis that appears under a cell that ran out of memory."""
+"""`%tpu_explain`, and the diagnosis that appears under a cell that failed."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -58,7 +58,7 @@ class ExplainMagics(Magics):
         display(self.last_diagnosis)
 
     def after_cell(self, result: ExecutionResult | None) -> None:
-        """A `post_run_cell` hook: remember the cell's error, and explain it if it is an OOM."""
+        """A `post_run_cell` hook: remember the cell's error, and explain it if we know it."""
         error = result.error_in_exec if result else None
         # A mistyped flag must not displace the error that the user is asking about.
         if not isinstance(error, Exception) or isinstance(error, UsageError):
@@ -68,9 +68,11 @@ class ExplainMagics(Magics):
         except UnreadableInput:
             self.last_diagnosis = None
             return
-        if self.last_diagnosis.is_oom and not isinstance(error, XlaMagicsError):
+        if self.last_diagnosis.kind == "none" or isinstance(error, XlaMagicsError):
+            return
+        if self.last_diagnosis.is_oom:
             self._mark("oom")
-            display(self.last_diagnosis)
+        display(self.last_diagnosis)
 
     def add_compiled(self, candidates: Sequence[CompiledCandidate]) -> None:
         """Let the last diagnosis show a fit's figures in place of its own."""

@@ -1,8 +1,10 @@
 """Code that runs without an error and wastes the run: for a GPU, or for a single process."""
 
 import builtins
+import contextlib
 import os
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from wrapt import register_post_import_hook
 
 from xla_magics.base.patching import wrap, wrap_everywhere
 from xla_magics.base.places import cell_line, frames, is_users_file, package_of
+from xla_magics.protocol.events import LibraryCall
 from xla_magics.runtime import current_core
 from xla_magics.runtime.probes import counters
 
@@ -24,6 +27,7 @@ _NO_CUDA = (
 def install() -> None:
     _hook_gpu_code()
     register_post_import_hook(_hook_generate, "transformers.generation.utils")
+    register_post_import_hook(_hook_evaluation, "transformers.trainer")
 
 
 def hook_writes() -> None:
@@ -94,11 +98,25 @@ def _hook_generate(module: Any) -> None:
     @wrap(module.GenerationMixin, "generate")
     def generate(original: Any, *args: Any, **kwargs: Any) -> Any:
         """It reads after each token, and so compiles with no step boundary to count at."""
-        if (core := current_core()) is None or core.probe is None:
+        with _counting_compiles("generate"):
             return original(*args, **kwargs)
-        before, compiles = counters.compiles(), core.probe.activity.compiles
-        try:
-            return original(*args, **kwargs)
-        finally:
-            compiles.in_generate += counters.compiles() - before
-            compiles.generate_line = compiles.generate_line or core.line()
+
+
+def _hook_evaluation(module: Any) -> None:
+    @wrap(module.Trainer, "evaluation_loop")
+    def evaluate(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        is_joining = trainer.args.eval_accumulation_steps != 1
+        with _counting_compiles("evaluate") if is_joining else contextlib.nullcontext():
+            return original(trainer, *args, **kwargs)
+
+
+@contextlib.contextmanager
+def _counting_compiles(call: LibraryCall) -> Iterator[None]:
+    core, before = current_core(), counters.compiles()
+    try:
+        yield
+    finally:
+        if core and core.probe:
+            calls = core.probe.activity.compiles.in_calls
+            count, line = calls.get(call, (0, core.line()))
+            calls[call] = count + counters.compiles() - before, line
