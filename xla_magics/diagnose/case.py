@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from xla_magics.diagnose.facts import RunFacts
+from xla_magics.base.figures import format_bytes
+from xla_magics.diagnose.facts import RunFacts, SizedChange
 from xla_magics.diagnose.model import Dialect, Report
 from xla_magics.diagnose.shapes import mostly_half_precision
 
@@ -62,3 +63,14 @@ class Case:
         if self.facts.precision:
             return self.facts.precision == "bfloat16"
         return mostly_half_precision(self.report.allocations)
+
+    def sized(self, action: str) -> SizedChange | None:
+        return self.facts.sized.changes.get(action) if self.facts.sized else None
+
+    def describe_need(self, change: SizedChange) -> str:
+        assert self.facts.sized
+        source = "estimate" + ", scaled to the error's figure" * self.facts.sized.is_scaled
+        need = f"about {format_bytes(change.needed_bytes)} ({source})"
+        is_close = change.needed_bytes < (self.report.capacity_bytes or 0)
+        verdict = "Fits" if change.fits else "Too close to call" if is_close else "Not enough alone"
+        return f"{verdict}: needs {need}."

@@ -1,109 +1,57 @@
 """The changes that cure a device's OOM, ranked for its cause."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from xla_magics.base.figures import format_bytes
-from xla_magics.base.frameworks import FRAMEWORKS
 from xla_magics.diagnose import sizing, snippets
+from xla_magics.diagnose.batch_advice import accumulating_loop, smaller_batch
 from xla_magics.diagnose.case import Case
 from xla_magics.diagnose.causes import attention_scores, most_padded
 from xla_magics.diagnose.model import Advice, Cause
 from xla_magics.diagnose.shapes import is_feature_map, shape_of
+from xla_magics.diagnose.sized_advice import sized_advice
 
 _MOST_ADVICE = 5
 
 
 def device_advice(case: Case, cause: Cause) -> tuple[Advice, ...]:
     rules = _RANKING.get(cause.name, _FOR_ACTIVATIONS)
-    if rules is _FOR_ACTIVATIONS and sizing.size_batch(case.report, case.facts, case.batch) is None:
+    least = case.sized("batch")
+    if rules is _FOR_ACTIVATIONS and not _has_a_batch(case):
         rules = (_input_size, _checkpointing, _precision, _sync, _sharding, _freeze)
     if cause.name == "weights" and any(c.fits for c in sizing.own_compiled(case.facts)):
-        rules = (_batch, _accumulation, _weights_precision, _optimizer, _sharding)
+        rules = (smaller_batch, accumulating_loop, _weights_precision, _optimizer, _sharding)
     if cause.name == "padding" and _pads_feature_map(case):
-        rules = (_batch, _accumulation, _padding, _input_size, _precision)
+        rules = (smaller_batch, accumulating_loop, _padding, _input_size, _precision)
     if not case.trains:
         if rules is _FOR_ACTIVATIONS or cause.name in ("resident", "kept_tensors"):
-            rules = (_no_gradients, _batch, _keep_predictions_on_host, _input_size, _precision)
-        useless = (_accumulation, _checkpointing, _optimizer, _freeze)
-        rules = tuple(rule for rule in rules if rule not in useless)
-    return tuple(advice for rule in rules if (advice := rule(case)))[:_MOST_ADVICE]
+            rules = (
+                _no_gradients,
+                smaller_batch,
+                _keep_predictions_on_host,
+                _input_size,
+                _precision,
+            )
+        rules = tuple(rule for rule in rules if rule not in (_checkpointing, _optimizer, _freeze))
+    if least:
+        rules = (accumulating_loop,) * least.fits + tuple(
+            r for r in rules if r is not accumulating_loop
+        )
+    unsized = (rule(case) for rule in rules if not case.sized(_SIZED_AS.get(rule, "")))
+    ranked = (*sized_advice(case, True), *filter(None, unsized), *sized_advice(case, False))
+    return ranked[:_MOST_ADVICE]
+
+
+def _has_a_batch(case: Case) -> bool:
+    least = case.sized("batch")
+    return least.fits if least else bool(sizing.size_batch(case.report, case.facts, case.batch))
 
 
 def _pads_feature_map(case: Case) -> bool:
     """Its channels are the model's design, so the batch is the easier change."""
     worst = most_padded(case.report.allocations)
     return bool(worst and case.batch and is_feature_map(worst[1], case.batch) and worst[2] < 2)
-
-
-def _batch(case: Case) -> Advice | None:
-    if not (size := sizing.size_batch(case.report, case.facts, case.batch)):
-        return None
-    if size.batch is None:
-        text = f"Divide the {case.batch_noun} by {size.divisor}."
-        effect = "For the exact number, pass your batch: `%tpu_explain --batch N`."
-    else:
-        name = case.facts.batch_name
-        name = name or (case.trainers_batch_name if case.dialect == "transformers" else None)
-        subject = f"`{name}`, the {case.batch_noun}," if name else f"the {case.batch_noun}"
-        text = f"Set {subject} to {size.batch}."
-        if size.needed_bytes is None:
-            effect = "A rule of thumb: the message gives no total to work from."
-        elif size.is_judged:
-            effect = f"Fits: needs {format_bytes(size.needed_bytes)} ({size.source})."
-        else:
-            effect = f"Needs about {format_bytes(size.needed_bytes)} (estimate)."
-            if size.needed_bytes > (case.report.capacity_bytes or size.needed_bytes):
-                effect += " That is still too much: add the changes below."
-        if size.is_padded:
-            effect += " A smaller cut saves little: these tensors' batch is padded to 128."
-    code = snippets.set_batch(case, size.batch, size.divisor)
-    return Advice("batch", text, effect, code, size.source, size.batch, None, size.needed_bytes)
-
-
-def _accumulation(case: Case) -> Advice | None:
-    size = sizing.size_batch(case.report, case.facts, case.batch)
-    if not size or size.divisor < 2:
-        return None
-    facts = case.facts
-    before = facts.accumulation or 1
-    steps = size.divisor * before
-    effect = "Keeps the global batch, so the learning rate can stay."
-    if case.batch and size.batch:
-        cores = 1 if facts.spmd else facts.world_size
-        steps, new = sizing.keep_global_batch(case.batch, before, size.batch, cores or 1)
-        old = case.batch * before * (cores or 1)
-        if steps == before:
-            return None
-        if old != new:
-            noun = "global batch" if cores else "batch of an update"
-            effect = f"The {noun} goes from {old:,} to {new:,}."
-        elif cores:
-            effect = f"Keeps the global batch of {old:,}, so the learning rate can stay."
-    if facts.has_batch_norm:
-        effect += " Batch normalisation will see only the smaller batch."
-    elif facts.has_batch_norm is None and not attention_scores(case.report.allocations):
-        effect += " Batch normalisation, if you use it, sees only the smaller batch."
-    has_flag = "--accumulate" in (facts.step_line or "")
-    if case.takes_flags and (before == 1 or has_flag):
-        return Advice(
-            "accumulation",
-            f"With that batch, update once in {steps} batches. The loop stays as it is.",
-            effect,
-            snippets.step_line(case, f"--accumulate {steps}"),
-            batch=size.batch,
-            accumulation=steps,
-            plain_code=snippets.accumulate(case, size.batch, steps),
-        )
-    settings = (terms.accumulation for name, terms in FRAMEWORKS.items() if name == case.dialect)
-    setting = next((f": `{name}={steps}`" for name in settings), "")
-    return Advice(
-        "accumulation",
-        f"With that batch, accumulate gradients over {steps} steps{setting}.",
-        effect,
-        snippets.accumulate(case, size.batch, steps),
-        batch=size.batch,
-        accumulation=steps,
-    )
 
 
 def _precision(case: Case) -> Advice | None:
@@ -117,9 +65,10 @@ def _precision(case: Case) -> Advice | None:
         f"Compute in {'float16' if case.on_gpu else 'bfloat16'}, with {setting}"
         f"{'' if known else ', unless you already do'}."
     )
-    code, plain = snippets.mixed_precision(case), None
+    advice = Advice("precision", text, code=snippets.mixed_precision(case))
     if case.takes_flags:
-        code, plain = snippets.step_line(case, "--bf16"), code
+        line = snippets.step_line(case.facts.step_line, "--bf16")
+        advice = replace(advice, code=None, step_line=line, plain_code=advice.code)
     if compiled := [c for c in case.facts.compiled if "bfloat16" in c.precision]:
         fitting = [candidate for candidate in compiled if candidate.fits]
         best = (
@@ -129,8 +78,12 @@ def _precision(case: Case) -> Advice | None:
             f"With {best.precision}, batch {best.batch} {'fits' if best.fits else 'does not fit'}: "
             f"needs {format_bytes(best.needed_bytes)} ({best.source})."
         )
-        return Advice(
-            "precision", text, effect, code, best.source, best.batch, None, best.needed_bytes, plain
+        return replace(
+            advice,
+            effect=effect,
+            source=best.source,
+            batch=best.batch,
+            needed_bytes=best.needed_bytes,
         )
     if case.on_gpu:
         effect = "Shrinks activations, not weights. On an A100 or newer, prefer bfloat16."
@@ -138,11 +91,14 @@ def _precision(case: Case) -> Advice | None:
         effect = "Expect little gain here: attention's softmax stays in float32."
     else:
         effect = "The gain depends on the model: much for a CNN, a few percent for BERT."
-    return Advice("precision", text, effect, code, plain_code=plain)
+    return replace(advice, effect=effect)
 
 
 def _input_size(case: Case) -> Advice | None:
-    scores = attention_scores(case.report.allocations)
+    """Unsized: where the message's own tensors show the gain, or no smaller batch is left."""
+    scores, has_batch = attention_scores(case.report.allocations), _has_a_batch(case)
+    if has_batch and (case.facts.sized or not scores):
+        return None
     images = [s for s in case.facts.input_shapes if len(s) == 4 and min(s[2:]) >= 64 and s[1] <= 4]
     if images:
         height, width = images[0][2:]
@@ -221,7 +177,7 @@ def _checkpointing(case: Case) -> Advice:
 
 
 def _sync(case: Case) -> Advice | None:
-    if case.dialect != "torch_xla" or case.facts.iterations_in_graph == 1:
+    if case.dialect != "torch_xla" or case.facts.iterations_in_graph == 1 or case.facts.sized:
         return None
     return _sync_each_iteration(case)
 
@@ -389,18 +345,31 @@ def _embeddings(case: Case) -> Advice:
 
 
 _Rules = tuple[Callable[[Case], Advice | None], ...]
-_FOR_ACTIVATIONS: _Rules = (_batch, _accumulation, _input_size, _precision, _checkpointing, _sync)
+_FOR_ACTIVATIONS: _Rules = (smaller_batch, accumulating_loop, _input_size, _precision, _sync)
+_SIZED_AS: dict[Callable[[Case], Advice | None], str] = {
+    smaller_batch: "batch",
+    _precision: "precision",
+    _checkpointing: "checkpointing",
+    _input_size: "size",
+}
 _RANKING: dict[str, _Rules] = {
     "predictions": (_smaller_predictions, _keep_predictions_on_host),
-    "weights": (_weights_precision, _sharding, _optimizer, _freeze, _batch),
-    "many_steps": (_sync_each_iteration, _batch),
+    "weights": (_weights_precision, _sharding, _optimizer, _freeze, smaller_batch),
+    "many_steps": (_sync_each_iteration, smaller_batch),
     "growth": (_keep_on_host, _sync),
-    "outputs": (_keep_on_host, _sharding, _batch, _accumulation),
+    "outputs": (_keep_on_host, _sharding, smaller_batch, accumulating_loop),
     "other_process": (_free_the_gpu,),
-    "fragmentation": (_allocator, _batch, _accumulation, _restart, _precision),
-    "padding": (_padding, _batch, _accumulation, _precision),
-    "one_tensor": (_batch, _accumulation, _input_size, _find_tensor, _precision),
-    "resident": (_restart, _weights_precision, _sharding, _batch, _accumulation, _prefetch),
-    "kept_tensors": (_batch, _accumulation, _keep_on_host, _prefetch, _restart),
-    "embeddings": (_embeddings, _batch),
+    "fragmentation": (_allocator, smaller_batch, accumulating_loop, _restart, _precision),
+    "padding": (_padding, smaller_batch, accumulating_loop, _precision),
+    "one_tensor": (smaller_batch, accumulating_loop, _input_size, _find_tensor, _precision),
+    "resident": (
+        _restart,
+        _weights_precision,
+        _sharding,
+        smaller_batch,
+        accumulating_loop,
+        _prefetch,
+    ),
+    "kept_tensors": (smaller_batch, accumulating_loop, _keep_on_host, _prefetch, _restart),
+    "embeddings": (_embeddings, smaller_batch),
 }

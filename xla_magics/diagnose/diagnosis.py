@@ -71,7 +71,9 @@ def revise(
     if compiled:
         facts = facts or RunFacts()
         latest = {(c.batch, c.precision): c for c in (*facts.compiled, *compiled)}
-        facts = replace(facts, compiled=tuple(latest.values()))
+        facts = replace(facts, compiled=tuple(latest.values()), sized=None)
+    if facts and batch not in (None, diagnosis.batch):
+        facts = replace(facts, sized=None)
     if batch is None and not diagnosis.batch_inferred:
         batch = diagnosis.batch
     return diagnose(diagnosis.report, diagnosis.message, batch, facts, label or diagnosis.label)

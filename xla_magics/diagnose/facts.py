@@ -1,6 +1,7 @@
 """What a run knows that its error message does not."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from xla_magics.base.figures import Source
 from xla_magics.base.frameworks import Framework
@@ -23,11 +24,54 @@ class Spelling:
 
     value: int
     name: str | None
-    pieces: tuple[str, ...]  # of a line, which the number joins
+    line: str
+    spans: tuple[tuple[int, int], ...]  # of the line, which the number replaces
     remark: str
+    number: int = 0  # of a line that is quoted from a cell
+    form: str = "{}"
+    rebuilds: tuple[str, ...] = ()  # the notebook's statements that made loaders with it
 
     def set_to(self, value: int) -> str:
-        return f"{str(value).join(self.pieces)}  # {self.remark}"
+        return lines_to_paste({self: value})
+
+
+def respell(changes: Mapping[Spelling, object]) -> dict[Spelling, str]:
+    """The new lines, each under its first spelling: two numbers may share a line."""
+    lines: dict[tuple[int, str], list[Spelling]] = {}
+    for spelling in changes:
+        lines.setdefault((spelling.number, spelling.line), []).append(spelling)
+    new = {}
+    for (_, line), group in lines.items():
+        edits = ((span, each.form.format(changes[each])) for each in group for span in each.spans)
+        for (start, end), text in sorted(edits, reverse=True):
+            line = line[:start] + text + line[end:]
+        new[group[0]] = line
+    return new
+
+
+def lines_to_paste(changes: Mapping[Spelling, int]) -> str:
+    lines = [f"{line.strip()}  # {each.remark}" for each, line in respell(changes).items()]
+    return "\n".join([*lines, *(text for each in changes for text in each.rebuilds)])
+
+
+@dataclass(frozen=True)
+class SizedChange:
+    needed_bytes: int
+    fits: bool
+    helps: bool
+    value: int = 0  # the new batch or size
+    code: str = ""  # that the trace ran
+    accumulates: bool = False  # by the flag, or by the cell's own setting
+
+
+@dataclass(frozen=True)
+class Sized:
+    """What traces of the cell found. If no batch fits, each other change is with the smallest."""
+
+    base_bytes: int  # the need before those changes
+    is_scaled: bool  # by the chip's own figure for the step that failed
+    changes: dict[str, SizedChange] = field(default_factory=dict)  # by action
+    remarks: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -65,3 +109,15 @@ class RunFacts:
     size_spelling: Spelling | None = None  # of the images' side, or the sequences' length
     names: frozenset[str] | None = None  # that the notebook and the cell have
     step_line: str | None = None  # the flags of the `%%tpu_step` that failed
+    accumulation_spelling: Spelling | None = None
+    sized: Sized | None = None
+
+    @property
+    def has_flag(self) -> bool:
+        return "--accumulate" in (self.step_line or "")
+
+    @property
+    def accumulation_setting(self) -> Spelling | None:
+        """A variable may be named for accumulation, and never be used."""
+        spelling = None if self.has_flag else self.accumulation_spelling
+        return spelling if spelling and self.accumulation in (None, spelling.value) else None

@@ -83,7 +83,8 @@ class Advice:
     batch: int | None = None
     accumulation: int | None = None
     needed_bytes: int | None = None
-    plain_code: str | None = None  # for a script, where `code` is a magic's flag
+    step_line: str | None = None  # the cell's new first line, which goes with `code`
+    plain_code: str | None = None  # what that line's flag does, for a script
 
 
 @dataclass(frozen=True, repr=False)

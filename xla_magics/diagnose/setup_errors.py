@@ -345,7 +345,7 @@ SETUP_ERRORS: dict[str, SetupError] = {
             Advice(
                 "sync",
                 "If nothing failed, call `torch_xla.sync()` before you save or read the tensor.",
-                "To keep a weight's value, `.clone()` it: `.data` and `.detach()` share its memory.",
+                "To keep a weight's value, `.clone()` it: `.detach()` shares its memory.",
             ),
         ),
         is_vague=True,

@@ -54,6 +54,8 @@ def own_compiled(facts: RunFacts) -> list[CompiledCandidate]:
 
 def size_batch(report: Report, facts: RunFacts, batch: int | None) -> Sizing | None:
     """A smaller batch that should fit, or None if there is none."""
+    if batch and facts.sized and (sized := facts.sized.changes.get("batch")):
+        return Sizing(-(-batch // sized.value), sized.value, sized.needed_bytes, "estimate")
     compiled = [c for c in own_compiled(facts) if batch is None or c.batch < batch]
     if fitting := [candidate for candidate in compiled if candidate.fits]:
         best = max(fitting, key=lambda candidate: candidate.batch)
@@ -86,6 +88,13 @@ def keep_global_batch(batch: int, steps: int, new_batch: int, cores: int) -> tup
     return new_steps, new_batch * new_steps * cores
 
 
+def temporaries_in(report: Report) -> int | None:
+    """A total with no table beside it is taken to leave the arguments out, as it may."""
+    if report.program_bytes or report.form == "program":
+        return report.program_bytes or report.requested_bytes
+    return report.used_bytes and max(1, report.used_bytes - (report.argument_bytes or 0))
+
+
 def _split(report: Report, facts: RunFacts) -> tuple[float, float] | None:
     """The bytes that stay and the bytes that scale with the batch, from a compiler's totals."""
     if report.kind != "hbm_compile" or not report.used_bytes or not report.capacity_bytes:
@@ -94,7 +103,7 @@ def _split(report: Report, facts: RunFacts) -> tuple[float, float] | None:
     if fixed is None:
         share = _FIXED_SHARE_WITH_TABLE if report.program_bytes else _FIXED_SHARE_WITHOUT_TABLE
         fixed = share * report.capacity_bytes
-    return fixed, report.program_bytes or max(1, report.used_bytes - (report.argument_bytes or 0))
+    return fixed, temporaries_in(report) or 1
 
 
 def _share_that_fits(report: Report, facts: RunFacts) -> float:

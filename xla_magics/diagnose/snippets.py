@@ -328,10 +328,10 @@ def predictions_to_host() -> str:
     return _transformers("eval_accumulation_steps=1")
 
 
-def step_line(case: Case, flag: str) -> str:
+def step_line(old: str | None, flag: str) -> str:
     """The cell's own first line, with this flag in place of any older value of it."""
     name = flag.partition(" ")[0]
-    line = re.sub(rf"{name}(?:[ =]+\d+)?|#.*", "", case.facts.step_line or "")
+    line = re.sub(rf"%%tpu_step|{name}(?:[ =]+\d+)?|#.*", "", old or "")
     return " ".join(["%%tpu_step", *line.split(), flag])
 
 

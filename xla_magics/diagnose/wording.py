@@ -48,7 +48,8 @@ def _at_line(line: int | None) -> str:
 
 def fit_check(case: Case, ran_in_step: bool) -> str | None:
     """The offer to size the advice from the step's own graph."""
-    if not case.report.kind.startswith("hbm") or not case.uses_torch or case.facts.compiled:
+    is_sized = case.facts.compiled or case.sized("batch")
+    if not case.report.kind.startswith("hbm") or not case.uses_torch or is_sized:
         return None
     command = f"tpu_fit --batch {case.batch_name}"
     name = "" if case.facts.batch_name else ", with a variable of yours in place of `BATCH`"
@@ -59,6 +60,7 @@ def fit_check(case: Case, ran_in_step: bool) -> str | None:
 
 def notes(case: Case, batch_inferred: bool, advice: Sequence[Advice]) -> Iterator[str]:
     report, facts = case.report, case.facts
+    yield from facts.sized.remarks if facts.sized else ()
     if batch_inferred:
         yield (
             f"The batch of {case.batch} was inferred from the shapes. If it is wrong, run "
@@ -69,7 +71,10 @@ def notes(case: Case, batch_inferred: bool, advice: Sequence[Advice]) -> Iterato
     if report.kind == "host_ram" and facts.host_used_bytes and facts.host_limit_bytes:
         used, limit = format_bytes(facts.host_used_bytes), format_bytes(facts.host_limit_bytes)
         yield f"Host RAM reached {used} of {limit} (measured)."
-    assumed = (name for each in advice for name in placeholders_in(each.code or ""))
+    # Sized code is in the user's own names, and so is a batch that has its spelling.
+    spelled = ("batch",) if facts.batch_spelling else ()
+    ours = (a for a in advice if a.action not in spelled and not (facts.sized and a.needed_bytes))
+    assumed = (name for each in ours for name in placeholders_in(each.code or ""))
     if lacking := [name for name in dict.fromkeys(assumed) if name not in (facts.names or ())]:
         known = "" if facts.names is None else ", which this notebook does not have"
         yield f"Put your own names in the code for {join_names(lacking)}{known}."

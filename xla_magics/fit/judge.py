@@ -19,7 +19,7 @@ from xla_magics.fit.request import Request
 from xla_magics.fit.result import Candidate, Phase
 from xla_magics.fit.tracer import Tracer
 from xla_magics.protocol.graphs import AUTOCAST, OTHER_WORK, TRAINING, Capture, Graph
-from xla_magics.protocol.jobs import Setting, Subject
+from xla_magics.protocol.jobs import Remedy, Setting, Subject
 
 Sizer = Callable[[Candidate, Graph], Candidate]
 
@@ -60,13 +60,25 @@ class Judge:
                     f"`{variable.spelling}` is {batch!r:.60}, not a whole number above 0."
                 )
 
-    def judge(self, batch: int | None, values: dict[str, Any], autocast: bool = False) -> Candidate:
+    def judge(
+        self,
+        batch: int | None,
+        values: dict[str, Any],
+        autocast: bool = False,
+        accumulate: int | None = None,
+        remedy: Remedy | None = None,
+    ) -> Candidate:
         setting = self._setting(batch, values, autocast)
+        if accumulate or remedy:
+            explores = setting.explores and not self.written.is_uniform
+            setting = dataclasses.replace(
+                setting, accumulate=accumulate, remedy=remedy, explores=explores
+            )
         candidate = Candidate(
             precision=AUTOCAST if autocast else self.written.precision,
             batch=batch,
             values=values,
-            as_written=not (setting.values or autocast),
+            as_written=not (setting.values or autocast or remedy),
             **self._accumulation(batch),
         )
         label = candidate.label
@@ -90,6 +102,14 @@ class Judge:
             del self.running[label]
         self.finished.append(candidate)
         return candidate
+
+    def capture_of(self, latest: Candidate) -> Capture:
+        return self._unsized[latest.label][1]
+
+    def changes_inputs(self, latest: Candidate) -> bool:
+        captures = self.written, self.capture_of(latest)
+        was, now = ({graph.input_shapes for graph in each.graphs} for each in captures)
+        return was != now
 
     def confirm(self, estimated: Candidate, compiler: Compiler) -> Candidate:
         request, labels, label = self._request, self._subject.labels, estimated.label
@@ -195,7 +215,10 @@ class Judge:
         for name, failure in failures.items():  # a verdict on the rest would be no answer
             if name.startswith(TRAINING) or not worst.keys() & (main or phases):
                 raise failure
-        largest = max(worst.values(), key=_severity)
+        asked = [
+            c for name, c in worst.items() if name.startswith(TRAINING) == self._request.trains
+        ]
+        largest = max(asked or worst.values(), key=_severity)
         listed = {name: Phase(name, each.fits, each.needed_bytes) for name, each in worst.items()}
         listed |= {name: Phase(name, None, None, str(error)) for name, error in failures.items()}
         return dataclasses.replace(

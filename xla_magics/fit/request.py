@@ -2,13 +2,15 @@
 
 import ast
 import difflib
+import pickle
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from xla_magics.base.figures import join_names
 from xla_magics.base.hardware import attached_tpu
 from xla_magics.base.targets import DEFAULT_TARGET, Target, find_target
+from xla_magics.diagnose.facts import Spelling, respell
 from xla_magics.errors import XlaMagicsError
 from xla_magics.protocol.jobs import Subject
 from xla_magics.protocol.variables import Variable
@@ -44,7 +46,7 @@ class Request:
     batch: Variable | None = None
     trials: tuple[Trial, ...] = ()
     margin: float = DEFAULT_MARGIN
-    single_core: bool = False
+    core_count: int | None = None  # in place of all the target's
     spmd: bool = False
     other_precision: bool = True
     independent: bool = False
@@ -52,10 +54,12 @@ class Request:
     finish: bool = False  # every compile, which also checks the on-chip memories
     accumulate: int = 1
     bf16: bool = False
+    trains: bool | None = None  # the need is then that of the training alone, or of the rest
+    literals: Mapping[str, Spelling] = field(default_factory=dict)  # read from these variables
 
     @property
     def cores(self) -> int:
-        return 1 if self.single_core else self.target.cores
+        return self.core_count or self.target.cores
 
     @property
     def replicas(self) -> int:
@@ -90,16 +94,18 @@ def make_subject(shell: Any, request: Request, on_cores: OnCores) -> Subject:
     # A variable that the cell does not read may still have sized a loader that it does.
     known = {*shell.user_ns, *on_cores.makers}
     roots = [variable.root for variable in variables if variable.root in known]
-    pulled: dict[str, bytes] = {}
+    pulled = {name: pickle.dumps(each.value) for name, each in request.literals.items()}
     own = "\n".join([*roots, request.source])
     earlier = _earlier_sources(shell, own, on_cores, [request.source], pulled)
     source = "\n".join([*earlier, own])
     for variable in variables:
         if variable.root not in pulled:
             _check_exists(variable, shell.user_ns, ast.parse(source))
+    snapshot = Snapshot.take(shell, source, on_cores.ledger)
+    snapshot.sources = tuple(replace(s, text=_named(s.text, request)) for s in snapshot.sources)
     return Subject(
-        snapshot=Snapshot.take(shell, source, on_cores.ledger),
-        cell=cell,
+        snapshot=snapshot,
+        cell=replace(cell, source=_named(cell.text, request).removeprefix("\n")),
         earlier_cells=tuple(Cell.parse(each)[0] for each in earlier),
         from_cores=pulled,
         cores=request.cores,
@@ -110,6 +116,15 @@ def make_subject(shell: Any, request: Request, on_cores: OnCores) -> Subject:
         accumulate=request.accumulate,
         bf16=request.bf16,
     )
+
+
+def _named(text: str, request: Request) -> str:
+    """With variables in place of the numbers that are to change."""
+    lines = text.split("\n")
+    for old, new in respell({each: name for name, each in request.literals.items()}).items():
+        if lines[old.number - 1 : old.number] == [old.line]:
+            lines[old.number - 1] = new
+    return "\n".join(lines)
 
 
 def _earlier_sources(

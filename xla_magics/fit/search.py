@@ -23,14 +23,24 @@ def first_failure(tried: Sequence[Candidate], step: int = 1) -> Candidate | None
     return min(failed, key=lambda each: each.batch or 0, default=None)
 
 
-def next_batch(tried: Sequence[Candidate], limit: int, step: int = 1) -> int | None:
+def divisions(batch: int, steps: int, step: int) -> list[int]:
+    """Up to half of `batch`: those that accumulation restores exactly, and some in their gaps."""
+    exact = [size for size in range(step, batch // 2 + 1, step) if batch * steps % size == 0]
+    powers = (step << power for power in range((batch // 2 // step).bit_length()))
+    return sorted({*exact, *(p for p in powers if not any(p / 2 <= d <= p for d in exact))})
+
+
+def next_batch(
+    tried: Sequence[Candidate], limit: int, step: int = 1, among: Sequence[int] | None = None
+) -> int | None:
     """None once the batch next above the best has failed. `limit` is the capacity less the margin.
 
     Every batch is a multiple of `step`.
     """
     best, failure = best_of(tried, step) or 0, first_failure(tried, step)
     ceiling = (failure and failure.batch) or MOST_BATCH + 1
-    choices = [size * step for size in SENSIBLE_BATCHES if best < size * step < ceiling]
+    among = [size * step for size in SENSIBLE_BATCHES] if among is None else among
+    choices = [size for size in among if best < size < ceiling]
     if not choices:
         return None
     guess = min(_predict(tried, limit) or math.inf, _LONGEST_LEAP * best or math.inf)

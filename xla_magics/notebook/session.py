@@ -43,6 +43,7 @@ class Options:
     bf16: bool = False
     tpu: str | None = None  # that a rehearsal is sized for
     tpu_only: bool = False
+    sizing_seconds: float = 0  # for the advice after an OOM
     line: str = ""  # as it was typed
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from xla_magics.base.figures import Source
+from xla_magics.base.frameworks import Framework
 
 Shapes = tuple[tuple[int, ...], ...]
 LibraryCall = Literal["generate", "evaluate"]  # of transformers, whose graphs grow
@@ -106,6 +107,7 @@ class Model:
     parameter_bytes: int | None = None
     precision: str | None = None
     has_batch_norm: bool | None = None
+    framework: Framework | None = None  # whose `Trainer` called it
     is_evaluating: bool = False  # the open graph has only forward passes, without gradients
     weight_sample: tuple[float, ...] = ()
 

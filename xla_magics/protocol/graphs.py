@@ -91,3 +91,4 @@ class Capture:
     has_batch_norm: bool = False
     resized_loader: bool = False  # one that the notebook built with the batch
     framework: Framework = "torch_xla"
+    remedy: str = ""  # the lines that were run for the setting's

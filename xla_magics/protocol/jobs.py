@@ -2,11 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 from xla_magics.protocol.variables import Variable
 from xla_magics.transfer.cell import Cell
 from xla_magics.transfer.snapshot import Snapshot
+
+Remedy = Literal["gradients", "checkpointing"]
+LONGEST_GROUP = 3  # its first, a middle and its last batch are all the graphs of any longer one
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ class Setting:
     values: tuple[tuple[Variable, Any], ...] = ()
     autocast: bool = False  # as with --bf16
     explores: bool = True  # reads each loader ahead, and runs passes from all over each loop
+    accumulate: int | None = None  # in place of the subject's
+    remedy: Remedy | None = None
 
 
 @dataclass(frozen=True)

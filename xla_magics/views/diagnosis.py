@@ -60,10 +60,12 @@ def _advice_lines(diagnosis: Diagnosis) -> list[str]:
     for number, advice in enumerate(diagnosis.advice, start=1):
         lines += wrap(f"{advice.text} {advice.effect}", f"{number}. ", "   ")
         # Text cannot fold, so long code is shown only for the changes that come first.
-        if advice.code and (number <= 2 or advice.code.count("\n") < _LONG_CODE_LINES):
-            lines += [*textwrap.indent(advice.code, " " * 7).splitlines(), ""]
-        elif advice.code:
+        if advice.code and number > 2 and advice.code.count("\n") >= _LONG_CODE_LINES:
             lines.append(f"   (Code: `advice[{number - 1}].code`, from `explain()` or `--json`.)")
+        elif advice.code:
+            lines += [*textwrap.indent(advice.code, " " * 7).splitlines(), ""]
+        if advice.step_line:
+            lines += ["   Start the cell with:", " " * 7 + advice.step_line, ""]
     if diagnosis.check:
         lines += wrap(diagnosis.check)
     return lines[:-1] if lines and not lines[-1] else lines

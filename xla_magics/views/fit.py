@@ -138,12 +138,13 @@ def _diagnosis(result: FitResult) -> Diagnosis | None:
         f"the {written.worst_phase.name}" if written.worst_phase and written.phases[1:] else "it"
     )
     covered = ("batch", "accumulation") if result.recommendations else ()
+    name = (diagnosis.facts and diagnosis.facts.batch_name) or "NAME"
     return dataclasses.replace(
         diagnosis,
         headline=f"Why {subject} does not fit" if result.needed_bytes else diagnosis.headline,
         message=diagnosis.message if written.is_final else "",
         advice=tuple(advice for advice in diagnosis.advice if advice.action not in covered),
-        check=diagnosis.check and "To size these, add `--batch NAME` or `--try NAME=a,b`.",
+        check=diagnosis.check and f"To size these, add `--batch {name}` or `--try NAME=a,b`.",
         used_bytes=None,
         capacity_bytes=None,
         exceeded_bytes=None,

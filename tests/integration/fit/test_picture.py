@@ -55,7 +55,7 @@ def on_cpu(graph):
 
 def training_graph(ask, cell):
     ask.run(SETUP)
-    return max(ask.trace(cell, single_core=True).graphs, key=lambda graph: len(graph.hlo))
+    return max(ask.trace(cell, core_count=1).graphs, key=lambda graph: len(graph.hlo))
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import keyword
 from argparse import Namespace
+from dataclasses import replace
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -12,6 +13,8 @@ from xla_magics.base.figures import GIB
 from xla_magics.base.hardware import attached_tpu
 from xla_magics.base.installation import has_libtpu
 from xla_magics.base.targets import TARGETS
+from xla_magics.diagnose.diagnosis import diagnose
+from xla_magics.diagnose.snippets import step_line
 from xla_magics.errors import XlaMagicsError
 from xla_magics.fit.budget import Budget
 from xla_magics.fit.conclusions import compiled_candidates
@@ -26,7 +29,9 @@ from xla_magics.notebook.magics.arguments import (
 )
 from xla_magics.notebook.magics.explain import ExplainMagics
 from xla_magics.notebook.session import Session
+from xla_magics.notebook.step.facts import in_users_names
 from xla_magics.protocol.variables import Variable
+from xla_magics.transfer.cell import Cell
 from xla_magics.views.fit_progress import ProgressDisplay
 
 _MARGIN = "the share of the core that a recommended batch leaves free (default: %(default)g)"
@@ -98,6 +103,7 @@ class FitMagics(Magics):
         result = None
         try:
             result = run(self.shell, request, budget, display.show, self._session.on_cores())
+            result = self._in_users_names(result, request, is_last_step=cell is None)
         except KeyboardInterrupt:
             pass
         finally:
@@ -130,7 +136,7 @@ class FitMagics(Magics):
             batch=Variable.parse(unquoted(args.batch)) if args.batch else None,
             trials=tuple(Trial.parse(unquoted(text)) for text in vars(args)["try"] or ()),
             margin=args.margin / 100,
-            single_core=cores == 1,
+            core_count=1 if cores == 1 else None,
             spmd=spmd,
             other_precision=not args.no_autocast,
             independent=independent,
@@ -139,6 +145,24 @@ class FitMagics(Magics):
             accumulate=accumulate or 1,
             bf16=bf16,
         )
+
+    def _in_users_names(self, result: FitResult, request: Request, is_last_step: bool) -> FitResult:
+        if not ((found := result.diagnosis) and found.facts):
+            return result
+        last = self._session.last_cell
+        line = last[1].line if last and is_last_step else ""
+        flags = {
+            "--cores 1": request.core_count == 1,
+            "--spmd": request.spmd,
+            "--independent": request.independent,
+            f"--accumulate {request.accumulate}": request.accumulate > 1,
+            "--bf16": request.bf16,
+        }
+        for flag in (flag for flag, is_given in flags.items() if is_given):
+            line = step_line(line, flag)
+        facts = replace(found.facts, batch=found.batch, step_line=line)
+        facts = in_users_names(facts, self.shell, Cell.parse(request.source)[0])
+        return replace(result, diagnosis=diagnose(found.report, found.message, facts=facts))
 
     def _share(self, result: FitResult, source: str) -> None:
         """Give the figures to the last diagnosis."""

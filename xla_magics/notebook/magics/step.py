@@ -42,6 +42,9 @@ class StepMagics(Magics):
     home_gib = traitlets.Float(
         8, min=0, help="The most, in GiB of changed tensors, that comes home when a cell ends."
     ).tag(config=True)
+    sizing_seconds = traitlets.Float(
+        90, min=0, help="The longest that the advice after an OOM is sized for. 0 switches it off."
+    ).tag(config=True)
     tpu_only = traitlets.Bool(False, help="Fail where a cell would rehearse.").tag(config=True)
 
     def __init__(self, shell: Any, session: Session) -> None:
@@ -102,6 +105,7 @@ class StepMagics(Magics):
             bf16=args.bf16,
             tpu=args.tpu and unquoted(args.tpu),
             tpu_only=args.tpu_only or self.tpu_only,
+            sizing_seconds=self.sizing_seconds,
             line=line,
         )
         session, caller = self.session, _calling_function()

@@ -6,12 +6,13 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from xla_magics.base.frameworks import Framework
 from xla_magics.base.hardware import Layout
 from xla_magics.base.host_memory import oom_kills, read_memory
 from xla_magics.cores.failures import Failure
 from xla_magics.cores.outcome import Outcome
 from xla_magics.diagnose import RunFacts
-from xla_magics.notebook.session import Session
+from xla_magics.notebook.session import Options, Session
 from xla_magics.notebook.step import spelling
 from xla_magics.notebook.step.books import Restart
 from xla_magics.protocol.events import Activity, Shapes
@@ -27,7 +28,7 @@ def collect_facts(
     cell: Cell,
     restart: Restart | None,
     oom_kills_before: int | None,
-    line: str,
+    options: Options,
 ) -> RunFacts:
     activity = outcome.activity(failure.ranks[0] if failure.ranks else 0)
     memory, kills = read_memory(), oom_kills()
@@ -35,11 +36,10 @@ def collect_facts(
     step = activity.steps + (not activity.unsynced.steps)
     step = activity.optimizer_steps if activity.model.is_evaluating else step
     return dataclasses.replace(
-        step_facts(session, activity, outcome.layout, cell, line),
+        step_facts(session, activity, outcome.layout, cell, options, failure.framework),
         failed_ranks=failure.ranks,
         step=step if activity.steps or activity.model.input_shapes else None,
         cell_line=failure.line,
-        framework=failure.framework,
         memory_by_step=tuple(
             (point.step, point.device_bytes)
             for point in activity.growth
@@ -55,36 +55,52 @@ def collect_facts(
 
 
 def step_facts(
-    session: Session, activity: Activity, layout: Layout, cell: Cell, line: str
+    session: Session,
+    activity: Activity,
+    layout: Layout,
+    cell: Cell,
+    options: Options,
+    framework: Framework | None = None,
 ) -> RunFacts:
     """Of the step that a core was tracing."""
     shapes, trains = activity.model.input_shapes, not activity.model.is_evaluating
     leading = shapes[0][0] if shapes and shapes[0] else None
-    batch = (activity.loading.batch if trains else None) or leading
-    namespace = {**session.shell.user_ns, "world_size": layout.ranks}
-    speller = spelling.Speller([(cell.text, "cell"), *_notebook_cells(session.shell)], namespace)
-    batch_spelling = speller.find(spelling.BATCH, batch, trains) if batch else None
-    in_cell = (node for node in ast.walk(ast.parse(cell.source)) if isinstance(node, ast.Name))
-    return RunFacts(
-        batch=batch,
-        batch_name=batch_spelling.name if batch_spelling else None,
+    facts = RunFacts(
+        batch=(activity.loading.batch if trains else None) or leading,
         world_size=layout.cores,
         input_shapes=shapes,
         parameter_bytes=activity.model.parameter_bytes,
         optimizer_bytes=activity.updates.state_bytes,
         optimizer_name=activity.updates.optimizer,
         precision=activity.model.precision,
-        accumulation=activity.updates.accumulation,
+        accumulation=options.accumulate
+        if options.accumulate > 1
+        else activity.updates.accumulation,
         has_batch_norm=activity.model.has_batch_norm,
+        framework=activity.model.framework or framework,
         spmd=layout.spmd,
         iterations_in_graph=activity.unsynced.iterations or None,
         loader_workers=activity.loading.workers,
         batch_step=layout.cores if layout.spmd else 1,
         trains=trains,
-        batch_spelling=batch_spelling,
-        size_spelling=speller.find(spelling.SIZE, size) if (size := _size_of(shapes)) else None,
+        step_line=options.line,
+    )
+    return in_users_names(facts, session.shell, cell)
+
+
+def in_users_names(facts: RunFacts, shell: Any, cell: Cell) -> RunFacts:
+    namespace = {**shell.user_ns, "world_size": 1 if facts.spmd else facts.world_size}
+    speller = spelling.Speller([(cell.text, "cell"), *_notebook_cells(shell)], namespace)
+    batch = speller.find(spelling.BATCH, facts.batch, facts.trains) if facts.batch else None
+    size = _size_of(facts.input_shapes)
+    in_cell = (node for node in ast.walk(ast.parse(cell.source)) if isinstance(node, ast.Name))
+    return dataclasses.replace(
+        facts,
+        batch_name=batch.name if batch else facts.batch_name,
+        batch_spelling=batch,
+        size_spelling=speller.find(spelling.SIZE, size) if size else None,
+        accumulation_spelling=speller.find_accumulation(facts.framework),
         names=frozenset({*namespace, *(node.id for node in in_cell)}),
-        step_line=line,
     )
 
 

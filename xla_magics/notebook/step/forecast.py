@@ -9,7 +9,6 @@ from typing import NamedTuple
 from xla_magics.base.figures import format_bytes
 from xla_magics.base.hardware import Layout
 from xla_magics.base.targets import Target
-from xla_magics.diagnose import Diagnosis
 from xla_magics.fit.budget import Budget
 from xla_magics.fit.estimator import MAY_RECOMPUTE, may_be_recomputed, with_estimate
 from xla_magics.fit.partitioner import Partitioner
@@ -76,7 +75,7 @@ class Forecast:
             gap=min(gaps, key=lambda gap: gap.is_partial).why if gaps else "",
         )
 
-    def finding(self, diagnosis: Diagnosis | None = None) -> Finding | None:
+    def finding(self) -> Finding | None:
         if self._layout.tpu or not (worst := self.worst) or worst.judged.fits:
             return None
         judged, capacity = worst.judged, self.target.capacity_bytes
@@ -87,8 +86,6 @@ class Forecast:
         evidence += " That is too close to call." * judged.is_too_close
         evidence += f" {MAY_RECOMPUTE}" * may_be_recomputed(judged, capacity)
         fix = "`%tpu_fit --batch NAME` finds a batch that fits, and shows what takes the memory."
-        if diagnosis and diagnosis.advice:
-            fix = f"{diagnosis.advice[0].text} {fix}"
         summary = (
             f"A step {'might' if judged.is_too_close else 'would'} not fit a {self.target.name}"
         )

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -21,7 +22,9 @@ from xla_magics.cores.supervisor import Supervisor
 from xla_magics.diagnose import Diagnosis
 from xla_magics.diagnose.diagnosis import diagnose
 from xla_magics.errors import XlaMagicsError
+from xla_magics.fit.request import Request
 from xla_magics.notebook.session import Options, Session
+from xla_magics.notebook.step.advising import show_sized
 from xla_magics.notebook.step.books import Books, bring_back
 from xla_magics.notebook.step.checks import (
     check_out_name,
@@ -142,28 +145,30 @@ class Step:
                 self._relay.note(note)
         diagnosis = None
         if failure and failure.evidence:
-            facts = collect_facts(
-                session, outcome, failure, cell, restart, kills_before, options.line
-            )
+            facts = collect_facts(session, outcome, failure, cell, restart, kills_before, options)
             diagnosis = diagnose(*failure.evidence, facts=facts)
             diagnosis = None if diagnosis.kind == "none" else diagnosis
         self._forecast.finish(is_impatient=lambda: presses.count > 0 or not self._foresees)
         self._draw_temporaries()
-        foreseen = None if diagnosis else self._foresee()
-        findings, seconds = self._findings(outcome, foreseen), time.perf_counter() - started
+        # A step that is too large for a TPU is often too large for the host that rehearses it.
+        foreseen = self._foresee() if not diagnosis or diagnosis.kind == "host_ram" else None
+        if foreseen and diagnosis and diagnosis.cause_name == "one_tensor":
+            diagnosis = dataclasses.replace(diagnosis, advice=())
+        findings, seconds = self._findings(outcome), time.perf_counter() - started
+        result = summarise(outcome, seconds, has_failed=failure is not None)
+        session.monitor.note_run(findings, result.compilations)
+        if findings:
+            display(render_findings(findings))
+        if diagnosis and diagnosis.is_oom:
+            session.monitor.mark("oom")
+        diagnosis = diagnosis and self._show(diagnosis, presses, seconds)
+        foreseen = foreseen and self._show(foreseen, presses, seconds)
         session.last_run = dataclasses.replace(
-            summarise(outcome, seconds, has_failed=failure is not None),
+            result,
             findings=findings,
             diagnosis=diagnosis or foreseen,
             estimate=self._forecast.estimate() if self._foresees else None,
         )
-        session.monitor.note_run(findings, session.last_run.compilations)
-        if findings:
-            display(render_findings(findings))
-        if diagnosis or foreseen:
-            display(diagnosis or foreseen)
-        if diagnosis and diagnosis.is_oom:
-            session.monitor.mark("oom")
         if session.last_run.status == "budget" or outcome.unset:
             print(describe_cut(outcome, session.last_run))
         if not restart and (kept := describe_kept(outcome)):
@@ -286,11 +291,25 @@ class Step:
         worst, options = self._forecast.worst, self._options
         if not (self._foresees and worst and worst.judged.report):
             return None
-        facts = step_facts(
-            self._session, worst.graph.activity, self._layout, self._cell, options.line
-        )
+        facts = step_facts(self._session, worst.graph.activity, self._layout, self._cell, options)
         facts = dataclasses.replace(facts, cell_line=worst.graph.line)
         return diagnose(worst.judged.report, "", facts=facts)
+
+    def _show(self, diagnosis: Diagnosis, presses: Presses, spent: float) -> Diagnosis:
+        options = self._options
+        request = Request(
+            self._cell.source,
+            self._forecast.target,
+            core_count=self._layout.cores,
+            spmd=options.spmd,
+            independent=options.independent,
+            accumulate=options.accumulate,
+            bf16=options.bf16,
+        )
+        seconds = min(options.sizing_seconds, (options.budget or math.inf) - spent)
+        if self._local.keys() & self._names.reads:  # a trace has only the notebook's names
+            seconds = 0
+        return show_sized(self._session, diagnosis, request, seconds, lambda: presses.count > 0)
 
     def _say_at_once(self, outcome: Outcome) -> None:
         """When the cell ends, the hour is gone."""
@@ -303,7 +322,7 @@ class Step:
                 if finding.kind in new:
                     self._relay.note(f"{finding.title}. {finding.evidence} {finding.fix}")
 
-    def _findings(self, outcome: Outcome, foreseen: Diagnosis | None = None) -> tuple[Finding, ...]:
+    def _findings(self, outcome: Outcome) -> tuple[Finding, ...]:
         is_broken_off = outcome.errors or outcome.stop_reason not in (None, "budget")
         alone = self._options.independent or is_broken_off
         ignored = self._options.ignore | (REPLICA_KINDS if alone else frozenset())
@@ -312,5 +331,5 @@ class Step:
         limits = dataclasses.replace(
             self._session.monitor.surroundings(memory), device_choice=choice
         )
-        found = self._forecast.finding(foreseen), *find(outcome.activities, limits)
+        found = self._forecast.finding(), *find(outcome.activities, limits)
         return tuple(each for each in found if each and each.kind not in ignored)

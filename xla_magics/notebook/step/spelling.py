@@ -5,11 +5,13 @@ import contextlib
 import numbers
 import operator
 import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
 
+from xla_magics.base.frameworks import FRAMEWORKS, Framework
 from xla_magics.base.places import is_users_file
 from xla_magics.diagnose.facts import Spelling
 from xla_magics.transfer.names import callee
@@ -32,13 +34,19 @@ BATCH = Setting(
     re.compile(r"(?:\w+_)?batch_size|bs"),
     {"DataLoader": (1,), "BatchSampler": (1,), "split": (0,)},
     re.compile(r"(?i)(?:^|_)(?:batch_?(?:size|sz)?|bs|bsz)(?:$|_)"),
-    "then rebuild the loader",
+    "run this first, and rebuild any loader made with it",
 )
 SIZE = Setting(
     re.compile(r"max_(?:seq_)?len(?:gth)?|seq_len|block_size|(?:img_|image_)?size|height|width"),
     dict.fromkeys(("Resize", "RandomResizedCrop", "RandomCrop", "CenterCrop"), (0, 1)),
     re.compile(r"(?i)len(?:gth)?$|block_size|^(?:im(?:g|age)_?)?size$|resolution"),
-    "then rebuild the data set and the loader",
+    "run this first, and rebuild any data set made with it",
+)
+_ACCUMULATION = Setting(
+    re.compile("|".join(terms.accumulation for terms in FRAMEWORKS.values())),
+    {},
+    re.compile(r"(?i)accum|grad_?acc"),
+    "run this first",
 )
 
 
@@ -66,18 +74,56 @@ class Speller:
             with contextlib.suppress(SyntaxError, ValueError, RecursionError):
                 self._sources.append(Source(text, label))
         self._namespace = namespace
+        self._value: int | None = None  # that is looked for
 
     def find(self, setting: Setting, value: int, trains: bool = True) -> Spelling | None:
         self._setting, self._value = setting, value
-        found = [
+        found = self._in_calls() or [(name, self._named(name)) for name in self._candidates()]
+        # Training and evaluation often have equal batches under two names.
+        found.sort(key=lambda each: bool(_EVALUATION.search(each[0])) == trains)
+        if not found or setting is not BATCH:
+            return found[0][1] if found else None
+        return self._with_rebuilds(found[0][1])
+
+    def find_accumulation(self, framework: Framework | None) -> Spelling | None:
+        """Whatever its value. A `Trainer` that has no such argument gets one."""
+        self._setting, self._value = _ACCUMULATION, None
+        found = [spelling for _, spelling in self._in_calls()]
+        if framework in ("lightning", "transformers"):
+            terms = FRAMEWORKS[framework]
+            calls = (
+                (s, call) for s, call in self._calls() if callee(call).endswith(terms.settings)
+            )
+            found += (self._inserted(*each, terms.accumulation) for each in calls)
+            return next(iter(found), None)
+        found += map(self._named, self._candidates())
+        # At 1, a plain loop is better served by `--accumulate`.
+        return next((each for each in found if each.value > 1 or framework), None)
+
+    def _in_calls(self) -> list[tuple[str, Spelling]]:
+        return [
             (spelling.name or source.lines[call.lineno - 1], spelling)
             for source, call in self._calls()
             for argument in self._arguments(call)
             for spelling in self._follow(source, argument, ast.unparse(argument), 0)
-        ] or [(name, self._named(name)) for name in self._candidates()]
-        # Training and evaluation often have equal batches under two names.
-        found.sort(key=lambda each: bool(_EVALUATION.search(each[0])) == trains)
-        return found[0][1] if found else None
+        ]
+
+    def _with_rebuilds(self, spelling: Spelling) -> Spelling:
+        """A loader that the notebook has built keeps its old batch."""
+        kind = getattr(sys.modules.get("torch.utils.data"), "DataLoader", ())
+        loaders = {n: v for n, v in self._namespace.items() if issubclass(type(v), kind)}
+        stale = {name for name, each in loaders.items() if each.batch_size == spelling.value}
+        stale &= {node.id for node in ast.walk(self._sources[0].tree) if isinstance(node, ast.Name)}
+        statements: list[str] = []
+        for source in self._sources:
+            for node in (n for n in reversed(source.tree.body) if isinstance(n, ast.Assign)):
+                names = {ast.unparse(part) for each in node.targets for part in ast.walk(each)}
+                is_rerun = source is self._sources[0] or spelling.remark.startswith(source.label)
+                if names & stale and not is_rerun:
+                    statements.insert(0, "\n".join(source.lines[node.lineno - 1 : node.end_lineno]))
+                stale -= names
+        remark = "run these lines first" if statements and not spelling.number else spelling.remark
+        return replace(spelling, remark=remark, rebuilds=tuple(statements))
 
     def _calls(self) -> Iterator[tuple[Source, ast.Call]]:
         for source in self._sources:
@@ -145,7 +191,8 @@ class Speller:
 
     def _is_the_value(self, node: ast.AST) -> bool:
         found = self._evaluate(node)
-        return isinstance(found, numbers.Integral) and found == self._value
+        is_count = isinstance(found, numbers.Integral) and not isinstance(found, bool)
+        return is_count and int(found) > 0 and self._value in (None, found)
 
     def _evaluate(self, node: ast.AST, depth: int = 0) -> Any:
         """Without calling anything. What the step's cell assigns is on the cores, so it is read."""
@@ -169,10 +216,20 @@ class Speller:
         return None
 
     def _in_the_step(self, text: str) -> ast.expr | None:
-        tree = self._sources[0].tree
-        owner, _, field = text.rpartition(".")
-        classes = [n for n in tree.body if isinstance(n, ast.ClassDef) and n.name == owner]
-        values = [*(v for each in classes for v in _assigned(each, field)), *_assigned(tree, text)]
+        """What the step's cell gives a variable: also in a class, a dict or a call's keywords."""
+        tree, node = self._sources[0].tree, ast.parse(text, mode="eval").body
+        values: list[ast.expr] = []
+        if isinstance(node, ast.Attribute | ast.Subscript):
+            owner = ast.unparse(node.value)
+            field = node.attr if isinstance(node, ast.Attribute) else self._evaluate(node.slice)
+            made = self._in_the_step(owner)
+            owner = callee(made) if isinstance(made, ast.Call) else owner
+            classes = [n for n in tree.body if isinstance(n, ast.ClassDef) and n.name == owner]
+            values += (value for each in classes for value in _assigned(each, field))
+            values += (each.value for each in getattr(made, "keywords", ()) if each.arg == field)
+            items = zip(made.keys, made.values, strict=True) if isinstance(made, ast.Dict) else ()
+            values += (value for key, value in items if getattr(key, "value", None) == field)
+        values += _assigned(tree, text)
         return values[-1] if values else None
 
     def _candidates(self) -> Iterator[str]:
@@ -194,24 +251,41 @@ class Speller:
                     yield text
 
     def _named(self, name: str) -> Spelling:
-        remark = self._setting.afterwards
-        if own := self._in_the_step(name):
-            remark = f"at {self._sources[0].label} line {own.lineno}"
-        return Spelling(self._value, name, (f"{name} = ", ""), remark)
+        own = self._in_the_step(name)
+        if own and own.lineno == own.end_lineno:
+            return replace(self._quoted(self._sources[0], own), name=name)
+        value, line = int(self._evaluate(ast.parse(name, mode="eval").body)), f"{name} = "
+        remark = f"after cell line {own.end_lineno}" if own else self._setting.afterwards
+        return Spelling(value, name, line, ((len(line), len(line)),), remark)
 
     def _quoted(self, source: Source, node: ast.expr) -> Spelling:
         """Their own line. Both sides of `Resize((512, 512))` change."""
         call = next((each for each in source.around(node) if isinstance(each, ast.Call)), None)
         others = self._arguments(call) if call and self._setting is SIZE else ()
         same = [n for n in others if (n.lineno, ast.dump(n)) == (node.lineno, ast.dump(node))]
-        spans = sorted({(each.col_offset, each.end_col_offset) for each in (node, *same)})
-        line = source.lines[node.lineno - 1].encode()  # the offsets count bytes
-        cuts = [0, *(edge for span in spans for edge in span), len(line)]
-        pieces = [
-            line[start:end].decode() for start, end in zip(cuts[::2], cuts[1::2], strict=True)
-        ]
-        pieces[0] = pieces[0].lstrip()
-        return Spelling(self._value, None, tuple(pieces), f"{source.label} line {node.lineno}")
+        spans = {(each.col_offset, each.end_col_offset or 0) for each in (node, *same)}
+        return self._in_line(source, node.lineno, sorted(spans), int(self._evaluate(node)))
+
+    def _inserted(self, source: Source, call: ast.Call, keyword: str) -> Spelling:
+        if call.keywords:
+            number, column, form = call.keywords[0].lineno, call.keywords[0].col_offset, "{}, "
+        else:
+            last = call.args[-1] if call.args else call
+            number, column = last.end_lineno or 0, (last.end_col_offset or 0) - (not call.args)
+            form = ", {}" if call.args else "{}"
+        spelling = self._in_line(source, number, [(column, column)], 1)
+        return replace(spelling, form=form.format(f"{keyword}={{}}"))
+
+    def _in_line(
+        self, source: Source, number: int, spans: list[tuple[int, int]], value: int
+    ) -> Spelling:
+        line = source.lines[number - 1]
+        head = line.encode()  # the offsets count bytes
+        places = tuple((len(head[:a].decode()), len(head[:b].decode())) for a, b in spans)
+        remark = f"{source.label} line {number}" + ", then rerun that cell" * (
+            source.label != "cell"
+        )
+        return Spelling(value, None, line, places, remark, number)
 
 
 def _root(node: ast.AST) -> ast.Name | None:

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch_xla.experimental import is_eager_mode
 
-from xla_magics.base.places import cell_line
+from xla_magics.base.frameworks import BY_PACKAGE
+from xla_magics.base.places import cell_line, frames, package_of
 from xla_magics.protocol.events import Activity, Shapes
 from xla_magics.runtime.memory import tensor_bytes
 from xla_magics.runtime.probes import counters
@@ -116,6 +117,8 @@ class ModelProbe:
         model.line = cell_line(self._filename) or 0
         model.parameter_bytes = tensor_bytes(weights)
         model.has_batch_norm = any("BatchNorm" in type(m).__name__ for m in module.modules())
+        trainers = (f for f in frames() if f.f_code.co_filename.endswith("/trainer.py"))
+        model.framework = next(filter(None, map(BY_PACKAGE.get, map(package_of, trainers))), None)
         model.precision = str(weights[0].dtype).removeprefix("torch.")
         if torch.is_autocast_enabled("xla") or hasattr(module, "_original_forward"):  # Accelerate's
             model.precision = "bfloat16 autocast"

@@ -21,7 +21,7 @@ from xla_magics.protocol.graphs import (
     UPDATE,
     Capture,
 )
-from xla_magics.protocol.jobs import Outside, Question, Setting, Subject
+from xla_magics.protocol.jobs import LONGEST_GROUP, Outside, Question, Setting, Subject
 from xla_magics.runtime import accumulation_hooks, moves, observer
 from xla_magics.runtime.accumulation import Accumulator
 from xla_magics.runtime.autocast import Autocast
@@ -42,6 +42,7 @@ from xla_magics.runtime.tracing.loops import Loops
 from xla_magics.runtime.tracing.modules import Modules
 from xla_magics.runtime.tracing.places import Places
 from xla_magics.runtime.tracing.progress import MOST_MICRO_BATCHES, Progress
+from xla_magics.runtime.tracing.remedies import Remedies
 from xla_magics.runtime.tracing.replicas import become_rank_zero
 from xla_magics.runtime.tracing.rewriting import HOOK
 from xla_magics.runtime.tracing.steps import Step, worth_judging
@@ -50,7 +51,6 @@ from xla_magics.runtime.weights import optimizer_weights
 
 _MOST_UNSTEERED_STEPS = 24  # in a loop that neither the user wrote nor a loader feeds
 _ENDLESS = "a library loops there, and cannot be cut short"
-_LONGEST_GROUP = 3  # its first, a middle and its last batch are all the graphs of any longer one
 _LARGE_BYTES = 16 * MIB
 
 
@@ -72,6 +72,7 @@ class Recorder(Listener):
         self._ends: list[str] = []  # also those of the cells that were replayed first
         self._accumulator: Accumulator | None = None
         self._batches_per_update = 1
+        self._remedy: Remedies | None = None
         self.begin_cell(explores=False)
 
     def begin_cell(self, explores: bool) -> None:
@@ -114,11 +115,12 @@ class Recorder(Listener):
 
     def apply_flags(self, subject: Subject, setting: Setting) -> None:
         """For the cell that is judged, and not for those that are replayed before it."""
-        if (batches := subject.accumulate) > 1:
-            self._accumulator = Accumulator(batches, self._spmd, min(batches, _LONGEST_GROUP))
+        if (batches := setting.accumulate or subject.accumulate) > 1:
+            self._accumulator = Accumulator(batches, self._spmd, min(batches, LONGEST_GROUP))
             self._batches_per_update = batches
         if subject.bf16 or setting.autocast:
             Autocast()
+        self._remedy = Remedies(setting.remedy) if setting.remedy else None
 
     def has_an_answer(self, counts_pending: bool) -> bool:
         """Whether a verdict on what was recorded is worth more than an error."""
@@ -169,6 +171,7 @@ class Recorder(Listener):
             iterations_in_graph=max(main.backward_passes, 1),
             has_batch_norm=self._modules.has_batch_norm,
             framework=self._framework,
+            remedy=self._remedy.code if self._remedy else "",
         )
 
     def _accumulating(self) -> Accumulator | None:
@@ -198,6 +201,8 @@ class Recorder(Listener):
         self._pretend()
         if not self._backward_depth:  # or else it is checkpointing's call
             self._modules.begin_stage(FORWARD)
+        if self._remedy and not self._backward_depth:
+            self._remedy.before_call(model)
         self._progress.called.append(serial)
         self._census.note_model(model)
         self._forward_keeps_gradients = torch.is_grad_enabled()
@@ -251,6 +256,8 @@ class Recorder(Listener):
             self._optimizer_name = type(optimizer).__name__
             self._work.add(type(optimizer))
             self._progress.note_update(is_first)
+            if self._remedy:
+                self._remedy.after_update(optimizer)
 
     def _on_stand_in(self, tensor: torch.Tensor, fallback: bool) -> None:
         self._pretend()
