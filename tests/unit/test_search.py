@@ -1,5 +1,6 @@
 """The search, against memory curves of every slope."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -32,3 +33,17 @@ def test_a_search_ends_below_a_batch_that_was_seen_to_fail(start, largest, fixed
     following = min(b * step for b in search.SENSIBLE_BATCHES if b * step > best)
     assert best <= largest < search.first_failure(tried, step).batch <= following
     assert len(tried) <= (6 if bend == 1 else 12)
+
+
+@pytest.mark.parametrize(
+    ("batch", "steps", "step", "expected"),
+    [
+        (96, 1, 1, [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48]),
+        (37, 1, 1, [1, 4, 8, 16]),
+        (9, 2, 1, [1, 2, 3]),
+        (80, 1, 8, [8, 16, 40]),
+        (8, 1, 8, []),
+    ],
+)
+def test_advice_tries_the_batches_that_accumulation_restores(batch, steps, step, expected):
+    assert search.divisions(batch, steps, step) == expected

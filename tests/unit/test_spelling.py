@@ -4,6 +4,7 @@ import oom_messages as messages
 import pytest
 
 from xla_magics.diagnose import RunFacts, explain
+from xla_magics.diagnose.facts import lines_to_paste
 from xla_magics.notebook.step.spelling import BATCH, SIZE, Speller
 
 NOTEBOOK = """
@@ -17,7 +18,7 @@ def loaders(cfg):
     n = cfg.BATCH_SIZE
     return DataLoader(valid, batch_size=cfg.VALID_BATCH_SIZE), DataLoader(train, batch_size=n)
 """
-REBUILD = "  # then rebuild the loader"
+REBUILD = "  # run this first, and rebuild any loader made with it"
 
 
 def spell(cell, setting=BATCH, value=64, trains=True, notebook=NOTEBOOK):
@@ -34,9 +35,12 @@ def spell(cell, setting=BATCH, value=64, trains=True, notebook=NOTEBOOK):
         ("make(data, size=FLAGS['per_core'])", "FLAGS['per_core'] = 16" + REBUILD),
         ("loaders(CFG)", "CFG.BATCH_SIZE = 16" + REBUILD),
         ("n = FLAGS['per_core']\nmake(data, n)", "FLAGS['per_core'] = 16" + REBUILD),
-        ("x = 1\nN = 64\nmake(data, N)", "N = 16  # at cell line 2"),
-        ("class C:\n    b = 64\nmake(data, C.b)", "C.b = 16  # at cell line 2"),
-        ("make(data)", "def make(data, size=16):  # In [1], line 6"),
+        ("x = 1\nN = 64\nmake(data, N)", "N = 16  # cell line 2"),
+        ("class C:\n    b = 64\nmake(data, C.b)", "b = 16  # cell line 2"),
+        ("class C:\n    b = 64\nc = C()\nmake(data, c.b)", "b = 16  # cell line 2"),
+        ("c = {'a': 64, 'b': 64}\nmake(data, c['b'])", "c = {'a': 64, 'b': 16}  # cell line 1"),
+        ("c = Namespace(n=64)\nmake(data, c.n)", "c = Namespace(n=16)  # cell line 1"),
+        ("make(data)", "def make(data, size=16):  # In [1], line 6, then rerun that cell"),
         ("if é:\n    é = DataLoader(é, 64, 64)", "é = DataLoader(é, 16, 64)  # cell line 2"),
         ("make(data, FLAGS['total'] // world_size)", "make(data, 16)  # cell line 1"),
         ("train()", "CFG.BATCH_SIZE = 16" + REBUILD),
@@ -81,6 +85,50 @@ def test_a_step_is_given_flags_with_the_plain_code_beside_them():
     facts = RunFacts(batch=32, accumulation=2, step_line="--spmd --accumulate=2  # fold 0")
     advice = {each.action: each for each in explain(messages.ATTENTION, facts=facts).advice}
     steps = 2 * 32 // advice["batch"].batch
-    assert advice["accumulation"].code == f"%%tpu_step --spmd --accumulate {steps}"
-    assert f"ACCUMULATE = {steps}" in advice["accumulation"].plain_code
-    assert advice["precision"].code == "%%tpu_step --spmd --accumulate=2 --bf16"
+    assert advice["batch"].step_line == f"%%tpu_step --spmd --accumulate {steps}"
+    assert f"ACCUMULATE = {steps}" in advice["batch"].plain_code and "accumulation" not in advice
+    assert advice["precision"].step_line == "%%tpu_step --spmd --accumulate=2 --bf16"
+
+
+def test_a_loader_that_the_notebook_built_is_built_again():
+    notebook = """
+from torch.utils.data import DataLoader
+BS = 64
+data = range(9)
+options = dict(batch_size=BS)
+train = DataLoader(data, **options)
+unused = DataLoader(data, BS)
+"""
+    assert spell("for x in train: pass", notebook=notebook).splitlines() == [
+        "BS = 16  # run these lines first",
+        "options = dict(batch_size=BS)",
+        "train = DataLoader(data, **options)",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("cell", "framework", "line"),
+    [
+        ("t = L.Trainer()", "lightning", "t = L.Trainer(accumulate_grad_batches=4)"),
+        ("L.Trainer(\n  devices=8)", "lightning", "accumulate_grad_batches=4, devices=8)"),
+        ("Trainer(accumulate_grad_batches=2)", "lightning", "Trainer(accumulate_grad_batches=4)"),
+        ("TrainingArguments('é')", "transformers", "TrainingArguments('é', {}=4)"),
+        ("n = 1\nAccelerator({}=n)", "accelerate", "n = 4"),
+        ("ACCUM = 2", None, "ACCUM = 4"),
+        ("ACCUM = 1", None, None),
+        ("accumulates = True", None, None),
+    ],
+)
+def test_the_accumulation(cell, framework, line):
+    keyword = "gradient_accumulation_steps"
+    found = Speller([(cell.format(keyword), "cell")], {}).find_accumulation(framework)
+    assert (found and found.set_to(4).partition("  #")[0]) == (line and line.format(keyword))
+
+
+def test_two_numbers_in_one_line_change_together():
+    speller = Speller([("TrainingArguments(per_device_train_batch_size=64)", "cell")], {})
+    changes = {speller.find(BATCH, 64): 8, speller.find_accumulation("transformers"): 8}
+    assert lines_to_paste(changes) == (
+        "TrainingArguments(gradient_accumulation_steps=8, per_device_train_batch_size=8)"
+        "  # cell line 1"
+    )

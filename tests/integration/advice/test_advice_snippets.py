@@ -37,8 +37,8 @@ def check():
         yield lambda *args: worker.submit(_check, *args).result()
 
 
-def code_for(action, text=messages.ATTENTION):
-    return next(advice.code for advice in explain(text).advice if advice.action == action)
+def code_for(action, text=messages.ATTENTION, batch=None):
+    return next(advice.code for advice in explain(text, batch).advice if advice.action == action)
 
 
 def offered_snippets():
@@ -47,7 +47,8 @@ def offered_snippets():
     runs = [
         RunFacts(),
         RunFacts(spmd=True),
-        RunFacts(input_shapes=((32, 3, 512, 512),), memory_by_step=growing[:2]),
+        RunFacts(batch=1),
+        RunFacts(input_shapes=((1, 3, 512, 512),), memory_by_step=growing[:2]),
         RunFacts(parameter_bytes=1 << 20),
         RunFacts(memory_by_step=growing),
         *(RunFacts(framework=name) for name in ("lightning", "transformers", "accelerate")),
@@ -103,7 +104,8 @@ def test_accumulation_gives_the_large_batch(check):
 
 @pytest.mark.parametrize("architecture", ["sequential", "gpt2"])
 def test_checkpointing_recomputes_the_same_gradients(check, architecture):
-    check("checkpointing_recomputes_the_same_gradients", code_for("checkpointing"), architecture)
+    code = code_for("checkpointing", batch=1)
+    check("checkpointing_recomputes_the_same_gradients", code, architecture)
 
 
 def test_autocast_computes_in_bfloat16(check):

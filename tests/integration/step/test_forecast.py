@@ -34,7 +34,7 @@ KINDS = "[each.kind for each in xla_magics.last_run().findings]"
 
 @pytest.fixture
 def nb(nb):
-    nb.run(NOTEBOOK)
+    nb.run(NOTEBOOK + "%config StepMagics.sizing_seconds = 0")
     return nb
 
 

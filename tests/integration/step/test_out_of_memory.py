@@ -1,5 +1,9 @@
 """An OOM under `%%tpu_step` gets one diagnosis, which uses what the run knew."""
 
+import pytest
+from kernel import step_cell
+from pasting import paste, printed_advice
+
 MESSAGE = "Ran out of memory in memory space hbm. Used 24.61G of 15.98G hbm."
 LOOP = """
 model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).to(device)
@@ -10,6 +14,12 @@ for step, x in enumerate(pl.MpDeviceLoader(DataLoader(torch.ones(999, 4), CFG.ba
     if step == 2:
         {}
 """
+
+
+@pytest.fixture
+def nb(nb):
+    nb.run("%config StepMagics.sizing_seconds = 0")
+    return nb
 
 
 def fail(nb, statement):
@@ -31,7 +41,8 @@ def test_a_real_failure_to_allocate_names_what_was_lost_and_is_not_called_hbm(nb
     limit = "import resource; resource.setrlimit(resource.RLIMIT_AS, (2**36, 2**36))"
     output = fail(nb, f"{limit}; huge = x.sum().expand(2**22, 2**22) + 1")
     shown = [data["text/plain"] for data in output.displays]
-    [diagnosis] = [text for text in shown if "hidden" not in text and "[would_not_fit]" not in text]
+    diagnosis, foreseen = (text for text in shown if "Why" in text)
+    assert foreseen.startswith("Would run out of TPU memory") and "Try" not in diagnosis
     assert "`model`" in diagnosis and "HBM)" not in diagnosis
     assert nb.value("xla_magics.last_run().diagnosis.kind") == "host_ram"
     assert nb.on_cores("'model' in vars()") == [False, False]
@@ -70,10 +81,9 @@ for x in make_loader(CFG):
     if len(x) == 64:
         raise ValueError({MESSAGE!r})
 """
-    assert "plain code" in nb.failing_step(cell).html
-    batch, flags = nb.value("[each.code for each in xla_magics.last_run().diagnosis.advice[:2]]")
-    nb.run(batch)
-    nb.run(flags + cell)
+    output = nb.failing_step(cell)
+    assert "plain code" in output.html and "Sizing" not in str(output.messages)
+    nb.run(paste(nb, printed_advice(output)[1], "", step_cell(cell)))
     assert nb.value("xla_magics.last_run().steps") == 4
 
 

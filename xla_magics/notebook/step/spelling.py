@@ -113,15 +113,17 @@ class Speller:
         kind = getattr(sys.modules.get("torch.utils.data"), "DataLoader", ())
         loaders = {n: v for n, v in self._namespace.items() if issubclass(type(v), kind)}
         stale = {name for name, each in loaders.items() if each.batch_size == spelling.value}
-        stale &= {node.id for node in ast.walk(self._sources[0].tree) if isinstance(node, ast.Name)}
-        statements: list[str] = []
+        stale &= _names_in(self._sources[0].tree)
+        statements, parts = list[str](), set[str]()
         for source in self._sources:
+            is_rerun = source is self._sources[0] or spelling.remark.startswith(source.label)
             for node in (n for n in reversed(source.tree.body) if isinstance(n, ast.Assign)):
-                names = {ast.unparse(part) for each in node.targets for part in ast.walk(each)}
-                is_rerun = source is self._sources[0] or spelling.remark.startswith(source.label)
-                if names & stale and not is_rerun:
+                names = _names_in(*node.targets)
+                is_part = names & parts and spelling.name in map(ast.unparse, ast.walk(node.value))
+                if (names & stale or is_part) and not is_rerun:
                     statements.insert(0, "\n".join(source.lines[node.lineno - 1 : node.end_lineno]))
-                stale -= names
+                    parts |= _names_in(node.value)
+                stale, parts = stale - names, parts - names
         remark = "run these lines first" if statements and not spelling.number else spelling.remark
         return replace(spelling, remark=remark, rebuilds=tuple(statements))
 
@@ -293,6 +295,10 @@ def _root(node: ast.AST) -> ast.Name | None:
     while isinstance(node, ast.Attribute | ast.Subscript):
         node = node.value
     return node if isinstance(node, ast.Name) else None
+
+
+def _names_in(*trees: ast.AST) -> set[str]:
+    return {node.id for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Name)}
 
 
 def _parameters(function: _Function) -> dict[str, ast.expr | None]:
