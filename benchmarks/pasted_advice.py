@@ -18,6 +18,8 @@ from harness import IMPORTS, notebook, row
 from pasted_cases import CASES, PRELUDE
 from pasting import paste, printed_advice
 
+from xla_magics.base.figures import format_bytes
+
 # So that a step which is too large for the host fails at once.
 CAP = "import resource; resource.setrlimit(resource.RLIMIT_DATA, (16 << 30,) * 2)"
 RECORDED_CELL = """%%tpu_step --cores 1 --tpu {tpu}
@@ -49,19 +51,21 @@ def batch_in(words):
 
 def pasted(case):
     with advised((PRELUDE, case.notebook), case.cell) as (nb, output, seconds):
-        before = re.findall(r"Needs at least ([\d.]+) GiB", output.text)[-1]
+        before = re.findall(r"Needs at least ([\d.]+ .iB)", output.text)[-1]
         words, blocks = printed_advice(output)
         nb.start(paste(nb, blocks, case.notebook, case.cell))
-        nb.read(timeout=1800)
+        rerun = nb.read(timeout=1800)
         status, steps, needed, capacity = nb.value(
             "(r := xla_magics.last_run()).status, r.steps, r.estimate.needed_bytes, "
             "r.estimate.capacity_bytes"
         )
     batch, updates = batch_in(words)
     holds = (status, steps, batch * updates) == ("ok", 2, case.batch) and needed < capacity
-    promised = re.search(r"about ([\d.]+) GiB", words)
-    figures = before, f"{batch} x {updates}", promised and promised[1], f"{needed / 2**30:.2f}"
-    row(case.name, *figures, f"{seconds:.0f} s", "holds" if holds else f"FAILS: {status} {blocks}")
+    promised = re.search(r"about ([\d.]+ .iB)", words)
+    figures = before, f"{batch} x {updates}", promised and promised[1], format_bytes(needed)
+    row(case.name, *figures, f"{seconds:.0f} s", "holds" if holds else "FAILS")
+    if not holds:
+        print(words, *blocks, rerun.text, sep="\n")
     return holds
 
 

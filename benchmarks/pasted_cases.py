@@ -1,6 +1,8 @@
-"""Whole notebooks whose training cell does not fit a v2-8. Each has the data for two updates.
+"""Whole notebooks whose training cell does not fit. Each has the data for two updates.
 
-The models are narrow, so that what needs gigabytes still runs on a CPU.
+The advised cell must really run, and XLA's CPU device takes up to four times the memory that a TPU
+would. So the models are narrow, and a core has a quarter of a v2's HBM. Under `--spmd` the host
+holds all 8 cores, so each has an eighth of that.
 """
 
 from typing import NamedTuple
@@ -9,6 +11,10 @@ PRELUDE = """
 import argparse, timm, transformers
 import lightning as L
 from accelerate import Accelerator
+from xla_magics.base.targets import TARGETS, Target
+
+for name, share in ("v2-small", 4), ("v2-tiny", 32):
+    TARGETS[name] = Target(name, 8, TARGETS["v2-8"].capacity_bytes // share, "", "")
 
 def bert(length):
     return transformers.BertForSequenceClassification(transformers.BertConfig(
@@ -55,7 +61,7 @@ CASES = [
 class CFG:
     BATCH_SIZE = 32
     VALID_BATCH_SIZE = 4
-    MAX_LEN = 2048
+    MAX_LEN = 1024
 
 def train_fn(model, loader, optimizer):
     for ids, label in pl.MpDeviceLoader(loader, device):
@@ -66,23 +72,23 @@ def train_fn(model, loader, optimizer):
 def run(cfg):
     data = Rows(128, lambda: (tokens(cfg.MAX_LEN), 1))
     sampler = DistributedSampler(data, world_size, rank)
-    model = bert(2048).to(device)
+    model = bert(1024).to(device)
     optimizer = torch.optim.AdamW(model.parameters())
     train_fn(model, DataLoader(data, batch_size=cfg.BATCH_SIZE, sampler=sampler), optimizer)
 """,
-        "%%tpu_step --cores 2 --tpu v2-8\nrun(CFG)",
+        "%%tpu_step --cores 2 --tpu v2-small\nrun(CFG)",
     ),
     Case(
         "timm's ViT, a loader built in the notebook",
-        96,
+        24,
         """
-BATCH_SIZE, IMG_SIZE = 96, 256
-train_data = Rows(192, lambda: (torch.rand(3, IMG_SIZE, IMG_SIZE), 1))
+BATCH_SIZE, IMG_SIZE = 24, 256
+train_data = Rows(48, lambda: (torch.rand(3, IMG_SIZE, IMG_SIZE), 1))
 train_loader = DataLoader(
     train_data, batch_size=BATCH_SIZE, shuffle=True, drop_last=True
 )
 """,
-        """%%tpu_step --cores 1 --tpu v2-8
+        """%%tpu_step --cores 1 --tpu v2-small
 model = vit(IMG_SIZE).to(device)
 optimizer = torch.optim.AdamW(model.parameters())
 for images, labels in pl.MpDeviceLoader(train_loader, device):
@@ -95,11 +101,11 @@ for images, labels in pl.MpDeviceLoader(train_loader, device):
         "timm's ResNet, a FLAGS dict",
         1024,
         """
-FLAGS = {"batch_size": 1024, "size": 256}
+FLAGS = {"batch_size": 1024, "size": 128}
 def make_model():
     return timm.create_model("test_resnet", num_classes=5, channels=(8, 8, 8, 8))
 """,
-        """%%tpu_step --cores 1 --tpu v2-8
+        """%%tpu_step --cores 1 --tpu v2-small
 data = Rows(2048, lambda: (torch.rand(3, FLAGS["size"], FLAGS["size"]), 1))
 loader = DataLoader(data, FLAGS["batch_size"])
 model = make_model().to(device)
@@ -111,10 +117,10 @@ for x, y in loader:
     ),
     Case(
         "Lightning",
-        96,
+        24,
         """
 class Config:
-    batch_size = 96
+    batch_size = 24
 
 class Classifier(L.LightningModule):
     def __init__(self):
@@ -125,9 +131,9 @@ class Classifier(L.LightningModule):
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters())
     def train_dataloader(self):
-        return DataLoader(Rows(192, lambda: (torch.rand(3, 256, 256), 1)), Config.batch_size)
+        return DataLoader(Rows(48, lambda: (torch.rand(3, 256, 256), 1)), Config.batch_size)
 """,
-        """%%tpu_step --cores 1 --tpu v2-8
+        """%%tpu_step --cores 1 --tpu v2-small
 model = Classifier()
 trainer = L.Trainer(
     accelerator="tpu", max_epochs=1, logger=False, enable_checkpointing=False
@@ -139,11 +145,11 @@ trainer.fit(model)""",
         64,
         """
 from transformers import Trainer, TrainingArguments
-data = Rows(128, lambda: {"input_ids": tokens(1280), "labels": 1})
+data = Rows(128, lambda: {"input_ids": tokens(640), "labels": 1})
 """,
-        """%%tpu_step --cores 1 --tpu v2-8
+        """%%tpu_step --cores 1 --tpu v2-small
 args = TrainingArguments("out", per_device_train_batch_size=64, num_train_epochs=1, report_to=[])
-Trainer(bert(1280), args, train_dataset=data).train();""",
+Trainer(bert(640), args, train_dataset=data).train();""",
     ),
     Case(
         "`--spmd`, with sharded inputs",
@@ -155,10 +161,10 @@ def make_model():
     blocks = [nn.Sequential(nn.Conv2d(1, 1, 1), nn.SiLU()) for _ in range(16)]
     return nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten())
 """,
-        """%%tpu_step --cores 8 --spmd --tpu v2-8
+        """%%tpu_step --cores 8 --spmd --tpu v2-tiny
 model = make_model().to(device)
 optimizer = torch.optim.AdamW(model.parameters())
-loader = DataLoader(Rows(32768, lambda: torch.rand(1, 96, 96)), GLOBAL_BATCH)
+loader = DataLoader(Rows(32768, lambda: torch.rand(1, 36, 36)), GLOBAL_BATCH)
 for x in loader:
     x = x.to(device)
     xs.mark_sharding(x, mesh, ("data", None, None, None))
@@ -174,10 +180,10 @@ for x in loader:
 class CFG:
     batch_size, accum_steps = 64, 2
 """,
-        """%%tpu_step --cores 1 --tpu v2-8
-model = bert(1280).to(device)
+        """%%tpu_step --cores 1 --tpu v2-small
+model = bert(640).to(device)
 optimizer = torch.optim.AdamW(model.parameters())
-loader = DataLoader(Rows(256, lambda: (tokens(1280), 0)), batch_size=CFG.batch_size)
+loader = DataLoader(Rows(256, lambda: (tokens(640), 0)), batch_size=CFG.batch_size)
 for step, (ids, label) in enumerate(pl.MpDeviceLoader(loader, device)):
     (model(ids, labels=label).loss / CFG.accum_steps).backward()
     if (step + 1) % CFG.accum_steps == 0:
@@ -189,11 +195,11 @@ for step, (ids, label) in enumerate(pl.MpDeviceLoader(loader, device)):
         48,
         """
 def get_loader():
-    data = Rows(96, lambda: tokens(256))
+    data = Rows(96, lambda: tokens(64))
     return DataLoader(data, batch_size=48, shuffle=True)
 """,
-        """%%tpu_step --cores 1 --tpu v2-8
-model = gpt(256, 150000).to(device)
+        """%%tpu_step --cores 1 --tpu v2-small
+model = gpt(64, 150000).to(device)
 optimizer = torch.optim.AdamW(model.parameters())
 for ids in pl.MpDeviceLoader(get_loader(), device):
     optimizer.zero_grad()
@@ -205,7 +211,7 @@ for ids in pl.MpDeviceLoader(get_loader(), device):
         32,
         """
 class CFG:
-    train_bs, valid_bs, size = 32, 2, 768
+    train_bs, valid_bs, size = 32, 2, 384
 
 def make_loader(count, batch):
     x, y = torch.rand(3, CFG.size, CFG.size), torch.ones(1, CFG.size, CFG.size)
@@ -216,7 +222,7 @@ def validate(model):
     for x, y in pl.MpDeviceLoader(make_loader(4, CFG.valid_bs), device):
         print(F.binary_cross_entropy_with_logits(model(x), y).item())
 """,
-        """%%tpu_step --cores 1 --tpu v2-8
+        """%%tpu_step --cores 1 --tpu v2-small
 model = nn.Sequential(nn.Conv2d(3, 64, 2, 2), nn.SiLU(), conv(64, 64), conv(64, 64),
                       nn.Conv2d(64, 4, 1), nn.PixelShuffle(2)).to(device)
 optimizer = torch.optim.AdamW(model.parameters())
@@ -229,8 +235,8 @@ validate(model.eval())""",
     Case(
         "GPT-2 with `--bf16`, a scheduler and clipping",
         128,
-        "args = argparse.Namespace(bs=128, block_size=1024, lr=1e-4)",
-        """%%tpu_step --cores 1 --tpu v2-8 --bf16
+        "args = argparse.Namespace(bs=128, block_size=512, lr=1e-4)",
+        """%%tpu_step --cores 1 --tpu v2-small --bf16
 model = gpt(args.block_size).to(device)
 loader = DataLoader(Rows(256, lambda: tokens(args.block_size)), batch_size=args.bs)
 optimizer = torch.optim.AdamW(model.parameters(), args.lr)
@@ -245,14 +251,14 @@ for ids in pl.MpDeviceLoader(loader, device):
     ),
     Case(
         "two folds, with the settings in the cell",
-        100,
+        50,
         "",
-        """%%tpu_step --cores 1 --tpu v2-8
-config = {"batch": 100, "folds": 2}
+        """%%tpu_step --cores 1 --tpu v2-small
+config = {"batch": 50, "folds": 2}
 for fold in range(config["folds"]):
     model = vit(256).to(device)
     optimizer = torch.optim.AdamW(model.parameters())
-    loader = DataLoader(Rows(100, lambda: (torch.rand(3, 256, 256), 1)), config["batch"])
+    loader = DataLoader(Rows(50, lambda: (torch.rand(3, 256, 256), 1)), config["batch"])
     for x, y in pl.MpDeviceLoader(loader, device):
         optimizer.zero_grad()
         F.cross_entropy(model(x), y).backward()
@@ -266,10 +272,10 @@ class CFG:
     batch_size = 64
     grad_accum = 1
 """,
-        """%%tpu_step --cores 1 --tpu v2-8
+        """%%tpu_step --cores 1 --tpu v2-small
 accelerator = Accelerator(gradient_accumulation_steps=CFG.grad_accum)
-model = bert(1280)
-loader = DataLoader(Rows(128, lambda: (tokens(1280), 1)), batch_size=CFG.batch_size)
+model = bert(640)
+loader = DataLoader(Rows(128, lambda: (tokens(640), 1)), batch_size=CFG.batch_size)
 model, optimizer, loader = accelerator.prepare(model, torch.optim.AdamW(model.parameters()), loader)
 for ids, label in loader:
     with accelerator.accumulate(model):
