@@ -195,11 +195,11 @@ for step, (ids, label) in enumerate(pl.MpDeviceLoader(loader, device)):
         48,
         """
 def get_loader():
-    data = Rows(96, lambda: tokens(64))
+    data = Rows(96, lambda: tokens(96))
     return DataLoader(data, batch_size=48, shuffle=True)
 """,
         """%%tpu_step --cores 1 --tpu v2-small
-model = gpt(64, 150000).to(device)
+model = gpt(96, 150000).to(device)
 optimizer = torch.optim.AdamW(model.parameters())
 for ids in pl.MpDeviceLoader(get_loader(), device):
     optimizer.zero_grad()
