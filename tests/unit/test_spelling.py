@@ -115,19 +115,19 @@ unused = DataLoader(data, BS)
         ("TrainingArguments('é')", "transformers", "TrainingArguments('é', {}=4)"),
         ("n = 1\nAccelerator({}=n)", "accelerate", "n = 4"),
         ("ACCUM = 2", None, "ACCUM = 4"),
-        ("ACCUM = 1", None, None),
+        ("accumulated = 7\nACCUM = 2", None, "ACCUM = 4"),
         ("accumulates = True", None, None),
     ],
 )
 def test_the_accumulation(cell, framework, line):
     keyword = "gradient_accumulation_steps"
-    found = Speller([(cell.format(keyword), "cell")], {}).find_accumulation(framework)
+    found = Speller([(cell.format(keyword), "cell")], {}).find_accumulation(framework, 2)
     assert (found and found.set_to(4).partition("  #")[0]) == (line and line.format(keyword))
 
 
 def test_two_numbers_in_one_line_change_together():
     speller = Speller([("TrainingArguments(per_device_train_batch_size=64)", "cell")], {})
-    changes = {speller.find(BATCH, 64): 8, speller.find_accumulation("transformers"): 8}
+    changes = {speller.find(BATCH, 64): 8, speller.find_accumulation("transformers", 1): 8}
     assert lines_to_paste(changes) == (
         "TrainingArguments(gradient_accumulation_steps=8, per_device_train_batch_size=8)"
         "  # cell line 1"

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from xla_magics.base.figures import Source
-from xla_magics.base.frameworks import Framework
+from xla_magics.base.frameworks import FRAMEWORKS, Framework
 
 
 @dataclass(frozen=True)
@@ -120,4 +120,7 @@ class RunFacts:
     def accumulation_setting(self) -> Spelling | None:
         """A variable may be named for accumulation, and never be used."""
         spelling = None if self.has_flag else self.accumulation_spelling
-        return spelling if spelling and self.accumulation in (None, spelling.value) else None
+        if not spelling or self.accumulation not in (None, spelling.value):
+            return None
+        # At 1, a plain loop is better served by `--accumulate`.
+        return spelling if spelling.value > 1 or self.framework in FRAMEWORKS else None

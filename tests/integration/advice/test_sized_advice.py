@@ -136,3 +136,31 @@ def test_a_fit_answers_in_the_user_s_names(nb):
     text = nb.fit(code, "--no-compile --bf16").text
     assert "CFG.batch_size = " in text and "%%tpu_step --bf16 --accumulate" in text
     assert "BATCH" not in text
+
+
+ACCELERATED = """
+from accelerate import Accelerator
+accelerator, model = Accelerator(gradient_accumulation_steps=CFG.grad_accum), make()
+model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+for x in accelerator.prepare(batches()):
+    with {context}:
+        accelerator.backward(model(x).square().mean())
+        optimizer.step()
+        optimizer.zero_grad()
+    fail_once({message!r})
+"""
+
+
+@pytest.mark.parametrize("context", ["accelerator.accumulate(model)", "torch.enable_grad()"])
+def test_an_accumulation_setting_is_changed_only_if_the_loop_obeys_it(nb, context):
+    nb.run("CFG.grad_accum = 1")
+    code = ACCELERATED.format(context=context, message=HEADLINE.format(40))
+    output = fail(nb, step_cell(code, cores=1))
+    code = printed_advice(output)[1][0]
+    assert "CFG.batch_size = 4" in code
+    assert ("CFG.grad_accum = 4" in code) == ("accumulate" in context)
+
+
+def test_a_plain_loop_gets_the_flag_beside_an_unused_setting(nb):
+    nb.run("CFG.grad_accum = 1")
+    assert "grad_accum" not in (text := fail(nb, cell()).text) and "--accumulate 4" in text

@@ -99,7 +99,7 @@ def in_users_names(facts: RunFacts, shell: Any, cell: Cell) -> RunFacts:
         batch_name=batch.name if batch else facts.batch_name,
         batch_spelling=batch,
         size_spelling=speller.find(spelling.SIZE, size) if size else None,
-        accumulation_spelling=speller.find_accumulation(facts.framework),
+        accumulation_spelling=speller.find_accumulation(facts.framework, facts.accumulation),
         names=frozenset({*namespace, *(node.id for node in in_cell)}),
     )
 

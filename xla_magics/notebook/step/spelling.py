@@ -85,8 +85,8 @@ class Speller:
             return found[0][1] if found else None
         return self._with_rebuilds(found[0][1])
 
-    def find_accumulation(self, framework: Framework | None) -> Spelling | None:
-        """Whatever its value. A `Trainer` that has no such argument gets one."""
+    def find_accumulation(self, framework: Framework | None, seen: int | None) -> Spelling | None:
+        """At best with the value that the run has `seen`. A `Trainer` that has no such argument gets one."""
         self._setting, self._value = _ACCUMULATION, None
         found = [spelling for _, spelling in self._in_calls()]
         if framework in ("lightning", "transformers"):
@@ -97,8 +97,7 @@ class Speller:
             found += (self._inserted(*each, terms.accumulation) for each in calls)
             return next(iter(found), None)
         found += map(self._named, self._candidates())
-        # At 1, a plain loop is better served by `--accumulate`.
-        return next((each for each in found if each.value > 1 or framework), None)
+        return min(found, key=lambda each: each.value != seen, default=None)
 
     def _in_calls(self) -> list[tuple[str, Spelling]]:
         return [
