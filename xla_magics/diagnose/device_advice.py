@@ -17,7 +17,6 @@ _MOST_ADVICE = 5
 
 def device_advice(case: Case, cause: Cause) -> tuple[Advice, ...]:
     rules = _RANKING.get(cause.name, _FOR_ACTIVATIONS)
-    least = case.sized("batch")
     if rules is _FOR_ACTIVATIONS and not _has_a_batch(case):
         rules = (_input_size, _checkpointing, _precision, _sync, _sharding, _freeze)
     if cause.name == "weights" and any(c.fits for c in sizing.own_compiled(case.facts)):
@@ -34,10 +33,6 @@ def device_advice(case: Case, cause: Cause) -> tuple[Advice, ...]:
                 _precision,
             )
         rules = tuple(rule for rule in rules if rule not in (_checkpointing, _optimizer, _freeze))
-    if least:
-        rules = (accumulating_loop,) * least.fits + tuple(
-            r for r in rules if r is not accumulating_loop
-        )
     unsized = (rule(case) for rule in rules if not case.sized(_SIZED_AS.get(rule, "")))
     ranked = (*sized_advice(case, True), *filter(None, unsized), *sized_advice(case, False))
     return ranked[:_MOST_ADVICE]
@@ -348,6 +343,7 @@ _Rules = tuple[Callable[[Case], Advice | None], ...]
 _FOR_ACTIVATIONS: _Rules = (smaller_batch, accumulating_loop, _input_size, _precision, _sync)
 _SIZED_AS: dict[Callable[[Case], Advice | None], str] = {
     smaller_batch: "batch",
+    accumulating_loop: "batch",
     _precision: "precision",
     _checkpointing: "checkpointing",
     _input_size: "size",

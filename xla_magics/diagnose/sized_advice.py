@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from xla_magics.diagnose import snippets
-from xla_magics.diagnose.batch_advice import smaller_batch
+from xla_magics.diagnose.batch_advice import accumulating_loop, smaller_batch
 from xla_magics.diagnose.case import Case
 from xla_magics.diagnose.facts import SizedChange
 from xla_magics.diagnose.model import Advice
@@ -17,7 +17,7 @@ def sized_advice(case: Case, fits: bool) -> Iterator[Advice]:
         if not change or change.fits != fits:
             continue
         if action == "batch":
-            yield from filter(None, [smaller_batch(case)])
+            yield from filter(None, [smaller_batch(case), accumulating_loop(case) if fits else None])
         elif change.helps:
             yield _with_figure(case, change, _advice(case, action, change))
 

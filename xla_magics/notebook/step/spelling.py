@@ -86,7 +86,7 @@ class Speller:
         return self._with_rebuilds(found[0][1])
 
     def find_accumulation(self, framework: Framework | None, seen: int | None) -> Spelling | None:
-        """At best with the value that the run has `seen`. A `Trainer` that has no such argument gets one."""
+        """At best with the value that the run has `seen`. A `Trainer` without one gets one."""
         self._setting, self._value = _ACCUMULATION, None
         found = [spelling for _, spelling in self._in_calls()]
         if framework in ("lightning", "transformers"):
