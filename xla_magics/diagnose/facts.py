@@ -68,7 +68,6 @@ class SizedChange:
 class Sized:
     """What traces of the cell found. If no batch fits, each other change is with the smallest."""
 
-    base_bytes: int  # the need before those changes
     is_scaled: bool  # by the chip's own figure for the step that failed
     changes: dict[str, SizedChange] = field(default_factory=dict)  # by action
     remarks: tuple[str, ...] = ()

@@ -17,7 +17,9 @@ def sized_advice(case: Case, fits: bool) -> Iterator[Advice]:
         if not change or change.fits != fits:
             continue
         if action == "batch":
-            yield from filter(None, [smaller_batch(case), accumulating_loop(case) if fits else None])
+            yield from filter(
+                None, [smaller_batch(case), accumulating_loop(case) if fits else None]
+            )
         elif change.helps:
             yield _with_figure(case, change, _advice(case, action, change))
 
@@ -47,7 +49,7 @@ def _with_figure(case: Case, change: SizedChange, advice: Advice) -> Advice:
     effect = f"{case.describe_need(change)} {advice.effect}".strip()
     advice = replace(advice, effect=effect, source="estimate", needed_bytes=change.needed_bytes)
     least = case.sized("batch")
-    if not (least and not least.fits and (base := smaller_batch(case))):
+    if advice.action == "gradients" or not least or least.fits or not (base := smaller_batch(case)):
         return advice
     # No batch fits alone, so it was sized with the smallest.
     line = base.step_line or advice.step_line

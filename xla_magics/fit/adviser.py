@@ -58,9 +58,7 @@ class Adviser:
         judge.start()
         self._written = self._calibrate(judge.judge(judge.batch, {}))
         base = self._search() if judge.batch else self._written
-        base = self._written if base.within_margin else base
-        self._update(base_bytes=base.needed_bytes)
-        self._try_the_rest(base)
+        self._try_the_rest(self._written if base.within_margin else base)
         changes = self._sized.changes.values()
         if self._scale > _MOST_SCALE and not any(change.fits for change in changes):
             self.facts = unsized
@@ -85,12 +83,13 @@ class Adviser:
         short = (report.requested_bytes or 0) - room if room else 0
         self._unseen = max(0, capacity + max(1, short) - (self._scaled(written).needed_bytes or 0))
         written = self._scaled(written)
+        self._base_bytes = written.needed_bytes or 0  # what a change's saving is held against
         self.facts = replace(
             self.facts,
             framework=capture.framework if self.facts.trains else self.facts.framework,
             accumulation=capture.accumulation,
             has_batch_norm=capture.has_batch_norm,
-            sized=Sized(written.needed_bytes or 0, is_scaled=self._scale != 1),
+            sized=Sized(is_scaled=self._scale != 1),
         )
         if self._unseen > _LEAST_SAVING * capacity:
             self._update(
@@ -163,7 +162,9 @@ class Adviser:
     def _try_the_rest(self, base: Candidate) -> None:
         capture, size = self._judge.written, self.facts.size_spelling
         if self.facts.trains and capture.framework == "torch_xla":
-            self._record("gradients", self._at(base.batch, remedy="gradients"))
+            # At the written batch: an accumulation would keep its sums instead.
+            self._record("gradients", self._at(self._written.batch, remedy="gradients"))
+        self._base_bytes = base.needed_bytes or 0
         if capture.precision == FLOAT32:
             self._record("precision", self._at(base.batch, autocast=True))
         if self.facts.trains:
@@ -173,7 +174,7 @@ class Adviser:
 
     def _record(self, action: str, judged: Candidate, value: int = 0, **more: bool) -> None:
         needed, fits = judged.needed_bytes or 0, judged.within_margin
-        saves = 0 < needed <= (1 - _LEAST_SAVING) * self._sized.base_bytes
+        saves = 0 < needed <= (1 - _LEAST_SAVING) * self._base_bytes
         code = "" if judged.problem else self._judge.capture_of(judged).remedy
         change = SizedChange(needed, fits, fits or saves, value, code, **more)
         self._update(changes=self._sized.changes | {action: change})

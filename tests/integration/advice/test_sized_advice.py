@@ -91,14 +91,14 @@ def test_a_number_in_a_function_is_sized_too_and_a_refused_flag_is_not_advised(n
 
 
 def test_dropping_the_gradients_comes_first_where_that_is_enough(nb):
-    nb.run("CFG.max_len, CFG.batch_size = 1, 2")
+    nb.run("CFG.max_len, CFG.batch_size = 800, 2")
     wide = "nn.Sequential(nn.Linear(8, 2048), *(nn.Linear(2048, 2048) for _ in range(8)))"
     message = "Attempting to allocate 1.00M. That was not possible. There are 0B free."
-    message += " Exceeded hbm capacity 250.00M"
+    message += " Exceeded hbm capacity 350.00M"
     output = fail(nb, cell(message, wide, "batches(6)"))
     words, [code] = printed_advice(output)
     assert "Drop the gradients" in words and "Fits" in words
-    assert code.startswith("optimizer.zero_grad()  #") and "checkpointing" not in nb.value(ADVICE)
+    assert code.startswith("optimizer.zero_grad()  #") and "precision" not in nb.value(ADVICE)
 
 
 def test_where_no_batch_is_enough_the_other_changes_come_with_the_smallest(nb):
