@@ -28,7 +28,11 @@ optimizer = torch.optim.AdamW(model.parameters())
 sample = torch.ones({shape}, dtype=torch.{dtype})
 for x in DataLoader([sample] * 3 * BATCH, BATCH):
     optimizer.zero_grad()
-    model(x.to(device)).backward()
+    loss = model(x.to(device))
+    if os.path.exists("armed"):  # as a chip would, with no figure that could help
+        os.remove("armed")
+        raise RuntimeError("RESOURCE_EXHAUSTED: Ran out of memory in memory space hbm.")
+    loss.backward()
     xm.optimizer_step(optimizer, barrier=True)"""
 
 
@@ -72,7 +76,8 @@ def pasted(case):
 def bracketed(folder, fitted, failed):
     batch, *shape = failed["shape"]
     cell = RECORDED_CELL.format(**failed | {"shape": shape}, dtype="float" if shape[1:] else "long")
-    setup = f"sys.path.append({str(folder)!r}); from models import *", f"BATCH = {4 * batch}"
+    models = f"sys.path.append({str(folder)!r}); from models import *"
+    setup = models, f"BATCH = {4 * batch}", "open('armed', 'w').close()"
     with advised(setup, cell) as (_, output, seconds):
         advice = batch_in(printed_advice(output)[0])[0]
     holds = fitted["shape"][0] / 2 <= advice < batch

@@ -65,7 +65,7 @@ def test_the_diagnosis_comes_at_once_and_then_its_changes_are_sized_and_run(nb):
     assert len(output.displays) == 1 and "Sizing" not in output.text
 
     needs = nb.value(ADVICE)
-    assert list(needs)[0] == "batch" and "gradients" not in needs
+    assert next(iter(needs)) == "batch" and "gradients" not in needs
     assert needs["batch"] == pytest.approx(10 * GIB, rel=0.05)
     assert needs["sequence_length"] < 0.8 * 40 * GIB and needs["checkpointing"] < 0.8 * 40 * GIB
     assert "scaled to the error's figure" in output.text and "own names" not in output.text

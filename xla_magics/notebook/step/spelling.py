@@ -118,7 +118,9 @@ class Speller:
             is_rerun = source is self._sources[0] or spelling.remark.startswith(source.label)
             for node in (n for n in reversed(source.tree.body) if isinstance(n, ast.Assign)):
                 names = _names_in(*node.targets)
-                is_part = names & parts and spelling.name in map(ast.unparse, ast.walk(node.value))
+                is_part = names & parts and spelling.name in [
+                    *map(ast.unparse, ast.walk(node.value))
+                ]
                 if (names & stale or is_part) and not is_rerun:
                     statements.insert(0, "\n".join(source.lines[node.lineno - 1 : node.end_lineno]))
                     parts |= _names_in(node.value)
