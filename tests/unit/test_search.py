@@ -39,6 +39,7 @@ def test_a_search_ends_below_a_batch_that_was_seen_to_fail(start, largest, fixed
     ("batch", "steps", "step", "expected"),
     [
         (96, 1, 1, [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48]),
+        (256, 1, 1, [1, 2, 4, 8, 16, 24, 32, 64, 128]),
         (37, 1, 1, [1, 4, 8, 16]),
         (9, 2, 1, [1, 2, 3]),
         (80, 1, 8, [8, 16, 40]),

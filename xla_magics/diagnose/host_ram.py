@@ -91,7 +91,7 @@ def host_advice(case: Case) -> tuple[Advice, ...]:
         ranked = (Advice("offload", "Offload less; if it is activations, use a smaller batch."),)
     elif report.form == "xla_cpu":
         effect = "`%%tpu_fit` tells whether the real one fits a TPU, and does not run it."
-        ranked = (Advice("batch", "Rehearse with a smaller batch.", effect), in_pieces)
+        ranked = (Advice("rehearsal", "Rehearse with a smaller batch.", effect), in_pieces)
     elif _is_one_request(case):
         ranked = (in_pieces, memory_map, _fewer_workers(case))
     elif not case.uses_torch:

@@ -9,6 +9,7 @@ from xla_magics.fit.result import Candidate
 SENSIBLE_BATCHES = sorted({size << power for size in (1, 3) for power in range(25)})
 MOST_BATCH = 2**24
 _LONGEST_LEAP = 64  # a line through two tiny batches says little, and a batch takes host RAM
+_LONG_GROUP = 10  # so many batches of any size come within 5% of the global batch
 
 
 def best_of(tried: Sequence[Candidate], step: int = 1) -> int | None:
@@ -27,7 +28,12 @@ def divisions(batch: int, steps: int, step: int) -> list[int]:
     """Up to half of `batch`: those that accumulation restores exactly, and some in their gaps."""
     exact = [size for size in range(step, batch // 2 + 1, step) if batch * steps % size == 0]
     powers = (step << power for power in range((batch // 2 // step).bit_length()))
-    return sorted({*exact, *(p for p in powers if not any(p / 2 <= d <= p for d in exact))})
+    in_wide_gaps = (p for p in powers if not any(p / 2 <= d <= p for d in exact))
+    between = (
+        size * part // 4 for size in exact for part in (5, 6) if size * part % (32 * step) == 0
+    )
+    near = (size for size in between if round(batch * steps / size) >= _LONG_GROUP)
+    return sorted({*exact, *in_wide_gaps, *(size for size in near if size <= batch // 2)})
 
 
 def next_batch(
