@@ -98,7 +98,7 @@ def test_dropping_the_gradients_comes_first_where_that_is_enough(nb):
     output = fail(nb, cell(message, wide, "batches(6)"))
     words, [code] = printed_advice(output)
     assert "Drop the gradients" in words and "Fits" in words
-    assert code.startswith("optimizer.zero_grad()  #") and "precision" not in nb.value(ADVICE)
+    assert code.startswith("optimizer.zero_grad()  #") and "--bf16" not in output.text
 
 
 def test_where_no_batch_is_enough_the_other_changes_come_with_the_smallest(nb):
