@@ -66,7 +66,7 @@ class SizedChange:
 
 @dataclass(frozen=True)
 class Sized:
-    """What traces of the cell found. If no batch fits, each other change is with the smallest."""
+    """What traces found. If no batch fits, all changes but `gradients` are with the smallest."""
 
     is_scaled: bool  # by the chip's own figure for the step that failed
     changes: dict[str, SizedChange] = field(default_factory=dict)  # by action

@@ -83,7 +83,6 @@ class Adviser:
         short = (report.requested_bytes or 0) - room if room else 0
         self._unseen = max(0, capacity + max(1, short) - (self._scaled(written).needed_bytes or 0))
         written = self._scaled(written)
-        self._base_bytes = written.needed_bytes or 0  # what a change's saving is held against
         self.facts = replace(
             self.facts,
             framework=capture.framework if self.facts.trains else self.facts.framework,
@@ -120,7 +119,7 @@ class Adviser:
                 self._update(f"A batch of {batch} could not be sized. {problem}")
                 return max(tried, key=lambda each: (each.within_margin, each.batch))
             if latest.within_margin or batch == choices[0]:
-                self._record("batch", latest, batch, accumulates=self._accumulates)
+                self._record("batch", self._written, latest, batch, accumulates=self._accumulates)
         best = max(tried, key=lambda c: (c.batch or 0) if c.within_margin else -(c.batch or 0))
         for phase in best.phases if best.within_margin else ():
             if phase.fits is False and phase.trains != self.facts.trains:
@@ -163,18 +162,21 @@ class Adviser:
         capture, size = self._judge.written, self.facts.size_spelling
         if self.facts.trains and capture.framework == "torch_xla":
             # At the written batch: an accumulation would keep its sums instead.
-            self._record("gradients", self._at(self._written.batch, remedy="gradients"))
-        self._base_bytes = base.needed_bytes or 0
+            self._record(
+                "gradients", self._written, self._at(self._written.batch, remedy="gradients")
+            )
         if capture.precision == FLOAT32:
-            self._record("precision", self._at(base.batch, autocast=True))
+            self._record("precision", base, self._at(base.batch, autocast=True))
         if self.facts.trains:
-            self._record("checkpointing", self._at(base.batch, remedy="checkpointing"))
+            self._record("checkpointing", base, self._at(base.batch, remedy="checkpointing"))
         if size and size != self.facts.batch_spelling and (smaller := size.value * 3 // 128 * 32):
-            self._record("size", self._at(base.batch, {_variable(size): smaller}), smaller)
+            self._record("size", base, self._at(base.batch, {_variable(size): smaller}), smaller)
 
-    def _record(self, action: str, judged: Candidate, value: int = 0, **more: bool) -> None:
+    def _record(
+        self, action: str, base: Candidate, judged: Candidate, value: int = 0, **more: bool
+    ) -> None:
         needed, fits = judged.needed_bytes or 0, judged.within_margin
-        saves = 0 < needed <= (1 - _LEAST_SAVING) * self._base_bytes
+        saves = 0 < needed <= (1 - _LEAST_SAVING) * (base.needed_bytes or 0)
         code = "" if judged.problem else self._judge.capture_of(judged).remedy
         change = SizedChange(needed, fits, fits or saves, value, code, **more)
         self._update(changes=self._sized.changes | {action: change})

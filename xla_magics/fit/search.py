@@ -33,7 +33,7 @@ def divisions(batch: int, steps: int, step: int) -> list[int]:
         size * part // 4 for size in exact for part in (5, 6) if size * part % (32 * step) == 0
     )
     near = (size for size in between if round(batch * steps / size) >= _LONG_GROUP)
-    return sorted({*exact, *in_wide_gaps, *(size for size in near if size <= batch // 2)})
+    return sorted(size for size in {*exact, *in_wide_gaps, *near} if size <= batch // 2)
 
 
 def next_batch(
