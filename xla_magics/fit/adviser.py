@@ -139,11 +139,11 @@ class Adviser:
         self, batch: int | None, values: dict[str, int] | None = None, **more: Any
     ) -> Candidate:
         """With the accumulation that keeps the global batch."""
-        judge, changed, flag = self._judge, dict(values or {}), None
+        judge, changed, flag, group = self._judge, dict(values or {}), None, None
         if batch and judge.batch and batch != judge.batch and self._accumulates:
             steps, _ = keep_global_batch(judge.batch, judge.written.accumulation, batch, 1)
             if setting := self.facts.accumulation_setting:
-                changed[_variable(setting)] = min(steps, LONGEST_GROUP)
+                changed[_variable(setting)] = group = min(steps, LONGEST_GROUP)
             else:
                 flag = steps
         judged = judge.judge(batch, changed, accumulate=flag, **more)
@@ -152,8 +152,8 @@ class Adviser:
             self._refusal = refusal[refusal.index(_FLAG) :].partition(". ")[0]
             self._update(f"{self._refusal}.")
             return self._at(batch, values, **more)
-        is_set = len(changed) > len(values or ()) and not judged.problem
-        if is_set and judge.capture_of(judged).accumulation == judge.written.accumulation:
+        is_changed = group not in (None, judge.written.accumulation) and not judged.problem
+        if is_changed and judge.capture_of(judged).accumulation == judge.written.accumulation:
             self.facts = replace(self.facts, accumulation_spelling=None)  # the loop ignores it
             return self._at(batch, values, **more)
         return self._scaled(judged)

@@ -164,3 +164,10 @@ def test_an_accumulation_setting_is_changed_only_if_the_loop_obeys_it(nb, contex
 def test_a_plain_loop_gets_the_flag_beside_an_unused_setting(nb):
     nb.run("CFG.grad_accum = 1")
     assert "grad_accum" not in (text := fail(nb, cell()).text) and "--accumulate 4" in text
+
+
+def test_a_setting_that_equals_the_longest_traced_group_is_changed_too(nb):
+    nb.run("CFG.grad_accum = 3")
+    code = ACCELERATED.format(context="accelerator.accumulate(model)", message=HEADLINE.format(40))
+    output = fail(nb, step_cell(code.replace("batches()", "batches(96)"), cores=1))
+    assert "CFG.grad_accum = 12" in printed_advice(output)[1][0]
