@@ -1,5 +1,6 @@
 """IPython magics for PyTorch on TPUs. Load them with ``%load_ext xla_magics``."""
 
+import sys
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from xla_magics.base.installation import __version__ as __version__
@@ -8,10 +9,22 @@ from xla_magics.errors import XlaMagicsError
 from xla_magics.gathering import gather
 
 if TYPE_CHECKING:
+    from xla_magics.loop.checkpoint import Checkpoint
     from xla_magics.results import RunResult
     from xla_magics.watch.timeline import Sample
 
-__all__ = ["Diagnosis", "XlaMagicsError", "explain", "gather", "last_run", "shard", "timeline"]
+__all__ = [
+    "Checkpoint",
+    "Diagnosis",
+    "XlaMagicsError",
+    "explain",
+    "gather",
+    "last_run",
+    "log",
+    "shard",
+    "time_is_up",
+    "timeline",
+]
 _Model = TypeVar("_Model")
 
 # The extension is imported on demand: the cores and `explain` have no use for IPython.
@@ -29,6 +42,36 @@ def timeline() -> "list[Sample]":
     from xla_magics.notebook.extension import current_session
 
     return current_session().monitor.timeline.samples()
+
+
+def log(*, step: int | None = None, **values: Any) -> None:
+    """Record numbers or device scalars, with no wait for the device and no collective.
+
+    `%hbm_watch` plots them, and `last_run().metrics` has them, averaged over the ranks that gave
+    them. `step` is the number of updates so far, unless you give one.
+    """
+    from xla_magics.loop import host, logbook
+
+    logbook.check(values, step)
+    if (here := host.nearest()) and not here.is_trace:
+        here.logbook.add(values, step, may_wait=here is not host.current())
+
+
+def time_is_up() -> bool:
+    """Whether `--budget` or `--until` has run out. It turns at the same call on every core."""
+    from xla_magics.loop.host import current
+
+    caller = sys._getframe(1)
+    place = caller.f_code, caller.f_lasti
+    return bool((host := current()) and host.cues.time_is_up(place, host.activity.optimizer_steps))
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Checkpoint":
+        raise AttributeError(f"module 'xla_magics' has no attribute {name!r}")
+    from xla_magics.loop.checkpoint import Checkpoint  # which imports torch
+
+    return Checkpoint
 
 
 def shard(model: _Model) -> _Model:

@@ -1,4 +1,4 @@
-"""The command line: ``python -m xla_magics explain [--json] [FILE]``."""
+"""The command line: ``python -m xla_magics explain [FILE]``, and ``run SCRIPT``."""
 
 import argparse
 import io
@@ -14,7 +14,12 @@ DIAGNOSED, NO_OOM_FOUND, BAD_INPUT = 0, 1, 2
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    words = [*(sys.argv[1:] if argv is None else argv)]
+    if words[:1] == ["run"] and words[1:2] not in (["-h"], ["--help"]):
+        from xla_magics.notebook.command import run_script
+
+        return run_script(words[1:])
+    args = _parser().parse_args(words)
     try:
         diagnosis = explain(_read(args.file), args.batch, label=args.label)
     except OSError as error:
@@ -35,7 +40,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m xla_magics")
-    command = parser.add_subparsers(dest="command", required=True).add_parser(
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser(
+        "run",
+        help="run a script on every core",
+        usage="%(prog)s [FLAG ...] SCRIPT.py [ARGUMENT ...]",
+        description="Run a script on every core. It takes the flags of %%tpu_step.",
+        epilog="Exit status: 0 done, 1 failed, 2 bad input, 130 stopped; or the script's own.",
+    )
+    command = commands.add_parser(
         "explain",
         help="diagnose an out-of-memory error",
         description="Diagnose the out-of-memory error in a message or a log.",

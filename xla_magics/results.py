@@ -1,6 +1,6 @@
 """What `xla_magics.last_run()` returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from xla_magics.base.figures import Source, format_bytes, format_seconds, plural
@@ -32,7 +32,7 @@ class Estimate:
 @dataclass(frozen=True)
 class RunResult:
     status: Literal["ok", "failed", "stopped", "budget"]
-    cores: int
+    cores: int  # 0 in the kernel
     tpu: str | None  # None in a rehearsal
     seconds: float
     steps: int
@@ -46,20 +46,23 @@ class RunResult:
     budget_line: int | None = None  # the cell line at which `--budget` ended it
     unset: tuple[str, ...] = ()  # the names that the skipped lines would have assigned
     estimate: Estimate | None = None
+    metrics: dict[str, list[tuple[int, float]]] = field(default_factory=dict, repr=False)
 
     @property
     def rehearsal(self) -> bool:
-        return self.tpu is None
+        return self.tpu is None and self.cores > 0
 
     def __str__(self) -> str:
+        cores = f"{plural(self.cores, 'core')} ({self.tpu or 'CPU rehearsal'})"
         parts = [
-            f"{plural(self.cores, 'core')} ({self.tpu or 'CPU rehearsal'})",
+            cores if self.cores else "In the kernel",
             format_seconds(self.seconds),
             plural(self.steps, "step"),
         ]
         if self.seconds_per_step is not None:
             parts.append(f"{format_seconds(self.seconds_per_step)} per step")
-        parts.append(plural(self.compilations, "compilation"))
+        if self.cores:
+            parts.append(plural(self.compilations, "compilation"))
         if self.peak_bytes is not None and self.peak_source:
             parts.append(f"peak {format_bytes(self.peak_bytes)} {_PEAK_LABELS[self.peak_source]}")
         if self.estimate:
@@ -73,6 +76,7 @@ class StepError(XlaMagicsError):
     """A `%%tpu_step` that failed or was stopped."""
 
     variables: tuple[tuple[str, str], ...] = ()  # of the frame that failed: names and descriptions
+    exit_code: int | None = None  # that the cell gave to `sys.exit`
 
     def __init__(
         self, message: str, diagnosis: Diagnosis | None = None, interrupted: bool = False

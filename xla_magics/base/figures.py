@@ -1,12 +1,14 @@
 """How figures are written, and where each one came from."""
 
 import difflib
+import re
 from collections.abc import Iterable
 from typing import Literal
 
 Source = Literal["measured", "compiler", "estimate", "rehearsal"]
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
+_DURATION = re.compile("".join(rf"(?:(\d*\.?\d+){unit} *)?" for unit in "hms"), re.IGNORECASE)
 
 
 def format_bytes(size: float) -> str:
@@ -40,6 +42,15 @@ def format_seconds(seconds: float) -> str:
     if seconds < 7200:
         return f"{seconds / 60:.1f} min"
     return f"{seconds / 3600:.1f} h"
+
+
+def read_duration(text: str) -> float:
+    """In seconds, which a number alone means too. `1h30` is refused: it could mean either."""
+    found = _DURATION.fullmatch(text + "s" * text.replace(".", "", 1).isdecimal())
+    hours, minutes, seconds = map(float, found.groups("0") if found else "000")
+    if not (total := 3600 * hours + 60 * minutes + seconds):
+        raise ValueError(f"needs a time such as 8h30m, 90m or 5s, not {text!r}")
+    return total
 
 
 def plural(count: int, noun: str) -> str:

@@ -1,8 +1,9 @@
-"""Every change to a library goes through here. Only our child processes make any."""
+"""Every change to a library goes through here. The kernel keeps none of them."""
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -11,6 +12,16 @@ from xla_magics.errors import XlaMagicsError
 Wrapper = Callable[..., Any]
 
 targets: set[str] = set()  # all that this process has changed, or counts on
+_undoing: list[contextlib.ExitStack] = []
+
+
+@contextlib.contextmanager
+def for_a_while() -> Iterator[None]:
+    """What `wrap` changes meanwhile is put back."""
+    with contextlib.ExitStack() as stack:
+        _undoing.append(stack)
+        stack.callback(_undoing.pop)
+        yield
 
 
 def require(owner: Any, name: str) -> Any:
@@ -41,7 +52,10 @@ def wrap(owner: Any, *names: str) -> Callable[[Wrapper], None]:
 
     def install(wrapper: Wrapper) -> None:
         for name in names:
-            setattr(owner, name, around(wrapper, require(owner, name)))
+            original = require(owner, name)
+            setattr(owner, name, around(wrapper, original))
+            if _undoing:
+                _undoing[-1].callback(setattr, owner, name, original)
 
     return install
 

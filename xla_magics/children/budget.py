@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from xla_magics.base.places import Line
-from xla_magics.children.skipped import WHOLE, Skipped
 from xla_magics.protocol.events import Activity
 from xla_magics.protocol.messages import Cut, Finished, Run
 from xla_magics.transfer.assignments import MARKER, Marking
 from xla_magics.transfer.pickling import digest_of
+from xla_magics.transfer.skipped import WHOLE, Skipped
 from xla_magics.transfer.sorting import is_code
 
 

@@ -17,6 +17,7 @@ from xla_magics import runtime
 from xla_magics.base.hardware import Layout
 from xla_magics.children import output
 from xla_magics.children.worker import Order, Worker
+from xla_magics.protocol.cues import Cue
 from xla_magics.protocol.events import StopOrder, Stopped
 from xla_magics.protocol.messages import Poll, Ready, Run, StartFailed
 
@@ -69,7 +70,12 @@ class CoreProcess:
             if isinstance(message, Poll):
                 if message.hold:
                     worker.core.gate.hold()
+                if host := worker.core.host:
+                    host.send_logged()
                 self.outbox.send(worker.status(message))
+            elif isinstance(message, Cue):
+                worker.core.cues.give(message)
+                worker.core.gate.release()
             elif isinstance(message, StopOrder):
                 worker.core.gate.give(message)
                 if message.now:

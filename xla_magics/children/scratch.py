@@ -21,6 +21,8 @@ from xla_magics.children.guard import Guard
 from xla_magics.children.overrides import Overrides
 from xla_magics.children.preload import preload
 from xla_magics.errors import XlaMagicsError
+from xla_magics.loop.host import TraceHost
+from xla_magics.protocol.events import Activity
 from xla_magics.protocol.graphs import Capture
 from xla_magics.protocol.jobs import Outside, Question, Setting, Subject
 from xla_magics.transfer.cell import Cell, SourceFile
@@ -112,7 +114,8 @@ def _execute(
     overrides.rewrite(tree)
     is_refused = False  # its pending graph is then an endless one
     try:
-        exec(recorder.loops.rewriter.compile(tree, cell.filename), namespace)
+        with TraceHost(Activity()).running():
+            exec(recorder.loops.rewriter.compile(tree, cell.filename), namespace)
     except BaseException as error:
         is_refused, ending = isinstance(error, XlaMagicsError), recorder.ending
         ending.stop_timing()

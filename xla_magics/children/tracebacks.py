@@ -28,7 +28,7 @@ def describe(
         text = text.replace(f'File "{name}"', label)
     in_cell = [frame.lineno for frame in summary.stack if frame.filename == filename]
     message = str(summary)
-    if isinstance(error, SystemExit):
+    if is_exit := isinstance(error, SystemExit):
         message = f"the cell called sys.exit({message})"
         text += "sys.exit() ends the cell with an error. The cores keep running.\n"
     report = read_error(error)[0]
@@ -41,6 +41,9 @@ def describe(
         report=report,
         framework=_framework_in(namespace),
         variables=() if report.is_xla_oom else variables_at(error),
+        exit_code=code
+        if isinstance(code := getattr(error, "code", None), int) and is_exit
+        else None,
     )
 
 

@@ -61,18 +61,19 @@ class Worker:
             self._outbox.send(self._answer(order))
 
     def status(self, poll: Poll | None) -> Status:
-        core = self.core
+        core, activity = self.core, self.core.activity()
         return Status(
             core.rank,
             core.gate.phase,
             core.gate.progress,
             core.line(),
-            core.activity(),
+            activity,
             core.meter.peek() if poll and poll.memory else None,
             core.saving,
             core.launches.report(),
             was_stopped=core.gate.stops > 0,
             answers_poll=poll is not None,
+            standing=core.cues.standing(activity.optimizer_steps),
         )
 
     def _run(self, run: Run) -> Finished:
@@ -167,13 +168,18 @@ class Worker:
         self, run: Run, held: list[BaseException], marking: ast.NodeTransformer | None = None
     ) -> tuple[Any, Raised | None, bool]:
         """The last expression's value, what was raised, and whether the cell reached its end."""
-        gate, namespace = self.core.gate, self.core.namespace
+        gate, namespace, host = self.core.gate, self.core.namespace, self.core.host
+        assert host
         try:
             statements, expression = run.cell.compile_with_result(marking)
             try:
                 gate.phase = "running"
-                exec(statements, namespace)
-                return eval(expression, namespace) if expression else None, None, True
+                if run.is_skipped:
+                    gate.is_over_budget = True
+                    gate.stop()
+                with host.running():
+                    exec(statements, namespace)
+                    return eval(expression, namespace) if expression else None, None, True
             finally:
                 gate.phase = "finishing"
         except BaseException as error:

@@ -25,6 +25,7 @@ class Failure:
     line: int | None = None
     framework: Framework | None = None
     variables: tuple[tuple[str, str], ...] = ()
+    exit_code: int | None = None
 
 
 def describe_failure(
@@ -109,7 +110,15 @@ def _errors(outcome: Outcome) -> list[Failure]:
             message = f"{where}{f' (as rank {ranks[0]} saw it)' * differ}\n{raised.traceback}"
         evidence = raised.report, printable(raised.traceback)
         failures.append(
-            Failure(message, evidence, ranks, raised.line, raised.framework, raised.variables)
+            Failure(
+                message,
+                evidence,
+                ranks,
+                raised.line,
+                raised.framework,
+                raised.variables,
+                raised.exit_code,
+            )
         )
     return failures
 

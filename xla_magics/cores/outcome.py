@@ -8,7 +8,16 @@ from xla_magics.base.hardware import Layout
 from xla_magics.cores.group import Process
 from xla_magics.protocol.events import Activity, Progress
 from xla_magics.protocol.launches import Launched
-from xla_magics.protocol.messages import Cut, Finished, Left, NoGraph, Raised, Status, TracedGraph
+from xla_magics.protocol.messages import (
+    Cut,
+    Finished,
+    Left,
+    Logged,
+    NoGraph,
+    Raised,
+    Status,
+    TracedGraph,
+)
 
 
 @dataclass
@@ -27,6 +36,7 @@ class Outcome:
     positions: list[str] = field(default_factory=list)  # when it was stopped or killed
     killed_writing: list[str] = field(default_factory=list)
     graphs: list[TracedGraph | NoGraph] = field(default_factory=list)  # not yet taken to be sized
+    logged: list[Logged] = field(default_factory=list)  # not yet taken either
 
     @property
     def ranks(self) -> int:
@@ -95,6 +105,9 @@ class Outcome:
     @property
     def activities(self) -> list[Activity]:
         return [self.activity(rank) for rank in range(self.ranks)]
+
+    def is_saving(self, rank: int) -> bool:
+        return bool((status := self.statuses.get(rank)) and status.saving)
 
     def launched(self, rank: int) -> Launched:
         report = self.finished.get(rank) or self.statuses.get(rank)

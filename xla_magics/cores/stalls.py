@@ -43,7 +43,8 @@ class Stalls:
         seconds = self.still_for("host", "device", *["python"] * (not is_waiting))
         place = frozenset(behind), *(own.last and own.last.line for own in outcome.launches)
         patience = self._reported.get(place, _FOR_A_PEER if behind else _FOR_ANYTHING)
-        if seconds < patience:
+        is_saving = behind and all(outcome.is_saving(rank) for rank in behind)
+        if seconds < patience or is_saving:
             return None
         self._reported[place] = patience * _REPEAT_FACTOR
         took, who = format_seconds(patience), behind and format_ranks(behind, outcome.ranks)

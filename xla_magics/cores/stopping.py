@@ -8,8 +8,10 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from xla_magics.cores import waits
+from xla_magics.cores.cueing import Cueing
 from xla_magics.cores.outcome import Outcome
 from xla_magics.cores.stalls import Stalls
+from xla_magics.protocol.cues import TO_A_SAVE, WRAP_UP_SECONDS
 from xla_magics.protocol.events import Progress, StopOrder
 
 RESCUE_SECONDS = 120.0
@@ -28,6 +30,7 @@ _IDLE_GRACE = 30.0  # for a wrap-up or a last step that shows no sign of work
 
 class State(enum.Enum):
     RUNNING = enum.auto()
+    SAVING = enum.auto()  # each goes on to the same place in a `Checkpoint`'s loop, saves and waits
     PARKING = enum.auto()  # each core goes on to the end of the same iteration, and waits there
     FAILING = enum.auto()  # one has raised, and the others are kept from the next collective
     LEVELLING = enum.auto()  # each is stopped wherever it is, once none is ahead of it
@@ -49,13 +52,16 @@ class Wait(NamedTuple):
 
 _COMPILE = Wait("A step is compiling, which cannot be interrupted without losing weights.", 1800, 1)
 _LAST_STEP = Wait("The cores are finishing their last step.", 600)
-_WRAP_UP = Wait("The cell has caught the stop, and is wrapping up.", 600)
+_WRAP_UP = Wait("The cell has caught the stop, and is wrapping up.", WRAP_UP_SECONDS)
+_TO_A_SAVE = Wait(TO_A_SAVE, WRAP_UP_SECONDS)
 _RESCUE = Wait("XLA has failed. Saving the models that survive.", RESCUE_SECONDS)
 _SAVE = Wait("Waiting for {files} to be written.", 300, 1)
 _WRITE = _SAVE._replace(most_seconds=60)  # it may be a log, which never ends
 
 
 class Cores(Protocol):
+    cueing: Cueing
+
     def order(self, order: StopOrder) -> None: ...
     def hold(self) -> None: ...
     def say(self, text: str) -> None: ...
@@ -126,7 +132,22 @@ class Stopping:
     def _when_running(self) -> State | None:
         if self._together and self._outcome.errors:
             return State.FAILING
-        return State.PARKING if self._outcome.stop_reason else None
+        if not self._outcome.stop_reason:
+            return None
+        return State.SAVING if self._cores.cueing.looping else State.PARKING
+
+    def _when_saving(self) -> State | None:
+        outcome, cueing = self._outcome, self._cores.cueing
+        if self._together and outcome.errors:
+            return State.FAILING
+        cueing.give_once("stop")
+        parked = {rank for rank, status in outcome.statuses.items() if status.phase == "parked"}
+        if outcome.in_cell <= parked:
+            return State.LEVELLING
+        is_working = self._stalls.still_for("host", "device", "python") < _IDLE_GRACE
+        work = self._compile() or (_TO_A_SAVE if is_working else None)
+        is_over = cueing.looping <= parked or self._is_overdue(_STEP_GRACE, work)
+        return State.PARKING if is_over else None
 
     def _when_parking(self) -> State | None:
         outcome = self._outcome

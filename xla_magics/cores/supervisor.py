@@ -8,18 +8,21 @@ from collections.abc import Callable
 import psutil
 
 from xla_magics.cores import waits
+from xla_magics.cores.cueing import Cueing
 from xla_magics.cores.group import Died, Group
 from xla_magics.cores.interrupts import Presses
 from xla_magics.cores.outcome import Outcome
 from xla_magics.cores.relay import Relay
 from xla_magics.cores.stalls import Stalls
 from xla_magics.cores.stopping import State, Stopping
+from xla_magics.protocol.cues import TIME_IS_UP, WRAP_UP_SECONDS
 from xla_magics.protocol.events import StopOrder
 from xla_magics.protocol.messages import (
     Bar,
     Display,
     Finished,
     Left,
+    Logged,
     NoGraph,
     Note,
     Poll,
@@ -59,6 +62,9 @@ class Supervisor:
         self._said: set[str] = set()
         self._open_files: dict[tuple[int, str], tuple[int, float]] = {}  # position, and since when
         self._stalls = Stalls(self.outcome, clock)
+        self.cueing = Cueing(
+            self.outcome, lambda: self._refresh(hold=True), group.send, run.independent
+        )
         self._stopping = Stopping(self, self.outcome, self._stalls, run.independent, clock)
 
     def supervise(self) -> Outcome:
@@ -119,6 +125,8 @@ class Supervisor:
                 outcome.finished[event.rank] = event
             elif isinstance(event, TracedGraph | NoGraph):
                 outcome.graphs.append(event)
+            elif isinstance(event, Logged):
+                outcome.logged.append(event)
             elif isinstance(event, Died):
                 outcome.dead.append(event.process)
         self._relay.tick()
@@ -136,7 +144,9 @@ class Supervisor:
         self._stalls.look()
         if not is_running:
             self._look_at_files()
-        elif warning := self._stalls.warning(self._fresh_positions):
+            return
+        self.cueing.save_if_due()
+        if warning := self._stalls.warning(self._fresh_positions):
             self.say(warning)
 
     def _notice_stop(self) -> None:
@@ -147,8 +157,21 @@ class Supervisor:
             outcome.stop_reason = "button"
         elif self._clock() > self._deadline:
             outcome.stop_reason = "timeout"
-        elif self._clock() > self._budget_ends:
+        elif self._run.is_skipped or (
+            self._clock() > self._budget_ends and not self._may_wrap_up()
+        ):
             outcome.stop_reason = "budget"
+
+    def _may_wrap_up(self) -> bool:
+        """A cell that calls `time_is_up` is told so, and left to end by itself."""
+        standings = (status.standing for status in self.outcome.statuses.values())
+        asks = self._run.asks_the_time or any(each.has_asked for each in standings)
+        is_late = self._clock() > self._budget_ends + WRAP_UP_SECONDS
+        if not asks or is_late or self._stopping.state is not State.RUNNING:
+            return False
+        self.say(TIME_IS_UP)
+        self.cueing.give_once("time")
+        return True
 
     def _look_at_files(self) -> None:
         """From outside, since a writer may hold the GIL. A memmap's position never moves."""
@@ -162,14 +185,15 @@ class Supervisor:
                         since = since if position == file.position else self._clock()
                         self._open_files[key] = file.position, since
 
-    def _refresh(self, hold: bool = False) -> None:
-        """Fresh statuses; and from a process that does not answer, its stack."""
+    def _refresh(self, hold: bool = False) -> bool:
+        """Whether all gave a fresh status. From a process that did not, it takes the stack."""
         self._group.send(Poll(hold=hold))
         self._listen_until(lambda: not any(p.unanswered for p in self._group.living))
         silent = [process for process in self._group.living if process.unanswered]
         for process in silent:
             self._group.dump_stacks(process)
         self._listen_until(lambda: all(map(self.outcome.dumped_line, silent)), 0.3)
+        return not silent
 
     def _listen_until(self, is_done: Callable[[], bool], seconds: float = _ANSWER_SECONDS) -> None:
         deadline = self._clock() + seconds

@@ -20,17 +20,16 @@ def gather(predictions: Any, source: Any, *, latest: bool = False) -> Any:
     it the list that `--out` made. `source` is the loader, its sampler, the data set or its length.
     Where the cores went over the data in several orders, `latest` says that the last one is meant.
     """
-    from xla_magics.runtime import current_core  # late, so that `explain` needs no cloudpickle
+    from xla_magics.loop.host import current  # late, so that `explain` stays quick to import
 
-    sampler, core = sampler_of(source), current_core()
-    if core is None:
+    sampler, host = sampler_of(source), current()
+    if host is None or host.is_trace:
         by_rank = predictions
         if not isinstance(by_rank, list | tuple) or not by_rank:
             raise XlaMagicsError("In the notebook, gather takes the list by rank that --out makes.")
         passes = _passes_before(by_rank)
     else:
-        own = predictions, core.passes.report(sampler)
-        everyone = core.exchange("gather", own) if core.layout.ranks > 1 else [own]
+        everyone = host.exchange("gather", (predictions, host.passes(sampler)))
         by_rank, passes = zip(*everyone, strict=True)
     length, shards = find_shards(sampler, passes, latest)
     starts = [0, *itertools.accumulate(map(len, shards))]

@@ -33,7 +33,7 @@ class Options:
     fresh: bool = False
     show_all: bool = False
     timeout: float | None = None
-    budget: float | None = None
+    budget: float | None = None  # 0 or less where `--until` has passed
     independent: bool = False
     spmd: bool = False
     ignore: frozenset[str] = frozenset()
@@ -45,6 +45,10 @@ class Options:
     tpu_only: bool = False
     sizing_seconds: float = 0  # for the advice after an OOM
     line: str = ""  # as it was typed
+
+    @property
+    def has_no_time(self) -> bool:
+        return self.budget is not None and self.budget <= 0
 
 
 class Session:
@@ -60,6 +64,7 @@ class Session:
         self._warned: set[str] = set()  # about that code
         self.library_statements = LibraryStatements(shell.user_ns, shell.user_ns.get("_ih", ()))
         self.passes: dict[str, list[tuple[Pass, ...]]] = {}  # by rank, when each `--out` came
+        self.lists_by_rank: dict[str, list[Any]] = {}  # that `--out` made under `--cores 0`
 
     def on_cores(self) -> OnCores:
         """For a fit."""

@@ -35,6 +35,14 @@ class Progress(NamedTuple):
     boundaries: int = 0  # since the last of either, so that the further core compares greater
 
 
+class Point(NamedTuple):
+    """A logged value."""
+
+    name: str
+    step: int
+    value: float
+
+
 @dataclass(frozen=True)
 class StopOrder:
     """Where a core must stop. Each field that is set is one such place."""
@@ -98,6 +106,8 @@ class Loading:
     workers: int | None = None
     line: int | None = None
     batch_hashes: list[tuple[int, ...]] = field(default_factory=list)  # one for each tensor
+    taken: int = 0  # batches, from any loader
+    in_pass: tuple[int, int] | None = None  # how many the latest loader has given, of how many
 
 
 @dataclass
@@ -110,6 +120,7 @@ class Model:
     framework: Framework | None = None  # whose `Trainer` called it
     is_evaluating: bool = False  # the open graph has only forward passes, without gradients
     weight_sample: tuple[float, ...] = ()
+    not_finite: tuple[int, int] = (0, 0)  # weight tensors, of how many that were read at the end
 
 
 @dataclass
@@ -130,6 +141,7 @@ class Activity:
 
     seconds: float = 0.0
     optimizer_steps: int = 0
+    resumed_steps: int = 0  # that a `Checkpoint` has brought from earlier runs
     graphs: int = 0
     step_seconds: float | None = None  # leaving out the steps that compiled
     compiles: Compiles = field(default_factory=Compiles)
@@ -141,6 +153,11 @@ class Activity:
     growth: list[Growth] = field(default_factory=list)
     gpu_code: dict[str, int | None] = field(default_factory=dict)  # each with its cell line
     written: dict[str, int | None] = field(default_factory=dict)  # files, likewise
+    not_finite: Point | None = None  # the first logged value that was not
+
+    @property
+    def step_number(self) -> int:
+        return self.resumed_steps + self.optimizer_steps
 
     @property
     def steps(self) -> int:

@@ -8,7 +8,8 @@ from typing import Any
 from xla_magics.base.frameworks import Framework
 from xla_magics.base.hardware import Layout
 from xla_magics.diagnose.model import Report
-from xla_magics.protocol.events import Activity, DeviceMemory, Phase, Progress
+from xla_magics.protocol.cues import Standing
+from xla_magics.protocol.events import Activity, DeviceMemory, Phase, Point, Progress
 from xla_magics.protocol.graphs import Holdings
 from xla_magics.protocol.launches import Launched
 from xla_magics.protocol.passes import Pass
@@ -62,6 +63,8 @@ class Run:
     independent: bool = False
     show_all: bool = False
     has_budget: bool = False
+    is_skipped: bool = False  # no time is left, so the budget ends it before its first line
+    asks_the_time: bool = False  # its code names `time_is_up`
     home_bytes: float = math.inf  # the most that comes home by itself
     accumulate: int = 1
     bf16: bool = False
@@ -182,6 +185,13 @@ class Status:
     launched: Launched
     was_stopped: bool
     answers_poll: bool
+    standing: Standing = field(default_factory=Standing)
+
+
+@dataclass(frozen=True)
+class Logged:
+    rank: int
+    points: list[Point]
 
 
 @dataclass(frozen=True)
@@ -194,6 +204,7 @@ class Raised:
     report: Report  # what its messages say about memory
     framework: Framework | None  # that the cell's names belong to
     variables: tuple[tuple[str, str], ...] = ()  # of the user's innermost frame, described
+    exit_code: int | None = None  # of a `sys.exit`
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from xla_magics.protocol.jobs import Outside, Subject
 
 if TYPE_CHECKING:
     from xla_magics.runtime.core import Core as Core
+    from xla_magics.runtime.passes import Passes
     from xla_magics.runtime.tracing.recorder import Recorder as Recorder
 
 _cores: dict[int, "Core"] = {}  # by thread
@@ -44,6 +45,15 @@ def run_without_device(code: CodeType, namespace: dict[str, Any], given: Collect
 
     __tracebackhide__ = True
     return refusal.run(code, namespace, given)
+
+
+def record_passes() -> "Passes":
+    """In the kernel, for `gather`. It patches torch, and needs no torch_xla."""
+    from xla_magics.runtime import passes
+
+    recorded = passes.Passes()
+    passes.install(lambda: recorded)
+    return recorded
 
 
 def start(layout: Layout, index: int, folder: str, serve: "Callable[[Core], None]") -> None:

@@ -1,13 +1,15 @@
 """One device, and the state of the run on it."""
 
+import contextlib
 import dataclasses
 import gc
+import os
 import pickle
 import re
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch_xla
@@ -16,6 +18,7 @@ from xla_magics.base.figures import join_names
 from xla_magics.base.hardware import Layout
 from xla_magics.base.places import cell_line
 from xla_magics.errors import XlaMagicsError
+from xla_magics.loop.cues import Cues
 from xla_magics.protocol.events import Activity
 from xla_magics.protocol.launches import Collective
 from xla_magics.protocol.messages import Finished, Raised, Run
@@ -23,6 +26,7 @@ from xla_magics.runtime import loaders, memory
 from xla_magics.runtime.accumulation import Accumulator
 from xla_magics.runtime.autocast import Autocast
 from xla_magics.runtime.given import given_names
+from xla_magics.runtime.host import CoreHost
 from xla_magics.runtime.keeper import Keeper
 from xla_magics.runtime.launches import Launches
 from xla_magics.runtime.passes import Passes
@@ -56,6 +60,7 @@ class Core:
         self.statistics = Statistics(self)
         self.expect_run("")
         self.probe: Probe | None = None
+        self.host: CoreHost | None = None
         self.accumulator: Accumulator | None = None
         self._autocast: Autocast | None = None
         self.independent = self.xla_failed = False
@@ -68,6 +73,7 @@ class Core:
         """On the listening thread, so that a stop that follows at once finds the new gate."""
         self.filename, self.stops = filename, Stops(filename, self.thread)
         self.gate = self.stops.gate
+        self.cues = Cues(self.gate.counting)
         self.launches = Launches(self.layout.tpu is None and self.layout.processes > 1)
 
     def begin_run(self, run: Run) -> None:
@@ -95,6 +101,7 @@ class Core:
             compares_data=self.layout.ranks > 1 and not run.independent,
             send_graph=self.send if run.sends_graphs and self.rank == 0 else None,
         )
+        self.host = CoreHost(self, self.probe.activity, self.cues)
 
     def leave_cell(self, has_ended: bool) -> None:
         self.stops.close()
@@ -110,6 +117,18 @@ class Core:
         """Where the cell stands. Any thread may ask."""
         is_own = threading.get_ident() == self.thread
         return cell_line(self.filename, None if is_own else sys._current_frames()[self.thread])
+
+    @contextlib.contextmanager
+    def announcing(self, name: Any) -> Iterator[None]:
+        """That a file is being written."""
+        try:
+            if isinstance(name, str | os.PathLike):
+                self.saving = os.path.abspath(name)
+                self.announce()  # now, because writing may not let the status thread run
+            yield
+        finally:
+            self.saving = None
+            self.announce()  # or a crash just after it would be blamed on this file
 
     def enter_collective(self, name: str, groups: Sequence[Sequence[int]] | None) -> Collective:
         self._require_every_core(name)
@@ -154,7 +173,7 @@ class Core:
         The frames of a held error can be all that keeps a traced collective alive, and the other
         cores launch theirs. Anything else in them is better not computed.
         """
-        assert self.probe
+        assert self.probe and self.host
         loaders.close_all(self)
         if held and self.launches.are_pending:
             torch_xla.sync()
@@ -165,18 +184,20 @@ class Core:
         try:
             self.meter.wait_for_device()
             self.probe.model.sample_weights()  # a failed execution may only show on a read
+            self.host.logbook.read_all()
         except Exception:
             self.xla_failed = True
             raise
         self.statistics.end_cell()
 
     def end_run(self, raised: Raised | None, assigned: Iterable[str]) -> Finished:
-        assert self.probe
+        assert self.probe and self.host
         self.probe.close()
+        self.host.send_logged()
         self.statistics.leave_cell()
         activity, launched = self.probe.snapshot(), self.launches.report()
         report = Finished(self.rank, activity, raised, self.xla_failed, None, launched)
-        self.probe, self.gate.phase = None, "idle"
+        self.probe, self.host, self.gate.phase = None, None, "idle"
         if self.xla_failed:
             return report
         holdings, changed_again = self.keeper.weights.holdings()

@@ -38,9 +38,20 @@ class Gate:
         with self._changed:
             if order.again or not self.stops:  # a handler that saves needs its collectives
                 self._order = order
-            self._held_until = 0.0
             self.is_over_budget |= order.is_budget
+            self.release()
+
+    def release(self) -> None:
+        with self._changed:
+            self._held_until = 0.0
             self._changed.notify_all()
+
+    @contextlib.contextmanager
+    def counting(self) -> Iterator[None]:
+        """For a count that is kept elsewhere."""
+        with self._changed:
+            self._wait()
+            yield
 
     def before_collective(self) -> None:
         with self._changed:
@@ -84,6 +95,14 @@ class Gate:
         with self._changed:
             with self.during("parked"):
                 self._changed.wait_for(lambda: not self.must_park)
+            if self._has_caught_up():
+                self.stop()
+
+    def park(self) -> None:
+        """At a place that was named for all. Wait here until they are stopped."""
+        with self._changed:
+            with self.during("parked"):
+                self._changed.wait_for(lambda: self._order.now)
             if self._has_caught_up():
                 self.stop()
 

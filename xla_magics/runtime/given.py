@@ -6,9 +6,16 @@ import numpy
 import torch_xla
 import torch_xla.runtime as xr
 
+from xla_magics.transfer import scripts
+
 
 def given_names(rank: int, world_size: int, with_mesh: bool) -> dict[str, Any]:
-    names = {"device": torch_xla.device(), "rank": rank, "world_size": world_size}
+    names = {
+        "device": torch_xla.device(),
+        "rank": rank,
+        "world_size": world_size,
+        scripts.RUNNER: scripts.run,
+    }
     if with_mesh:
         import torch_xla.distributed.spmd as xs
 

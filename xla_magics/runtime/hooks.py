@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from wrapt import register_post_import_hook
 
 from xla_magics.base.patching import wrap
-from xla_magics.runtime import current_core, moves
+from xla_magics.runtime import current_core, loaders, moves
 from xla_magics.runtime.core import Core
 from xla_magics.runtime.observer import Listener, Run
 
@@ -41,7 +41,16 @@ class CoreListener(Listener):
             core.probe.before_sync()
             core.probe.boundary()
             core.stops.after_boundary()
-        return run()
+        if not ((core := current_core()) and core.probe):
+            return run()
+        loading = core.probe.activity.loading
+        try:
+            batch = run()
+        except StopIteration:
+            loading.in_pass = None
+            raise
+        loading.taken, loading.in_pass = loading.taken + 1, loaders.place_in_pass(batches)
+        return batch
 
     def backward(self, run: Run, roots: list[torch.Tensor]) -> None:
         is_on_device = any(getattr(root, "is_xla", False) for root in roots)
@@ -72,7 +81,7 @@ class CoreListener(Listener):
 
     def sync(self, run: Run) -> None:
         core = current_core()
-        if core is None or core.probe is None:
+        if core is None or core.probe is None or core.host is None:
             run()
             return
         with core.gate.during("sync"):
@@ -80,6 +89,7 @@ class CoreListener(Listener):
             core.launches.before_sync()
             core.probe.before_sync()
             try:
+                core.host.logbook.before_sync()
                 run()
             except Exception:
                 core.xla_failed = True  # even if the cell catches it, the step's tensors are gone
@@ -87,6 +97,7 @@ class CoreListener(Listener):
             # torch_xla does this after the step's closures, so not when a stop comes out of them.
             torch_xla._XLAC._set_all_reduce_token(str(core.device), None)
             core.keeper.checkpoint = None  # its buffers are donated
+            core.host.logbook.after_sync()
             core.probe.boundary()
             core.meter.after_sync()
 

@@ -20,7 +20,8 @@ from xla_magics.base.places import cell_line, frames, is_in_a_for_line, package_
 from xla_magics.runtime import current_core, passes
 from xla_magics.runtime.memory import tensor_bytes
 from xla_magics.runtime.probes.batches import HASHED_BATCHES, hash_tensors, tensors_in
-from xla_magics.runtime.seeds import PrivateStream, mix
+from xla_magics.runtime.seeds import PrivateStream
+from xla_magics.transfer.random_state import mix
 
 if TYPE_CHECKING:
     from xla_magics.runtime.core import Core
@@ -47,6 +48,17 @@ def queued_bytes(core: "Core") -> int:
     """Of the batches that wait for the cell's loop, on the device or on the host."""
     loaders = [loader for loader, owner in list(_open.items()) if owner is core]
     return sum((loader._fetched - loader._taken) * loader._batch_bytes for loader in loaders)
+
+
+def place_in_pass(batches: Any) -> tuple[int, int] | None:
+    """How many a loader's iterator has given, and its length."""
+    if not hasattr(batches, "_length"):  # a sampler may count its batches at every call
+        batches._length = 0
+        with contextlib.suppress(TypeError, NotImplementedError):
+            batches._length = len(batches)
+    is_on_device = isinstance(batches, parallel_loader.PerDeviceLoader)
+    taken = batches._loader._taken if is_on_device else batches._num_yielded
+    return (taken, batches._length) if batches._length else None
 
 
 def _close(loader: Any, core: "Core") -> None:
@@ -160,7 +172,7 @@ def _hook_data_loaders() -> None:
     @wrap(dataloader._SingleProcessDataLoaderIter, "__init__")
     def start_without_workers(original: Any, batches: Any, loader: Any) -> None:
         original(batches, loader)
-        if core := _core_fed():
+        if (core := _core_fed()) and not hasattr(type(loader.dataset), "seeds_its_batches"):
             fetcher = _PrivateFetcher(batches._dataset_fetcher, core, batches._base_seed)
             replace(batches, _dataset_fetcher=fetcher)
 

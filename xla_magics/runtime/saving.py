@@ -46,14 +46,16 @@ def _save(core: Core, target: Any, write: Callable[[Any], None]) -> None:
     # An empty file has nothing to lose, and may be a temporary one that its maker holds open.
     if path is None or (os.path.exists(target) and not (path.is_file() and path.stat().st_size)):
         name = path or getattr(target, "name", None)
-        _announced(core, name, lambda: write(target))
+        with core.announcing(name):
+            write(target)
         note_written(name)
         if name and core.launches.is_mismatched:
             core.note(f"Do not load {name}: the cores parted while it was written.")
         return
     partial = path.with_name(f"{path.name}.rank{core.rank}.partial")
     try:
-        _announced(core, partial, lambda: write(partial))
+        with core.announcing(partial):
+            write(partial)
         if not core.launches.is_mismatched:
             if path.exists():
                 shutil.copymode(path, partial)
@@ -64,14 +66,3 @@ def _save(core: Core, target: Any, write: Callable[[Any], None]) -> None:
         raise
     finally:
         partial.unlink(missing_ok=True)
-
-
-def _announced(core: Core, name: Any, write: Callable[[], None]) -> None:
-    try:
-        if isinstance(name, str | os.PathLike):
-            core.saving = os.path.abspath(name)
-            core.announce()  # now, because writing may not let the status thread run
-        write()
-    finally:
-        core.saving = None
-        core.announce()  # or a crash just after it would be blamed on this file

@@ -18,15 +18,11 @@ import xxhash
 
 from xla_magics.base.patching import replace, wrap
 from xla_magics.base.places import frames
-from xla_magics.transfer.random_state import RandomState
+from xla_magics.transfer.random_state import RandomState, mix
 
 _IDLE_SECONDS = 0.2
 _DRAWING_FUNCTIONS = ("rand", "randn", "randint", "randperm", "normal", "multinomial", "bernoulli")
 _DRAWING_METHODS = ("uniform_", "normal_", "random_", "bernoulli_")
-
-
-def mix(*parts: object) -> int:
-    return xxhash.xxh32_intdigest(repr(parts).encode())
 
 
 def _seed_globals(seed: int) -> None:

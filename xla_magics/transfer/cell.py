@@ -11,6 +11,7 @@ from typing import Any
 
 from xla_magics.base.places import labels
 from xla_magics.errors import XlaMagicsError
+from xla_magics.transfer import scripts
 from xla_magics.transfer.names import Names, analyse
 
 _numbers = itertools.count(1)
@@ -31,6 +32,13 @@ class Cell:
             tree = ast.parse(cell.text, cell.filename)
             compile(tree, cell.filename, "exec", dont_inherit=True)
         except SyntaxError as error:
+            lines, number = source.split("\n"), (error.lineno or 0) - 2
+            if (
+                magic == "tpu_step"
+                and 0 <= number < len(lines)
+                and (call := scripts.as_python(lines[number]))
+            ):
+                return cls.parse("\n".join([*lines[:number], call, *lines[number + 1 :]]))
             problem = cell._describe(error)
         else:
             return cell, analyse(tree)

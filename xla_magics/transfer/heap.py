@@ -132,8 +132,8 @@ def held_by(values: Iterable[Any]) -> Iterator[Any]:
     while level:
         fresh = {id(part): part for part in level if type(part) not in ATOMS}
         level, opened = [], []
-        for key in fresh.keys() - seen:
-            yield (part := fresh[key])
+        for part in (part for key, part in fresh.items() if key not in seen):
+            yield part
             kind = type(part)
             if kind in (list, tuple, dict, set):
                 if len(part) <= MOST_ITEMS and not (kind is dict and "__builtins__" in part):

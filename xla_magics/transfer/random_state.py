@@ -5,6 +5,13 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
+import xxhash
+
+
+def mix(*parts: object) -> int:
+    """A seed."""
+    return xxhash.xxh32_intdigest(repr(parts).encode())
+
 
 @dataclass(frozen=True)
 class RandomState:

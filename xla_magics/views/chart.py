@@ -3,7 +3,7 @@
 import functools
 import io
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy
@@ -13,23 +13,12 @@ from matplotlib.lines import Line2D
 from PIL import Image
 
 from xla_magics.base.figures import GIB, KIB, MIB
+from xla_magics.views.curves import CurveChart, Points
+from xla_magics.views.style import CORE_COLOURS, INK, WIDTH, dress, round_up
 from xla_magics.watch.timeline import Sample, Temporaries, thin
 
-# Dark on its own white ground: no grey is legible on both a light and a dark page.
-INK = "#3c4043"
-WIDTH, HEIGHT = 700, 430
+HEIGHT = 430
 _RED = "#e5534b"
-# Okabe and Ito's colours, which the colour-blind tell apart; each core has its own marker too.
-CORE_COLOURS = (
-    "#0a84d0",
-    "#e69f00",
-    "#009e73",
-    "#d55e00",
-    "#cc79a7",
-    "#56b4e9",
-    "#b3a400",
-    "#888888",
-)
 _MARKERS = "os^Dv<>P"
 _EVENTS = {
     "cell": (INK, "|", "cell start"),
@@ -68,12 +57,14 @@ class Chart:
         self._canvas: Any = FigureCanvasAgg(self._figure)
         self._lines: dict[Any, Line2D] = {}
         self._background: Any = None
+        self._curves, self.height = CurveChart(), HEIGHT
 
     def draw(
         self,
         samples: Sequence[Sample],
         window: float | None = None,
         temporaries: Temporaries | None = None,
+        curves: Mapping[str, Points] | None = None,
     ) -> bytes:
         points, temporaries = thin(list(samples), _MOST_POINTS), temporaries or {}
         frame = _frame_for(points, window, temporaries)
@@ -84,7 +75,9 @@ class Chart:
         self._set_data(points, frame, temporaries)
         for line in self._lines.values():
             self._figure.draw_artist(line)
-        image = Image.fromarray(numpy.asarray(self._canvas.buffer_rgba())).convert("RGB")
+        pixels = numpy.asarray(self._canvas.buffer_rgba())
+        pixels = numpy.vstack([self._curves.draw(curves), pixels]) if curves else pixels
+        image, self.height = Image.fromarray(pixels).convert("RGB"), len(pixels)
         file = io.BytesIO()
         # A palette makes the file a quarter of the size, and quicker to compress.
         image.quantize(255, Image.Quantize.FASTOCTREE).save(file, "png", compress_level=3)
@@ -136,7 +129,7 @@ class Chart:
             axes.set_yticks([0, 50, 100])
         else:
             unit, name = next((each for each in _UNITS if top >= each[0]), _UNITS[-1])
-            step = _round_up(top / unit / 5) * unit
+            step = round_up(top / unit / 5) * unit
             ticks = numpy.arange(0, top + 1, step)
             axes.set_yticks(ticks, [f"{tick / unit:g}" for tick in ticks])
             axes.set_ylim(0, top)
@@ -144,17 +137,13 @@ class Chart:
         most = 2 if top is None else 6
         apart = next(
             (each for each in _TICK_SECONDS if span <= most * each),
-            _round_up(span / most / 3600) * 3600,
+            round_up(span / most / 3600) * 3600,
         )
         unit, name = (3600, "h") if apart >= 3600 else (60, "min") if apart >= 60 else (1, "s")
         ticks = numpy.arange(0, -span - apart / 1000, -apart)
         axes.set_xticks(ticks, [f"{tick / unit:g} {name}" if tick else "now" for tick in ticks])
         axes.set_xlim(-span, 0)
-        axes.set_title(title, color=INK, fontsize=10, loc="left", fontweight="bold")
-        axes.tick_params(colors=INK, labelsize=9)
-        axes.grid(True, color=INK, alpha=0.2, linewidth=0.6)
-        for side, spine in axes.spines.items():
-            spine.set(color=INK, visible=side in ("left", "bottom"))
+        dress(axes, title)
         return axes
 
     def _line(self, key: Any, axes: Any, **style: Any) -> Line2D:
@@ -244,12 +233,6 @@ def _frame_for(points: list[Sample], window: float | None, temporaries: Temporar
     )
 
 
-def _round_up(value: float) -> float:
-    """To 1, 2 or 5 times a power of ten."""
-    power = 10.0 ** math.floor(math.log10(value))
-    return next(factor * power for factor in (1, 2, 5, 10) if factor * power >= value)
-
-
 def _round_up_bytes(size: float) -> float:
     unit = next(unit for unit in (GIB, MIB, KIB) if size >= unit)
-    return _round_up(size / unit) * unit
+    return round_up(size / unit) * unit

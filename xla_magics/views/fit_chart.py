@@ -9,8 +9,8 @@ from xla_magics.base.figures import GIB, MIB, format_bytes
 from xla_magics.fit.picture import Picture
 from xla_magics.fit.result import Candidate
 from xla_magics.protocol.graphs import BACKWARD, FORWARD, UPDATE
-from xla_magics.views.chart import INK
 from xla_magics.views.fit_table import COLOURS, Table, need_in_words
+from xla_magics.views.style import INK
 
 _WIDEST = 1.6  # of the capacity: a bar far beyond it would flatten the rest
 _LEAST_SHARE = 0.25  # of the capacity: a line that far above would flatten the step

@@ -1,14 +1,15 @@
 """The latest sample: a bar for each core and one for the host, as HTML and as text."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from xla_magics.base.figures import format_bytes
+from xla_magics.base.figures import format_bytes, format_seconds
 from xla_magics.protocol.events import DeviceMemory
-from xla_magics.views.chart import CORE_COLOURS
 from xla_magics.views.html import Rendered, render
+from xla_magics.views.style import CORE_COLOURS
 from xla_magics.watch.findings import Finding
 from xla_magics.watch.timeline import Sample, Temporaries, host_warning
+from xla_magics.watch.training import Pace
 
 _CAPTIONS = {
     "measured": "HBM buffers in use (measured). The running program's temporaries may come on "
@@ -17,6 +18,7 @@ _CAPTIONS = {
 }
 _NOT_STARTED = "No reading from a core: they start with %%tpu_step."
 _TEXT_BAR = 20
+_MOST_VALUES = 8
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ def render_gauges(
     findings: Sequence[Finding] = (),
     remarks: Sequence[str] = (),
     why_no_readings: str | None = None,
+    values: Mapping[str, float] | None = None,
 ) -> Rendered:
     last = samples[-1]
     temporaries = last.temporaries(known or {})
@@ -52,6 +55,8 @@ def render_gauges(
     if (duty := last.duty_percent) is not None:
         text = f"{duty:.0f}% of the time (measured duty cycle)"
         wide.insert(0, Gauge("TPU busy", text, CORE_COLOURS[1], min(1, duty / 100)))
+    if (pace := next((each.pace for each in reversed(samples) if each.pace), None)) or values:
+        wide.append(_training_gauge(pace, values or {}))
     warnings = [text for text in (host_warning(list(samples)), *remarks) if text]
     lines = [caption, *map(_as_text, [*cores, *wide]), *warnings]
     html = render("gauges.html", caption=caption, cores=cores, wide=wide, warnings=warnings)
@@ -81,6 +86,17 @@ def _host_gauge(sample: Sample) -> Gauge:
     if sample.cpu_percent is not None:
         text += f" · CPU {sample.cpu_percent:.0f}%"
     return Gauge("host RAM", text, CORE_COLOURS[0], min(1, sample.host_used / sample.host_limit))
+
+
+def _training_gauge(pace: Pace | None, values: Mapping[str, float]) -> Gauge:
+    parts, done = [f"step {pace.step:,}"] if pace else [], 0.0
+    if pace and (rate := pace.steps_per_second) is not None:
+        parts.append(f"{rate:.3g} steps/s" if rate < 999 else f"{rate:,.0f} steps/s")
+    if pace and pace.batch and pace.batches and pace.seconds_left is not None:
+        done = min(1, pace.batch / pace.batches)
+        parts.append(f"about {format_seconds(pace.seconds_left)} left in this pass")
+    parts += [f"{name} {value:.4g}" for name, value in values.items()][:_MOST_VALUES]
+    return Gauge("training", " · ".join(parts), CORE_COLOURS[2], done)
 
 
 def _as_text(gauge: Gauge) -> str:

@@ -8,15 +8,15 @@ from typing import Any
 
 from IPython.display import display, update_display
 
-from xla_magics.views.chart import HEIGHT, WIDTH, Chart
+from xla_magics.views.chart import Chart
 from xla_magics.views.gauges import render_gauges
 from xla_magics.views.html import Rendered
+from xla_magics.views.style import WIDTH
 from xla_magics.watch.monitor import Monitor
 from xla_magics.watch.timeline import Sample
 
 _DRAWING_CPU_SHARE = 0.025
 _WIDGET = "application/vnd.jupyter.widget-view+json"
-_SIZE = {"image/png": {"width": WIDTH, "height": HEIGHT}}  # or the page jumps while one loads
 
 
 class LiveView:
@@ -69,7 +69,9 @@ class LiveView:
         self._budget, self._budget_time = min(0.1, self._budget + earned), now
         if samples[-1] is not self._drawn and (at_once or self._budget > 0):
             started = time.thread_time()
-            self._image = self._chart.draw(samples, self.window, self._monitor.temporaries)
+            self._image = self._chart.draw(
+                samples, self.window, self._monitor.temporaries, self._monitor.timeline.curves()
+            )
             self._drawn = samples[-1]
             # New axes cost ten frames, and the chart must not stand still for that long.
             self._budget -= min(time.thread_time() - started, 3 * _DRAWING_CPU_SHARE)
@@ -84,14 +86,20 @@ class LiveView:
         ]
         for bundle, widget in zip(bundles, self._widgets, strict=False):
             bundle[_WIDGET] = {"model_id": widget.model_id, "version_major": 2, "version_minor": 0}
+        size = {"image/png": {"width": WIDTH, "height": self._chart.height}}  # or the page jumps
         for number, bundle in enumerate(bundles):
             if wanted[number]:
-                publish(bundle, raw=True, metadata=_SIZE, display_id=f"{self._id}-{number}")
+                publish(bundle, raw=True, metadata=size, display_id=f"{self._id}-{number}")
 
 
 def current_gauges(monitor: Monitor) -> Rendered:
     remarks = [monitor.problem] if monitor.problem else []
     samples = monitor.timeline.samples(window=120)
     return render_gauges(
-        samples, monitor.temporaries, monitor.findings, remarks, monitor.why_no_readings()
+        samples,
+        monitor.temporaries,
+        monitor.findings,
+        remarks,
+        monitor.why_no_readings(),
+        monitor.timeline.latest_values(),
     )

@@ -238,13 +238,14 @@ def _host_sync(cores: Sequence[Activity], _: Surroundings) -> Finding | None:
     else:
         evidence = f"`.item()`, `.cpu()` or a print made the host wait for the device {often}."
         fix = (
-            "Read it after the step, and only now and then: "
-            "`xm.add_step_closure(lambda loss: print(loss.item()), args=(loss,))`."
+            "Write `xla_magics.log(loss=loss)`, which does not wait, and is plotted by the watch. "
+            "To print, read it only now and then, in `xm.add_step_closure`."
         )
     return Finding("host_sync", "Every step waits for the host", evidence, fix, core.reads.line)
 
 
 _CHECKS: dict[str, Callable[[Sequence[Activity], Surroundings], Finding | None]] = {
+    "not_finite": mistakes.not_finite,
     "off_device": mistakes.off_device,
     "gpu_code": mistakes.gpu_code,
     "recompiling": _recompiling,

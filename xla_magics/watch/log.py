@@ -7,6 +7,7 @@ started on the same file.
 import csv
 import dataclasses
 import json
+import math
 import os
 from collections.abc import Sequence
 from datetime import datetime, timezone
@@ -16,6 +17,7 @@ from xla_magics.errors import XlaMagicsError
 from xla_magics.protocol.events import DeviceMemory
 from xla_magics.watch.host_load import HostShares
 from xla_magics.watch.timeline import Event, Sample, Timeline
+from xla_magics.watch.training import Pace, Series
 
 FORMAT, VERSION = "xla_magics.hbm_watch", 1
 _LAST_TIME = 2**35
@@ -32,11 +34,16 @@ class Log:
         self._write("\n" * has_content + json.dumps({"format": FORMAT, "version": VERSION}))
 
     def append(self, sample: Sample) -> None:
-        record = dataclasses.asdict(sample)
+        record = dataclasses.asdict(dataclasses.replace(sample, metrics={}))
         del record["follows_a_stop"]  # the header says so
         del record["run"]
-        if sample.duty_percent is None:
-            del record["duty_percent"]
+        record["metrics"] = {  # JSON has no NaN
+            name: [(step, value if math.isfinite(value) else str(value)) for step, value in series]
+            for name, series in sample.metrics.items()
+        } or None
+        for name in ("duty_percent", "pace", "metrics"):
+            if record[name] is None:
+                del record[name]
         self._write(json.dumps(record, separators=(",", ":")))
 
     def _write(self, line: str) -> None:
@@ -44,8 +51,8 @@ class Log:
             file.write(line + "\n")
 
 
-def read_log(path: str) -> list[Sample]:
-    timeline, cut, is_first = Timeline(), None, True
+def read_log(path: str, timeline: Timeline | None = None) -> list[Sample]:
+    timeline, cut, is_first = timeline or Timeline(), None, True
     with open(path, "rb") as file:
         _check_header(_parse(file.readline(1024)), path)
         for number, line in enumerate(file, start=2):
@@ -76,7 +83,8 @@ def write_csv(samples: Sequence[Sample], path: str) -> None:
     columns += [f"host_{part}_bytes" for part in parts] + ["cpu_percent", "events", "core_source"]
     figures = ("used", "peak", "limit")
     columns += [f"core{rank}_{figure}_bytes" for rank in ranks for figure in figures]
-    columns += ["duty_percent"]
+    names = [*dict.fromkeys(name for sample in samples for name in sample.metrics)]
+    columns += ["duty_percent", "step", "steps_per_second", *(f"log_{name}" for name in names)]
     with open(path, "w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
         writer.writerow(columns)
@@ -92,6 +100,8 @@ def write_csv(samples: Sequence[Sample], path: str) -> None:
                     next((memory.source for memory in sample.cores.values()), None),
                     *(getattr(sample.cores.get(r), name, None) for r in ranks for name in figures),
                     sample.duty_percent,
+                    *(getattr(sample.pace, name, None) for name in ("step", "steps_per_second")),
+                    *(sample.metrics[n][-1][1] if sample.metrics.get(n) else None for n in names),
                 ]
             )
 
@@ -115,7 +125,7 @@ def _check_header(record: dict[str, Any], path: str) -> None:
 
 
 def _sample(record: dict[str, Any], is_first: bool) -> Sample:
-    shares = record["host_shares"]
+    shares, pace = record["host_shares"], record.get("pace")
     return Sample(
         time=float(_number(record, "time", most=_LAST_TIME)),
         cores={int(rank): _memory(memory) for rank, memory in record["cores"].items()},
@@ -128,7 +138,19 @@ def _sample(record: dict[str, Any], is_first: bool) -> Sample:
         events=tuple(_one_of(event, Event) for event in record["events"]),
         duty_percent=_optional(record, "duty_percent"),
         follows_a_stop=is_first,
+        pace=_pace(pace) if pace else None,
+        metrics={name: _series(pairs) for name, pairs in record.get("metrics", {}).items()},
     )
+
+
+def _pace(record: dict[str, Any]) -> Pace:
+    others = (_optional(record, field.name) for field in dataclasses.fields(Pace)[1:])
+    return Pace(_number(record, "step"), *others)
+
+
+def _series(pairs: list[Any]) -> Series:
+    steps = (_number({"step": step}, "step", least=-(2**63)) for step, _ in pairs)
+    return [(step, float(value)) for step, (_, value) in zip(steps, pairs, strict=True)]
 
 
 def _memory(record: dict[str, Any]) -> DeviceMemory:

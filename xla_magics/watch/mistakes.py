@@ -39,6 +39,29 @@ def off_device(cores: Sequence[Activity], surroundings: Surroundings) -> Finding
     return Finding("off_device", "The model trains on the host's CPU", evidence, fix, line)
 
 
+def not_finite(cores: Sequence[Activity], _: Surroundings) -> Finding | None:
+    logged = {rank: core.not_finite for rank, core in enumerate(cores) if core.not_finite}
+    spoiled = [rank for rank, core in enumerate(cores) if core.model.not_finite[0]]
+    evidence = []
+    if logged:
+        rank, first = min(logged.items(), key=lambda item: item[1].step)
+        evidence += [f"`{first.name}` was {first.value} at step {first.step:,}, on rank {rank}."]
+    if spoiled:
+        bad, read = cores[spoiled[0]].model.not_finite
+        evidence += [
+            f"After step {cores[spoiled[0]].step_number:,}, {bad} of the {read} weight tensors "
+            f"that were read hold NaN or inf, on {format_ranks(spoiled, len(cores))}."
+        ]
+    if not evidence:
+        return None
+    summary = "The weights are not finite" if spoiled else "A logged value is not finite"
+    fix = (
+        "Lower the learning rate, clip the gradients, and look for NaN in the data and for a log "
+        "or a division of 0 in the loss. Then train from new weights, or from a checkpoint."
+    )
+    return Finding("not_finite", summary, " ".join(evidence), fix)
+
+
 def gpu_code(cores: Sequence[Activity], _: Surroundings) -> Finding | None:
     if not (lines := {name: line for core in cores for name, line in core.gpu_code.items()}):
         return None

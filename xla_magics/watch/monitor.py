@@ -13,6 +13,7 @@ from xla_magics.watch.findings import Finding, Surroundings
 from xla_magics.watch.host_load import CpuMeter, HostShares, read_shares
 from xla_magics.watch.log import Log
 from xla_magics.watch.timeline import Event, Sample, Timeline
+from xla_magics.watch.training import Training
 
 _DEFAULT_INTERVAL = 1.0
 _SHARES_CPU_SHARE = 0.005
@@ -29,6 +30,7 @@ class Monitor:
         self._runs = 0
         self._run_now: int | None = None
         self._run_ended: int | None = None  # for one more sample: a short run may have had none
+        self._training = Training()
         self.temporaries: dict[int, tuple[int, str]] = {}
         self.problem: str | None = None
         self._on_sample: Callable[[], None] = lambda: None
@@ -71,7 +73,10 @@ class Monitor:
         if self.is_running and event not in self._events:
             self._events.append(event)
 
-    def begin_run(self) -> None:
+    def begin_run(self, training: Training) -> None:
+        if self._run_ended and self.is_running:
+            self.sample()  # the last values of the run before, in the same cell
+        self._training = training
         self._compilations, self.findings, self._run_cpu = 0, (), CpuMeter()
         self._run_now = self._runs = self._runs + 1
 
@@ -116,8 +121,10 @@ class Monitor:
             events = tuple(self._events.popleft() for _ in range(len(self._events)))
             shares, cpu = self._read_shares(), self._cpu.read()
             host, duty = (memory.used, memory.limit, shares, cpu), self._devices.duty_percent()
+            has_ended, training = self._run_now is None, self._training
             run, self._run_ended = self._run_now or self._run_ended, None
-            sample = Sample(time.time(), cores, *host, events, duty, is_first, run)
+            learnt = (training.pace(has_ended), training.take(has_ended)) if run else (None, {})
+            sample = Sample(time.time(), cores, *host, events, duty, is_first, run, *learnt)
             self.timeline.add(sample)
             if log := self._log:
                 try:

@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from xla_magics.protocol.events import DeviceMemory
+from xla_magics.watch.curves import Curves
 from xla_magics.watch.host_load import HostShares
+from xla_magics.watch.training import Pace, Series
 
 Event = Literal["cell", "compile", "oom"]
 Temporaries = Mapping[int, tuple[int, str]]  # by run: the estimated bytes, and for which TPU
@@ -32,6 +34,8 @@ class Sample:
     run: int | None = field(
         default=None, compare=False
     )  # the cell that ran since the sample before
+    pace: Pace | None = None
+    metrics: dict[str, Series] = field(default_factory=dict)  # logged since the sample before
 
     def temporaries(self, known: Temporaries) -> tuple[int, str] | None:
         return known.get(self.run) if self.run else None
@@ -40,14 +44,26 @@ class Sample:
 class Timeline:
     def __init__(self) -> None:
         self._samples: list[Sample] = []
+        self._curves = Curves()
         self._lock = threading.Lock()
 
     def add(self, sample: Sample) -> None:
+        """Its logged values go to the curves, and it keeps the last of each."""
+        latest = {name: series[-1:] for name, series in sample.metrics.items()}
         with self._lock:
-            self._samples.append(sample)
+            self._curves.add(sample.metrics, "cell" in sample.events)
+            self._samples.append(dataclasses.replace(sample, metrics=latest) if latest else sample)
             if len(self._samples) > _MOST_SAMPLES:
                 half = len(self._samples) // 2
                 self._samples[:half] = thin(self._samples[:half], half // 2)
+
+    def curves(self) -> dict[str, list[tuple[float, float]]]:
+        with self._lock:
+            return {name: curve.points() for name, curve in self._curves.by_name.items()}
+
+    def latest_values(self) -> dict[str, float]:
+        with self._lock:
+            return {name: curve.last[1] for name, curve in self._curves.by_name.items()}
 
     def samples(self, window: float | None = None) -> list[Sample]:
         with self._lock:

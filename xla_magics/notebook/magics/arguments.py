@@ -7,11 +7,11 @@ from typing import Any
 
 from IPython.core.magic_arguments import parse_argstring
 
+from xla_magics.base.figures import read_duration
 from xla_magics.base.places import frames, package_of
 
 _QUOTED_OR_COMMENT = re.compile(r"""(?<!\w)("[^"]*"|'[^']*')|(?<!\S)#.*""")
 _BETWEEN_USER_AND_MAGIC = ("xla_magics", "IPython", "decorator")
-_DURATION = re.compile("".join(rf"(?:(\d*\.?\d+){unit} *)?" for unit in "hms"), re.IGNORECASE)
 NAME_LIST = {"nargs": "+", "action": "extend", "default": []}  # read it with `split_names`
 
 
@@ -30,6 +30,12 @@ def positive_count(text: str) -> int:
     return int(text)
 
 
+def count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"needs a whole number of 0 or more, not {text!r}")
+    return int(text)
+
+
 def positive_number(text: str) -> float:
     try:
         value = float(text)
@@ -41,12 +47,10 @@ def positive_number(text: str) -> float:
 
 
 def duration(text: str) -> float:
-    """In seconds. A bare number is refused: it could mean hours as well."""
-    found = _DURATION.fullmatch(unquoted(text))
-    hours, minutes, seconds = map(float, found.groups("0") if found else "000")
-    if not (total := 3600 * hours + 60 * minutes + seconds):
-        raise argparse.ArgumentTypeError(f"needs a time such as 8h30m, 90m or 5s, not {text!r}")
-    return total
+    try:
+        return read_duration(unquoted(text))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(error) from None
 
 
 def unquoted(text: str) -> str:

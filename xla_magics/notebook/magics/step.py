@@ -1,9 +1,11 @@
 """`%%tpu_step`, and the magics that look after its cores."""
 
 import inspect
+import time
 from types import FrameType
 from typing import Any
 
+import psutil
 import traitlets
 from IPython.core.error import UsageError
 from IPython.core.magic import (
@@ -20,6 +22,7 @@ from xla_magics.base.places import frames
 from xla_magics.errors import XlaMagicsError
 from xla_magics.notebook.magics.arguments import (
     NAME_LIST,
+    count,
     duration,
     parse_line,
     positive_count,
@@ -30,8 +33,12 @@ from xla_magics.notebook.magics.arguments import (
 from xla_magics.notebook.session import Options, Session
 from xla_magics.notebook.stale import warnings_after_a_step
 from xla_magics.notebook.status import describe_status
+from xla_magics.notebook.step.in_kernel import InKernel
 from xla_magics.notebook.step.run import Step
+from xla_magics.notebook.step.skipping import skip
 from xla_magics.watch.findings import KINDS
+
+_FOR_THE_CORES = ("spmd", "bf16", "fresh", "tpu", "tpu_only")
 
 
 @magics_class
@@ -53,7 +60,7 @@ class StepMagics(Magics):
 
     @no_var_expand
     @magic_arguments()
-    @argument("--cores", type=positive_count, metavar="N", help="1 or all; the default is all")
+    @argument("--cores", type=count, metavar="N", help="1, or all by default; 0 runs in the kernel")
     @argument("--out", **NAME_LIST, metavar="NAME", help="bring these back, each as a list by rank")
     @argument("--fresh", action="store_true", help="start new processes, which hold nothing")
     @argument("--show", choices=("0", "all"), default="0", help="whose output to print")
@@ -61,6 +68,7 @@ class StepMagics(Magics):
         "--timeout", type=positive_number, metavar="SECONDS", help="stop the cell after this long"
     )
     @argument("--budget", type=duration, metavar="8h30m", help="end the cell then, with no error")
+    @argument("--until", type=duration, metavar="8h30m", help="a budget from the kernel's start")
     @argument("--watch", action="store_true", help="show %%hbm_watch under this cell")
     @argument("--independent", action="store_true", help="a fold or a setting on each core")
     @argument("--spmd", action="store_true", help="run once over all cores, with a `mesh`")
@@ -81,6 +89,7 @@ class StepMagics(Magics):
             %%tpu_step --cores 8 --out total
             total = xm.all_reduce("sum", torch.ones(1, device=device) * rank)
         """
+        __tracebackhide__ = True
         args = parse_line(self.tpu_step, line)
         out, ignored = split_names(args.out), split_names(args.ignore)
         if args.independent and args.spmd:
@@ -89,13 +98,20 @@ class StepMagics(Magics):
             raise UsageError(f"--out takes variable names, not {join_names(wrong)}.")
         if wrong := [kind for kind in ignored if kind not in KINDS]:
             raise UsageError(f"--ignore takes {', '.join(KINDS)}; not {join_names(wrong)}.")
+        if args.cores == 0 and (flag := next(filter(vars(args).get, _FOR_THE_CORES), None)):
+            raise UsageError(
+                f"--{flag.replace('_', '-')} is for the cores, and --cores 0 has none."
+            )
+        if args.cores == 0 and args.accumulate > 1:
+            raise UsageError("--accumulate is for the cores, and --cores 0 has none.")
+        left = args.until and args.until - (time.time() - psutil.Process().create_time())
         options = Options(
             cores=args.cores,
             out=out,
             fresh=args.fresh,
             show_all=args.show == "all",
             timeout=args.timeout,
-            budget=args.budget,
+            budget=min((each for each in (args.budget, left) if each is not None), default=None),
             independent=args.independent,
             spmd=args.spmd,
             ignore=frozenset((*ignored, *self.ignore)),
@@ -109,6 +125,10 @@ class StepMagics(Magics):
             line=line,
         )
         session, caller = self.session, _calling_function()
+        if options.has_no_time and (options.cores == 0 or session.pool.layout is None):
+            return skip(session, cell, options)
+        if options.cores == 0:
+            return InKernel(session, cell, options).run()
         step = Step(session, cell, options, dict(caller.f_locals) if caller else None)
         try:
             step.show_watch()

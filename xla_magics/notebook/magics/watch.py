@@ -16,7 +16,7 @@ from xla_magics.errors import XlaMagicsError
 from xla_magics.notebook.magics.arguments import parse_line, positive_number, unquoted
 from xla_magics.notebook.session import Session
 from xla_magics.watch.log import Log, read_log, write_csv
-from xla_magics.watch.timeline import host_warning
+from xla_magics.watch.timeline import Timeline, host_warning
 
 if TYPE_CHECKING:
     from xla_magics.views.live import LiveView
@@ -134,19 +134,22 @@ class WatchMagics(Magics):
         else:
             from xla_magics.views.chart import Chart
 
-            image = Chart().draw(samples, window, self._monitor.temporaries)
+            image = Chart().draw(
+                samples, window, self._monitor.temporaries, self._monitor.timeline.curves()
+            )
             with open(path, "wb") as file:
                 file.write(image)
         print(f"Saved {plural(len(samples), 'sample')} to {path}.")
 
     def _show_log(self, path: str, window: float | None) -> None:
-        from xla_magics.views.chart import WIDTH, Chart
+        from xla_magics.views.chart import Chart
         from xla_magics.views.gauges import render_gauges
+        from xla_magics.views.style import WIDTH
 
-        if not (samples := read_log(path)):
+        if not (samples := read_log(path, timeline := Timeline())):
             raise XlaMagicsError(f"{path} holds no samples.")
         samples = [s for s in samples if window is None or s.time >= samples[-1].time - window]
         print(f"A replay of {path}: {plural(len(samples), 'sample')}. The bars show the last one.")
-        display(render_gauges(samples))
+        display(render_gauges(samples, values=timeline.latest_values()))
         if self._has_front_end:
-            display(Image(Chart().draw(samples, window), width=WIDTH))
+            display(Image(Chart().draw(samples, window, curves=timeline.curves()), width=WIDTH))

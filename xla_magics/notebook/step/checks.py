@@ -15,7 +15,8 @@ from xla_magics.errors import XlaMagicsError
 from xla_magics.notebook.session import Session
 from xla_magics.transfer.cell import Cell
 from xla_magics.transfer.ledger import Plan
-from xla_magics.transfer.names import Names, Read, nested_code
+from xla_magics.transfer.names import Names, Read, globals_read, nested_code
+from xla_magics.transfer.scripts import RUNNER
 
 
 def check_out_name(
@@ -24,6 +25,8 @@ def check_out_name(
     known = {*names.stores, *on_cores}
     if name in notebook and name not in names.stores:  # say, a list that a function fills
         names.reads.setdefault(name, Read(1, frozenset()))
+    elif RUNNER in names.reads:  # the script may
+        return
     elif name not in known and name not in _assigned_by_functions(cell, notebook):
         raise XlaMagicsError(
             f"--out {name}: the cell does not assign `{name}`, and the cores do not hold "
@@ -40,6 +43,16 @@ def _assigned_by_functions(cell: Cell, notebook: dict[str, Any]) -> set[str]:
         for step in dis.get_instructions(inner)
         if step.opname == "STORE_GLOBAL"
     }
+
+
+def asks_the_time(cell: Cell, notebook: Mapping[str, Any]) -> bool:
+    """Whether the cell names `time_is_up`, or a function of the notebook's that does."""
+    codes, seen = [cell.compile()], set[str]()
+    for code in codes:
+        new = globals_read(code) - seen
+        seen |= new
+        codes += [f.__code__ for f in map(notebook.get, new) if type(f) is FunctionType]
+    return any("time_is_up" in inner.co_names for code in codes for inner in nested_code(code))
 
 
 def remarks_on_shadowing(

@@ -56,13 +56,20 @@ def describe_cut(outcome: Outcome, result: RunResult) -> str:
     cuts, who = outcome.cuts.values(), format_ranks(outcome.cuts, outcome.ranks)
     place = f" at {name_line(result.budget_line)}" if result.budget_line else ""
     when = f"after step {result.steps}" if result.steps else "before any step had run"
-    lines = [f"The budget ended the cell{place}, {when}, on {who}."]
+    headline = f"The budget ended the cell{place}, {when}, on {who}."
     saves = [*min((cut.skipped_saves for cut in cuts), key=len, default=())]  # the master's
     left_out = sorted({name for cut in cuts for name in cut.left_out})
     unfinished = sorted({name for cut in cuts for name in cut.unfinished})
+    return describe_skipped(headline, saves, [*result.unset], left_out, unfinished)
+
+
+def describe_skipped(
+    headline: str, saves: list[str], unset: list[str], left_out: list[str], unfinished: list[str]
+) -> str:
+    lines = [headline]
     for names, what in (
         (saves, "Not saved, since it skipped"),
-        (result.unset, "Unset, since the lines that assign them did not run"),
+        (unset, "Unset, since the lines that assign them did not run"),
         (left_out, "Left out of --out, since this run did not get to replace them"),
         (unfinished, "Not finished, and so they may hold an earlier run's values"),
     ):

@@ -27,6 +27,7 @@ from xla_magics.notebook.session import Options, Session
 from xla_magics.notebook.step.advising import show_sized
 from xla_magics.notebook.step.books import Books, bring_back
 from xla_magics.notebook.step.checks import (
+    asks_the_time,
     check_out_name,
     remarks_on_older_code,
     remarks_on_shadowing,
@@ -56,6 +57,7 @@ from xla_magics.transfer.setup import Setup
 from xla_magics.transfer.sorting import is_code
 from xla_magics.views.run import render_findings, render_other_ranks
 from xla_magics.watch.findings import REPLICA_KINDS, WOULD_NOT_FIT, Finding, find
+from xla_magics.watch.training import Training
 
 _ON_ACCUMULATING = (
     "With `--accumulate`, a scheduler or an EMA still ticks wherever the loop calls it. Batch norm "
@@ -84,12 +86,14 @@ class Step:
             fix = hardware.how_to_get_a_tpu()
             raise XlaMagicsError(f"No TPU here, and --tpu-only forbids a rehearsal.{fix}")
         self._layout = hardware.choose_layout(tpu, options.cores, options.spmd, options.line)
+        if live and options.has_no_time:  # they only unset its results, which is worth no restart
+            self._layout, self._options = live, dataclasses.replace(options, fresh=False)
         target = find_target(options.tpu or DEFAULT_TARGET)
         self._forecast = Forecast(TARGETS.get(tpu.name, target) if tpu else target, self._layout)
         self._foresees = tpu is None and WOULD_NOT_FIT not in options.ignore
         self._given = GIVEN | {"mesh"} if options.spmd else GIVEN
         self._said: set[str] = set()  # kinds of finding
-        self._are_cores_new = False
+        self._are_cores_new, self._training = False, Training(options.independent)
         self._relay = Relay(
             options.show_all or options.independent,
             updates_in_place=hasattr(session.shell, "kernel"),
@@ -166,6 +170,7 @@ class Step:
         session.last_run = dataclasses.replace(
             result,
             findings=findings,
+            metrics=self._training.metrics(),
             diagnosis=diagnosis or foreseen,
             estimate=self._forecast.estimate() if self._foresees else None,
         )
@@ -178,6 +183,7 @@ class Step:
         if failure:
             error = step_error(outcome, failure, diagnosis, restart, options.independent)
             error.variables = () if diagnosis else failure.variables
+            error.exit_code = failure.exit_code
             raise error
         print(closing_lines(session.last_run))
         if presses.count:
@@ -243,12 +249,14 @@ class Step:
             options.independent,
             options.show_all,
             has_budget=options.budget is not None,
+            is_skipped=options.has_no_time,
+            asks_the_time=asks_the_time(cell, session.shell.user_ns),
             home_bytes=options.home_bytes,
             accumulate=options.accumulate,
             bf16=options.bf16,
             sends_graphs=self._foresees or session.monitor.is_running,
         )
-        session.monitor.begin_run()
+        session.monitor.begin_run(self._training)
         budget = options.budget and options.budget - (time.perf_counter() - started)
         return self._supervise(run, presses, self._observe, budget)
 
@@ -272,6 +280,10 @@ class Step:
 
     def _observe(self, outcome: Outcome) -> bool:
         self._forecast.take(outcome.graphs)
+        while outcome.logged:
+            logged = outcome.logged.pop(0)
+            self._training.add(logged.rank, logged.points)
+        self._training.note(max(outcome.activities, key=lambda activity: activity.steps))
         self._say_at_once(outcome)
         monitor = self._session.monitor
         if monitor.is_running:
@@ -315,6 +327,7 @@ class Step:
         """When the cell ends, the hour is gone."""
         first = outcome.activity(0)
         signs: dict[str, object] = {"off_device": first.updates.on_host, "gpu_code": first.gpu_code}
+        signs["not_finite"] = any(activity.not_finite for activity in outcome.activities)
         signs[WOULD_NOT_FIT] = self._forecast.finding()
         if new := {kind for kind, sign in signs.items() if sign} - self._said:
             self._said |= new

@@ -12,6 +12,7 @@ from xla_magics.protocol.events import Activity, Shapes
 from xla_magics.runtime.memory import tensor_bytes
 from xla_magics.runtime.probes import counters
 from xla_magics.runtime.probes.batches import tensors_in
+from xla_magics.runtime.probes.finite import FiniteProbe
 from xla_magics.runtime.weights import optimizer_state, optimizer_weights
 
 _SAMPLED_WEIGHTS = 4
@@ -30,6 +31,7 @@ class ModelProbe:
         self._on_call, self._on_input = on_call, on_input
         self._activity, self._filename, self._device = activity, filename, device
         self._sampled: list[Any] = []
+        self._finite = FiniteProbe()
         self._evaluated: tuple[int, int] | None = None  # a module, and the graph that it was in
         self._hook: Any = None
         self._reads_at_forward = 0
@@ -52,6 +54,7 @@ class ModelProbe:
         updates.optimizer, updates.line = type(optimizer).__name__, cell_line(self._filename)
         updates.state_bytes = tensor_bytes(optimizer_state(optimizer))
         model.parameter_bytes = model.parameter_bytes or tensor_bytes(weights)
+        self._finite.watch(weights)
         replicated = [w for w in weights if w.grad is not None and not hasattr(w, "_is_sharded")]
         # The smallest, because these are kept until the cell ends and then copied to the host.
         self._sampled = sorted(replicated, key=lambda w: w.numel())[:_SAMPLED_WEIGHTS]
@@ -60,6 +63,7 @@ class ModelProbe:
         sampled, self._sampled = self._sampled, []
         values = (w.detach().cpu().flatten()[:_SAMPLED_VALUES].tolist() for w in sampled)
         self._activity.model.weight_sample = tuple(value for row in values for value in row)
+        self._activity.model.not_finite = self._finite.check(sampled)
 
     def stop_watching(self) -> None:
         if self._hook is not None:

@@ -1,0 +1,209 @@
+"""A run that is stopped or killed, and resumed, ends with the weights of an unbroken one."""
+
+import os
+import re
+import signal
+import time
+
+import pytest
+from kernel import IMPORTS, Kernel, step_cell
+
+NOTEBOOK = """
+import hashlib
+import torch_xla.distributed.xla_multiprocessing as xmp
+
+class Noisy(Dataset):
+    def __init__(self):
+        self.x, self.own = torch.arange(96 * 8.0).reshape(96, 8).sin(), np.random.default_rng()
+    def __len__(self):
+        return len(self.x)
+    def __getitem__(self, index):
+        with open(f"loads{rank}", "a") as file:
+            file.write(".")
+        noise = torch.randn(8) + np.random.rand() + random.random() + self.own.random()
+        return self.x[index] + noise / 10, index % 3
+
+def train(folder, workers=0, on_device=True, each_step=lambda run: None, prepare=None, **options):
+    torch.manual_seed(0), np.random.seed(0), random.seed(0)
+    layers = nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Dropout(0.3), nn.Linear(16, 3)
+    model = (prepare or (lambda model: model.to(device)))(nn.Sequential(*layers))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.05, total_steps=40)
+    data, seen = Noisy(), {"epochs": 0, "total": torch.zeros((), device=device)}
+    sampler = DistributedSampler(data, world_size, rank)
+    loader = DataLoader(data, 16 // world_size // 2, sampler=sampler, num_workers=workers)
+    parts = dict(model=model, optimizer=optimizer, scheduler=scheduler, seen=seen)
+    run = xla_magics.Checkpoint(folder, **parts, **options)
+    for epoch in run.epochs(3):
+        sampler.set_epoch(epoch)
+        seen["epochs"] += 1
+        for x, y in run.batches(pl.MpDeviceLoader(loader, device) if on_device else loader):
+            each_step(run)
+            optimizer.zero_grad()
+            loss = F.cross_entropy(model(x.to(device) * np.random.uniform(0.5, 1)), y.to(device))
+            loss.backward()
+            xm.optimizer_step(optimizer) if device.type == "xla" else optimizer.step()
+            scheduler.step()
+            seen["total"] = seen["total"] + loss.detach()
+            xla_magics.log(loss=loss)
+            if not on_device and device.type == "xla":
+                torch_xla.sync()
+    weights = b"".join(t.cpu().numpy().tobytes() for t in model.state_dict().values())
+    return hashlib.md5(weights).hexdigest(), seen["epochs"], seen["total"].item()
+
+def slow_from(step):
+    def each_step(run):
+        if run.step >= step:
+            print("is slow", flush=True)
+            time.sleep(0.4)
+    return each_step
+"""
+
+
+@pytest.fixture
+def nb(nb, tmp_path):
+    nb.run(f"os.chdir({str(tmp_path)!r})" + NOTEBOOK)
+    return nb
+
+
+def press_stop(nb, code, flags="", cores=2):
+    nb.start(step_cell(code, flags, cores))
+    nb.read(until="is slow")
+    nb.interrupt()
+    return nb.read()
+
+
+def saved_step(output):
+    return int(re.search(r"Saved \S+ at step (\d+)", output.stderr)[1])
+
+
+@pytest.mark.parametrize(
+    ("how", "flags", "cores"),
+    [
+        ("workers=2", "", 2),
+        ("workers=0", "", 2),
+        ("on_device=False", "--accumulate 2", 2),
+        ("prepare=xla_magics.shard", "--spmd", 2),
+        ("workers=1", "--independent", 2),
+        ("on_device=False, workers=2", "", 0),
+    ],
+)
+def test_a_stopped_run_goes_on_bit_for_bit(nb, tmp_path, how, flags, cores):
+    unbroken = nb.on_cores(f"train('whole', {how})", flags, cores)
+    first = 7 if "accumulate" in flags else 13
+    output = press_stop(nb, f"train('ckpt', {how}, each_step=slow_from({first}))", flags, cores)
+    assert "Stopped." in output.error and "may not equal" not in output.text
+    (tmp_path / "loads0").unlink()
+    output = nb.step(
+        f"answer = train('ckpt', {how})", f"{flags} --out answer" + " --fresh" * bool(cores), cores
+    )
+    assert nb.value("answer") == unbroken
+    step, batch = map(
+        int,
+        re.search(r"Resumed ckpt\S* from step (\d+) .epoch 1, batch (\d+)", output.text).groups(),
+    )
+    assert step >= first - 1 and batch > 0
+    if "independent" not in flags:
+        assert len((tmp_path / "loads0").read_text()) == (24 - batch) * 8 // len(unbroken)
+        assert nb.value("xla_magics.last_run().metrics['loss'][0][0]") in (step, step + 1)
+
+
+def test_a_killed_run_goes_on_in_a_new_kernel_from_a_read_only_folder(nb, tmp_path):
+    unbroken = nb.on_cores("train('whole', workers=1)")
+    pids = nb.core_pids()
+    nb.start(step_cell("train('first', workers=1, every='0.5s', each_step=slow_from(13))"))
+    while not any(tmp_path.glob("first/save-00000[3-9]")):
+        time.sleep(0.05)
+    os.kill(pids[0], signal.SIGKILL)
+    assert "SIGKILL" in nb.read().error
+    before = {path: path.read_bytes() for path in tmp_path.glob("first/*/*")}
+    with Kernel(tmp_path) as second:
+        second.run(IMPORTS + NOTEBOOK)
+        code = "xmp.spawn(lambda _: answer.append(train('second', workers=2, resume_from='first')))"
+        output = second.step(f"answer = []\n{code}", "--out answer")
+        assert "Resumed first from step" in output.stderr
+        assert second.value("[own[0] for own in answer]") == unbroken
+    assert before == {path: path.read_bytes() for path in tmp_path.glob("first/*/*")}
+
+
+def test_a_budget_saves_and_shared_state_is_written_once(nb, tmp_path):
+    wide = "prepare=lambda model: model.append(nn.Linear(3, 9999)).to(device)"
+    output = nb.step(f"train('ckpt', each_step=slow_from(2), {wide})", "--budget 8")
+    assert nb.value("xla_magics.last_run().status") == "budget"
+    assert saved_step(output) == nb.value("xla_magics.last_run().steps") > 0
+    first, second = (
+        path.stat().st_size for path in sorted(max(tmp_path.glob("ckpt/*")).glob("*.pt"))
+    )
+    assert first > 3 * 4 * 9999 * 4 > 20 * second
+
+    before = {path: path.read_bytes() for path in tmp_path.glob("ckpt/*/*")}
+    assert "saved on 2 cores" in nb.failing_step(f"train('ckpt', {wide})", cores=0).error
+    assert "another `model`: `4.weight`" in nb.failing_step("train('ckpt')").error
+    assert "without --independent" in nb.failing_step("train('ckpt')", "--independent").error
+    assert before == {path: path.read_bytes() for path in tmp_path.glob("ckpt/*/*")}
+
+
+def test_a_stop_in_validation_waits_for_the_epochs_end(nb):
+    code = """
+        model = nn.Linear(1, 1).to(device)
+        optimizer, best = torch.optim.SGD(model.parameters()), {}
+        run = xla_magics.Checkpoint("ckpt", model=model, optimizer=optimizer, best=best)
+        for epoch in run.epochs(9):
+            for x in run.batches(pl.MpDeviceLoader(DataLoader(torch.ones(4, 1)), device)):
+                model(x).sum().backward()
+                xm.optimizer_step(optimizer)
+            for x in pl.MpDeviceLoader(DataLoader(torch.ones(8, 1)), device):
+                print("is slow", time.sleep(0.2))
+            best["score"] = np.float64(0.5)
+    """
+    assert "Saved ckpt at step 4 (epoch 1, batch 0)" in press_stop(nb, code).stderr
+    assert nb.value("float(xla_magics.Checkpoint.read('ckpt')['best']['score'])") == 0.5
+
+
+@pytest.mark.parametrize("cores", [2, 0])
+def test_a_loop_that_breaks_when_time_is_up_has_been_saved(nb, cores):
+    code = """
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Dropout(), nn.Linear(4, 1)).to(device)
+        optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        run = xla_magics.Checkpoint(folder, model=model, optimizer=optimizer, scheduler=scheduler)
+        for epoch in run.epochs(2):
+            for x in run.batches(DataLoader(torch.randn(30, 4), shuffle=True)):
+                optimizer.zero_grad()
+                model(x.to(device)).square().sum().backward()
+                optimizer.step()
+                device.type == "xla" and torch_xla.sync()
+                time.sleep(pause)
+                if xla_magics.time_is_up():
+                    break
+            scheduler.step()
+        answer = run.is_finished, model[1].weight.tolist()
+    """
+    nb.step(
+        f"folder, pause = 'whole', 0\n{code}".replace("\n        ", "\n"), "--out answer", cores
+    )
+    unbroken = nb.value("answer")
+    cell = f"folder, pause = 'ckpt', 0.2\n{code}".replace("\n        ", "\n")
+    output = nb.step(cell, "--out answer --budget 2", cores)
+    assert "is not finished" in output.stderr and 0 < saved_step(output) < 30
+    assert not nb.value("answer[0][0]")
+    nb.step(cell.replace("0.2", "0"), "--out answer", cores)
+    assert nb.value("answer") == unbroken
+
+
+def test_threads_say_that_they_may_not_be_exact(tmp_path):
+    with Kernel(tmp_path, XLA_MAGICS_THREADS="1") as nb:
+        nb.run(IMPORTS + NOTEBOOK)
+        output = press_stop(nb, "train('ckpt', workers=1, each_step=slow_from(3))")
+        assert "share NumPy's" in output.stderr
+        assert f"from step {saved_step(output)} " in nb.step("train('ckpt', workers=1)").stderr
+
+
+def test_a_fit_judges_the_loop_and_leaves_a_finished_checkpoint_alone(nb, tmp_path):
+    nb.step("train('ckpt')")
+    before = sorted(tmp_path.glob("ckpt/*"))
+    assert "already finished" in nb.step("train('ckpt')").stderr
+    capture = nb.trace("train('ckpt', each_step=lambda run: xla_magics.time_is_up())", "--cores 2")
+    assert capture.optimizer_name == "AdamW" and not capture.ended
+    assert before == sorted(tmp_path.glob("ckpt/*"))

@@ -1,0 +1,1 @@
+"""What a training loop calls: `log`, `time_is_up` and `Checkpoint`. None of it needs torch_xla."""

@@ -1,0 +1,115 @@
+"""The states of a checkpoint's parts as bytes and tensors, which load without running any code."""
+
+import io
+import pickle
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy
+import torch
+
+from xla_magics.errors import XlaMagicsError
+from xla_magics.transfer.arrays import digest
+
+_PLAIN = {
+    "builtins": ("bool", "complex", "dict", "float", "int", "list", "range", "set", "str"),
+    "collections": ("Counter", "OrderedDict", "defaultdict", "deque"),
+    "torch": ("Size", "device", "bfloat16", "float16", "float32", "float64"),
+}
+_CHECKED_WEIGHTS = 4
+
+Keep = Callable[[Any], str]  # takes a tensor, and gives its key
+
+
+def state_of(part: Any) -> Any:
+    return part.state_dict() if hasattr(part, "state_dict") else dict(part)
+
+
+def load_into(part: Any, stream: bytes, tensors: Mapping[str, Any], device: Any) -> None:
+    # These two copy to where the weights are, and a whole second model might not fit there.
+    places_its_own = isinstance(part, torch.nn.Module | torch.optim.Optimizer)
+
+    def find(key: str, was_on_device: bool) -> Any:
+        tensor = tensors[key].clone()  # equal tensors are stored once
+        is_moved = was_on_device and not (places_its_own and tensor.dim())
+        return tensor.to(device) if is_moved else tensor
+
+    state = loads(stream, find)
+    if hasattr(part, "load_state_dict"):
+        part.load_state_dict(state)
+    else:
+        part.update(state)
+
+
+def dumps(name: str, part: Any, keep: Keep) -> bytes:
+    """Raises for a state that could not be loaded again."""
+    stream, state = io.BytesIO(), state_of(part)
+    try:
+        _Pickler(stream, keep).dump(state)
+        loads(stream.getvalue(), lambda *_: None)
+    except (pickle.PickleError, AttributeError, TypeError, ValueError) as error:
+        raise XlaMagicsError(
+            f"Checkpoint cannot keep `{name}`: {error}. It keeps tensors, arrays, numbers and "
+            "text, in lists and dicts."
+        ) from None
+    return stream.getvalue()
+
+
+def loads(stream: bytes, find: Callable[[str, bool], Any]) -> Any:
+    return _Unpickler(io.BytesIO(stream), find).load()
+
+
+def key_of(on_host: Any) -> str:
+    return digest(on_host).hex()
+
+
+def layout_of(part: Any) -> dict[str, str]:
+    """What a saved state must agree in, to be this part's."""
+    if isinstance(part, torch.nn.Module):
+        tensors = {n: t for n, t in part.state_dict().items() if torch.is_tensor(t)}
+        return {f"`{name}`": f"{t.dtype} {list(t.shape)}" for name, t in tensors.items()}
+    layout = {"its kind": type(part).__name__ if hasattr(part, "state_dict") else "dict"}
+    for number, group in enumerate(getattr(part, "param_groups", ())):
+        layout[f"its group {number}"] = f"{len(group['params'])} tensors"
+    return layout
+
+
+def has_nan_weights(part: Any) -> bool:
+    """By its smallest, which a step with a NaN loss spoils like all others."""
+    weights = part.parameters() if isinstance(part, torch.nn.Module) else ()
+    smallest = sorted((w for w in weights if w.requires_grad), key=torch.numel)[:_CHECKED_WEIGHTS]
+    return any(weight.detach().cpu().isnan().any() for weight in smallest)
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, keep: Keep) -> None:
+        super().__init__(file, protocol=4)
+        self._keep = keep
+
+    def persistent_id(self, value: Any) -> Any:
+        if torch.is_tensor(value):
+            return "tensor", self._keep(value), not value.is_cpu
+        if isinstance(value, numpy.ndarray | numpy.generic):
+            numpy.save(file := io.BytesIO(), value, allow_pickle=False)
+            return "numpy", file.getvalue(), isinstance(value, numpy.generic)
+        return None
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, find: Callable[[str, bool], Any]) -> None:
+        super().__init__(file)
+        self._find = find
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in _PLAIN.get(module, ()):
+            raise pickle.UnpicklingError(f"it holds a `{name}`, which only code could load")
+        return super().find_class(module, name)
+
+    def persistent_load(self, reference: Any) -> Any:
+        match reference:
+            case "tensor", key, was_on_device:
+                return self._find(key, was_on_device)
+            case "numpy", content, is_scalar:
+                array = numpy.load(io.BytesIO(content), allow_pickle=False)
+                return array[()] if is_scalar else array
+        raise pickle.UnpicklingError("it holds an unknown reference")

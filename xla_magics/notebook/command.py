@@ -1,0 +1,43 @@
+"""`python -m xla_magics run`: one `%%tpu_step` around a script, in a shell of its own."""
+
+import os
+import shlex
+import sys
+
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+
+from xla_magics.errors import XlaMagicsError
+from xla_magics.results import StepError
+from xla_magics.transfer.scripts import RUNNER
+
+_FAILED, _BAD_INPUT, _STOPPED = 1, 2, 130
+
+
+def run_script(words: list[str]) -> int:
+    """Returns the exit status. The words before the script are the step's flags."""
+    place = next((place for place, word in enumerate(words) if word.endswith(".py")), None)
+    if place is None or not os.path.isfile(words[place]):
+        problem = (
+            "Name a script, as in: run train.py"
+            if place is None
+            else f"There is no {words[place]}."
+        )
+        return _complain(problem, _BAD_INPUT)
+    shell = InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}}))
+    shell.run_line_magic("load_ext", "xla_magics")
+    cell = f"{RUNNER}({shlex.join(words[place:])!r})"
+    try:
+        shell.run_cell_magic("tpu_step", shlex.join(words[:place]), cell)
+    except UsageError as error:
+        return _complain(error, _BAD_INPUT)
+    except XlaMagicsError as error:
+        own = error.exit_code if isinstance(error, StepError) else None
+        return _complain(error, _STOPPED if error.interrupted else own or _FAILED)
+    return 0
+
+
+def _complain(problem: object, status: int) -> int:
+    print(f"error: {problem}", file=sys.stderr)
+    return status

@@ -1,0 +1,164 @@
+"""`%%tpu_step --cores 0`: the cell runs in the kernel, on its GPU or its CPU."""
+
+import ast
+import contextlib
+import time
+import traceback
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from IPython.display import display
+
+from xla_magics import runtime
+from xla_magics.base import patching
+from xla_magics.errors import XlaMagicsError
+from xla_magics.loop.host import Host
+from xla_magics.notebook.session import Options, Session
+from xla_magics.notebook.step.alarm import Alarm
+from xla_magics.notebook.step.checks import asks_the_time
+from xla_magics.notebook.step.closing import closing_lines
+from xla_magics.notebook.step.skipping import skip_from
+from xla_magics.protocol.events import Activity, Stopped
+from xla_magics.protocol.passes import Pass
+from xla_magics.results import RunResult, StepError
+from xla_magics.transfer import scripts
+from xla_magics.transfer.cell import Cell, gather_sources
+from xla_magics.views.run import render_findings
+from xla_magics.watch.finding import Finding, Surroundings
+from xla_magics.watch.mistakes import not_finite
+from xla_magics.watch.training import Training
+
+
+class InKernel(Host, ast.NodeTransformer):
+    def __init__(self, session: Session, source: str, options: Options) -> None:
+        super().__init__(Activity())
+        self._session, self._options, self._names = session, options, session.shell.user_ns
+        self._cell = Cell.parse(source)[0]
+        self._training = Training()
+        self._weights: dict[int, Any] = {}  # one that each optimizer trains
+        asks = asks_the_time(self._cell, self._names)
+        self._alarm = Alarm(self, options.budget, options.timeout, asks, self._observe)
+
+    def run(self) -> None:
+        __tracebackhide__ = True
+        monitor, started, error = self._session.monitor, time.perf_counter(), None
+        if self._options.watch:
+            self._session.shell.run_line_magic("hbm_watch", "")
+        with self._given(), patching.for_a_while(), self.counting_steps(self._on_update):
+            self._passes = runtime.record_passes()
+            before = dict(self._names)
+            monitor.begin_run(self._training)
+            try:
+                with self.running(), self._alarm.armed():
+                    self._execute()
+            except BaseException as caught:
+                error = caught
+            self.logbook.read_all()
+            self._observe()
+            monitor.end_run()
+        reason = self._alarm.reason if isinstance(error, Stopped) else None
+        self._report(error, reason, before, time.perf_counter() - started)
+        if reason in ("button", "timeout"):
+            text = (
+                "Stopped."
+                if reason == "button"
+                else f"Timed out after {self._options.timeout:g} s."
+            )
+            raise StepError(text, interrupted=reason == "button")
+        if error and not reason:
+            raise error
+        self._bring_out()
+        assert self._session.last_run
+        print(closing_lines(self._session.last_run))
+
+    def stop(self) -> None:
+        self._alarm.stop()
+
+    def passes(self, sampler: Any) -> tuple[Pass, ...]:
+        return self._passes.report(sampler)
+
+    def visit(self, node: ast.AST) -> Any:
+        """The notebook's own assignments and stale reads are found as in any other cell."""
+        return self._session.shell.transform_ast(node)
+
+    def _execute(self) -> None:
+        __tracebackhide__ = True
+        gather_sources(self._session.shell, self._cell, ())[0].install()
+        statements, expression = self._cell.compile_with_result(self)
+        exec(statements, self._names)
+        if expression and (value := eval(expression, self._names)) is not None:
+            display(value)
+
+    @contextlib.contextmanager
+    def _given(self) -> Iterator[None]:
+        """As on the cores, the cell sees a value and not the list that `--out` made of it."""
+        names, lists = self._names, self._session.lists_by_rank
+        given = {"device": self.device(), "rank": 0, "world_size": 1, scripts.RUNNER: scripts.run}
+        given |= {name: own[0] for name, own in lists.items() if names.get(name) is own and own}
+        hidden = {name: names[name] for name in given.keys() & names.keys()}
+        names.update(given)
+        try:
+            yield
+        finally:
+            names.update({n: v for n, v in hidden.items() if names.get(n, given) is given[n]})
+
+    def _on_update(self, optimizer: Any) -> None:
+        self._passes.updates += 1
+        weights = (each for group in optimizer.param_groups for each in reversed(group["params"]))
+        if (weight := next((each for each in weights if each.grad is not None), None)) is not None:
+            self._weights[id(optimizer)] = weight
+
+    def _observe(self) -> None:
+        self._training.add(0, self.logbook.take())
+        self._training.note(self.activity)
+        for finding in self._findings() if "not_finite" not in self.warnings else ():
+            self.warnings.add(finding.kind)
+            self.note(f"{finding.title}. {finding.evidence} {finding.fix}")
+
+    def _findings(self) -> tuple[Finding, ...]:
+        finding = not_finite([self.activity], Surroundings())
+        return (finding,) if finding and finding.kind not in self._options.ignore else ()
+
+    def _report(
+        self,
+        error: BaseException | None,
+        reason: str | None,
+        before: dict[str, Any],
+        seconds: float,
+    ) -> None:
+        session, steps, weights = self._session, self.activity.steps, self._weights.values()
+        self.activity.model.not_finite = sum(not w.isfinite().all() for w in weights), len(weights)
+        if findings := self._findings():
+            display(render_findings(findings))
+        session.monitor.note_run(findings, 0)
+        line, unset = None, tuple[str, ...]()
+        if error and reason == "budget":
+            stack = traceback.extract_tb(error.__traceback__)
+            lines = [frame.lineno or 0 for frame in stack if frame.filename == self._cell.filename]
+            made = {
+                name for name, value in self._names.items() if before.get(name, before) is not value
+            }
+            line = lines[-1] if lines else None
+            unset = skip_from(session, self._cell, [*lines, 0][0], self._options.out, made, steps)
+        status: Literal["ok", "failed", "stopped", "budget"] = "failed" if error else "ok"
+        status = "budget" if reason == "budget" else "stopped" if reason else status
+        pace = seconds / steps if steps else None
+        session.last_run = RunResult(
+            *(status, 0, None, seconds, steps, pace, 0, None, None, findings),
+            budget_line=line,
+            unset=unset,
+            metrics=self._training.metrics(),
+        )
+
+    def _bring_out(self) -> None:
+        session = self._session
+        assert session.last_run
+        for name in self._options.out:
+            if name in self._names and self._names[name] is not session.lists_by_rank.get(
+                name, self
+            ):
+                self._names[name] = session.lists_by_rank[name] = [self._names[name]]
+                session.passes.pop(name, None)
+                session.passes[name] = [self._passes.report()]
+            elif name not in self._names and session.last_run.status != "budget":
+                raise XlaMagicsError(f"--out {name}: the cell did not assign `{name}`.")

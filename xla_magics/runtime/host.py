@@ -1,0 +1,80 @@
+"""A core as the host of a loop."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch_xla
+
+from xla_magics.loop.cues import Cues
+from xla_magics.loop.host import Host
+from xla_magics.protocol.cues import Reason
+from xla_magics.protocol.events import Activity, Stopped
+from xla_magics.protocol.messages import Logged
+from xla_magics.protocol.passes import Pass
+from xla_magics.runtime import moves
+from xla_magics.runtime.logbook import XlaLogbook
+
+if TYPE_CHECKING:
+    from xla_magics.runtime.core import Core
+
+
+class CoreHost(Host):
+    has_xla = True
+    logbook: XlaLogbook
+
+    def __init__(self, core: "Core", activity: Activity, cues: Cues) -> None:
+        super().__init__(activity)
+        self._core, self.cues, self.logbook = core, cues, XlaLogbook(activity, core.launches)
+        self.rank, self.ranks = core.rank, core.layout.ranks
+        self.is_independent, self.shares_generators = core.independent, core.layout.is_threaded
+        self._sending = threading.Lock()
+
+    def send_logged(self) -> None:
+        """From either thread. None comes after the run's last word."""
+        with self._sending:
+            if points := self.logbook.take():
+                self._core.send(Logged(self.rank, points))
+
+    def device(self) -> Any:
+        return self._core.device
+
+    def turn(self) -> set[Reason]:
+        return self.cues.turn()
+
+    def stop(self) -> None:
+        self._core.gate.park()
+
+    def note(self, text: str) -> None:
+        self._core.note(text)
+
+    def exchange(self, name: str, value: Any) -> list[Any]:
+        if self._core.launches.is_mismatched:  # what was read is not real
+            raise Stopped
+        return self._core.exchange(name, value) if self.ranks > 1 else [value]
+
+    def passes(self, sampler: Any) -> tuple[Pass, ...]:
+        return self._core.passes.report(sampler)
+
+    @contextlib.contextmanager
+    def writing(self, path: str) -> Iterator[None]:
+        assert self._core.probe
+        with (
+            self._core.gate.during("saving"),
+            self._core.announcing(path),
+            self._core.probe.uncounted(),
+        ):
+            yield
+
+    def settle(self, optimizers: list[Any]) -> None:
+        for optimizer in optimizers:
+            moves.move_state(optimizer)
+        torch_xla.sync()
+        self._core.meter.wait_for_device()
+
+    def seed(self, seed: int) -> None:
+        seeds = self._core.seeds
+        seeds.seed_device(seed)
+        if seeds.generator:
+            seeds.generator.manual_seed(seed)
