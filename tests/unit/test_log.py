@@ -1,6 +1,8 @@
 """The log is a stored format."""
 
 import dataclasses
+import json
+import math
 
 import pytest
 
@@ -8,7 +10,8 @@ from xla_magics import XlaMagicsError
 from xla_magics.protocol.events import DeviceMemory
 from xla_magics.watch.host_load import HostShares
 from xla_magics.watch.log import Log, read_log
-from xla_magics.watch.timeline import Sample
+from xla_magics.watch.timeline import Sample, Timeline
+from xla_magics.watch.training import Pace
 
 # Every later release must read these bytes.
 VERSION_1 = """\
@@ -90,3 +93,13 @@ def test_the_duty_cycle_and_a_stop_are_kept(path):
         log.append(dataclasses.replace(SAMPLE, duty_percent=40.0))
     found = [(each.follows_a_stop, each.duty_percent) for each in read_log(path)]
     assert found == [(True, None), (False, 40.0)] * 2
+
+
+def test_the_pace_and_every_logged_value_are_kept_beside_older_samples(path):
+    path.write_text(VERSION_1)
+    metrics = {"loss": [(1, 2.0), (2, math.inf), (3, 0.5)]}
+    Log(path).append(dataclasses.replace(SAMPLE, pace=Pace(3, 1.5, 3, 9, 4.0), metrics=metrics))
+    json.loads(path.read_text().splitlines()[-1], parse_constant=pytest.fail)
+    old, new = read_log(path, timeline := Timeline())
+    assert old == SAMPLE and new.pace == Pace(3, 1.5, 3, 9, 4.0)
+    assert timeline.curves() == metrics

@@ -69,12 +69,19 @@ def test_pasted_text_stays_as_it_is(shell):
 
 @pytest.mark.parametrize(
     ("text", "seconds"),
-    [("8h30m", 30600), ("90m", 5400), ("5s", 5), ("1.5H", 5400), ("'1h 1m 1s'", 3661)],
+    [
+        ("8h30m", 30600),
+        ("90m", 5400),
+        ("5s", 5),
+        ("2.5", 2.5),
+        ("1.5H", 5400),
+        ("'1h 1m 1s'", 3661),
+    ],
 )
 def test_a_budget_is_read_in_hours_minutes_and_seconds(text, seconds):
     assert duration(text) == seconds
 
 
-@pytest.mark.parametrize("text", ["300", "0s", "8h30", "30m8h", "1d", "''"])
+@pytest.mark.parametrize("text", ["0", "0s", "8h30", "30m8h", "1d", "''"])
 def test_a_budget_that_could_be_misread_is_refused(shell, text):
     assert "such as 8h30m" in complaint(shell, f"%%tpu_step --budget {text}\npass")

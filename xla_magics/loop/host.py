@@ -60,6 +60,12 @@ class Host:
 
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
+    def placement_of(self, tensor: Any) -> str:
+        return ""
+
+    def place(self, tensor: Any, placement: str) -> Any:
+        return tensor.to(self.device())
+
     def turn(self) -> set[Reason]:
         if self.cues.standing(0).is_save_due:
             self.cues.give(Cue("save"))
@@ -82,7 +88,7 @@ class Host:
         """A stop waits for it."""
         return contextlib.nullcontext()
 
-    def settle(self, optimizers: list[Any]) -> None:
+    def settle(self) -> None:
         """Before tensors are read, and after they were loaded."""
 
     def seed(self, seed: int) -> None:

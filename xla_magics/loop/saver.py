@@ -31,7 +31,7 @@ class Saver:
                 "line, or start the script with `python -m xla_magics run`."
             )
         for name, part in parts.items():
-            states.dumps(name, part, keep=lambda tensor: "")
+            states.dumps(name, part, keep=lambda tensor: ("", None))
         self.folder = self._own_part_of(folder)
         if (place := os.path.realpath(self.folder)) in host.folders:
             raise XlaMagicsError(
@@ -62,8 +62,8 @@ class Saver:
         record, tensors = self.latest.read(self._rank)
         for name, part in self._parts.items():
             stream = record["states"][name].numpy().tobytes()
-            states.load_into(part, stream, tensors, self._host.device())
-        self._host.settle(self.optimizers)
+            states.load_into(part, stream, tensors, self._host.place)
+        self._host.settle()
         position: dict[str, Any] = record["position"]
         return position
 
@@ -71,7 +71,7 @@ class Saver:
         """Returns why not. A rank writes only the tensors that rank 0 does not have as well."""
         host, is_first, latest = self._host, self._rank == 0, self.latest
         draft = store.draft_of(self.folder, latest.number + 1 if latest else 1)
-        host.settle([])
+        host.settle()
         with host.writing(str(self.folder)):
             record, tensors = self._read_parts(position)
             spoiled = [name for name, part in self._parts.items() if states.has_nan_weights(part)]
@@ -141,11 +141,11 @@ class Saver:
     def _read_parts(self, position: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         tensors = {}
 
-        def keep(tensor: Any) -> str:
+        def keep(tensor: Any) -> states.Reference:
             on_host = tensor.detach().cpu()
             key = states.key_of(on_host)
             tensors[key] = tensor if self._rank else on_host  # the host's RAM holds one copy
-            return key
+            return key, None if tensor.is_cpu else self._host.placement_of(tensor)
 
         record: dict[str, Any] = {"position": position, "states": {}, "layouts": {}}
         for name, part in self._parts.items():

@@ -18,21 +18,25 @@ _PLAIN = {
 }
 _CHECKED_WEIGHTS = 4
 
-Keep = Callable[[Any], str]  # takes a tensor, and gives its key
+Reference = tuple[str, str | None]  # a tensor's key, and its placement if it was on the device
+Keep = Callable[[Any], Reference]
 
 
 def state_of(part: Any) -> Any:
     return part.state_dict() if hasattr(part, "state_dict") else dict(part)
 
 
-def load_into(part: Any, stream: bytes, tensors: Mapping[str, Any], device: Any) -> None:
-    # These two copy to where the weights are, and a whole second model might not fit there.
-    places_its_own = isinstance(part, torch.nn.Module | torch.optim.Optimizer)
+def load_into(
+    part: Any, stream: bytes, tensors: Mapping[str, Any], place: Callable[[Any, str], Any]
+) -> None:
+    """The device may have no room for a second copy of a model, or of an optimizer's state."""
+    if isinstance(part, torch.optim.Optimizer):
+        part.state.clear()
 
-    def find(key: str, was_on_device: bool) -> Any:
+    def find(key: str, placement: str | None) -> Any:
         tensor = tensors[key].clone()  # equal tensors are stored once
-        is_moved = was_on_device and not (places_its_own and tensor.dim())
-        return tensor.to(device) if is_moved else tensor
+        stays = placement is None or isinstance(part, torch.nn.Module)
+        return tensor if stays else place(tensor, placement or "")
 
     state = loads(stream, find)
     if hasattr(part, "load_state_dict"):
@@ -46,7 +50,7 @@ def dumps(name: str, part: Any, keep: Keep) -> bytes:
     stream, state = io.BytesIO(), state_of(part)
     try:
         _Pickler(stream, keep).dump(state)
-        loads(stream.getvalue(), lambda *_: None)
+        _Unpickler(io.BytesIO(stream.getvalue()), lambda *_: None).load()
     except (pickle.PickleError, AttributeError, TypeError, ValueError) as error:
         raise XlaMagicsError(
             f"Checkpoint cannot keep `{name}`: {error}. It keeps tensors, arrays, numbers and "
@@ -55,8 +59,11 @@ def dumps(name: str, part: Any, keep: Keep) -> bytes:
     return stream.getvalue()
 
 
-def loads(stream: bytes, find: Callable[[str, bool], Any]) -> Any:
-    return _Unpickler(io.BytesIO(stream), find).load()
+def loads(stream: bytes, find: Callable[[str, str | None], Any]) -> Any:
+    try:
+        return _Unpickler(io.BytesIO(stream), find).load()
+    except pickle.UnpicklingError as error:
+        raise XlaMagicsError(f"This checkpoint is refused: {error}.") from None
 
 
 def key_of(on_host: Any) -> str:
@@ -88,7 +95,7 @@ class _Pickler(pickle.Pickler):
 
     def persistent_id(self, value: Any) -> Any:
         if torch.is_tensor(value):
-            return "tensor", self._keep(value), not value.is_cpu
+            return "tensor", *self._keep(value)
         if isinstance(value, numpy.ndarray | numpy.generic):
             numpy.save(file := io.BytesIO(), value, allow_pickle=False)
             return "numpy", file.getvalue(), isinstance(value, numpy.generic)
@@ -96,7 +103,7 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, find: Callable[[str, bool], Any]) -> None:
+    def __init__(self, file: io.BytesIO, find: Callable[[str, str | None], Any]) -> None:
         super().__init__(file)
         self._find = find
 
@@ -107,8 +114,8 @@ class _Unpickler(pickle.Unpickler):
 
     def persistent_load(self, reference: Any) -> Any:
         match reference:
-            case "tensor", key, was_on_device:
-                return self._find(key, was_on_device)
+            case "tensor", key, placement:
+                return self._find(key, placement)
             case "numpy", content, is_scalar:
                 array = numpy.load(io.BytesIO(content), allow_pickle=False)
                 return array[()] if is_scalar else array

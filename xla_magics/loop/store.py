@@ -3,6 +3,7 @@
 import collections
 import json
 import os
+import pickle
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -31,7 +32,10 @@ class Save:
     def read(self, rank: int) -> tuple[dict[str, Any], Mapping[str, Any]]:
         """That rank's record, and the tensors that it names: its own, or else rank 0's."""
         files = (_file(self.path, each) for each in (rank, 0))
-        own, first = (torch.load(file, "cpu", weights_only=True, mmap=True) for file in files)
+        try:
+            own, first = (torch.load(file, "cpu", weights_only=True, mmap=True) for file in files)
+        except pickle.UnpicklingError:
+            raise XlaMagicsError(f"{self.path} holds what only code could load.") from None
         return own["record"], collections.ChainMap(own["tensors"], first["tensors"])
 
 

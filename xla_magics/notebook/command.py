@@ -25,7 +25,9 @@ def run_script(words: list[str]) -> int:
             else f"There is no {words[place]}."
         )
         return _complain(problem, _BAD_INPUT)
-    shell = InteractiveShell.instance(config=Config({"HistoryManager": {"enabled": False}}))
+    # Advice is sized by the notebook's variables, and here there are none.
+    config = Config({"HistoryManager": {"enabled": False}, "StepMagics": {"sizing_seconds": 0}})
+    shell = InteractiveShell.instance(config=config)
     shell.run_line_magic("load_ext", "xla_magics")
     cell = f"{RUNNER}({shlex.join(words[place:])!r})"
     try:

@@ -30,14 +30,14 @@ class XlaDevice:
     def move(self, tensor: Any, sharding: str | None = None) -> None:
         """It stays on the host if it was placed for other cores: whole, it might not fit."""
         if sharding is None or sharding.startswith(self._kind):
-            swap(tensor, _shard(tensor.detach().to(self.own), sharding or ""))
+            swap(tensor, shard(tensor.detach().to(self.own), sharding or ""))
 
     def write(self, tensor: Any, values: Any) -> None:
         if (tensor.dtype, tensor.shape) == (values.dtype, values.shape):
             tensor.detach().copy_(values)
         else:
             sharding = self.sharding(tensor) if tensor.shape == values.shape else ""
-            overwrite(tensor, _shard(values.to(self.own), sharding))
+            overwrite(tensor, shard(values.to(self.own), sharding))
 
 
 def is_readable(tensor: Any) -> bool:
@@ -49,7 +49,7 @@ def is_readable(tensor: Any) -> bool:
         return False
 
 
-def _shard(tensor: Any, spec: str) -> Any:
+def shard(tensor: Any, spec: str) -> Any:
     if splits(spec):
         follow_placement(spec)
         _XLAC._xla_mark_sharding(tensor, parse(spec))

@@ -13,7 +13,7 @@ from xla_magics.protocol.cues import Reason
 from xla_magics.protocol.events import Activity, Stopped
 from xla_magics.protocol.messages import Logged
 from xla_magics.protocol.passes import Pass
-from xla_magics.runtime import moves
+from xla_magics.runtime.device import shard
 from xla_magics.runtime.logbook import XlaLogbook
 
 if TYPE_CHECKING:
@@ -37,8 +37,12 @@ class CoreHost(Host):
             if points := self.logbook.take():
                 self._core.send(Logged(self.rank, points))
 
-    def device(self) -> Any:
-        return self._core.device
+    def placement_of(self, tensor: Any) -> str:
+        """The compiler shards an optimizer's state as it likes, and sums follow the shards."""
+        return str(torch_xla._XLAC._get_xla_sharding_spec(tensor))
+
+    def place(self, tensor: Any, placement: str) -> Any:
+        return shard(tensor.to(self._core.device), placement)
 
     def turn(self) -> set[Reason]:
         return self.cues.turn()
@@ -67,9 +71,7 @@ class CoreHost(Host):
         ):
             yield
 
-    def settle(self, optimizers: list[Any]) -> None:
-        for optimizer in optimizers:
-            moves.move_state(optimizer)
+    def settle(self) -> None:
         torch_xla.sync()
         self._core.meter.wait_for_device()
 

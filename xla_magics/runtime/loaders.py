@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 _JOIN_SECONDS = 2.0
 
 _feeding = threading.local()  # on a loader's thread, `core` is the core that it feeds
+_forking = threading.Lock()
 _open: weakref.WeakKeyDictionary[Any, "Core"] = weakref.WeakKeyDictionary()
 
 
@@ -168,6 +169,11 @@ def _hook_data_loaders() -> None:
         if getattr(_feeding, "pid", os.getpid()) != os.getpid():  # in a forked worker
             _feeding.seeds.seed_pipelines(mix(torch.initial_seed()))
         return original(*args)
+
+    @wrap(dataloader._MultiProcessingDataLoaderIter, "__init__")
+    def start_workers(original: Any, batches: Any, loader: Any) -> None:
+        with _forking:  # filelock, which torch imports, refuses two threads that fork at once
+            original(batches, loader)
 
     @wrap(dataloader._SingleProcessDataLoaderIter, "__init__")
     def start_without_workers(original: Any, batches: Any, loader: Any) -> None:

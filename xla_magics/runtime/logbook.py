@@ -59,13 +59,17 @@ class XlaLogbook(Logbook):
     def _hold(self, name: str, step: int, tensor: Any) -> None:
         """A copy is one more result of the graph, so a call in every tenth step would compile."""
         alias = tensor.detach()
-        if is_eager_mode():
-            super()._hold(name, step, tensor)
-        elif tensor.grad_fn is not None and torch._is_functional_tensor(alias):
+        if (
+            tensor.grad_fn is not None
+            and torch._is_functional_tensor(alias)
+            and not is_eager_mode()
+        ):
             torch._sync(alias)
             self._waiting.append(_Held(name, step, unwrap(alias), alias, alias._version))
         else:
             self._waiting.append(_Held(name, step, alias.clone()))
+        if is_eager_mode() and self._is_time_to_read():  # no sync need come
+            self.read_all()
 
     def _copy(self, entries: Iterable[_Held]) -> None:
         """The graph that writes to a tensor may take over its buffer."""

@@ -31,7 +31,7 @@ def train(folder, workers=0, on_device=True, each_step=lambda run: None, prepare
     scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.05, total_steps=40)
     data, seen = Noisy(), {"epochs": 0, "total": torch.zeros((), device=device)}
     sampler = DistributedSampler(data, world_size, rank)
-    loader = DataLoader(data, 16 // world_size // 2, sampler=sampler, num_workers=workers)
+    loader = DataLoader(data, 8 // min(world_size, 2), sampler=sampler, num_workers=workers)
     parts = dict(model=model, optimizer=optimizer, scheduler=scheduler, seen=seen)
     run = xla_magics.Checkpoint(folder, **parts, **options)
     for epoch in run.epochs(3):
@@ -204,6 +204,6 @@ def test_a_fit_judges_the_loop_and_leaves_a_finished_checkpoint_alone(nb, tmp_pa
     nb.step("train('ckpt')")
     before = sorted(tmp_path.glob("ckpt/*"))
     assert "already finished" in nb.step("train('ckpt')").stderr
-    capture = nb.trace("train('ckpt', each_step=lambda run: xla_magics.time_is_up())", "--cores 2")
+    capture = nb.trace("train('ckpt', each_step=lambda run: xla_magics.time_is_up())")
     assert capture.optimizer_name == "AdamW" and not capture.ended
     assert before == sorted(tmp_path.glob("ckpt/*"))

@@ -114,7 +114,7 @@ def test_a_traceback_quotes_the_notebook_s_function(nb):
 @pytest.mark.parametrize(
     ("flags", "phrase"),
     [
-        ("--cores 0", "1 or more"),
+        ("--cores -1", "0 or more"),
         ("--cores two", "1 or more"),
         ("--corse 2", "unrecognized"),
         ("--timeout -1", "above 0"),

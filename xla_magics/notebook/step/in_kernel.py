@@ -56,8 +56,9 @@ class InKernel(Host, ast.NodeTransformer):
             self.logbook.read_all()
             self._observe()
             monitor.end_run()
+            made = {n for n, value in self._names.items() if before.get(n, before) is not value}
         reason = self._alarm.reason if isinstance(error, Stopped) else None
-        self._report(error, reason, before, time.perf_counter() - started)
+        self._report(error, reason, made, time.perf_counter() - started)
         if reason in ("button", "timeout"):
             text = (
                 "Stopped."
@@ -123,7 +124,7 @@ class InKernel(Host, ast.NodeTransformer):
         self,
         error: BaseException | None,
         reason: str | None,
-        before: dict[str, Any],
+        made: set[str],
         seconds: float,
     ) -> None:
         session, steps, weights = self._session, self.activity.steps, self._weights.values()
@@ -135,9 +136,6 @@ class InKernel(Host, ast.NodeTransformer):
         if error and reason == "budget":
             stack = traceback.extract_tb(error.__traceback__)
             lines = [frame.lineno or 0 for frame in stack if frame.filename == self._cell.filename]
-            made = {
-                name for name, value in self._names.items() if before.get(name, before) is not value
-            }
             line = lines[-1] if lines else None
             unset = skip_from(session, self._cell, [*lines, 0][0], self._options.out, made, steps)
         status: Literal["ok", "failed", "stopped", "budget"] = "failed" if error else "ok"
@@ -153,12 +151,12 @@ class InKernel(Host, ast.NodeTransformer):
     def _bring_out(self) -> None:
         session = self._session
         assert session.last_run
+        names, lists = self._names, session.lists_by_rank
         for name in self._options.out:
-            if name in self._names and self._names[name] is not session.lists_by_rank.get(
-                name, self
-            ):
-                self._names[name] = session.lists_by_rank[name] = [self._names[name]]
-                session.passes.pop(name, None)
+            if name in names:
+                is_listed = name in lists and names[name] is lists[name]
+                names[name] = lists[name] = names[name] if is_listed else [names[name]]
+                session.passes.pop(name, None)  # the latest comes last
                 session.passes[name] = [self._passes.report()]
-            elif name not in self._names and session.last_run.status != "budget":
+            elif session.last_run.status != "budget":
                 raise XlaMagicsError(f"--out {name}: the cell did not assign `{name}`.")
