@@ -1,6 +1,6 @@
 """`%%tpu_step` and `%hbm_watch` beside their peers, in real kernels. Run it on an idle machine.
 
-python benchmarks/speed.py [cells|release|steps|hooks|home|variables|sharing|growth|watch|sizing]
+python benchmarks/speed.py [PART ...]    # the functions that are listed at the end
 """
 
 import json
@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 import tracemalloc
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from harness import IMPORTS, SESSION, notebook, row, seconds, step_cell
 
 from xla_magics.base.figures import GIB, MIB, format_bytes, format_seconds
 from xla_magics.protocol.events import DeviceMemory
+from xla_magics.views.chart import Chart
 from xla_magics.watch.timeline import Sample, Timeline
 
 ENGINES = """
@@ -25,7 +27,7 @@ client = cluster.start_and_connect_sync()
 client[:].execute("import torch_xla", block=True)
 """
 MODEL = """
-def timed_loop(device, width, steps):
+def timed_loop(device, width, steps, logs=False):
     model = nn.Sequential(
         nn.Conv2d(1, width, 3), nn.ReLU(), nn.Conv2d(width, width, 3), nn.ReLU(),
         nn.Flatten(), nn.Linear(width * 16, 10),
@@ -36,14 +38,17 @@ def timed_loop(device, width, steps):
         if step == 5:
             start = time.perf_counter()
         optimizer.zero_grad()
-        F.cross_entropy(model(x), y).backward()
+        loss = F.cross_entropy(model(x), y)
+        loss.backward()
         xm.optimizer_step(optimizer)
+        if logs:
+            xla_magics.log(loss=loss, lr=0.001)
     xm.wait_device_ops()
     print("per step", (time.perf_counter() - start) / (steps - 5))
 """
 # Samples the cell's thread. Our wrappers pass the user's own work on in the lines that are skipped.
 OWN_TIME = """
-def own_time(device, width, steps):
+def own_time(device, width, steps, logs=False):
     import collections, linecache, signal
     spent, last = collections.Counter(), [time.thread_time()]
     def sample(_, frame):
@@ -57,13 +62,14 @@ def own_time(device, width, steps):
         signal.setitimer(signal.ITIMER_REAL, 0.0003)  # a repeating one would interrupt this
     signal.signal(signal.SIGALRM, sample)
     signal.setitimer(signal.ITIMER_REAL, 0.0003)
-    timed_loop(device, width, steps)
+    timed_loop(device, width, steps, logs)
     signal.signal(signal.SIGALRM, signal.SIG_IGN)
     return spent
 """
 # The cores skip torch_xla's search for JAX at every batch. That must not hide their overhead.
 PLAIN = "torch_xla.debug.profiler.maybe_get_jax = lambda **_: None\n%unload_ext xla_magics"
 ROUNDS = 21
+LOGGED = 256  # the width at which a step takes about 25 ms
 RELEASE = "e172b27"
 RESNET = "import torchvision; model = torchvision.models.resnet50()"
 
@@ -147,6 +153,36 @@ def hooks():
             step = step_time(nb, step_cell(f"timed_loop(device, {size})", cores=1))
             [own] = nb.on_cores(f"sum(own_time(device, {size}).values())", cores=1)
             compare(f"our hooks' CPU time in {name}; the step", own, step, "0.02")
+
+
+def logging():
+    with notebook() as nb:
+        nb.run(IMPORTS + MODEL + OWN_TIME)
+        cells = [
+            step_cell(f"timed_loop(device, {LOGGED}, 100, {logs})", cores=1) for logs in (1, 0)
+        ]
+        times = (lambda cell=cell: step_time(nb, cell) for cell in cells)
+        compare_in_turns("a step that logs two values; one that does not", *times)
+        own = [f"sum(own_time(device, {LOGGED}, 600, {logs}).values())" for logs in (1, 0)]
+        [logs], [plain] = (nb.on_cores(each, cores=1) for each in own)
+        compare("our CPU time for that; the step", logs - plain, step_time(nb, cells[1]), "0.02")
+
+    def drawing(steps):
+        """The same 300 samples, and the same axes."""
+        timeline, chart, each = Timeline(), Chart(), steps // 300 + 1
+        for second in range(300):
+            series = [(step, 1 / (step + 99)) for step in range(second * each, (second + 1) * each)]
+            timeline.add(Sample(second, {}, GIB, 2 * GIB, metrics={"loss": series, "lr": series}))
+
+        def draw():
+            chart.draw(timeline.samples(), curves=timeline.curves())
+
+        draw()
+        return lambda: timeit.timeit(draw, number=5) / 5
+
+    compare_in_turns(
+        "the chart after 100,000 steps; after 1,000", drawing(100_000), drawing(1000), "flat"
+    )
 
 
 def home():
@@ -314,7 +350,19 @@ def sizing():
 if __name__ == "__main__":
     parts = {
         part.__name__: part
-        for part in (cells, release, steps, hooks, home, variables, sharing, growth, watch, sizing)
+        for part in (
+            cells,
+            release,
+            steps,
+            hooks,
+            logging,
+            home,
+            variables,
+            sharing,
+            growth,
+            watch,
+            sizing,
+        )
     }
     row("Ours; the peer", "Ours", "Peer", "Ratio", "Target")
     row(*["---"] * 5)

@@ -53,9 +53,9 @@ class RunResult:
         return self.tpu is None and self.cores > 0
 
     def __str__(self) -> str:
-        cores = f"{plural(self.cores, 'core')} ({self.tpu or 'CPU rehearsal'})"
+        where = self.tpu or ("CPU rehearsal" if self.cores else "in the kernel")
         parts = [
-            cores if self.cores else "In the kernel",
+            f"{plural(self.cores, 'core')} ({where})",
             format_seconds(self.seconds),
             plural(self.steps, "step"),
         ]

@@ -44,6 +44,11 @@ SHOWN = {
         r"(?s)on a v5e-8, sharded\n.*Weights 1\.7\d GiB",
         r"training \(cell line \d+\) +[\d.]+ GiB.*\n +inference \(cell line \d+\) +[\d.]+ GiB",
     ],
+    "a_long_run": [
+        r"(?s)training .*step \d+ · loss .*Saved ckpt at step.*is not finished",
+        r"(?s)Resumed ckpt from step.*The same weights, bit for bit: True",
+        r"Test accuracy: 9",
+    ],
     "k_folds_and_submission": [
         r"(?s)\[cores_diverged\](?!.*cores_diverged)",
         r"\[rank 4\] accuracy 9",

@@ -253,6 +253,21 @@ def test_a_plain_dict_keeps_ordinary_values():
     new_cell()
     Checkpoint("ckpt", values=(restored := {}), scheduler=None)
     assert repr(restored) == repr(kept)
+    new_cell()
+    Checkpoint("ckpt", values={"oof": (oof := numpy.zeros((2, 2)))})
+    assert oof.tolist() == [[1, 0], [0, 1]]
+
+
+def test_an_epoch_whose_stop_was_caught_does_not_count_as_done():
+    def stopped():
+        raise KeyboardInterrupt
+        yield
+
+    run = Checkpoint("ckpt", values={})
+    for _ in run.epochs(3):
+        with pytest.raises(KeyboardInterrupt):
+            next(iter(run.batches(stopped())))
+    assert not (run.is_finished or os.listdir("ckpt"))
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,12 @@ def test_ranks_are_averaged_step_by_step_whoever_sends_first():
     assert training.take(has_ended=True) == {}
 
 
+def test_a_run_with_no_optimizer_counts_the_calls():
+    training = Training()
+    training.add(0, [Point("score", 0, 5.0), Point("score", 0, 6.0)])
+    assert training.metrics() == {"score": [(0, 5.0), (1, 6.0)]}
+
+
 def sample(time, metrics, events=()):
     return Sample(time, {}, 1, 2, events=events, metrics=metrics)
 

@@ -4,6 +4,7 @@ import pytest
 from scripted_cores import ERROR, ScriptedCores
 
 from xla_magics.cores.group import Died
+from xla_magics.protocol.cues import Standing
 from xla_magics.protocol.events import Progress, StopOrder
 from xla_magics.protocol.messages import Cut, Text
 
@@ -233,3 +234,21 @@ def test_the_others_get_a_moment_to_meet_the_same_xla_failure(cores):
     cores.at(1, cores.finish, 0, ERROR, xla_failed=True)
     assert "destroys the tensors" in cores.supervise()
     assert cores.killed_at == 6
+
+
+def test_a_cell_that_asks_the_time_is_stopped_ten_minutes_after_its_budget(cores):
+    for rank in range(2):
+        cores.stand(rank, standing=Standing(has_asked=True))
+    cores.supervise(budget=5)
+    assert cores.orders[0][0] == 605 and cores.orders[0][1].is_budget
+
+
+@pytest.mark.parametrize(("parks", "stopped_at"), [(True, 9), (False, 33)])
+def test_a_stop_waits_for_a_checkpoints_save_unless_nothing_moves(cores, parks, stopped_at):
+    for rank in range(2):
+        cores.stand(rank, standing=Standing(is_looping=True))
+        cores.at(9, cores.stand, rank, phase="parked" if parks else "running")
+    cores.at(1, cores.press)
+    cores.supervise()
+    when, order = cores.orders[0]
+    assert when == stopped_at and order.now == parks

@@ -49,11 +49,13 @@ class Supervisor:
         observe: Callable[[Outcome], bool],
         budget: float | None = None,
         clock: Callable[[], float] = time.monotonic,
+        asks_the_time: bool = False,
     ) -> None:
         """`observe` sees the run after each poll, and answers whether it wants memory readings."""
         assert group.layout
         self._group, self._run, self._relay = group, run, relay
         self._presses, self._observe, self._clock = presses, observe, clock
+        self._asks_the_time = asks_the_time
         self.outcome = Outcome(group.layout, run.cell.filename)
         now = self._clock()
         self._deadline = now + timeout if timeout else math.inf
@@ -157,15 +159,13 @@ class Supervisor:
             outcome.stop_reason = "button"
         elif self._clock() > self._deadline:
             outcome.stop_reason = "timeout"
-        elif self._run.is_skipped or (
-            self._clock() > self._budget_ends and not self._may_wrap_up()
-        ):
+        elif self._clock() > self._budget_ends and not self._may_wrap_up():
             outcome.stop_reason = "budget"
 
     def _may_wrap_up(self) -> bool:
         """A cell that calls `time_is_up` is told so, and left to end by itself."""
         standings = (status.standing for status in self.outcome.statuses.values())
-        asks = self._run.asks_the_time or any(each.has_asked for each in standings)
+        asks = self._asks_the_time or any(each.has_asked for each in standings)
         is_late = self._clock() > self._budget_ends + WRAP_UP_SECONDS
         if not asks or is_late or self._stopping.state is not State.RUNNING:
             return False

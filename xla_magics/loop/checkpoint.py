@@ -127,14 +127,14 @@ class Checkpoint:
             stack.enter_context(contextlib.nullcontext() if is_counted else host.counting_steps())
             stack.callback(setattr, self, "_is_in_epoch", False)
             self._seen, self._is_in_epoch = host.activity.optimizer_steps, True
-            self._is_overdue = False
+            self._is_overdue = self._was_stopped = False
             while at.epoch < count and not host.cues.is_up:
                 self._open_group: int | None = None
                 self._was_left = False
                 self._seed("epoch")
                 yield at.epoch
-                if host.cues.is_up and self._was_left:
-                    break
+                if self._was_left and (host.cues.is_up or self._was_stopped):
+                    break  # this epoch is not done
                 self._count_steps()
                 at.epoch, at.passes, at.batch = at.epoch + 1, 0, 0
                 self._is_resuming, self._is_overdue = False, True
@@ -142,9 +142,7 @@ class Checkpoint:
         self._seed("end")
         self.is_finished = at.epoch >= count
         if not self.is_finished:
-            host.note(
-                f"Time is up, and {self._name} is not finished: the next run goes on with it."
-            )
+            host.note(f"The run in {self._name} is not finished: run the cell again to go on.")
 
     def _batches(self, loader: Any) -> Iterator[Any]:
         if not self._is_in_epoch:
@@ -170,6 +168,9 @@ class Checkpoint:
                     yield batch
                 at.batch += 1
             self._was_left = False
+        except KeyboardInterrupt:
+            self._was_stopped = True
+            raise
         finally:
             feed.close()
             self._seed("after", on_host=feed.is_seeded)
@@ -250,7 +251,8 @@ class Checkpoint:
                 "and nothing is trained. For a new run or another fold, name another folder."
             )
         elif save:
-            host.note(f"Resumed {self._shown(save.path.parent)} from {_describe(at)}.")
+            counts = " Count by `.batch` or `.step`: `enumerate` starts at 0." * bool(at.batch)
+            host.note(f"Resumed {self._shown(save.path.parent)} from {_describe(at)}.{counts}")
         if host.shares_generators:
             self._warn_once("two cores of this TPU share NumPy's and Python's generators")
         groups = [group for each in self._saver.optimizers for group in each.param_groups]

@@ -42,7 +42,24 @@ def load_into(
     if hasattr(part, "load_state_dict"):
         part.load_state_dict(state)
     else:
-        part.update(state)
+        part.update({key: _in_place(part.get(key), value) for key, value in state.items()})
+
+
+def _in_place(old: Any, new: Any) -> Any:
+    """The loop may know a dict's value by another name, as in `values={"oof": oof}`."""
+    if type(old) is not type(new):
+        return new
+    if isinstance(old, list | dict | set):
+        old.clear()
+        old.extend(new) if isinstance(old, list) else old.update(new)
+        return old
+    if not (isinstance(old, numpy.ndarray | torch.Tensor)):
+        return new
+    if (old.shape, old.dtype) != (new.shape, new.dtype):
+        return new
+    with torch.no_grad():
+        old[...] = new
+    return old
 
 
 def dumps(name: str, part: Any, keep: Keep) -> bytes:

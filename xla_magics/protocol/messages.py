@@ -64,7 +64,6 @@ class Run:
     show_all: bool = False
     has_budget: bool = False
     is_skipped: bool = False  # no time is left, so the budget ends it before its first line
-    asks_the_time: bool = False  # its code names `time_is_up`
     home_bytes: float = math.inf  # the most that comes home by itself
     accumulate: int = 1
     bf16: bool = False

@@ -13,7 +13,7 @@ from xla_magics.errors import XlaMagicsError
 
 RUNNER = "__run__"
 
-_RUN = re.compile(r"(\s*)%run\b\s*(?:-i\s+)?(.*?)\s*")
+_RUN = re.compile(r"(\s*)%run\b\s*(.*?)\s*")
 _EXPANDED = re.compile(r"""\$([A-Za-z_]\w*(?:\.\w+)*)|\{([^{}"':]+)\}""")
 
 

@@ -4,7 +4,7 @@ import collections
 import math
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -47,18 +47,20 @@ class _Metric:
         if not count:
             self.untaken.append((now, key))
 
-    def mean(self, key: Key) -> float:
-        total, count = self.sums[key]
-        return total / count
+    def series(self, keys: list[Key], has_steps: bool) -> Series:
+        """A run with no optimizer has only the calls to count."""
+        steps = (step if step or has_steps else repeats for step, repeats in keys)
+        means = (total / count for total, count in map(self.sums.__getitem__, keys))
+        return [*zip(steps, means, strict=True)]
 
-    def take(self, now: float) -> Series:
+    def take(self, now: float) -> list[Key]:
         taken = []
         while self.untaken:
             arrival, key = self.untaken[0]
             is_whole = self.sums[key][1] >= len(self.latest)
             if now - arrival < (_FIRST_ANSWER_SECONDS if is_whole else _LAST_ANSWER_SECONDS):
                 break
-            taken.append((key[0], self.mean(self.untaken.popleft()[1])))
+            taken.append(self.untaken.popleft()[1])
         return taken
 
 
@@ -79,17 +81,12 @@ class Training:
                 self._metrics[name + suffix].add(rank, step, value, now)
 
     def metrics(self) -> dict[str, Series]:
-        with self._lock:
-            return {
-                name: [(key[0], metric.mean(key)) for key in sorted(metric.sums)]
-                for name, metric in self._metrics.items()
-            }
+        return self._series(lambda metric: sorted(metric.sums))
 
     def take(self, has_ended: bool) -> dict[str, Series]:
         """The values that are new, once every rank's has had time to come."""
         now = math.inf if has_ended else time.monotonic()
-        with self._lock:
-            return {name: new for name, each in self._metrics.items() if (new := each.take(now))}
+        return self._series(lambda metric: metric.take(now))
 
     def note(self, activity: Activity) -> None:
         """The pace is that of the last seconds, and since the last compile."""
@@ -121,3 +118,9 @@ class Training:
         done, length = loading.in_pass
         left = max(0, length - done) * seconds / (last.batches - first.batches)
         return Pace(step, rate, done, length, left)
+
+    def _series(self, choose: Callable[[_Metric], list[Key]]) -> dict[str, Series]:
+        with self._lock:
+            has_steps = self.activity.optimizer_steps > 0
+            chosen = ((name, each, choose(each)) for name, each in self._metrics.items())
+            return {name: each.series(keys, has_steps) for name, each, keys in chosen if keys}

@@ -89,7 +89,7 @@ def test_a_cell_runs_in_a_kernel_that_has_no_torch_xla(new_kernel):
         print(device, rank, world_size, xla_magics.gather(batches, loader).flatten().tolist())
     """
     output, in_order = nb.step(code, "--out batches", cores=0), [*map(float, range(9))]
-    assert f"cpu 0 1 {in_order}\nIn the kernel · " in output.stdout
+    assert f"cpu 0 1 {in_order}\n0 cores (in the kernel) · " in output.stdout
     assert nb.value("xla_magics.gather(batches, 9, latest=True).flatten().tolist()") == in_order
     assert nb.value("xla_magics.last_run().metrics") == {"size": [(1, 4), (2, 4), (3, 1)]}
     assert nb.step("len(batches)", cores=0).displays[0]["text/plain"] == "3"

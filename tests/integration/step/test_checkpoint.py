@@ -195,9 +195,9 @@ def test_a_loop_that_breaks_when_time_is_up_has_been_saved(nb, cores):
 def test_threads_say_that_they_may_not_be_exact(tmp_path):
     with Kernel(tmp_path, XLA_MAGICS_THREADS="1") as nb:
         nb.run(IMPORTS + NOTEBOOK)
-        output = press_stop(nb, "train('ckpt', workers=1, each_step=slow_from(3))")
-        assert "share NumPy's" in output.stderr
-        assert f"from step {saved_step(output)} " in nb.step("train('ckpt', workers=1)").stderr
+        code = "train('ckpt', workers=1, each_step=slow_from(3))"
+        assert "share NumPy's" in press_stop(nb, code, "--independent").stderr
+        assert nb.step("train('ckpt', workers=1)", "--independent").stderr.count("Resumed") == 2
 
 
 def test_a_fit_judges_the_loop_and_leaves_a_finished_checkpoint_alone(nb, tmp_path):
@@ -207,3 +207,12 @@ def test_a_fit_judges_the_loop_and_leaves_a_finished_checkpoint_alone(nb, tmp_pa
     capture = nb.trace("train('ckpt', each_step=lambda run: xla_magics.time_is_up())")
     assert capture.optimizer_name == "AdamW" and not capture.ended
     assert before == sorted(tmp_path.glob("ckpt/*"))
+
+
+@pytest.mark.parametrize("where", ["", "%%tpu_step --cores 2\n"])
+def test_a_checkpoint_from_an_earlier_cell_serves_a_loop_that_is_run_again(nb, where):
+    nb.run(where + "seen = []; run = xla_magics.Checkpoint('ckpt', values={'seen': seen})")
+    code = "for epoch in run.epochs({}):\n    seen.append(epoch)\nanswer = seen"
+    nb.step(code.format(2))
+    assert "Resumed" in nb.step(code.format(3), "--out answer").stderr
+    assert nb.value("answer") == [[0, 1, 2]] * 2

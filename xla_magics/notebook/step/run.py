@@ -250,7 +250,6 @@ class Step:
             options.show_all,
             has_budget=options.budget is not None,
             is_skipped=options.has_no_time,
-            asks_the_time=asks_the_time(cell, session.shell.user_ns),
             home_bytes=options.home_bytes,
             accumulate=options.accumulate,
             bf16=options.bf16,
@@ -269,8 +268,17 @@ class Step:
     ) -> Outcome:
         assert self._pool.group
         timeout = self._options.timeout
+        may_ask = budget is not None and not run.is_skipped
+        asks = may_ask and asks_the_time(run.cell, self._session.shell.user_ns)
         supervisor = Supervisor(
-            self._pool.group, run, self._relay, presses, timeout, observe, budget
+            self._pool.group,
+            run,
+            self._relay,
+            presses,
+            timeout,
+            observe,
+            budget,
+            asks_the_time=asks,
         )
         try:
             return supervisor.supervise()
