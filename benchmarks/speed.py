@@ -56,7 +56,7 @@ def own_time(device, width, steps, logs=False):
         while frame and frame.f_globals.get("__name__", "").partition(".")[0] != "xla_magics":
             frame = frame.f_back
         line = frame and linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
-        if line and not any(word in line for word in ("original(", "exec(")):
+        if line and not any(word in line for word in ("original(", "exec(", "run()")):
             spent[f"{frame.f_code.co_name}: {line.strip()}"] += took / steps
         last[0] = time.thread_time()
         signal.setitimer(signal.ITIMER_REAL, 0.0003)  # a repeating one would interrupt this
@@ -69,7 +69,7 @@ def own_time(device, width, steps, logs=False):
 # The cores skip torch_xla's search for JAX at every batch. That must not hide their overhead.
 PLAIN = "torch_xla.debug.profiler.maybe_get_jax = lambda **_: None\n%unload_ext xla_magics"
 ROUNDS = 21
-LOGGED = 256  # the width at which a step takes about 25 ms
+LOGGED = 384  # the width at which a step takes about 25 ms
 RELEASE = "e172b27"
 RESNET = "import torchvision; model = torchvision.models.resnet50()"
 

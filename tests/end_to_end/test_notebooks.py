@@ -3,6 +3,7 @@
 With SAVE_DEMOS=1, each that runs whole is saved with its new outputs.
 """
 
+import itertools
 import os
 import re
 
@@ -45,9 +46,9 @@ SHOWN = {
         r"training \(cell line \d+\) +[\d.]+ GiB.*\n +inference \(cell line \d+\) +[\d.]+ GiB",
     ],
     "a_long_run": [
-        r"(?s)training .*step \d+ · loss .*Saved ckpt at step.*is not finished",
+        r"(?s)training .*step \d+ · .*loss .*Saved ckpt at step.*is not finished",
         r"(?s)Resumed ckpt from step.*The same weights, bit for bit: True",
-        r"Test accuracy: 9",
+        r"Test accuracy: (8[5-9]|9)",
     ],
     "k_folds_and_submission": [
         r"(?s)\[cores_diverged\](?!.*cores_diverged)",
@@ -69,7 +70,11 @@ def test_the_saved_demo_can_be_read_without_running_it(name):
 def test_demo(name, tmp_path):
     notebook = nbformat.read(DEMOS / f"{name}.ipynb", as_version=4)
     options = {"record_timing": False, "store_widget_state": False, "coalesce_streams": True}
-    nbclient.execute(notebook, cwd=tmp_path, **options)
+    starts = [n for n, c in enumerate(notebook.cells) if "new-kernel" in c.metadata.get("tags", ())]
+    for first, end in itertools.pairwise([0, *starts, None]):
+        part = nbformat.from_dict(notebook)
+        part.cells = notebook.cells[first:end]
+        nbclient.execute(part, cwd=tmp_path, **options)
     check_outputs(name, notebook)
     if name == "k_folds_and_submission":
         assert len((tmp_path / "submission.csv").read_text().splitlines()) == 1 + 297

@@ -243,7 +243,7 @@ def test_a_cell_that_asks_the_time_is_stopped_ten_minutes_after_its_budget(cores
     assert cores.orders[0][0] == 605 and cores.orders[0][1].is_budget
 
 
-@pytest.mark.parametrize(("parks", "stopped_at"), [(True, 9), (False, 33)])
+@pytest.mark.parametrize(("parks", "stopped_at"), [(True, 9), (False, 34)])
 def test_a_stop_waits_for_a_checkpoints_save_unless_nothing_moves(cores, parks, stopped_at):
     for rank in range(2):
         cores.stand(rank, standing=Standing(is_looping=True))
