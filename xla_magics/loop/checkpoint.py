@@ -49,7 +49,6 @@ class Checkpoint:
     def __init__(
         self,
         folder: str | os.PathLike[str],
-        /,
         *,
         every: str | float = "20m",
         resume_from: str | os.PathLike[str] | None = None,
@@ -110,7 +109,11 @@ class Checkpoint:
         self._at = self._resume = _Position(tuple(Roots.draw()))
         if not host.is_trace:
             self._saver = saver = Saver(host, self._folder, self._earlier, self._parts)
-            self._resume = _Position(**saver.restore()) if saver.latest else self._at
+            if saver.latest:
+                self._resume = at = _Position(**saver.restore())
+                counts = " Count by `.batch` or `.step`: `enumerate` starts at 0." * bool(at.batch)
+                folder = self._shown(saver.latest.path.parent)
+                host.note(f"Resumed {folder} from {_describe(at)}.{counts}")
         self._at = dataclasses.replace(self._resume, passes=0, loaders={})
         self._saved_step = self._at.step
         self._is_resuming = True  # until the position that was saved is reached
@@ -225,6 +228,8 @@ class Checkpoint:
             self._save(is_last=bool(reasons - {"save"}))
         elif at.step != self._saved_step and not self._is_resuming:
             return
+        elif reasons - {"save"} and self._saver.latest:
+            host.note(f"No update has come since the save of step {self._saved_step:,}.")
         host.cues.after_save(reasons)
         if "stop" in reasons:
             host.stop()
@@ -250,9 +255,6 @@ class Checkpoint:
                 f"{plural(at.epoch, 'epoch')} and {plural(at.step, 'step')}: its state is loaded, "
                 "and nothing is trained. For a new run or another fold, name another folder."
             )
-        elif save:
-            counts = " Count by `.batch` or `.step`: `enumerate` starts at 0." * bool(at.batch)
-            host.note(f"Resumed {self._shown(save.path.parent)} from {_describe(at)}.{counts}")
         if host.shares_generators:
             self._warn_once("two cores of this TPU share NumPy's and Python's generators")
         groups = [group for each in self._saver.optimizers for group in each.param_groups]

@@ -69,7 +69,8 @@ class Keeper:
         known = {id(part) for part in held_by(v for n, v in namespace.items() if n not in kept)}
         for part in [*held_by(map(namespace.get, kept))]:
             if is_tensor(part) and part.is_xla and id(part) not in known:
-                swap(part, part.detach().cpu())
+                with contextlib.suppress(RuntimeError):  # FSDP's freed weights cannot be read
+                    swap(part, part.detach().cpu())
                 self.weights.accept_as_unchanged([part])
 
     @contextlib.contextmanager

@@ -59,11 +59,11 @@ class Timeline:
 
     def curves(self) -> dict[str, list[tuple[float, float]]]:
         with self._lock:
-            return {name: curve.points() for name, curve in self._curves.by_name.items()}
+            return {name: curve.points() for name, curve in sorted(self._curves.by_name.items())}
 
     def latest_values(self) -> dict[str, float]:
         with self._lock:
-            return {name: curve.last[1] for name, curve in self._curves.by_name.items()}
+            return {name: curve.last[1] for name, curve in sorted(self._curves.by_name.items())}
 
     def samples(self, window: float | None = None) -> list[Sample]:
         with self._lock:

@@ -216,3 +216,11 @@ def test_a_checkpoint_from_an_earlier_cell_serves_a_loop_that_is_run_again(nb, w
     nb.step(code.format(2))
     assert "Resumed" in nb.step(code.format(3), "--out answer").stderr
     assert nb.value("answer") == [[0, 1, 2]] * 2
+
+
+def test_shards_that_differ_by_rank_are_each_kept(nb):
+    nb.run("from torch_xla.distributed.fsdp import XlaFullyShardedDataParallel as FSDP")
+    how = "prepare=lambda model: FSDP(model.to(device))"
+    unbroken = nb.on_cores(f"train('whole', {how})")
+    press_stop(nb, f"train('ckpt', {how}, each_step=slow_from(13))")
+    assert nb.on_cores(f"train('ckpt', {how})") == unbroken and unbroken[0][0] != unbroken[1][0]
