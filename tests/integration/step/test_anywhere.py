@@ -113,6 +113,11 @@ def test_a_cell_in_the_kernel_ends_as_one_on_the_cores_does(nb):
     nb.interrupt()
     assert "Stopped." in nb.read().error
 
+    nb.run(
+        "def f(fold): get_ipython().run_cell_magic('tpu_step', '--cores 0', 'seen = fold')\nf(3)"
+    )
+    assert nb.value("seen, 'fold' in dir()") == (3, False)
+
     nb.step("xla_magics.log(loss=float('nan'))", cores=0)
     assert nb.value("xla_magics.last_run().findings[0].kind") == "not_finite"
     assert "--spmd is for the cores" in nb.failing_step("pass", "--spmd", cores=0).text

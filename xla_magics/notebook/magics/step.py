@@ -125,11 +125,12 @@ class StepMagics(Magics):
             line=line,
         )
         session, caller = self.session, _calling_function()
+        local = dict(caller.f_locals) if caller else {}
         if options.has_no_time and (options.cores == 0 or session.pool.layout is None):
             return skip(session, cell, options)
         if options.cores == 0:
-            return InKernel(session, cell, options).run()
-        step = Step(session, cell, options, dict(caller.f_locals) if caller else None)
+            return InKernel(session, cell, options, local).run()
+        step = Step(session, cell, options, local)
         try:
             step.show_watch()
             step.run()

@@ -30,8 +30,12 @@ from xla_magics.watch.training import Training
 
 
 class InKernel(Host, ast.NodeTransformer):
-    def __init__(self, session: Session, source: str, options: Options) -> None:
+    def __init__(
+        self, session: Session, source: str, options: Options, local: dict[str, Any]
+    ) -> None:
+        """`local` has the variables of the function that runs the cell."""
         super().__init__(Activity())
+        self._local = local
         self._session, self._options, self._names = session, options, session.shell.user_ns
         self._cell = Cell.parse(source)[0]
         self._training = Training()
@@ -57,15 +61,14 @@ class InKernel(Host, ast.NodeTransformer):
             self._observe()
             monitor.end_run()
             made = {n for n, value in self._names.items() if before.get(n, before) is not value}
-        reason = self._alarm.reason if isinstance(error, Stopped) else None
+        reason = self._alarm.reason
+        if not isinstance(error, Stopped) and (error or reason == "budget"):
+            reason = None  # it failed by itself, or got to its end
         self._report(error, reason, made, time.perf_counter() - started)
-        if reason in ("button", "timeout"):
-            text = (
-                "Stopped."
-                if reason == "button"
-                else f"Timed out after {self._options.timeout:g} s."
-            )
-            raise StepError(text, interrupted=reason == "button")
+        if reason == "button":
+            raise StepError("Stopped.", interrupted=True)
+        if reason == "timeout":
+            raise StepError(f"Timed out after {self._options.timeout:g} s.")
         if error and not reason:
             raise error
         self._bring_out()
@@ -94,14 +97,19 @@ class InKernel(Host, ast.NodeTransformer):
     def _given(self) -> Iterator[None]:
         """As on the cores, the cell sees a value and not the list that `--out` made of it."""
         names, lists = self._names, self._session.lists_by_rank
-        given = {"device": self.device(), "rank": 0, "world_size": 1, scripts.RUNNER: scripts.run}
-        given |= {name: own[0] for name, own in lists.items() if names.get(name) is own and own}
+        given = {name: own[0] for name, own in lists.items() if names.get(name) is own and own}
+        given |= self._local
+        given |= {"device": self.device(), "rank": 0, "world_size": 1, scripts.RUNNER: scripts.run}
         hidden = {name: names[name] for name in given.keys() & names.keys()}
         names.update(given)
         try:
             yield
         finally:
-            names.update({n: v for n, v in hidden.items() if names.get(n, given) is given[n]})
+            for name in (name for name in given if names.get(name, given) is given[name]):
+                if name in hidden:
+                    names[name] = hidden[name]
+                elif name in self._local:
+                    del names[name]
 
     def _on_update(self, optimizer: Any) -> None:
         self._passes.updates += 1
@@ -121,11 +129,7 @@ class InKernel(Host, ast.NodeTransformer):
         return (finding,) if finding and finding.kind not in self._options.ignore else ()
 
     def _report(
-        self,
-        error: BaseException | None,
-        reason: str | None,
-        made: set[str],
-        seconds: float,
+        self, error: BaseException | None, reason: str | None, made: set[str], seconds: float
     ) -> None:
         session, steps, weights = self._session, self.activity.steps, self._weights.values()
         self.activity.model.not_finite = sum(not w.isfinite().all() for w in weights), len(weights)
