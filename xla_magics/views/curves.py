@@ -10,7 +10,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from xla_magics.views.style import CORE_COLOURS, INK, WIDTH, dress, round_up
+from xla_magics.views.style import CORE_COLOURS, WIDTH, dress, round_up
 
 Points = Sequence[tuple[float, float]]
 
@@ -63,12 +63,10 @@ class CurveChart:
             axes.yaxis.set_major_locator(MaxNLocator(4))
             axes.yaxis.set_major_formatter(lambda value, _: f"{value:.3g}")
             dress(axes, f"{panel.title[: 54 // columns]} by step")
-            for name in sorted(panel.names):
+            for name in panel.names:
                 rank = _title_and_rank(name)[1]
                 style: Any = {"color": CORE_COLOURS[rank % 8], "linewidth": 1.2, "markersize": 3}
-                [self._lines[name]] = axes.plot([], [], label=rank, animated=True, **style)
-            if len(panel.names) > 1 and not index:
-                axes.legend(title="core", ncols=4, fontsize=7, title_fontsize=7, labelcolor=INK)
+                [self._lines[name]] = axes.plot([], [], animated=True, **style)
         self._canvas.draw()
         self._background = self._canvas.copy_from_bbox(figure.bbox)
 
