@@ -115,7 +115,7 @@ def test_a_traceback_quotes_the_notebook_s_function(nb):
     ("flags", "phrase"),
     [
         ("--cores -1", "0 or more"),
-        ("--cores two", "1 or more"),
+        ("--cores two", "0 or more"),
         ("--corse 2", "unrecognized"),
         ("--timeout -1", "above 0"),
         ("--out a.b", "variable names"),

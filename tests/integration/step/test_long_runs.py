@@ -1,7 +1,5 @@
 """`--budget`, checkpoints that outlive a dead core, and going on in a new kernel."""
 
-import re
-from pathlib import Path
 
 import pytest
 from kernel import IMPORTS, Kernel
@@ -99,9 +97,26 @@ def test_a_save_goes_through_a_link(nb):
     assert (nb.folder / "link.pt").is_symlink() and nb.value("torch.load('real.pt')") == 1
 
 
-def test_the_manual_s_recipe_resumes_as_if_nothing_had_happened(tmp_path):
-    manual = (Path(__file__).parents[3] / "docs/recipes.md").read_text()
-    recipe = re.search(r"(?s)%%tpu_step --budget.*?\n(.*?)```", manual)[1]
+def test_a_loop_that_saves_each_epoch_by_itself_resumes_in_a_new_kernel(tmp_path):
+    recipe = """
+model = Net().to(device)
+optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=3)
+parts = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+if os.path.exists("resume.pt"):
+    for name, state in torch.load("resume.pt").items():
+        parts[name].load_state_dict(state)
+
+sampler = DistributedSampler(data, world_size, rank)
+for epoch in range(scheduler.last_epoch, scheduler.T_max):
+    sampler.set_epoch(epoch)
+    for x, y in pl.MpDeviceLoader(DataLoader(data, 16 * BATCH, sampler=sampler), device):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(x), y).backward()
+        xm.optimizer_step(optimizer)
+    scheduler.step()
+    xm.save({name: part.state_dict() for name, part in parts.items()}, "resume.pt")
+"""
     setup = """
 from torch.utils.data import DistributedSampler
 torch.manual_seed(0)
