@@ -93,13 +93,14 @@ class Core:
         if run.accumulate > 1:
             self.accumulator = Accumulator(run.accumulate, self.layout.spmd)
         self._autocast = Autocast() if run.bf16 else None  # before the probe, which looks for it
+        can_look = self.rank == 0 and not self.layout.is_threaded  # see `live_tensors`
         self.probe = Probe(
             self.filename,
             self.meter,
             lambda: loaders.queued_bytes(self),
             self.keeper.before_forward,
             compares_data=self.layout.ranks > 1 and not run.independent,
-            send_graph=self.send if run.sends_graphs and self.rank == 0 else None,
+            send_graph=self.send if run.sends_graphs and can_look else None,
         )
         self.host = CoreHost(self, self.probe.activity, self.cues)
 

@@ -32,7 +32,8 @@ def gradients_of(tensors: Iterable[Any]) -> list[Any]:
 def live_tensors(with_gradients: bool = True) -> list[Any]:
     """Every XLA tensor that Python can reach, with its gradient.
 
-    Only for the thread that uses them, between two of the cell's calls into torch.
+    Only for the thread that uses them, between two of the cell's calls into torch, and so
+    never where two cores share a process.
     """
     # A loader's thread frees its tensors without the GIL, and torch cannot cope with a reference
     # that the collector has handed out meanwhile. So one C call finds all and drops those again.
@@ -103,7 +104,7 @@ class Meter:
     def read(self) -> DeviceMemory | None:
         if self._on_tpu:
             self._last = measure_tpu(self.device)
-        else:
+        elif not self._own_devices:  # a count would touch the tensors of another running thread
             used = _count(self.device)
             peak = max(used, self._last.peak or 0) if self._last else used
             self._last = DeviceMemory(used, peak, None, "rehearsal")

@@ -1,6 +1,5 @@
 """`--budget`, checkpoints that outlive a dead core, and going on in a new kernel."""
 
-
 import pytest
 from kernel import IMPORTS, Kernel
 
