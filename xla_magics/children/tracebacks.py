@@ -27,8 +27,9 @@ def describe(
     for name, label in labels.items():
         text = text.replace(f'File "{name}"', label)
     in_cell = [frame.lineno for frame in summary.stack if frame.filename == filename]
-    message = str(summary)
-    if is_exit := isinstance(error, SystemExit):
+    message, exit_code = str(summary), None
+    if isinstance(error, SystemExit):
+        exit_code = error.code if isinstance(error.code, int) else None
         message = f"the cell called sys.exit({message})"
         text += "sys.exit() ends the cell with an error. The cores keep running.\n"
     report = read_error(error)[0]
@@ -41,9 +42,7 @@ def describe(
         report=report,
         framework=_framework_in(namespace),
         variables=() if report.is_xla_oom else variables_at(error),
-        exit_code=code
-        if isinstance(code := getattr(error, "code", None), int) and is_exit
-        else None,
+        exit_code=exit_code,
     )
 
 

@@ -15,7 +15,7 @@ from xla_magics.loop import states, store
 from xla_magics.loop.feed import Feed
 from xla_magics.loop.host import Host, current
 from xla_magics.loop.randomness import Roots
-from xla_magics.loop.saver import Saver
+from xla_magics.loop.saver import UNTOUCHED, Saver
 from xla_magics.protocol.cues import Reason
 from xla_magics.protocol.events import Activity
 from xla_magics.transfer.random_state import mix
@@ -199,7 +199,7 @@ class Checkpoint:
             )
             raise XlaMagicsError(
                 f"{self._name} was saved with another batch size or data set: {then}, and now "
-                f"{now}. Nothing was changed. For a new run, name another folder."
+                f"{now}. {UNTOUCHED}."
             )
         if is_here:
             if digest != feed.digest:
@@ -302,4 +302,5 @@ def _host() -> Host:
     shell = (ipython := sys.modules.get("IPython")) and ipython.get_ipython()
     if (cell := shell and shell.execution_count) not in _unsupervised:
         _unsupervised.clear()
-    return _unsupervised.setdefault(cell, Host(Activity()))
+        _unsupervised[cell] = Host(Activity())
+    return _unsupervised[cell]

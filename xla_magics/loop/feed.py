@@ -71,9 +71,11 @@ class Feed:
     def _draw(self, place: tuple[int, ...]) -> str | None:
         """Returns why not. A sampler's own generator is left as it was, for the next epoch."""
         most = _MOST_ROUNDS * len(self._loader)
-        sampler, of_data = self._loader._index_sampler, generators_in([self._loader.dataset])
+        sampler = self._loader._index_sampler
+        generators = generators_in([sampler])
+        of_data = generators_in([self._loader.dataset]) if generators else []
         with contextlib.ExitStack() as afterwards:
-            for generator in (each for each in generators_in([sampler]) if each not in of_data):
+            for generator in (each for each in generators if each not in of_data):
                 if isinstance(generator, torch.Generator):
                     afterwards.callback(generator.set_state, generator.get_state())
                     generator.manual_seed(mix(generator.initial_seed(), place))

@@ -15,7 +15,7 @@ from xla_magics.loop.host import Host
 from xla_magics.transfer.arrays import is_on_device
 from xla_magics.transfer.heap import held_by
 
-_UNTOUCHED = "Nothing was changed. For a new run, name another folder"
+UNTOUCHED = "Nothing was changed. For a new run, name another folder"
 _BY_RANK = "rank*/"
 
 
@@ -113,7 +113,7 @@ class Saver:
         is_alone = self._host.is_independent
         if store.has_saves(folder, "" if is_alone else _BY_RANK):
             how = "without" if is_alone else "with"
-            raise XlaMagicsError(f"{folder} was saved {how} --independent. {_UNTOUCHED}.")
+            raise XlaMagicsError(f"{folder} was saved {how} --independent. {UNTOUCHED}.")
         return folder / f"rank{self._host.rank}" if is_alone else folder
 
     def _check_fit(self, save: store.Save) -> None:
@@ -121,21 +121,21 @@ class Saver:
         if save.ranks != self._ranks:
             raise XlaMagicsError(
                 f"{folder} was saved on {plural(save.ranks, 'core')}, and cannot go on exactly on "
-                f"{self._ranks}. {_UNTOUCHED}. For its weights alone: "
+                f"{self._ranks}. {UNTOUCHED}. For its weights alone: "
                 f'xla_magics.Checkpoint.read("{folder}")'
             )
         saved = save.read(self._rank)[0]["layouts"]
         if saved.keys() != self._parts.keys():
             raise XlaMagicsError(
                 f"{folder} holds {join_names(saved)}, and this Checkpoint has "
-                f"{join_names(self._parts)}. {_UNTOUCHED}."
+                f"{join_names(self._parts)}. {UNTOUCHED}."
             )
         for name, part in self._parts.items():
             then, now = saved[name], states.layout_of(part)
             for key in (key for key in {**then, **now} if then.get(key) != now.get(key)):
                 raise XlaMagicsError(
                     f"{folder} holds another `{name}`: {key} was {then.get(key, 'absent')}, and is "
-                    f"now {now.get(key, 'absent')}. {_UNTOUCHED}."
+                    f"now {now.get(key, 'absent')}. {UNTOUCHED}."
                 )
 
     def _read_parts(self, position: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -19,7 +19,7 @@ from xla_magics.base.hardware import Layout
 from xla_magics.base.places import cell_line
 from xla_magics.errors import XlaMagicsError
 from xla_magics.loop.cues import Cues
-from xla_magics.protocol.events import Activity
+from xla_magics.protocol.events import Activity, Stopped
 from xla_magics.protocol.launches import Collective
 from xla_magics.protocol.messages import Finished, Raised, Run
 from xla_magics.runtime import loaders, memory
@@ -118,6 +118,10 @@ class Core:
         """Where the cell stands. Any thread may ask."""
         is_own = threading.get_ident() == self.thread
         return cell_line(self.filename, None if is_own else sys._current_frames()[self.thread])
+
+    def refuse_unreal_values(self) -> None:
+        if self.launches.is_mismatched:
+            raise Stopped
 
     @contextlib.contextmanager
     def announcing(self, name: Any) -> Iterator[None]:

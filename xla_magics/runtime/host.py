@@ -10,7 +10,7 @@ import torch_xla
 from xla_magics.loop.cues import Cues
 from xla_magics.loop.host import Host
 from xla_magics.protocol.cues import Reason
-from xla_magics.protocol.events import Activity, Stopped
+from xla_magics.protocol.events import Activity
 from xla_magics.protocol.messages import Logged
 from xla_magics.protocol.passes import Pass
 from xla_magics.runtime.device import shard
@@ -54,8 +54,7 @@ class CoreHost(Host):
         self._core.note(text)
 
     def exchange(self, name: str, value: Any) -> list[Any]:
-        if self._core.launches.is_mismatched:  # what was read is not real
-            raise Stopped
+        self._core.refuse_unreal_values()
         return self._core.exchange(name, value) if self.ranks > 1 else [value]
 
     def passes(self, sampler: Any) -> tuple[Pass, ...]:
@@ -76,7 +75,4 @@ class CoreHost(Host):
         self._core.meter.wait_for_device()
 
     def seed(self, seed: int) -> None:
-        seeds = self._core.seeds
-        seeds.seed_device(seed)
-        if seeds.generator:
-            seeds.generator.manual_seed(seed)
+        self._core.seeds.seed_own(seed)

@@ -22,7 +22,7 @@ def install() -> None:
         """It reads on every rank, and then the master calls `torch.save`."""
         if (core := current_core()) is None:
             return original(*args, **kwargs)
-        _refuse_unreal_values(core)
+        core.refuse_unreal_values()
         with core.gate.during("saving"):
             return original(*args, **kwargs)
 
@@ -31,14 +31,9 @@ def install() -> None:
         if (core := current_core()) is None:
             original(obj, f, *args, **kwargs)
             return
-        _refuse_unreal_values(core)
+        core.refuse_unreal_values()
         with core.gate.during("saving"):
             _save(core, f, lambda target: original(obj, target, *args, **kwargs))
-
-
-def _refuse_unreal_values(core: Core) -> None:
-    if core.launches.is_mismatched:
-        raise Stopped
 
 
 def _save(core: Core, target: Any, write: Callable[[Any], None]) -> None:

@@ -75,10 +75,8 @@ class Seeds:
         if state.torch is None:
             torch.default_generator.manual_seed(seed)
         state.restore()
-        if self.generator:
-            self.generator.manual_seed(seed)
         self._pipelines = [*map(weakref.ref, pipelines)]
-        self.seed_device(seed)
+        self.seed_own(seed)
         self.seed_pipelines(mix(seed, self._rank))
 
     def end_run(self) -> RandomState:
@@ -92,8 +90,11 @@ class Seeds:
         # Its first bytes only record the seed, so the notebook draws what it would have drawn.
         return dataclasses.replace(state, torch=xxhash.xxh64_digest(state.torch) + state.torch[8:])
 
-    def seed_device(self, seed: int) -> None:
+    def seed_own(self, seed: int) -> None:
+        """The device's generator, and a thread's."""
         torch_xla.manual_seed(mix(seed, self._rank), self._device)
+        if self.generator:
+            self.generator.manual_seed(seed)
 
     def seed_pipelines(self, seed: int) -> None:
         generators = numpy.random.default_rng(seed), random.Random(seed)
@@ -165,9 +166,7 @@ def install(seeds_here: Callable[[], Seeds | None], is_threaded: bool) -> None:
     @wrap(torch, "manual_seed")
     def manual_seed(original: Any, seed: int) -> Any:
         if seeds := seeds_here():
-            seeds.seed_device(int(seed))
-            if seeds.generator:
-                seeds.generator.manual_seed(int(seed))
+            seeds.seed_own(int(seed))
         return original(seed)
 
     def take_shared_stream(*_: Any) -> None:

@@ -21,15 +21,13 @@ def as_python(line: str) -> str | None:
     """`$x` and `{x}` are evaluated where the cell runs, so `{rank}` is each core's."""
     if not (found := _RUN.fullmatch(line)):
         return None
-    pieces = _EXPANDED.split(found[2])
-    text, values = pieces[::3], [a or b for a, b in zip(pieces[1::3], pieces[2::3], strict=True)]
-    arguments = (part for pair in zip(map(repr, text), [*values, ""], strict=True) for part in pair)
-    return (
-        f"{found[1]}{RUNNER}({', '.join(part for part in arguments if part not in ('', repr('')))})"
-    )
+    # The split gives text, then the two groups of an expression, then text again.
+    pieces = enumerate(_EXPANDED.split(found[2]))
+    arguments = (piece if index % 3 else repr(piece) for index, piece in pieces if piece)
+    return f"{found[1]}{RUNNER}({', '.join(arguments)})"
 
 
-def find(words: list[str]) -> str:
+def _find(words: list[str]) -> str:
     if not words or words[0].startswith("-"):
         raise XlaMagicsError("%run takes a script and its arguments here, as in: %run train.py")
     name = os.path.expanduser(words[0])
@@ -40,7 +38,7 @@ def find(words: list[str]) -> str:
     return os.path.abspath(path)
 
 
-def split(line: str) -> list[str]:
+def _split(line: str) -> list[str]:
     try:
         return shlex.split(re.sub(r"""("[^"]*"|'[^']*')|(?<!\S)#.*""", r"\1", line))
     except ValueError as error:
@@ -50,8 +48,8 @@ def split(line: str) -> list[str]:
 def run(*pieces: Any) -> None:
     """A trace rewrites what this loader compiles."""
     __tracebackhide__ = True
-    words, namespace = split("".join(map(str, pieces))), sys._getframe(1).f_globals
-    path = find(words)
+    words, namespace = _split("".join(map(str, pieces))), sys._getframe(1).f_globals
+    path = _find(words)
     code = _Uncached("__main__", path).get_code("__main__")
     assert code
     try:

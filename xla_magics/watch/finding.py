@@ -19,6 +19,10 @@ class Finding:
     def title(self) -> str:
         return self.summary + (f" ({name_line(self.line)})" if self.line else "")
 
+    @property
+    def as_note(self) -> str:
+        return f"{self.title}. {self.evidence} {self.fix}"
+
 
 @dataclass(frozen=True)
 class Surroundings:

@@ -55,12 +55,15 @@ def closing_lines(result: RunResult) -> str:
 def describe_cut(outcome: Outcome, result: RunResult) -> str:
     cuts, who = outcome.cuts.values(), format_ranks(outcome.cuts, outcome.ranks)
     place = f" at {name_line(result.budget_line)}" if result.budget_line else ""
-    when = f"after step {result.steps}" if result.steps else "before any step had run"
-    headline = f"The budget ended the cell{place}, {when}, on {who}."
+    headline = f"The budget ended the cell{place}, {after_steps(result.steps)}, on {who}."
     saves = [*min((cut.skipped_saves for cut in cuts), key=len, default=())]  # the master's
     left_out = sorted({name for cut in cuts for name in cut.left_out})
     unfinished = sorted({name for cut in cuts for name in cut.unfinished})
     return describe_skipped(headline, saves, [*result.unset], left_out, unfinished)
+
+
+def after_steps(steps: int) -> str:
+    return f"after step {steps}" if steps else "before any step had run"
 
 
 def describe_skipped(

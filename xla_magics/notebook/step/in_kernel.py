@@ -122,7 +122,7 @@ class InKernel(Host, ast.NodeTransformer):
         self._training.note(self.activity)
         for finding in self._findings() if "not_finite" not in self.warnings else ():
             self.warnings.add(finding.kind)
-            self.note(f"{finding.title}. {finding.evidence} {finding.fix}")
+            self.note(finding.as_note)
 
     def _findings(self) -> tuple[Finding, ...]:
         finding = not_finite([self.activity], Surroundings())

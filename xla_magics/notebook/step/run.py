@@ -341,7 +341,7 @@ class Step:
             self._said |= new
             for finding in self._findings(outcome) if not outcome.finished else ():
                 if finding.kind in new:
-                    self._relay.note(f"{finding.title}. {finding.evidence} {finding.fix}")
+                    self._relay.note(finding.as_note)
 
     def _findings(self, outcome: Outcome) -> tuple[Finding, ...]:
         is_broken_off = outcome.errors or outcome.stop_reason not in (None, "budget")

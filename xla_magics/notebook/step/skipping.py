@@ -4,7 +4,7 @@ import ast
 from collections.abc import Collection
 
 from xla_magics.notebook.session import Options, Session
-from xla_magics.notebook.step.closing import describe_skipped
+from xla_magics.notebook.step.closing import after_steps, describe_skipped
 from xla_magics.results import RunResult
 from xla_magics.transfer.cell import Cell
 from xla_magics.transfer.skipped import Skipped
@@ -28,6 +28,6 @@ def skip_from(
         ledger.record_unset(name, name in out or made is not None, name in copies)
     saves = [*dict.fromkeys(ast.unparse(call) for _, call in skipped.saves)]
     unfinished = sorted(skipped.changes.keys() & names.keys())
-    when = f"after step {steps}" if steps else "before any step had run"
-    print(describe_skipped(f"The budget ended the cell {when}.", saves, unset, [], unfinished))
+    headline = f"The budget ended the cell {after_steps(steps)}."
+    print(describe_skipped(headline, saves, unset, [], unfinished))
     return tuple(unset)

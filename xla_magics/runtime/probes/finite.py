@@ -23,18 +23,18 @@ class FiniteProbe:
     def watch(self, weights: list[Any]) -> None:
         trained = sorted((w for w in weights if w.requires_grad), key=torch.numel)
         self._weights += map(weakref.ref, trained)
-        self._kept += [w for w in trained if w.grad is not None and w.nbytes <= _MOST_KEPT_BYTES][
-            :1
-        ]
+        small = [w for w in trained if w.grad is not None and w.nbytes <= _MOST_KEPT_BYTES]
+        self._kept += small[:1]
 
-    def check(self, sampled: list[Any]) -> tuple[int, int]:
-        """How many tensors are not finite, of how many."""
+    def check(self, copies: dict[int, Any]) -> tuple[int, int]:
+        """How many tensors are not finite, of how many. `copies` were read already, by id."""
         living = (weight for reference in self._weights if (weight := reference()) is not None)
-        chosen, room = {id(weight): weight for weight in (*sampled, *self._kept)}, _MOST_READ_BYTES
+        chosen, room = {id(weight): weight for weight in self._kept}, _MOST_READ_BYTES
         for weight in sorted(living, key=torch.numel):
             if (room := room - weight.nbytes) >= 0 and _is_whole(weight):
                 chosen[id(weight)] = weight
         self._weights, self._kept = [], []
+        chosen |= copies
         return sum(not w.detach().cpu().isfinite().all() for w in chosen.values()), len(chosen)
 
 

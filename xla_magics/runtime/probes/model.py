@@ -61,9 +61,12 @@ class ModelProbe:
 
     def sample_weights(self) -> None:
         sampled, self._sampled = self._sampled, []
-        values = (w.detach().cpu().flatten()[:_SAMPLED_VALUES].tolist() for w in sampled)
+        copies = [weight.detach().cpu() for weight in sampled]
+        values = (copy.flatten()[:_SAMPLED_VALUES].tolist() for copy in copies)
         self._activity.model.weight_sample = tuple(value for row in values for value in row)
-        self._activity.model.not_finite = self._finite.check(sampled)
+        self._activity.model.not_finite = self._finite.check(
+            dict(zip(map(id, sampled), copies, strict=True))
+        )
 
     def stop_watching(self) -> None:
         if self._hook is not None:
