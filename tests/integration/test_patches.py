@@ -9,7 +9,6 @@ LISTED = set(Path(__file__).with_name("patches.txt").read_text().splitlines())
 TOUCH_EVERYTHING = """
 import importlib.util
 import IPython.display, torch_xla.distributed.fsdp, torch_xla.distributed.spmd
-import torch_xla.experimental.spmd_fully_sharded_data_parallel
 if importlib.util.find_spec("lightning"):
     import accelerate, lightning, tqdm.notebook, transformers.trainer
 list(pl.MpDeviceLoader(DataLoader([1]), device))

@@ -8,6 +8,8 @@ BFLOAT16_SWITCHES = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
 # Importing JAX switches this on, and torch_xla then hangs unless all cores run the same programs.
 LAUNCH_BARRIER = "--xla_tpu_use_enhanced_launch_barrier"
 
+# `xr.use_spmd()` in the notebook sets this. On the cores, only `--spmd` decides.
+_USE_SPMD = "XLA_USE_SPMD"
 # torch_xla fills these in for each process, but only where they are unset.
 _PER_PROCESS = (
     "TPU_PROCESS_ADDRESSES",
@@ -47,6 +49,7 @@ def core_environment(layout: Layout, notebook: Mapping[str, str]) -> dict[str, s
     environment = {"TORCH_WARM_POOL": "0", **notebook}
     environment["LIBTPU_INIT_ARGS"] = " ".join(_safe_flags(notebook))
     environment.pop("MPLBACKEND", None)  # the kernel's would bring ipykernel along
+    environment.pop(_USE_SPMD, None)
     if layout.tpu is None:
         environment.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1", GLOO_SOCKET_IFNAME="lo")
         # Where there are chips, torch_xla cannot be imported without a type or the metadata.
@@ -73,7 +76,7 @@ def start_up_variables(environment: Mapping[str, str]) -> dict[str, str]:
     """The variables that a process reads once, less what importing torch_xla or JAX writes."""
     chosen = {}
     for name, value in environment.items():
-        if name.startswith(("XLA_", "LIBTPU_", "PT_XLA_")):
+        if name.startswith(("XLA_", "LIBTPU_", "PT_XLA_")) and name != _USE_SPMD:
             words = [word for word in _without_barrier(value) if word not in _FLAGS_ADDED_ON_IMPORT]
             if words:
                 chosen[name] = " ".join(words)

@@ -299,6 +299,7 @@ SETUP_ERRORS: dict[str, SetupError] = {
             "unsupported xla type:? 10",  # F16, in XLA's PrimitiveType
             "xla type not supported: 10",
             "type not supported: half",
+            "fp16 mixed precision is not supported on 'xla'",
         ),
         "The code asks for float16, as code for a GPU does. A TPU's 16-bit type is bfloat16.",
         (
@@ -307,6 +308,55 @@ SETUP_ERRORS: dict[str, SetupError] = {
                 "Replace `.half()` and `torch.float16` by `.bfloat16()` and `torch.bfloat16`.",
                 'In Lightning, pass `precision="bf16-true"`; in transformers, `bf16=True` in '
                 "place of `fp16=True`.",
+            ),
+        ),
+    ),
+    "gpu_only": SetupError(
+        "the code asks for what only a GPU has",
+        (
+            "quantization requires .{0,30}bitsandbytes",
+            "in order to use bitsandbytes optimizers",
+            r"flashattention\d has been toggled on",
+            "requires all the params to be floating point .{0,200} and xla",
+            "tf32 requires ampere",
+        ),
+        "bitsandbytes, FlashAttention, fused optimizers and TF32 have no code for a TPU, so "
+        "installing them does not help.",
+        (
+            Advice(
+                "remove",
+                "Remove the option: `quantization_config`, `attn_implementation`, an 8-bit "
+                "`optim`, `fused=True` or `tf32=True`.",
+            ),
+            Advice(
+                "shard",
+                "If the model is then too large, load it with `dtype=torch.bfloat16`, and call "
+                "`xla_magics.shard(model)` under `%%tpu_step --spmd`.",
+            ),
+        ),
+    ),
+    "on_host": SetupError(
+        "a tensor is still on the host",
+        ("input tensor is not an xla tensor",),
+        'An operation got tensors on the device and on the host. A notebook that chose `"cuda" if '
+        '… else "cpu"` has its model on the host.',
+        (
+            Advice(
+                "move",
+                "In the cell that trains, call `model.to(device)`, and move each tensor that the "
+                "step uses, such as a loss's class weights, in the same way.",
+            ),
+        ),
+    ),
+    "no_spmd": SetupError(
+        "sharding needs SPMD",
+        ("please enable spmd via",),
+        "The code shards a tensor, in a process that runs one replica.",
+        (
+            Advice(
+                "spmd",
+                "Run the cell with `%%tpu_step --spmd`.",
+                "In a script, call `xr.use_spmd()` before any use of the device.",
             ),
         ),
     ),

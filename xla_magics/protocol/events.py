@@ -7,7 +7,6 @@ from xla_magics.base.figures import Source
 from xla_magics.base.frameworks import Framework
 
 Shapes = tuple[tuple[int, ...], ...]
-LibraryCall = Literal["generate", "evaluate"]  # of transformers, whose graphs grow
 Phase = Literal[
     "idle", "running", "collective", "sync", "data", "saving", "parked", "waiting", "finishing"
 ]
@@ -73,7 +72,8 @@ class Compiles:
     count: int = 0
     seconds: float = 0.0
     last_graph: int = 0
-    in_calls: dict[LibraryCall, tuple[int, int | None]] = field(default_factory=dict)  # and a line
+    in_generate: int = 0  # transformers', whose inputs grow
+    generate_line: int | None = None
     shapes_seen: dict[Shapes, int] = field(default_factory=dict)
     shapes_compiled: dict[Shapes, int] = field(default_factory=dict)
 

@@ -1,4 +1,4 @@
-"""`--bf16`: each model's forward pass under bfloat16 autocast."""
+"""XLA's autocast: a rule that it lacks, and `--bf16`, which puts each forward pass under it."""
 
 import threading
 from typing import Any
@@ -7,7 +7,20 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from xla_magics.runtime.kernels import replace_kernels
+
 _thread = threading.local()  # `outermost` is the model in its forward pass, with our autocast
+
+
+def cover_attention() -> None:
+    """Rotary embeddings leave the query and the key in float32, and attention takes one dtype."""
+    attention = torch.ops.aten.scaled_dot_product_attention.default
+
+    def attend(query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+        dtype = torch.get_autocast_dtype("xla")
+        return attention.decompose(query.to(dtype), key.to(dtype), value.to(dtype), *args, **kwargs)
+
+    replace_kernels("AutocastXLA", scaled_dot_product_attention=attend)
 
 
 class Autocast:

@@ -5,7 +5,9 @@ the forward pass. It follows only tensors that are arguments or results of their
 inside a container are taken out for it.
 """
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -46,8 +48,20 @@ def _checkpoint(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
 
     # Where no input needs a gradient, as above frozen layers, the block's weights would get none.
     anchor = torch.zeros((), device=device, requires_grad=True)
-    _, *results = checkpoint(run, anchor, *leaves, preserve_rng_state=keeps_draws)
+    with _casting_afresh():
+        _, *results = checkpoint(run, anchor, *leaves, preserve_rng_state=keeps_draws)
     return tree_unflatten(results, layouts[0])
+
+
+@contextlib.contextmanager
+def _casting_afresh() -> Iterator[None]:
+    """The first pass has no gradients, and autocast would reuse its casts where they are due."""
+    was_caching = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_caching)
 
 
 def _check_is_followed(result: Any) -> None:

@@ -62,7 +62,7 @@ class Core:
         self.probe: Probe | None = None
         self.host: CoreHost | None = None
         self.accumulator: Accumulator | None = None
-        self._autocast: Autocast | None = None
+        self.autocast: Autocast | None = None
         self.independent = self.xla_failed = False
         self.saving: str | None = None
         self.note: Callable[[str], None] = print
@@ -92,7 +92,7 @@ class Core:
         self.passes.begin_run(run.stores or run.cell.source)
         if run.accumulate > 1:
             self.accumulator = Accumulator(run.accumulate, self.layout.spmd)
-        self._autocast = Autocast() if run.bf16 else None  # before the probe, which looks for it
+        self.autocast = Autocast() if run.bf16 else None  # before the probe, which looks for it
         can_look = self.rank == 0 and not self.layout.is_threaded  # see `live_tensors`
         self.probe = Probe(
             self.filename,
@@ -106,10 +106,10 @@ class Core:
 
     def leave_cell(self, has_ended: bool) -> None:
         self.stops.close()
-        for flag in (self.accumulator, self._autocast):
+        for flag in (self.accumulator, self.autocast):
             if flag and (note := flag.close()) and has_ended:
                 self.note(note)
-        self.accumulator = self._autocast = None
+        self.accumulator = self.autocast = None
 
     def activity(self) -> Activity:
         return probe.snapshot() if (probe := self.probe) else Activity()

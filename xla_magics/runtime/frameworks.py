@@ -16,7 +16,8 @@ from torch_xla._internal import pjrt, tpu
 from wrapt import register_post_import_hook
 
 from xla_magics.base.patching import replace, wrap
-from xla_magics.runtime import batch_norm, current_core, hugging_face, spreading
+from xla_magics.errors import XlaMagicsError
+from xla_magics.runtime import autocast, batch_norm, current_core, hugging_face, spreading, trainer
 
 _LIGHTNING_PACKAGES = (
     ("lightning.pytorch", "lightning.fabric"),
@@ -24,7 +25,7 @@ _LIGHTNING_PACKAGES = (
 )
 
 
-def install(cores: int, is_independent: Callable[[], bool] = lambda: False) -> None:
+def install(cores: int, spmd: bool, is_independent: Callable[[], bool]) -> None:
     """`cores` is how many processes or threads run the cell."""
 
     def devices() -> int:
@@ -33,6 +34,9 @@ def install(cores: int, is_independent: Callable[[], bool] = lambda: False) -> N
     replace(tpu, num_available_devices=devices)
     _accept_older_code(cores)
     _allow_the_cache_again()
+    _leave_spmd_to_the_flag(spmd)
+    _infer_without_inference_mode()
+    autocast.cover_attention()
     batch_norm.install()
     spreading.install()
     adapters: dict[str, Callable[[Any], None]] = {
@@ -41,16 +45,17 @@ def install(cores: int, is_independent: Callable[[], bool] = lambda: False) -> N
         "accelerate.state": _adapt_state,
         "accelerate.data_loader": _follow_the_loop_and_not_the_prefetch,
         "accelerate.accelerator": _autocast_on_a_tpu_too,
+        "transformers.trainer": trainer.adapt,
         **hugging_face.adapters(),
     }
-    for trainer, fabric in _LIGHTNING_PACKAGES:
+    for lightning, fabric in _LIGHTNING_PACKAGES:
         adapters |= {
             f"{fabric}.accelerators.xla": lambda m: _count_devices_afresh(m, devices),
             f"{fabric}.strategies.launchers.xla": _launch_in_place,
-            f"{trainer}.strategies.launchers.xla": _launch_in_place,
-            f"{trainer}.strategies.xla": _stay_launched,
-            f"{trainer}.plugins.precision.xla": _convert_to_true_precision,
-            f"{trainer}.trainer.trainer": lambda m: _adapt_trainer(m, is_independent),
+            f"{lightning}.strategies.launchers.xla": _launch_in_place,
+            f"{lightning}.strategies.xla": _stay_launched,
+            f"{lightning}.plugins.precision.xla": _convert_to_true_precision,
+            f"{lightning}.trainer.trainer": lambda m: _adapt_trainer(m, is_independent),
         }
     for module, adapt in adapters.items():
         register_post_import_hook(adapt, module)
@@ -98,6 +103,22 @@ def _allow_the_cache_again() -> None:
             original(path, readonly)
         if core := current_core():
             core.note(note)
+
+
+def _leave_spmd_to_the_flag(spmd: bool) -> None:
+    """A replica that switched would see only its own device, in this cell and all later ones."""
+
+    @wrap(xr, "use_spmd")
+    def use_spmd(original: Any, auto: bool = False) -> None:
+        if not spmd:
+            raise XlaMagicsError("For `use_spmd()`, add `--spmd` to the cell's first line.")
+        if auto or not xr.is_spmd():
+            original(auto)
+
+
+def _infer_without_inference_mode() -> None:
+    """A view of an XLA tensor fails in it. `no_grad` gives the same values."""
+    replace(torch._C, _InferenceMode=lambda is_on: torch.set_grad_enabled(not is_on))
 
 
 def _count_devices_afresh(module: Any, devices: Callable[[], int]) -> None:

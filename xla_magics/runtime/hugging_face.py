@@ -1,4 +1,4 @@
-"""What transformers, peft and safetensors need to train, save and predict on the cores."""
+"""What transformers, peft and safetensors need to run and save a model on the cores."""
 
 import functools
 import types
@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 from wrapt import register_post_import_hook
 
 from xla_magics.base.patching import wrap, wrap_everywhere
@@ -19,11 +18,18 @@ def hook_safetensors() -> None:
 
 def adapters() -> dict[str, Callable[[Any], None]]:
     return {
-        "transformers.training_args": _avoid_fused_optimizer,
+        "transformers.utils.import_utils": _count_as_tracing,
         "transformers.modeling_utils": _adapt_models,
-        "transformers.trainer": _adapt_trainer,
-        "torch_xla.experimental.spmd_fully_sharded_data_parallel": _shard_any_output,
     }
+
+
+def _count_as_tracing(module: Any) -> None:
+    """Unless it is traced, a model reads its mask in every step, to see whether it can skip it."""
+    if hasattr(module, "is_jax_jitting"):  # for `is_tracing`, which many modules import by name
+
+        @wrap(module, "is_jax_jitting")
+        def is_lazy(original: Any, value: Any) -> Any:
+            return (torch.is_tensor(value) and value.is_xla) or original(value)
 
 
 def _save_from_the_host(module: Any) -> None:
@@ -63,47 +69,3 @@ def _adapt_models(module: Any) -> None:
         def choose(original: Any, model: Any, *args: Any, **kwargs: Any) -> None:
             if not has_weights_on_device(model):
                 original(model, *args, **kwargs)
-
-
-def _adapt_trainer(module: Any) -> None:
-    @wrap(module.Trainer, "_wrap_model")
-    def wrap_model(original: Any, trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-        wrapped = original(trainer, model, *args, **kwargs)
-        # It puts the optimizer off until FSDP has wrapped the model, and then forgets it.
-        if wrapped is not model and trainer.is_fsdp_xla_v2_enabled and trainer.optimizer is None:
-            trainer.create_optimizer()
-        return wrapped
-
-    @wrap(module.Trainer, "get_test_dataloader")
-    def keep_every_row(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        """Training needs `dataloader_drop_last`, and `predict` would silently lose rows to it."""
-        drops, trainer.args.dataloader_drop_last = trainer.args.dataloader_drop_last, False
-        try:
-            return original(trainer, *args, **kwargs)
-        finally:
-            trainer.args.dataloader_drop_last = drops
-
-
-def _shard_any_output(module: Any) -> None:
-    """transformers knows only a causal language model's, with three dimensions."""
-
-    def by_rows(output: Any, mesh: Any) -> None:
-        tensors = (leaf for leaf in tree_leaves(output) if torch.is_tensor(leaf) and leaf.dim())
-        if (first := next(tensors, None)) is not None:
-            module.spmd.mark_sharding(first, mesh, ("fsdp", *[None] * (first.dim() - 1)))
-
-    @wrap(module.SpmdFullyShardedDataParallel, "__init__")
-    def build(original: Any, *args: Any, **kwargs: Any) -> None:
-        if getattr(kwargs.get("shard_output"), "__module__", "").startswith("transformers."):
-            kwargs["shard_output"] = by_rows
-        original(*args, **kwargs)
-
-
-def _avoid_fused_optimizer(module: Any) -> None:
-    """transformers' default optimizer has no XLA kernel; the plain one computes the same."""
-
-    @wrap(module.TrainingArguments, "__post_init__")
-    def check(original: Any, arguments: Any) -> None:
-        if arguments.optim == "adamw_torch_fused":
-            arguments.optim = "adamw_torch"
-        original(arguments)

@@ -28,6 +28,12 @@ def install() -> None:
                 module._parameters[name] = old
         return result
 
+    @wrap(torch.optim.Optimizer, "load_state_dict")
+    def load(original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        """At once: the next graph would find the state unsharded, and put it whole on each core."""
+        original(optimizer, *args, **kwargs)
+        move_state(optimizer)
+
 
 def move_state(optimizer: Any) -> None:
     """State that was made, or loaded, before its weight moved."""
@@ -44,7 +50,7 @@ def move_state(optimizer: Any) -> None:
 def _follow_sharding(part: Any, weight: Any) -> None:
     """Where a step made the state, the compiler has done this."""
     spec = _XLAC._get_xla_sharding_spec(weight)
-    if sharding.splits(spec) and not _XLAC._get_xla_sharding_spec(part) and is_readable(part):
+    if sharding.splits(spec) and sharding.shard_count(part) == 1 and is_readable(part):
         _XLAC._xla_mark_sharding(part, sharding.parse(spec))
 
 

@@ -49,6 +49,12 @@ def install() -> None:
             return xm.send_cpu_data_to_device(batches, device, _batches)
         return original(loader, batches, device)
 
+    @wrap(xm, "send_cpu_data_to_device")
+    def send_unless_state(original: Any, datas: Any, *args: Any, **kwargs: Any) -> Any:
+        """Trainers send an optimizer's saved state whole to each core. Loading it splits it."""
+        is_state = isinstance(datas, dict) and "param_groups" in datas
+        return datas if is_state and xr.is_spmd() else original(datas, *args, **kwargs)
+
 
 def shard(model: torch.nn.Module) -> str:
     """Returns what to tell the user."""
@@ -62,7 +68,7 @@ def shard(model: torch.nn.Module) -> str:
                 and max(weight.shape) >= cores
                 and sharding.shard_count(weight) == 1
             ):
-                _split(weight, cores)
+                split(weight, _best_axis(weight.shape, cores))
     _batches.is_on = True
     tensors = [*model.parameters(), *model.buffers()]
     each, whole = sum(map(bytes_per_core, tensors)), tensor_bytes(tensors)
@@ -72,8 +78,11 @@ def shard(model: torch.nn.Module) -> str:
     )
 
 
-def _split(weight: torch.Tensor, cores: int) -> None:
-    """Along its longest side that needs no padding, if it has one."""
-    sizes = weight.shape
-    axis = max(range(len(sizes)), key=lambda axis: (sizes[axis] % cores == 0, sizes[axis]))
-    _XLAC._xla_mark_sharding(weight, sharding.parse(sharding.along(axis, len(sizes), cores)))
+def split(tensor: torch.Tensor, axis: int) -> None:
+    spec = sharding.along(axis, tensor.dim(), xr.global_runtime_device_count())
+    _XLAC._xla_mark_sharding(tensor, sharding.parse(spec))
+
+
+def _best_axis(sizes: torch.Size, cores: int) -> int:
+    """The longest that needs no padding, if there is one."""
+    return max(range(len(sizes)), key=lambda axis: (sizes[axis] % cores == 0, sizes[axis]))

@@ -59,7 +59,7 @@ def start(layout: Layout, index: int, folder: str, serve: Callable[[Core], None]
     accumulation_hooks.install(_accumulator)
     observer.publish_batches(_BaseDataLoaderIter, "__next__", lambda each: each._index_sampler)
     seeds.install(lambda: here.seeds if (here := current_core()) else None, layout.is_threaded)
-    frameworks.install(cores=layout.ranks, is_independent=collectives.is_independent)
+    frameworks.install(layout.ranks, layout.spmd, collectives.is_independent)
 
     def serve_device() -> None:
         # The first conversion fixes XLA_USE_BF16 for good, and frameworks set it in passing.

@@ -27,16 +27,12 @@ _BUCKETS = 4
 _LEAST_GRAPHS = 8
 _LEAST_READINGS = 5
 _STATIC_CACHE = (
-    "Pad the prompts to one length, and decode in a loop of your own with a static cache, which "
-    "compiles twice: `cache = StaticCache(config=model.config, max_cache_len=total)`, and for each "
-    "token `ids = model(ids, past_key_values=cache).logits[:, -1:].argmax(-1); torch_xla.sync()`."
+    "Pad the prompts on the left to one length, and decode in a loop of your own, which compiles "
+    "twice. Before it: `at = (mask.cumsum(1) - 1).clamp(0); mask = F.pad(mask, (0, new), value=1); "
+    "cache = StaticCache(config=model.config, max_cache_len=mask.shape[1])`. For each new token: "
+    "`ids = model(ids, attention_mask=mask, position_ids=at, past_key_values=cache)"
+    ".logits[:, -1:].argmax(-1); at = at[:, -1:] + 1; torch_xla.sync()`."
 )
-_LIBRARY_FIXES = {
-    "transformers.masking_utils": (
-        "It checks the attention mask for padding, unless the mask has 4 dimensions. For an "
-        "encoder, pass `attention_mask=(1.0 - mask[:, None, None].float()) * -1e9`."
-    ),
-}
 
 
 def find(cores: Sequence[Activity], surroundings: Surroundings) -> list[Finding]:
@@ -46,10 +42,10 @@ def find(cores: Sequence[Activity], surroundings: Surroundings) -> list[Finding]
 
 def _recompiling(cores: Sequence[Activity], _: Surroundings) -> Finding | None:
     core = max(cores, key=lambda activity: activity.compiles.count)
-    if (generating := core.compiles.in_calls.get("generate", (0, None)))[0] > _HEALTHY_COMPILATIONS:
-        evidence = f"Its inputs grow with each token: {plural(generating[0], 'compilation')}."
+    if (generating := core.compiles.in_generate) > _HEALTHY_COMPILATIONS:
+        evidence = f"Its inputs grow with each token: {plural(generating, 'compilation')}."
         summary = "`generate` compiles for every token"
-        return Finding("recompiling", summary, evidence, _STATIC_CACHE, generating[1])
+        return Finding("recompiling", summary, evidence, _STATIC_CACHE, core.compiles.generate_line)
     shapes = len(core.compiles.shapes_compiled)
     repeats = max(core.compiles.shapes_compiled.values(), default=0)
     by_shape = shapes > _HEALTHY_SHAPES and (
@@ -67,17 +63,11 @@ def _recompiling(cores: Sequence[Activity], _: Surroundings) -> Finding | None:
     seen = sum(
         (collections.Counter(c.compiles.shapes_seen) for c in cores), collections.Counter[Shapes]()
     )
-    evaluating = core.compiles.in_calls.get("evaluate", (0, None))[0]
     if by_shape:
         first = sorted({inputs[0] for inputs in seen if inputs})
         examples = ", ".join(str(list(shape)) for shape in first[:: max(1, len(first) // 3)][:4])
         evidence += f" The input had {len(first)} shapes, such as {examples}."
         fix = _padding_fix(seen)
-    elif 2 * evaluating > core.compiles.count:
-        evidence += (
-            " The `Trainer` joins its predictions on the device, so each batch's graph is new."
-        )
-        fix = "Pass `eval_accumulation_steps=1` to `TrainingArguments`."
     else:
         evidence += " The input keeps its shape, so something else changes the graph."
         fix = (
@@ -231,10 +221,7 @@ def _host_sync(cores: Sequence[Activity], _: Surroundings) -> Finding | None:
         fix = f"Replace {operators} with operations of a fixed shape, or move it to the data set."
     elif core.reads.function:
         evidence = f"`{core.reads.function}` read a value, so the host waited {often}."
-        fix = _LIBRARY_FIXES.get(
-            core.reads.function.rpartition(".")[0],
-            "Look for a setting that switches off that function's check or logging.",
-        )
+        fix = "Look for a setting that switches off that function's check or logging."
     else:
         evidence = f"`.item()`, `.cpu()` or a print made the host wait for the device {often}."
         fix = (

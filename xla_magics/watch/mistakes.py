@@ -10,7 +10,7 @@ from xla_magics.watch.finding import Finding, Surroundings
 
 _GPU_CODE = {
     "autocast": (
-        '`autocast("cuda")` does nothing here, so the model stays in float32.',
+        "Autocast for CUDA or the CPU does nothing on the device, so the model stays in float32.",
         'Write `torch.autocast("xla", dtype=torch.bfloat16)`, or add `--bf16` to the first line.',
     ),
     "GradScaler": (

@@ -146,29 +146,6 @@ def test_fit_judges_a_framework_s_cell(nb, long_training):
     assert nb.value("fit.fits, fit.split.weights") == (True, 20)
 
 
-def test_transformers_check_of_the_mask_is_named_and_the_advised_mask_does_the_same(nb):
-    nb.step("""
-        from transformers import BertConfig, BertModel
-        config = BertConfig(vocab_size=9, hidden_size=12, num_hidden_layers=1, intermediate_size=4)
-        model = BertModel(config).to(device).eval()
-        tokens = torch.tensor([[3, 4, 0]]).to(device)
-        mask = (tokens > 0).long()
-    """)
-    loop = """
-        for _ in range(9):
-            model.zero_grad()
-            output = model(tokens, {}).pooler_output
-            output.sum().backward()
-            torch_xla.sync()
-    """
-    assert "transformers.masking_utils" in nb.step(loop.format("attention_mask=mask")).text
-    advised = nb.value("xla_magics.last_run().findings[0].fix").split("`")[1]
-    nb.step("before = output")
-    nb.step(loop.format(advised))
-    assert nb.value("xla_magics.last_run().findings") == ()
-    assert nb.on_cores("torch.allclose(before.cpu(), output.cpu(), atol=1e-6)") == [True, True]
-
-
 def test_tpu_cores_is_still_understood(nb):
     nb.run(DATA + LIGHTNING)
     nb.step(

@@ -33,6 +33,11 @@ CASES = {
     ),
     "autocast": ({"before": "with torch.autocast('cuda'): pass"}, "gpu_code", "--bf16"),
     "old autocast": ({"before": "with torch.cuda.amp.autocast(): pass"}, "gpu_code", "line 4"),
+    "the fallback's autocast": (
+        {"step": f"with torch.autocast('cpu'): {PARTS['step']}"},
+        "gpu_code",
+        "stays in float32",
+    ),
     "autocast off": ({"before": "with torch.autocast('cuda', enabled=False): pass"}, None, ""),
     "scaler": (
         {"before": "scaler = torch.cuda.amp.GradScaler()", "step": SCALED},
@@ -57,9 +62,9 @@ CASES = {
 }
 
 
-def run(nb, **parts):
+def run(nb, flags="", **parts):
     nb.run("X = torch.randn(96, 8)")
-    output = nb.step(LOOP.format(**PARTS | parts))
+    output = nb.step(LOOP.format(**PARTS | parts), flags)
     return output, nb.value("[finding.kind for finding in xla_magics.last_run().findings]")
 
 
@@ -67,6 +72,31 @@ def test_each_habit_is_named_with_its_replacement(nb):
     for name, (parts, kind, phrase) in CASES.items():
         output, kinds = run(nb, **parts)
         assert kinds == ([kind] if kind else []) and phrase in output.text, (name, output.text)
+
+
+def test_the_advised_flag_ends_the_finding_about_autocast(nb):
+    assert run(nb, "--bf16", before="with torch.autocast('cuda'): pass")[1] == []
+
+
+def test_options_for_a_gpu_and_a_model_left_on_the_host_are_explained(nb):
+    nb.run("""
+        import transformers
+        model = nn.Linear(2, 2)
+        sizes = dict(hidden_size=4, num_hidden_layers=1, num_attention_heads=1)
+        transformers.LlamaModel(transformers.LlamaConfig(**sizes)).save_pretrained("small")
+    """)
+    output = nb.failing_step("model(torch.ones(2).to(device))")
+    assert "`model.to(device)`" in output.text and "weights in torch.float32 cpu" in output.text
+    load = "transformers.AutoModel.from_pretrained('small', {})".format
+    for code in (
+        load("quantization_config=transformers.BitsAndBytesConfig(load_in_4bit=True)"),
+        load("attn_implementation='flash_attention_2'"),
+        "transformers.TrainingArguments('out', tf32=True)",
+        "model.to(device)(torch.ones(2).to(device)).sum().backward()\n"
+        "torch.optim.AdamW(model.parameters(), fused=True).step()",
+    ):
+        nb.failing_step(code)
+        assert nb.value("xla_magics.last_run().diagnosis.cause_name") == "gpu_only", code
 
 
 def test_training_on_the_host_is_reported_at_its_first_step(nb):

@@ -108,18 +108,15 @@ def test_the_trainer_predicts_each_row_once(nb):
     assert seen == [([*range(301)], 301)] * 2
 
 
-def test_a_predict_that_compiles_for_each_batch_is_told_the_trainer_s_setting(nb):
-    cell = """
+def test_the_trainer_does_not_compile_for_each_batch_that_it_predicts(nb):
+    nb.step("""
         from transformers import Trainer, TrainingArguments
         class Net(nn.Linear):
             def forward(self, x):
-                return {{"logits": super().forward(x)}}
-        arguments = TrainingArguments("out", report_to=[], per_device_eval_batch_size=2, {})
-        Trainer(Net(3, 3), arguments).predict([{{"x": torch.ones(3)}}] * 120)
-    """
-    text = nb.step(cell.format("")).text
-    assert "eval_accumulation_steps=1" in text and "torch.where" not in text
-    assert "recompiling" not in nb.step(cell.format("eval_accumulation_steps=1"), "--fresh").text
+                return {"logits": super().forward(x)}
+        arguments = TrainingArguments("out", report_to=[], per_device_eval_batch_size=2)
+        Trainer(Net(3, 3), arguments).predict([{"x": torch.ones(3)}] * 120)
+    """)
     assert nb.value("xla_magics.last_run().compilations") < 10
 
 

@@ -182,7 +182,7 @@ class Step:
             self._relay.note(describe_cut_files(outcome))
         if failure:
             error = step_error(outcome, failure, diagnosis, restart, options.independent)
-            error.variables = () if diagnosis else failure.variables
+            error.variables = () if diagnosis and diagnosis.is_oom else failure.variables
             error.exit_code = failure.exit_code
             raise error
         print(closing_lines(session.last_run))

@@ -1,10 +1,8 @@
 """Code that runs without an error and wastes the run: for a GPU, or for a single process."""
 
 import builtins
-import contextlib
 import os
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,7 +10,6 @@ from wrapt import register_post_import_hook
 
 from xla_magics.base.patching import wrap, wrap_everywhere
 from xla_magics.base.places import cell_line, frames, is_users_file, package_of
-from xla_magics.protocol.events import LibraryCall
 from xla_magics.runtime import current_core
 from xla_magics.runtime.probes import counters
 
@@ -27,7 +24,6 @@ _NO_CUDA = (
 def install() -> None:
     _hook_gpu_code()
     register_post_import_hook(_hook_generate, "transformers.generation.utils")
-    register_post_import_hook(_hook_evaluation, "transformers.trainer")
 
 
 def hook_writes() -> None:
@@ -70,8 +66,12 @@ def _hook_gpu_code() -> None:
 
     @wrap(torch.autocast, "__init__")
     def autocast(original: Any, self: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
-        if device_type == "cuda" and (args[1] if args[1:] else kwargs.get("enabled", True)):
-            _note_gpu_code("autocast")
+        is_on, core = args[1] if args[1:] else kwargs.get("enabled", True), current_core()
+        if is_on and core and core.probe and not core.autocast:
+            # "cpu" is what `"cuda" if … else "cpu"` gives.
+            is_fallback = device_type == "cpu" and core.probe.activity.updates.on_device
+            if device_type == "cuda" or is_fallback:
+                _note_gpu_code("autocast")
         original(self, device_type, *args, **kwargs)
 
     @wrap(torch.amp.GradScaler, "scale")
@@ -98,25 +98,11 @@ def _hook_generate(module: Any) -> None:
     @wrap(module.GenerationMixin, "generate")
     def generate(original: Any, *args: Any, **kwargs: Any) -> Any:
         """It reads after each token, and so compiles with no step boundary to count at."""
-        with _counting_compiles("generate"):
+        core, before = current_core(), counters.compiles()
+        try:
             return original(*args, **kwargs)
-
-
-def _hook_evaluation(module: Any) -> None:
-    @wrap(module.Trainer, "evaluation_loop")
-    def evaluate(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        is_joining = trainer.args.eval_accumulation_steps != 1
-        with _counting_compiles("evaluate") if is_joining else contextlib.nullcontext():
-            return original(trainer, *args, **kwargs)
-
-
-@contextlib.contextmanager
-def _counting_compiles(call: LibraryCall) -> Iterator[None]:
-    core, before = current_core(), counters.compiles()
-    try:
-        yield
-    finally:
-        if core and core.probe:
-            calls = core.probe.activity.compiles.in_calls
-            count, line = calls.get(call, (0, core.line()))
-            calls[call] = count + counters.compiles() - before, line
+        finally:
+            if core and core.probe:
+                compiles = core.probe.activity.compiles
+                compiles.in_generate += counters.compiles() - before
+                compiles.generate_line = compiles.generate_line or core.line()

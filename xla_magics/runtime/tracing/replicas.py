@@ -14,7 +14,7 @@ from xla_magics.runtime.given import given_names
 def become_rank_zero(cores: int, spmd: bool, independent: bool) -> dict[str, Any]:
     """Returns the names that `%%tpu_step` gives to a cell."""
     replace(xm, xla_device_hw=lambda device: "TPU")  # or torch_xla.amp.autocast switches itself off
-    frameworks.install(1 if spmd else cores, lambda: independent)
+    frameworks.install(1 if spmd else cores, spmd, lambda: independent)
     hugging_face.hook_safetensors()
     checkpointing.install()
     if spmd:
