@@ -1,6 +1,7 @@
 """The demo notebooks run in a real kernel, and show what they say they show.
 
-With SAVE_DEMOS=1, each that runs whole is saved with its new outputs.
+With SAVE_DEMOS=1, each that runs whole is saved with its new outputs. Otherwise a tiny model
+stands for the one from the hub.
 """
 
 import itertools
@@ -14,6 +15,7 @@ from pages import ROOT
 
 DEMOS = ROOT / "demo_notebooks"
 NAMES = sorted(path.stem for path in DEMOS.glob("*.ipynb"))
+HUB_MODEL = '"HuggingFaceTB/SmolLM2-135M-Instruct"'
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
 # Patterns for what each one prints or displays, in order.
@@ -41,9 +43,10 @@ SHOWN = {
         r"(?s)bfloat16 autocast.*CFG\.batch_size = \d+.*ACCUMULATE = \d",
         r"Fits on a v3-8",
     ],
-    "lora_7b_without_a_tpu": [
-        r"(?s)on a v5e-8, sharded\n.*Weights 1\.7\d GiB",
-        r"training \(cell line \d+\) +[\d.]+ GiB.*\n +inference \(cell line \d+\) +[\d.]+ GiB",
+    "lora_fine_tune": [
+        r"(?s)Fits on a v5e-8, sharded\n.*Weights 1\.7\d GiB",
+        r"(?s)Sharded over 8 cores.*30 steps(?!.*Fix:)",
+        r"The saved adapter agrees, on the CPU: True",
     ],
     "a_long_run": [
         r"(?s)training .*step \d+ · .*loss .*Saved ckpt at step.*is not finished",
@@ -70,6 +73,10 @@ def test_the_saved_demo_can_be_read_without_running_it(name):
 def test_demo(name, tmp_path):
     notebook = nbformat.read(DEMOS / f"{name}.ipynb", as_version=4)
     options = {"record_timing": False, "store_widget_state": False, "coalesce_streams": True}
+    for cell in notebook.cells:
+        if HUB_MODEL in cell.source and not os.environ.get("SAVE_DEMOS"):
+            save_tiny_model(tmp_path / "tiny", words_from=cell.source)
+            cell.source = cell.source.replace(HUB_MODEL, '"tiny"')
     starts = [n for n, c in enumerate(notebook.cells) if "new-kernel" in c.metadata.get("tags", ())]
     for first, end in itertools.pairwise([0, *starts, None]):
         part = nbformat.from_dict(notebook)
@@ -82,6 +89,23 @@ def test_demo(name, tmp_path):
         nbformat.write(notebook, DEMOS / f"{name}.ipynb")
 
 
+def save_tiny_model(folder, words_from):
+    import tokenizers
+    import transformers
+
+    words = ["<pad>", "->", *sorted(set(re.findall(r"\w+", words_from)))]
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel(dict(zip(words, itertools.count())))
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    fast = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<pad>")
+    fast.save_pretrained(folder)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=len(words), num_hidden_layers=1, **sizes)
+    transformers.set_seed(0)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+
+
 def outputs_of(notebook):
     return [output for cell in notebook.cells for output in cell.get("outputs", ())]
 
@@ -92,6 +116,9 @@ def check_outputs(name, notebook):
     check_order(SHOWN[name], text)
     if name == "quickstart":
         assert "image/png" in outputs[1].data
+    if name == "lora_fine_tune":
+        first, last = map(float, re.search(r"loss went from (\S+) to (\S+)", text).groups())
+        assert last < first - 0.1
 
 
 def check_order(patterns, text):

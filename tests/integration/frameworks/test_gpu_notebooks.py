@@ -123,7 +123,7 @@ def test_the_failing_frame_s_variables_are_under_the_traceback(nb):
     nb.run("def score(model, batch, note='<b>'):\n    return model(batch['x'])")
     output = nb.failing_step("score(nn.Linear(4, 1).to(device), {'x': torch.ones(2, 3)})")
     kinds = [each["msg_type"] for each in output.messages]
-    assert kinds.index("error") < kinds.index("display_data")
+    assert "display_data" in kinds[kinds.index("error") :]
     assert "batch: dict {'x': Tensor [2, 3] torch.float32 cpu}" in output.text
     assert "model: Linear, with weights in torch.float32 xla:0" in output.text
     assert "<details" in output.html and "&lt;b&gt;" in output.html

@@ -108,6 +108,8 @@ def test_each_family_is_split_with_its_state_and_trains_as_one_device_does(nb):
 def test_the_host_never_holds_a_second_copy(nb):
     """A rehearsal's cores are host memory too, so the model's size stays level as it moves."""
     cell = """
+        import ctypes
+        ctypes.CDLL(None).mallopt(-3, 2**20)  # M_MMAP_THRESHOLD: what is freed leaves the process
         def peak_mib():
             return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) // 1024
         model = nn.Sequential(*(nn.Linear(4096, 4096) for _ in range(16)))
@@ -117,7 +119,7 @@ def test_the_host_never_holds_a_second_copy(nb):
     """
     output = nb.step(cell, "--spmd --out found", cores=8)
     assert "each holds 128 MiB of the model's 1.00 GiB" in output.stdout
-    assert nb.value("found[0]") < 512
+    assert nb.value("found[0]") < 384
 
 
 def test_a_fit_gives_an_eighth_of_the_weights_and_checkpointing_saves_memory(nb):
