@@ -29,6 +29,7 @@ SETUP = {
     "early_backward": "(device_ready_queues_.size()) INTERNAL ASSERT FAILED at engine.cpp:1539",
     "float16": "RuntimeError: Type not supported: Half",
     "gpu_only": "ImportError: Using `bitsandbytes` 4-bit quantization requires bitsandbytes: `pip",
+    "inductor": "torch._inductor.exc.InductorError: KeyError: 'xla'",
     "on_host": "Check failed: xtensor\nInput tensor is not an XLA tensor: torch.FloatTensor",
     "no_spmd": "RuntimeError: Please enable SPMD via `torch_xla.runtime.use_spmd()`",
     "mixed_layouts": "HloModule has a mix of layout constrained and unconstrained AllReduce",

@@ -335,6 +335,12 @@ SETUP_ERRORS: dict[str, SetupError] = {
             ),
         ),
     ),
+    "inductor": SetupError(
+        "`torch.compile`'s default backend is not for XLA",
+        ("inductorerror: keyerror: 'xla'",),
+        "It writes code for a GPU or a CPU. XLA compiles each step by itself.",
+        (Advice("remove", 'Remove `torch.compile`, or give it `backend="openxla"`.'),),
+    ),
     "on_host": SetupError(
         "a tensor is still on the host",
         ("input tensor is not an xla tensor",),

@@ -9,7 +9,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from xla_magics.runtime.kernels import replace_kernels
 
-_thread = threading.local()  # `outermost` is the model in its forward pass, with our autocast
+# `outermost` is the model in its forward pass, by id: torch.compile fails on a second path to it.
+_thread = threading.local()
 
 
 def cover_attention() -> None:
@@ -35,7 +36,8 @@ class Autocast:
 
     def close(self) -> str | None:
         """Returns what the user should know."""
-        _leave(getattr(_thread, "outermost", None), (), None)  # a stop skips torch's hooks
+        if getattr(_thread, "outermost", None) is not None:  # a stop skips torch's hooks
+            _end_autocast()
         for hook in self._hooks:
             hook.remove()
         if self.was_used:
@@ -46,19 +48,23 @@ class Autocast:
         if getattr(_thread, "outermost", None) is not None:
             self.was_used = True  # on a v2 or v3, the other thread's hook may have come first
         elif any(each.is_xla and each.dtype == torch.float32 for each in module.parameters()):
-            self.was_used, _thread.outermost, _thread.autocast = True, module, None
+            self.was_used, _thread.outermost, _thread.autocast = True, id(module), None
             if not torch.is_autocast_enabled("xla"):
                 _thread.autocast = torch.autocast("xla", dtype=torch.bfloat16)
                 _thread.autocast.__enter__()
 
 
-def _leave(module: nn.Module | None, _: Any, outputs: Any) -> Any:
-    if module is None or getattr(_thread, "outermost", None) is not module:
-        return None
+def _end_autocast() -> bool:
+    """Whether it was ours, and not the user's own."""
     _thread.outermost = None
-    if _thread.autocast is None:
+    if _thread.autocast is not None:
+        _thread.autocast.__exit__(None, None, None)
+    return _thread.autocast is not None
+
+
+def _leave(module: nn.Module, _: Any, outputs: Any) -> Any:
+    if getattr(_thread, "outermost", None) != id(module) or not _end_autocast():
         return None
-    _thread.autocast.__exit__(None, None, None)
     if not any(getattr(leaf, "dtype", None) == torch.bfloat16 for leaf in tree_leaves(outputs)):
         return None
     return tree_map_only(torch.Tensor, _widen, outputs)

@@ -118,7 +118,14 @@ def _leave_spmd_to_the_flag(spmd: bool) -> None:
 
 def _infer_without_inference_mode() -> None:
     """A view of an XLA tensor fails in it. `no_grad` gives the same values."""
-    replace(torch._C, _InferenceMode=lambda is_on: torch.set_grad_enabled(not is_on))
+
+    def enter(context: Any) -> None:
+        context._grad_mode = torch.set_grad_enabled(not context.mode)
+
+    def leave(context: Any, *error: Any) -> None:
+        context._grad_mode.__exit__(*error)
+
+    replace(torch.inference_mode, __enter__=enter, __exit__=leave)
 
 
 def _count_devices_afresh(module: Any, devices: Callable[[], int]) -> None:

@@ -99,6 +99,21 @@ def test_options_for_a_gpu_and_a_model_left_on_the_host_are_explained(nb):
         assert nb.value("xla_magics.last_run().diagnosis.cause_name") == "gpu_only", code
 
 
+def test_a_compiled_model_is_told_its_backend_and_then_takes_bf16_and_inference_mode(nb):
+    nb.run(
+        "model, x = nn.Sequential(nn.Linear(4, 4)), torch.randn(2, 4)\nwanted = model(x).detach()"
+    )
+    failed = nb.failing_step("torch.compile(model.to(device))(x.to(device))", cores=1)
+    assert '`backend="openxla"`' in failed.text
+    cell = """
+        with torch.inference_mode():
+            y = torch.compile(model, backend="openxla")(x.to(device))
+        gap = (y.cpu() - wanted).abs().max().item()
+    """
+    nb.step(cell, "--bf16 --out gap", cores=1)
+    assert 1e-5 < nb.value("gap[0]") < 0.05
+
+
 def test_training_on_the_host_is_reported_at_its_first_step(nb):
     choice = 'DEVICE = "cuda" if torch.cuda.is_available() else "cpu"'
     nb.run(f"device = 'cpu'\n{choice}")

@@ -51,7 +51,7 @@ class GraphProbe:
             fallbacks = counters.fallbacks()
 
             def after_call(module: Any, *_: Any) -> None:
-                if module is model:
+                if not torch.compiler.is_compiling() and module is model:
                     self.close()
                     if counters.fallbacks() == fallbacks:
                         self._look()
