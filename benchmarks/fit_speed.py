@@ -69,6 +69,32 @@ for epoch in range(3):
             model(x).logits.cpu()
 """,
 )
+QWEN = (
+    """
+import peft, transformers, torch_xla.distributed.spmd as xs
+transformers.Qwen2Config(
+    vocab_size=152064, hidden_size=3584, intermediate_size=18944, num_hidden_layers=28,
+    num_attention_heads=28, num_key_value_heads=4, dtype="bfloat16", use_cache=False,
+).save_pretrained("qwen")
+loader = DataLoader(torch.ones(4000, 512, dtype=torch.long), 8)
+""",
+    """
+model = transformers.AutoModelForCausalLM.from_pretrained("qwen")
+model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj", "v_proj"]))
+for weight in model.to(device).train().parameters():
+    if weight.dim() == 2 and not weight.requires_grad:
+        xs.mark_sharding(weight, mesh, ("data", None))
+optimizer = torch.optim.AdamW(weight for weight in model.parameters() if weight.requires_grad)
+batches = pl.MpDeviceLoader(loader, device, input_sharding=xs.ShardingSpec(mesh, ("data", None)))
+for x in batches:
+    model(x, labels=x).loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+model.eval()
+with torch.no_grad():
+    guesses = [model(x).logits[:, -1].argmax(-1).cpu() for x in batches]
+""",
+)
 
 
 def ask(question, setup, cell, flags, target):
@@ -112,6 +138,7 @@ def main():
     ask("ResNet-50, batch 128", *RESNET, "", "15 s")
     ask("its search", *RESNET, "--batch BATCH", "45 s")
     ask("Gemma 2 9B, LoRA", *GEMMA, "--spmd", "90 s, 3 GiB")
+    ask("Qwen2 7B, LoRA", *QWEN, "--spmd", "")
     growth()
 
 
