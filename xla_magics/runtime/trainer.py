@@ -27,7 +27,8 @@ def adapt(module: Any) -> None:
     def wrap_model(original: Any, trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         if not trainer.is_fsdp_xla_v2_enabled:
             return original(trainer, model, *args, **kwargs)
-        if _split_output in model._forward_hooks.values():  # an earlier `train()` has done it
+        if _split_output in model._forward_hooks.values():  # from an earlier `train()`
+            spreading.shard(model)  # it may have been on the host since
             return model
         step = xm.optimizer_step
         wrapped = original(trainer, model, *args, **kwargs)

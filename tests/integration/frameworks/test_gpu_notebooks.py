@@ -74,6 +74,22 @@ def test_each_habit_is_named_with_its_replacement(nb):
         assert kinds == ([kind] if kind else []) and phrase in output.text, (name, output.text)
 
 
+@pytest.mark.parametrize(("part", "kinds"), [(":", ["same_data"]), ("rank::2", [])])
+def test_slices_on_the_device_are_compared_without_changing_the_step(nb, part, kinds):
+    cell = f"""
+        model = nn.Linear(8, 1).to(device)
+        optimizer, rows = torch.optim.SGD(model.parameters(), 0.01), X[{part}].to(device)
+        for chosen in order.split(4):
+            optimizer.zero_grad()
+            model(rows[chosen]).mean().backward()
+            xm.optimizer_step(optimizer, barrier=True)
+    """
+    nb.run("X, order = torch.randn(96, 8), torch.randperm(48)")
+    nb.step(cell)
+    assert nb.value("[finding.kind for finding in xla_magics.last_run().findings]") == kinds
+    assert nb.value("xla_magics.last_run().compilations") == 3  # the step's two, and the slice's
+
+
 def test_the_advised_flag_ends_the_finding_about_autocast(nb):
     assert run(nb, "--bf16", before="with torch.autocast('cuda'): pass")[1] == []
 

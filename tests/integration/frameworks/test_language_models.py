@@ -172,6 +172,14 @@ def test_only_the_flag_switches_spmd_on(nb):
     nb.run("del os.environ['XLA_USE_SPMD']")
 
 
+def test_state_that_was_whole_on_the_cores_is_split_with_its_weight(nb):
+    step = "model(torch.ones(8, 16).to(device)).sum().backward()\noptimizer.step()"
+    nb.run("model = nn.Linear(16, 16)\noptimizer = torch.optim.Adam(model.parameters())")
+    nb.step(f"model.to(device)\n{step}", "--spmd")
+    nb.step(f"xla_magics.shard(model)\n{step}", "--spmd")
+    assert "devices=" in nb.on_cores("spec(optimizer.state[model.weight]['exp_avg'])", "--spmd")[0]
+
+
 def test_state_that_was_made_before_follows_its_weight(nb):
     cell = """
         model = nn.Linear(16, 16)
@@ -269,6 +277,22 @@ def test_the_trainer_with_fsdp_scores_every_row_resumes_and_saves_an_adapter_tha
     older = nb.failing_step("make_trainer('out', xla_fsdp_v2=False)", "--spmd", cores=8)
     assert '"xla_fsdp_v2": True' in older.error
     assert "needs `--spmd`" in nb.failing_step("make_trainer('out')").error
+
+
+def test_the_trainer_shards_a_model_again_that_has_been_on_the_host(nb):
+    cell = """
+        model, rows, found = llama(), [{"input_ids": x, "labels": x} for x in tokens], []
+        for _ in range(2):
+            args = transformers.TrainingArguments(
+                "out", max_steps=1, report_to=[], save_strategy="no", fsdp=True,
+                fsdp_config={"xla": True, "xla_fsdp_v2": True, "xla_fsdp_grad_ckpt": True},
+            )
+            transformers.Trainer(model, args, train_dataset=rows).train()
+            found.append(all("devices=" in spec(w) for w in model.parameters() if w.dim() > 1))
+            model.cpu()
+    """
+    nb.step(cell, "--spmd --out found")
+    assert nb.value("found") == [[True, True]]
 
 
 def test_a_model_with_rotary_embeddings_runs_under_autocast(nb):

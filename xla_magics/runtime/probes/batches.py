@@ -1,12 +1,18 @@
 """Hashes of the first batches, which show whether the cores train on the same data."""
 
+import re
 from typing import Any
 
 import torch
 import xxhash
 from torch.utils._pytree import tree_leaves
+from torch_xla import _XLAC
+
+from xla_magics.runtime import current_core
 
 HASHED_BATCHES = 4
+_SLICING = re.compile(r"::(select|generic_slice|index|split)")
+_MOST_OPERATIONS = 30
 
 
 def tensors_in(batch: Any) -> list[Any]:
@@ -18,3 +24,11 @@ def hash_tensors(batch: Any) -> tuple[int, ...]:
     flat = (tensor.detach().flatten() for tensor in tensors)
     samples = (values[:: 1 + len(values) // 1024].tolist() for values in flat)
     return tuple(xxhash.xxh3_64_intdigest(repr(sample).encode()) for sample in samples)
+
+
+def is_plain_slice(batch: Any) -> bool:
+    """Of a tensor on the device: it is quick to compute alone, and waits for no other core."""
+    if (core := current_core()) is None or core.launches.are_pending:
+        return False
+    graph = _XLAC._get_xla_tensors_text([batch])
+    return graph.count("\n") <= _MOST_OPERATIONS and bool(_SLICING.search(graph))

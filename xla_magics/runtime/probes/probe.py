@@ -18,7 +18,7 @@ from xla_magics.protocol.messages import NoGraph, TracedGraph
 from xla_magics.runtime.device import is_readable
 from xla_magics.runtime.memory import Meter
 from xla_magics.runtime.probes import counters
-from xla_magics.runtime.probes.batches import HASHED_BATCHES, hash_tensors
+from xla_magics.runtime.probes.batches import HASHED_BATCHES, hash_tensors, is_plain_slice
 from xla_magics.runtime.probes.graphs import GraphProbe
 from xla_magics.runtime.probes.growth import GrowthProbe
 from xla_magics.runtime.probes.model import ModelProbe
@@ -84,12 +84,17 @@ class Probe:
             self.activity.loading.wait_seconds += seconds
 
     def _hash_input(self, batch: Any) -> None:
-        """Where no loader gives the batches. One that a graph has yet to compute is left alone."""
+        """Where no loader gives the batches."""
         loading = self.activity.loading
         is_wanted = self._compares_data and loading.workers is None and torch.is_grad_enabled()
-        if is_wanted and len(loading.batch_hashes) < HASHED_BATCHES and is_readable(batch):
-            with self.uncounted():
-                loading.batch_hashes.append(hash_tensors([batch.detach().cpu()]))
+        if not is_wanted or len(loading.batch_hashes) >= HASHED_BATCHES:
+            return
+        if not is_readable(batch):
+            if self.activity.optimizer_steps > HASHED_BATCHES or not is_plain_slice(batch):
+                return
+            batch = batch.detach().clone()  # reading the batch itself would change the step's graph
+        with self.uncounted():
+            loading.batch_hashes.append(hash_tensors([batch.detach().cpu()]))
 
     def backward(self) -> None:
         self._backwards_in_step += 1
