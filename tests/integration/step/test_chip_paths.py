@@ -17,7 +17,7 @@ def step():
 # Seconds of compiling, and nothing to run.
 SLOW_COMPILE = """
 x = torch.ones(3).to(device)
-parts = [(x * number).softmax(0).cumsum(0) for number in range(2, 120)]
+parts = [(x * number).softmax(0).cumsum(0) for number in range(2, {parts})]
 print("compiling")
 torch_xla.sync()
 time.sleep(600)
@@ -61,7 +61,8 @@ step(); model.weight.sum().item(); seen.append(account())
 @pytest.mark.parametrize("presses_again", [False, True])
 def test_a_stop_during_a_compile_waits_and_says_why(nb, presses_again):
     nb.step("kept = 1", cores=1)
-    nb.start(step_cell(SLOW_COMPILE, cores=1))
+    # On a fast machine too, it must outlast the second press.
+    nb.start(step_cell(SLOW_COMPILE.format(parts=1000 if presses_again else 240), cores=1))
     nb.read(until="compiling")
     nb.interrupt()
     assert "A step is compiling" in nb.read(until="Press stop again").stderr
