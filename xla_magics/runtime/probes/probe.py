@@ -52,7 +52,7 @@ class Probe:
         self._started, self._compile_seconds = time.perf_counter(), counters.compile_seconds()
         self._is_counting, self._thread = True, threading.get_ident()
         self._seen_optimizers: set[int] = set()
-        self._backwards_in_step = 0
+        self._backwards_in_step = self._pending_inputs = 0
         self._begin_graph()
 
     def snapshot(self) -> Activity:
@@ -90,7 +90,8 @@ class Probe:
         if not is_wanted or len(loading.batch_hashes) >= HASHED_BATCHES:
             return
         if not is_readable(batch):
-            if self.activity.optimizer_steps > HASHED_BATCHES or not is_plain_slice(batch):
+            self._pending_inputs += 1  # each look prints a graph
+            if self._pending_inputs > 2 * HASHED_BATCHES or not is_plain_slice(batch):
                 return
             batch = batch.detach().clone()  # reading the batch itself would change the step's graph
         with self.uncounted():
