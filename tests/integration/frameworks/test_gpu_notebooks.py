@@ -154,7 +154,8 @@ def test_the_failing_frame_s_variables_are_under_the_traceback(nb):
     nb.run("def score(model, batch, note='<b>'):\n    return model(batch['x'])")
     output = nb.failing_step("score(nn.Linear(4, 1).to(device), {'x': torch.ones(2, 3)})")
     kinds = [each["msg_type"] for each in output.messages]
-    assert "display_data" in kinds[kinds.index("error") :]
+    [shown] = (n for n, each in enumerate(output.messages) if "Variables where" in str(each))
+    assert kinds.index("error") < shown and kinds[shown] == "display_data"
     assert "batch: dict {'x': Tensor [2, 3] torch.float32 cpu}" in output.text
     assert "model: Linear, with weights in torch.float32 xla:0" in output.text
     assert "<details" in output.html and "&lt;b&gt;" in output.html

@@ -137,11 +137,18 @@ def test_a_fit_gives_an_eighth_of_the_weights_and_checkpointing_saves_memory(nb)
             optimizer.zero_grad()
             model(x, labels=x, use_cache=False).loss.backward()
             optimizer.step()
+        with torch.no_grad():
+            for x in pl.MpDeviceLoader(DataLoader(torch.ones(64, 64, dtype=int), 16), device):
+                model.eval()(x).logits[:, -1].cpu()
     """
     temporaries = []
     for line in ("", "model.gradient_checkpointing_enable()"):
         nb.fit(cell.format(line), "--spmd")
         assert nb.value("8 * fit.split.weights / whole") == pytest.approx(1, abs=0.02)
+        assert nb.value("[each.name.split()[0] for each in fit.phases]") == [
+            "training",
+            "inference",
+        ]
         temporaries.append(nb.value("fit.split.temporaries"))
     assert temporaries[1] < temporaries[0] / 3
 

@@ -109,7 +109,7 @@ def test_the_trainer_predicts_each_row_once(nb):
 
 
 def test_the_trainer_does_not_compile_for_each_batch_that_it_predicts(nb):
-    nb.step("""
+    output = nb.step("""
         from transformers import Trainer, TrainingArguments
         class Net(nn.Linear):
             def forward(self, x):
@@ -117,6 +117,7 @@ def test_the_trainer_does_not_compile_for_each_batch_that_it_predicts(nb):
         arguments = TrainingArguments("out", report_to=[], per_device_eval_batch_size=2)
         Trainer(Net(3, 3), arguments).predict([{"x": torch.ones(3)}] * 120)
     """)
+    assert "recompiling" not in output.text
     assert nb.value("xla_magics.last_run().compilations") < 10
 
 
