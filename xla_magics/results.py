@@ -8,6 +8,8 @@ from xla_magics.diagnose import Diagnosis
 from xla_magics.errors import XlaMagicsError
 from xla_magics.watch.findings import Finding
 
+RunStatus = Literal["ok", "failed", "stopped", "budget"]
+
 _PEAK_LABELS = {"measured": "of HBM buffers (measured)", "rehearsal": "of tensors (rehearsal)"}
 
 
@@ -31,7 +33,7 @@ class Estimate:
 
 @dataclass(frozen=True)
 class RunResult:
-    status: Literal["ok", "failed", "stopped", "budget"]
+    status: RunStatus
     cores: int  # 0 in the kernel
     tpu: str | None  # None in a rehearsal
     seconds: float
@@ -47,6 +49,11 @@ class RunResult:
     unset: tuple[str, ...] = ()  # the names that the skipped lines would have assigned
     estimate: Estimate | None = None
     metrics: dict[str, list[tuple[int, float]]] = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def of_no_run(cls, status: RunStatus, unset: tuple[str, ...] = ()) -> "RunResult":
+        """The result of a cell that ended before its first line."""
+        return cls(status, 0, None, 0.0, 0, None, 0, None, None, unset=unset)
 
     @property
     def rehearsal(self) -> bool:

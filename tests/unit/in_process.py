@@ -1,13 +1,18 @@
 """A notebook and its cores in one process, on the host: the real books, with no processes."""
 
 import ast
+import functools
 import math
 import pickle
 import textwrap
 
+from xla_magics.notebook.homecoming import bring_home
+from xla_magics.notebook.reading import Reading
 from xla_magics.transfer.departure import Departures
-from xla_magics.transfer.ledger import Holding, Inventory, Ledger
+from xla_magics.transfer.inventory import Holding, Inventory
+from xla_magics.transfer.ledger import Ledger
 from xla_magics.transfer.names import analyse
+from xla_magics.transfer.own_names import CopyWatch, with_their_wholes
 from xla_magics.transfer.replica import Replica
 
 START = """
@@ -35,11 +40,20 @@ class Core:
 
     def run(self, parcel, source, stores, most_bytes):
         self.replica.receive(over_the_wire(parcel))
+        copies, before = CopyWatch(self.namespace, parcel), dict(self.namespace)
         exec(source, self.namespace)
         names = {name for name in self.namespace if name[0] != "_" and name != "rank"}
         holdings = {name: Holding(type(self.namespace[name]).__name__) for name in names}
+        stores |= {name for name in names if before.get(name, self) is not self.namespace[name]}
         assigned = frozenset(stores - self.replica.bound_boxes().keys())
-        return Inventory(holdings, assigned), over_the_wire(self.departures.offer(most_bytes))
+        changes = self.departures.offer(most_bytes)
+        changes.changed_copies = copies.changed()
+        return Inventory(holdings, assigned), over_the_wire(changes)
+
+    def survey(self, parcel, names):
+        self.replica.receive(over_the_wire(parcel))
+        own = with_their_wholes(self.replica, names)
+        return over_the_wire(self.departures.offer(math.inf, own=own))
 
 
 class Notebook:
@@ -50,13 +64,34 @@ class Notebook:
         self.ledger = Ledger(self.namespace)
         self.cores = [Core(rank) for rank in range(ranks)]
 
+    def read(self, source):
+        """Does what precedes an ordinary cell, and returns its warnings."""
+        read = functools.partial(Reading.of_cell, ast.parse(source), self.namespace)
+        return " ".join(bring_home(self.ledger, read, self._survey))
+
     def run(self, source):
-        exec(source := textwrap.dedent(source), self.namespace)
+        warnings = self.read(source := textwrap.dedent(source))
+        exec(source, self.namespace)
         for name in analyse(ast.parse(source)).certain_stores:
             self.ledger.notice_assignment(name)
         self.ledger.notice_rebinding()
+        return warnings
+
+    def _survey(self, names, nodes):
+        sending = self.ledger.plan_survey(names, nodes)
+        changes = [core.survey(sending.parcel, names) for core in self.cores]
+        sending.commit()
+        accepted, refused = self.ledger.record_survey(names, changes, self._fetch)
+        for core in self.cores:
+            core.departures.settle(accepted)
+        return refused
+
+    def _fetch(self, accepted):
+        self.shipment = self.cores[0].departures.latest.pack(accepted, self.may_lend)
+        return over_the_wire(self.shipment)
 
     def value(self, expression):
+        self.read(expression)
         return eval(expression, self.namespace)
 
     def step(self, source, independent=False, most_bytes=math.inf):
@@ -64,17 +99,14 @@ class Notebook:
         names = analyse(ast.parse(source := textwrap.dedent(source)))
         self.plan = plan = self.ledger.plan(names, {"rank"})
         self.parcel = plan.sending.parcel
-        reports = [c.run(self.parcel, source, names.stores.keys(), most_bytes) for c in self.cores]
+        reports = [
+            c.run(self.parcel, source, {*names.certain_stores}, most_bytes) for c in self.cores
+        ]
         inventories, changes = zip(*reports, strict=True)
         self.ledger.record_sent(plan)
-        self.ledger.record_run(plan, source, inventories)
-
-        def fetch(accepted):
-            self.shipment = self.cores[0].departures.latest.pack(accepted, self.may_lend)
-            return over_the_wire(self.shipment)
-
+        self.ledger.record_run(plan, source, inventories, independent)
         self.shipment = None
-        verdict = self.ledger.come_home(changes, fetch, independent)
+        verdict = self.ledger.come_home(changes, self._fetch, independent)
         for core in self.cores:
             core.departures.settle(*verdict)
         return " ".join(plan.notes)

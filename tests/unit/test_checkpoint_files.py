@@ -309,8 +309,8 @@ def test_version_1_opens():
 
 
 def test_a_later_version_is_refused():
-    write_by_hand(pickle.dumps({}), version=2)
-    with pytest.raises(XlaMagicsError, match=r"version 2.*Upgrade"):
+    write_by_hand(pickle.dumps({}), version=3)
+    with pytest.raises(XlaMagicsError, match=r"version 3.*Upgrade"):
         Checkpoint("ckpt", values={})
 
 

@@ -1,6 +1,5 @@
 """What comes home, what stays and is said to, and how edits reach the cores."""
 
-import ast
 import gc
 import sys
 import weakref
@@ -9,7 +8,7 @@ import pytest
 from in_process import Notebook
 
 from xla_magics.errors import XlaMagicsError
-from xla_magics.notebook.stale import warnings_for
+from xla_magics.notebook.homecoming import OutdatedError
 from xla_magics.transfer.buffers import Segment
 from xla_magics.transfer.look import Why
 
@@ -25,7 +24,13 @@ def nb():
 
 
 def warnings(nb, source):
-    return " ".join(warnings_for(nb.ledger, ast.parse(source)))
+    return nb.read(source)
+
+
+def refusal(nb, source):
+    with pytest.raises(OutdatedError) as caught:
+        nb.read(source)
+    return str(caught.value)
 
 
 @pytest.mark.parametrize(
@@ -148,7 +153,7 @@ def test_weights_whose_core_dies_as_they_come_home_are_stale(nb, monkeypatch):
     nb.run(MODEL)
     monkeypatch.setattr("os.preadv", lambda *_: 0)
     nb.step("weight.data += 1")
-    assert "stale copy of `weight`" in warnings(nb, "weight")
+    assert "`weight` is out of date" in refusal(nb, "weight")
 
 
 def test_what_did_not_change_does_not_travel(nb):
@@ -164,7 +169,7 @@ def test_what_did_not_change_does_not_travel(nb):
 def test_only_the_field_that_differs_stays_and_edits_still_reach_the_cores(nb):
     nb.run("class CFG:\n  rate = best = 0\ndef describe(): return vars(CFG)")
     nb.step("CFG.rank = rank; CFG.best = 5")
-    assert nb.value("CFG.best, hasattr(CFG, 'rank')") == (5, False)
+    assert nb.value("CFG.best") == 5 and not hasattr(nb.namespace["CFG"], "rank")
     assert warnings(nb, "CFG.best") == "" and "%tpu_pull CFG" in warnings(nb, "describe()")
     nb.run("CFG.rate = 2")
     assert nb.on_cores("CFG.rate, CFG.rank") == [(2, 0), (2, 1)] and nb.notes == ""
@@ -175,12 +180,13 @@ def test_only_the_field_that_differs_stays_and_edits_still_reach_the_cores(nb):
 
 def test_weights_that_differ_stay_and_an_edit_does_not_overwrite_them(nb):
     nb.run(MODEL + "class Saver:\n  def save(self): return model\nsaver = Saver()")
-    nb.step("model[0].weight.data += rank + 1; model(torch.rand(2, 1))")
-    assert nb.value("weight.item(), model[1].num_batches_tracked.item()") == (0, 1)
     nb.run("wrapper = [nn.Sequential(model)]")
+    nb.step("model[0].weight.data += rank + 1; model(torch.rand(2, 1))")
+    assert nb.namespace["weight"].item() == 0
+    assert nb.value("model.training, model._modules['1'].num_batches_tracked.item()") == (True, 1)
     for source in ("model.eval()", "saver.save()", "wrapper[0]"):
-        assert "`model[0].weight` (and 2 more) differs from core to core" in warnings(nb, source)
-    nb.run("model.half()")
+        assert "[0].weight` differs from core to core" in refusal(nb, source)
+    nb.namespace["model"].half()  # as a thread might
     assert nb.on_cores("model[0].weight.item()") == [1, 2] and "Conflict: `model`" in nb.notes
     assert nb.on_cores("model[0].weight.item()") == [1, 2] and nb.notes == ""
     assert "model" in nb.restart()
@@ -198,7 +204,7 @@ def test_weights_come_home_once_they_are_equal_again(nb):
 def test_the_buffers_of_replicas_are_rank_0_s(nb, independent, mean):
     nb.run(MODEL)
     nb.step("model[1](torch.ones(2, 1) + rank)", independent)
-    assert nb.value("model[1].running_mean.item()") == pytest.approx(mean)
+    assert nb.namespace["model"][1].running_mean.item() == pytest.approx(mean)
     assert bool(nb.ledger.stale_names()) == independent
 
 
@@ -214,13 +220,16 @@ def test_over_the_limit_the_model_comes_and_its_optimizer_s_state_stays(nb):
 
 @pytest.mark.parametrize("size", [4, 2**19])
 @pytest.mark.parametrize("make", ["np.zeros({})", "torch.zeros({})", "np.zeros((2, {})).T[:, 1]"])
-def test_an_edit_of_an_array_changes_only_the_elements_that_it_touched(nb, make, size):
+def test_a_write_to_an_array_comes_home_if_it_is_the_same_on_all_cores(nb, make, size):
     nb.run(f"scores = {make.format(size)}")
-    nb.step("scores[rank] = 1")
-    assert "scores" in warnings(nb, "scores.sum()") and nb.value("scores.sum()") == 0
-    for value in (7, 8):
-        nb.run(f"scores[3] = {value}")
-        assert nb.on_cores("scores[:4].tolist()") == [[1, 0, 0, value], [0, 1, 0, value]]
+    nb.step("scores[:2] = 1")
+    nb.run("scores[0] = 0; scores *= 2")
+    assert nb.on_cores("scores[:4].tolist()") == [[0, 2, 0, 0]] * 2
+    nb.step("scores[rank] = 5")
+    for source in ("scores.sum()", "scores[3] = 7"):
+        assert "`scores` differs from core to core" in refusal(nb, source)
+    nb.step("scores[:2] = 3")
+    assert nb.value("scores[:4].tolist()") == [3, 3, 0, 0]
 
 
 def test_views_of_one_array_stay_so_even_when_sent_apart(nb):
@@ -394,12 +403,6 @@ def test_a_name_that_is_outdated_on_the_cores_is_refreshed_or_gone(nb):
     nb.step("pass")
     assert nb.cores[0].namespace["fold"] == 1 and "rows" not in nb.cores[0].namespace
     assert nb.on_cores("eval('unsent + rows[0]')") == [6, 6]
-
-
-def test_what_a_cell_assigns_over_the_notebook_s_is_said_once(nb):
-    nb.run("best = 0")
-    nb.step("best = best + 1")
-    assert "%tpu_pull best" in warnings(nb, "print(best)") and warnings(nb, "best") == ""
 
 
 def test_both_sides_let_go_of_what_the_notebook_deletes(nb):

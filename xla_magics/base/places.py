@@ -1,12 +1,15 @@
 """Tell the user's code from that of libraries, in a file name or on a thread's stack."""
 
+import contextlib
+import ctypes
 import dis
 import functools
+import inspect
 import os
 import sys
 import sysconfig
-from collections.abc import Iterator
-from types import FrameType
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
 from typing import Any
 
 OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -39,18 +42,44 @@ def notebook_frames() -> Iterator[FrameType]:
 
 
 def function_locals(frame: FrameType) -> list[tuple[str, Any]]:
-    if frame.f_code.co_name == "<module>":
+    """The variables of a running function, read without changing anything that it can see."""
+    code = frame.f_code
+    if not code.co_flags & inspect.CO_OPTIMIZED:
         return []
-    snapshot = frame.f_locals
-    items = list(snapshot.items())
-    if type(snapshot) is dict:  # before Python 3.13 this copy would keep the step's tensors alive
-        snapshot.clear()
-    return items
+    if sys.version_info[:2] != (3, 12):
+        return list(frame.f_locals.items())
+    # There, `f_locals` rewrites the dict that `locals()` gave, and keeps a step's tensors alive.
+    variables = []
+    for name in dict.fromkeys((*code.co_varnames, *code.co_cellvars, *code.co_freevars)):
+        with contextlib.suppress(NameError):  # it has no value yet
+            variables.append((name, _variable_reader()(frame, name)))
+    return variables
+
+
+@functools.cache
+def _variable_reader() -> Callable[[FrameType, str], Any]:
+    signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.py_object)
+    return signature(("PyFrame_GetVar", ctypes.pythonapi))
 
 
 def is_in_a_for_line(frame: FrameType) -> bool:
-    """Its `for` loop is asking for the next item."""
-    return frame.f_code.co_code[frame.f_lasti] == dis.opmap["FOR_ITER"]
+    """Whether the frame's `for` loop is asking for the next item."""
+    instructions, position = frame.f_code.co_code, frame.f_lasti
+    while instructions[position] == dis.opmap.get("CACHE"):  # where it waits for a generator
+        position -= 2
+    return instructions[position] == dis.opmap["FOR_ITER"]
+
+
+@functools.lru_cache(maxsize=256)
+def loop_ranges(code: CodeType) -> list[tuple[int, int]]:
+    """The offsets of the first and the last instruction of each loop."""
+    ends = {}
+    for step in dis.get_instructions(code):
+        if step.opname == "FOR_ITER":
+            ends[step.offset] = step.argval
+        elif step.opcode in (*dis.hasjrel, *dis.hasjabs) and step.argval <= step.offset:
+            ends.setdefault(step.argval, step.offset)
+    return list(ends.items())
 
 
 class Line(int):

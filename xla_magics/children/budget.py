@@ -78,7 +78,7 @@ class Budgeted:
                     del results[name][key]
         return results
 
-    def _assigns(self, value: Any, *names: str) -> Any:
+    def _assigns(self, value: Any, *names: str, **_: Any) -> Any:
         self.assigned.update(names)
         return value
 

@@ -7,10 +7,12 @@ import os
 import sys
 import sysconfig
 import threading
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from xla_magics.base.places import is_users_file, labels
 from xla_magics.children import displays, tracebacks
+from xla_magics.children.batch_variables import BatchVariables
 from xla_magics.children.budget import Budgeted
 from xla_magics.children.output import Outbox
 from xla_magics.protocol import messages
@@ -25,6 +27,7 @@ from xla_magics.protocol.messages import (
     Run,
     Settle,
     Status,
+    Survey,
     Value,
 )
 from xla_magics.transfer import switches
@@ -38,7 +41,7 @@ _INSTALLED = (*{sysconfig.get_path(kind) for kind in ("stdlib", "purelib")}, sys
 _NEVER_UPGRADED = {"xla_magics", *sys.stdlib_module_names}
 _setups: dict[str, int] = {}  # the rank that runs each: a process's threads share its libraries
 
-Order = Run | Pull | Fetch | Rescue | Settle
+Order = Run | Survey | Pull | Fetch | Rescue | Settle
 
 
 class Worker:
@@ -57,6 +60,8 @@ class Worker:
             self._outbox.send(self._run(order))
         elif isinstance(order, Settle):
             self.core.keeper.departures.settle(order.accepted, order.forgotten)
+        elif isinstance(order, Survey):
+            self._outbox.send(self._survey(order))
         elif order.rank == self.core.rank:
             self._outbox.send(self._answer(order))
 
@@ -92,7 +97,10 @@ class Worker:
         switched = switches.read()
         held: list[BaseException] = []
         budgeted = Budgeted(run, namespace) if run.has_budget else None
-        result, raised, has_ended = self._execute(run, held, budgeted.marking if budgeted else None)
+        batches = BatchVariables(namespace, core.list_batches)
+        transformers = [budgeted.marking, batches] if budgeted else [batches]
+        result, raised, has_ended = self._execute(run, held, transformers)
+        batch_variables = batches.close()
         core.leave_cell(has_ended)
         if raised:
             core.note_error(raised)
@@ -123,7 +131,8 @@ class Worker:
                 changes, good_steps = core.keeper.rescue(held, core.activity().steps)
         held.clear()
         # `model = model.to(device)` leaves the name as the notebook gave it.
-        report = core.end_run(raised, assigned - core.keeper.replica.bound_boxes().keys())
+        own = assigned - core.keeper.replica.bound_boxes().keys()
+        report = core.end_run(raised, own, batch_variables)
         if budgeted and is_cut:
             report = budgeted.cut_short(report, stops.line, stops.statement, assigned)
         if not core.xla_failed:
@@ -165,13 +174,13 @@ class Worker:
         self._outbox.send(messages.Left(core.rank, *state))
 
     def _execute(
-        self, run: Run, held: list[BaseException], marking: ast.NodeTransformer | None = None
+        self, run: Run, held: list[BaseException], transformers: Sequence[ast.NodeTransformer] = ()
     ) -> tuple[Any, Raised | None, bool]:
         """The last expression's value, what was raised, and whether the cell reached its end."""
         gate, namespace, host = self.core.gate, self.core.namespace, self.core.host
         assert host
         try:
-            statements, expression = run.cell.compile_with_result(marking)
+            statements, expression = run.cell.compile_with_result(*transformers)
             try:
                 gate.phase = "running"
                 if run.is_skipped:
@@ -191,6 +200,14 @@ class Worker:
 
     def _describe(self, error: BaseException) -> Raised:
         return tracebacks.describe(error, self.core.filename, labels, self.core.namespace)
+
+    def _survey(self, order: Survey) -> Pulled:
+        try:
+            order.settings.apply(self._settings)
+            self._settings = order.settings
+            return Pulled(self.core.rank, changes=self.core.keeper.offer_between_runs(order))
+        except Exception as error:
+            return Pulled(self.core.rank, Value(problem=str(error)))
 
     def _answer(self, order: Pull | Fetch | Rescue) -> Pulled:
         keeper = self.core.keeper

@@ -4,7 +4,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import psutil
 
@@ -21,7 +21,7 @@ from xla_magics.cores.readings import Readings
 from xla_magics.cores.starting import announcement, start_cores
 from xla_magics.errors import XlaMagicsError
 from xla_magics.protocol.events import DeviceMemory
-from xla_magics.protocol.messages import Fetch, Finished, Pull, Pulled, Rescue, Value
+from xla_magics.protocol.messages import Fetch, Finished, Pull, Pulled, Rescue, Survey, Value
 from xla_magics.transfer.ledger import Ledger
 
 
@@ -111,17 +111,31 @@ class Pool:
         self, order: Pull | Fetch | Rescue, presses: Presses, seconds: float = math.inf
     ) -> Pulled | str:
         """The answer, or why none will come: then the cores are of no more use."""
+        answers = self._collect(order, [order.rank], presses, seconds)
+        return answers if isinstance(answers, str) else answers[0]
+
+    def ask_all(self, order: Survey, presses: Presses) -> list[Pulled] | str:
+        """Each core's answer by rank, or why not all will come."""
+        assert self.layout
+        return self._collect(order, range(self.layout.ranks), presses, math.inf)
+
+    def _collect(
+        self, order: object, ranks: Sequence[int], presses: Presses, seconds: float
+    ) -> list[Pulled] | str:
         assert self.group
         self.group.send(order)
         deadline, before = time.monotonic() + seconds, presses.count
+        answers: dict[int, Pulled] = {}
         # It cannot be abandoned halfway, so one press waits.
         while presses.count < before + 2 and time.monotonic() < deadline:
-            [process] = (each for each in self.group.processes if order.rank in each.ranks)
-            if process.exit_code is not None:
-                return f"Rank {order.rank} {describe_exit(process.exit_code)}."
-            for event in self.group.receive(0.1):
-                if isinstance(event, Pulled):
-                    return event
+            for process in self.group.processes:
+                awaited = [rank for rank in process.ranks if rank in ranks and rank not in answers]
+                if awaited and process.exit_code is not None:
+                    return f"Rank {awaited[0]} {describe_exit(process.exit_code)}."
+            events = self.group.receive(0.1)
+            answers |= {event.rank: event for event in events if isinstance(event, Pulled)}
+            if answers.keys() >= set(ranks):
+                return [answers[rank] for rank in ranks]
         return "Stopped."
 
     def record(self, reports: Iterable[Finished], is_damaged: bool) -> None:

@@ -16,6 +16,7 @@ from xla_magics.protocol.jobs import Subject
 from xla_magics.protocol.variables import Variable
 from xla_magics.transfer.cell import Cell
 from xla_magics.transfer.ledger import Ledger
+from xla_magics.transfer.placeholders import without_placeholders
 from xla_magics.transfer.snapshot import Snapshot
 
 DEFAULT_MARGIN = 0.05
@@ -93,7 +94,8 @@ def make_subject(shell: Any, request: Request, on_cores: OnCores) -> Subject:
     if len({(variable.root, variable.steps) for variable in variables}) < len(variables):
         raise XlaMagicsError("A variable can be given only once, to `--batch` or to one `--try`.")
     # A variable that the cell does not read may still have sized a loader that it does.
-    known = {*shell.user_ns, *on_cores.makers}
+    namespace = without_placeholders(shell.user_ns)
+    known = {*namespace, *on_cores.makers}
     roots = [variable.root for variable in variables if variable.root in known]
     pulled = {name: pickle.dumps(each.value) for name, each in request.literals.items()}
     own = "\n".join([*roots, request.source])
@@ -101,7 +103,7 @@ def make_subject(shell: Any, request: Request, on_cores: OnCores) -> Subject:
     source = "\n".join([*earlier, own])
     for variable in variables:
         if variable.root not in pulled:
-            _check_exists(variable, shell.user_ns, ast.parse(source))
+            _check_exists(variable, namespace, ast.parse(source))
     snapshot = Snapshot.take(shell, source, on_cores.ledger)
     snapshot.sources = tuple(replace(s, text=_named(s.text, request)) for s in snapshot.sources)
     return Subject(

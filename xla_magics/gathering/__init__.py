@@ -41,7 +41,9 @@ def gather(predictions: Any, source: Any, *, latest: bool = False) -> Any:
                 places.setdefault(index, start + position)
     if missing := sum(index not in places for index in range(length)):
         raise XlaMagicsError(
-            f"The cores were not given {missing} of the {length} samples: use drop_last=False."
+            f"The cores were not given {missing} of the {length} samples. Use drop_last=False; "
+            "to predict for a part of the data, give every core the same Subset with a "
+            "DistributedSampler."
         )
     return _in_order(by_rank, [*map(len, shards)], [places[index] for index in range(length)])
 

@@ -16,8 +16,11 @@ def find_shards(
 ) -> tuple[int, list[list[int]]]:
     """The data set's length, and each rank's indices. `source` is a sampler, data or a length."""
     ranks = len(passes)
+    recorded = [[_in_common_rows(each, passes) for each in own] for own in passes]
     # A loader that gives a core all its samples does not say which part of the whole they are.
-    passes = [[p for p in own if ranks == 1 or len(p.indices) < max(p.length, 2)] for own in passes]
+    passes = [
+        [p for p in own if ranks == 1 or len(p.indices) < max(p.length, 2)] for own in recorded
+    ]
     asked_for = [[each for each in own if each.is_asked_for] for own in passes]
     if all(asked_for) and len({own[0].length for own in asked_for}) == 1:
         return asked_for[0][0].length, [_meant(own, latest) for own in asked_for]
@@ -34,7 +37,34 @@ def find_shards(
             )
         if candidates:
             shards[rank] = _meant(candidates, latest)
+        elif ranks > 1 and not hasattr(source, "num_replicas"):
+            _refuse_to_assume(rank, len(shards[rank]), length, recorded[rank])
     return length, shards
+
+
+def _in_common_rows(own: Pass, passes: Sequence[Sequence[Pass]]) -> Pass:
+    """The pass by the row numbers of a data set that all cores have, and not of a core's part."""
+    while whole := own.in_whole:
+        is_common = all(any(_has_rows(each, own.rows) for each in other) for other in passes)
+        is_reordered_source = whole.is_of_the_source and whole.length == own.length
+        if is_common and not is_reordered_source:
+            break
+        own = whole
+    return own
+
+
+def _has_rows(level: Pass | None, rows: bytes) -> bool:
+    return level is not None and (level.rows == rows or _has_rows(level.in_whole, rows))
+
+
+def _refuse_to_assume(rank: int, share: int, length: int, recorded: Sequence[Pass]) -> None:
+    """Refuses where a loader may have made the predictions, from rows that are not known."""
+    if any(len(each.indices) == share and each.length != length for each in recorded):
+        raise XlaMagicsError(
+            f"A loader gave rank {rank} {share} samples of another data set, so gather cannot tell "
+            f"which of these {length} they are. Load the whole data set with a DistributedSampler, "
+            "or each core's rows as Subset(data, rows), and give gather that loader."
+        )
 
 
 def _meant(candidates: Sequence[Pass], latest: bool) -> list[int]:

@@ -32,6 +32,7 @@ class _Position:
     batch: int = 0
     step: int = 0
     loaders: dict[int, tuple[int | None, int, str]] = field(default_factory=dict)  # by pass
+    shares_draws: bool = True  # as in version 1, which does not have this field
 
 
 class Checkpoint:
@@ -106,7 +107,7 @@ class Checkpoint:
     def _open(self) -> None:
         self._host = host = _host()
         self._is_used = self._is_in_epoch = False
-        self._at = self._resume = _Position(tuple(Roots.draw()))
+        self._at = self._resume = _Position(tuple(Roots.draw()), shares_draws=False)
         if not host.is_trace:
             self._saver = saver = Saver(host, self._folder, self._earlier, self._parts)
             if saver.latest:
@@ -128,6 +129,8 @@ class Checkpoint:
         with contextlib.ExitStack() as stack:
             stack.enter_context(host.cues.looping(self._every))
             stack.enter_context(contextlib.nullcontext() if is_counted else host.counting_steps())
+            if at.shares_draws:
+                stack.enter_context(host.sharing_draws())
             stack.callback(setattr, self, "_is_in_epoch", False)
             self._seen, self._is_in_epoch = host.activity.optimizer_steps, True
             self._is_overdue = self._was_stopped = False
@@ -168,6 +171,7 @@ class Checkpoint:
                     has_updated = self._count_steps()
                     self._turn(may_save=has_updated or not self._saver.optimizers)
                     self._seed("step", on_host=feed.is_seeded)
+                    host.note_batch(feed, batch)
                     yield batch
                 at.batch += 1
             self._was_left = False

@@ -91,6 +91,13 @@ class Host:
     def settle(self) -> None:
         """Before tensors are read, and after they were loaded."""
 
+    def note_batch(self, source: Any, batch: Any) -> None:
+        """Tells that the user's loop is about to get a batch from this source."""
+
+    def sharing_draws(self) -> contextlib.AbstractContextManager[object]:
+        """Meanwhile, torch's draws in a loop are the same on all ranks."""
+        return contextlib.nullcontext()
+
     def seed(self, seed: int) -> None:
         """Whatever draws beside the host's global generators."""
         if (cuda := sys.modules["torch"].cuda).is_initialized():

@@ -16,7 +16,7 @@ import xxhash
 from xla_magics.base.figures import MIB
 from xla_magics.errors import XlaMagicsError
 
-FORMAT, VERSION = "xla_magics.checkpoint", 1
+FORMAT, VERSION = "xla_magics.checkpoint", 2
 _SAVES, _INDEX = "save-" + "[0-9]" * 6, "checkpoint.json"
 
 
@@ -95,7 +95,7 @@ def _verified(path: Path) -> Save | None:
         if index["format"] == FORMAT and index["version"] > VERSION:
             raise XlaMagicsError(
                 f"{path} is a checkpoint of version {index['version']}, and this release reads "
-                f"version {VERSION}. Upgrade xla_magics."
+                f"up to version {VERSION}. Upgrade xla_magics."
             )
         digests = index["digests"]
         is_whole = digests and digests == [_digest(_file(path, r)) for r in range(len(digests))]

@@ -11,7 +11,7 @@ from xla_magics.base import hardware
 from xla_magics.base.hardware import KERNEL_HOLDS_TPU
 from xla_magics.notebook.session import Session
 from xla_magics.results import StepError
-from xla_magics.transfer.assignments import Marking
+from xla_magics.transfer.assignments import Marking, PartMarking
 from xla_magics.views.run import render_variables
 
 
@@ -28,7 +28,10 @@ class CellHooks(ast.NodeTransformer):
         """IPython shows its transformers all code that it is about to run, under `%%time` too."""
         if isinstance(node, ast.Module):
             self._session.begin_code(node)
-        return Marking(self._session.ledger.assigning_cells()).visit(node)
+        ledger = self._session.ledger
+        if stale := {label for labels in ledger.home.stale.values() for label in labels}:
+            node = PartMarking(stale).visit(node)
+        return Marking(ledger.assigning_cells()).visit(node)
 
     def after_cell(self, result: Any) -> None:
         ledger = self._session.ledger
@@ -39,6 +42,8 @@ class CellHooks(ast.NodeTransformer):
         name = error.name or "" if isinstance(error, NameError) else ""
         if name in ledger.holdings or ledger.spare_of(name):
             _warn(f"`{name}` is on the cores. Bring it here with: %tpu_pull {name}")
+        elif ledger.was_lost(name):
+            _warn(f"`{name}` was lost when the cores restarted. Run the step that makes it again.")
         if isinstance(error, AttributeError):
             self._explain_list_by_rank(error.obj)
         if not self._said_device_taken:

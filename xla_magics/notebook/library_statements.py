@@ -10,6 +10,8 @@ from typing import Any
 
 from xla_magics.base.figures import join_names
 from xla_magics.transfer import kinds, switches
+from xla_magics.transfer.names import outside_functions
+from xla_magics.transfer.placeholders import Placeholder
 from xla_magics.transfer.sorting import is_users_module
 
 _CHANGES = re.compile(
@@ -63,7 +65,7 @@ class LibraryStatements:
 
     def _spelled(self, tree: ast.Module) -> _Found:
         found: _Found = {}
-        for node in _outside_functions(tree):
+        for node in outside_functions(tree):
             match node:
                 case ast.Import(aliases):
                     for alias in aliases:
@@ -90,6 +92,8 @@ class LibraryStatements:
         """None for what is the user's own."""
         module, name = self._imported.get(path[0], "__main__"), ""
         value, (home, _, last) = self._namespace.get(path[0]), module.rpartition(".")
+        if type(value) is Placeholder:  # a step has assigned it
+            value = None
         if issubclass(type(value), types.ModuleType | type | types.FunctionType):
             module, name = kinds.place_of(value)
         elif value is not None and getattr(sys.modules.get(home), last, None) is not value:
@@ -97,14 +101,6 @@ class LibraryStatements:
         if module == "__main__" or any(is_users_module(sys.modules.get(x)) for x in (module, home)):
             return None
         return ".".join(filter(None, [module, name, *path[1:]]))
-
-
-def _outside_functions(node: ast.AST) -> Iterator[ast.AST]:
-    for child in ast.iter_child_nodes(node):
-        if isinstance(child, ast.stmt | ast.ExceptHandler | ast.match_case):
-            yield child
-            if not isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-                yield from _outside_functions(child)
 
 
 def _changed_by(node: ast.stmt) -> list[str]:

@@ -2,23 +2,28 @@
 
 import ast
 import contextlib
+import functools
 import math
 import re
 import sys
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 from xla_magics.base.figures import did_you_mean
+from xla_magics.base.places import frames
 from xla_magics.cores.pool import Pool
 from xla_magics.errors import XlaMagicsError
 from xla_magics.fit.request import OnCores
+from xla_magics.notebook.homecoming import bring_home, warnings_on_gradients
 from xla_magics.notebook.library_statements import LibraryStatements
-from xla_magics.notebook.stale import warnings_for
+from xla_magics.notebook.reading import Reading
+from xla_magics.notebook.survey import survey
 from xla_magics.protocol.passes import Pass
 from xla_magics.results import RunResult
 from xla_magics.transfer.ledger import Ledger
 from xla_magics.transfer.pickling import stands_alone
+from xla_magics.transfer.placeholders import without_placeholders
 from xla_magics.watch.monitor import Monitor
 
 _PLAIN_KINDS = {"bool", "dtype", "float", "float64", "int", "int64", "NoneType", "str"}
@@ -66,9 +71,24 @@ class Session:
         self.passes: dict[str, list[tuple[Pass, ...]]] = {}  # by rank, when each `--out` came
         self.lists_by_rank: dict[str, list[Any]] = {}  # that `--out` made under `--cores 0`
 
+    @contextlib.contextmanager
+    def recording_a_failure(self) -> Iterator[None]:
+        """Keeps `last_run` from showing an earlier cell's success after a step that raises."""
+        __tracebackhide__ = True
+        earlier = self.last_run
+        try:
+            yield
+        except BaseException as error:
+            is_stop = isinstance(error, KeyboardInterrupt) or getattr(error, "interrupted", False)
+            if self.last_run is None or self.last_run is earlier:
+                self.last_run = RunResult.of_no_run("stopped" if is_stop else "failed")
+            elif self.last_run.status == "ok" and not is_stop:
+                self.last_run = replace(self.last_run, status="failed")
+            raise
+
     def on_cores(self) -> OnCores:
         """For a fit."""
-        ledger, namespace = self.ledger, self.shell.user_ns
+        ledger, namespace = self.ledger, without_placeholders(self.shell.user_ns)
         ledger.notice_rebinding()
         live = ledger.owned_by_cores()
 
@@ -89,9 +109,24 @@ class Session:
     def begin_code(self, tree: ast.Module) -> None:
         self.running, self._warned = tree, set()
         self.library_statements.notice(tree)
-        if self.ledger.holdings:
+        self.bring_home(tree)
+
+    def bring_home(self, tree: ast.Module) -> None:
+        """Gets what this ordinary code reads from the cores. Raises if some of it cannot come."""
+        self._bring_home(functools.partial(Reading.of_cell, tree, self.shell.user_ns))
+        self.warn(warnings_on_gradients(self.ledger, tree))
+
+    def go_on_after_a_step(self) -> None:
+        """The same for the code that has run a step through `run_cell_magic`."""
+        namespace = self.shell.user_ns
+        stack = [frame for frame in frames() if frame.f_globals is namespace]
+        self._bring_home(lambda: Reading.after_a_step(self.running, stack, namespace), True)
+
+    def _bring_home(self, read: Callable[[], Reading], has_begun: bool = False) -> None:
+        if self.ledger.has_run:
+            ask = functools.partial(survey, self.pool, self.ledger)
             with contextlib.suppress(SyntaxError, RecursionError):  # IPython reports it
-                self.warn(warnings_for(self.ledger, tree))
+                self.warn(bring_home(self.ledger, read, ask, has_begun))
 
     def warn(self, warnings: Iterable[str]) -> None:
         for warning in (each for each in warnings if each not in self._warned):

@@ -1,130 +1,179 @@
-"""Which of the names that ordinary code reads lag behind the cores."""
+"""Judges the objects that ordinary code reads, where the cores' changes have not come home."""
 
-import ast
-import dis
-import re
-from collections.abc import Iterator
-from types import CodeType, FunctionType
-from typing import Any
+import collections
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
-from xla_magics.base.figures import join_names
-from xla_magics.transfer.following import IPYTHON_OWN
-from xla_magics.transfer.heap import Node, held_by, reach
-from xla_magics.transfer.kinds import Part
-from xla_magics.transfer.ledger import Ledger
-from xla_magics.transfer.look import Why
-from xla_magics.transfer.names import analyse, globals_read
-from xla_magics.transfer.sorting import MAPPING
-
-_BEHIND = "the cores have assigned or trained their own"
+from xla_magics.notebook.reading import Reading, Use
+from xla_magics.transfer import overlaps
+from xla_magics.transfer.arrays import is_a, is_weight
+from xla_magics.transfer.heap import Node, held_by
+from xla_magics.transfer.home import Home
+from xla_magics.transfer.kinds import WHOLE, Part
+from xla_magics.transfer.look import Look, Why
+from xla_magics.transfer.members import members_of
+from xla_magics.transfer.paths import MODULE_TABLES, SEQUENCES, parts_of, spell_part
+from xla_magics.transfer.placeholders import UNBOUND
+from xla_magics.transfer.sorting import ATOMS, MOST_ITEMS
 
 
-def warnings_for(ledger: Ledger, tree: ast.Module) -> Iterator[str]:
-    home, namespace = ledger.home, ledger.home.namespace
-    pulled, behind, stale = _pulled(tree), [], dict[str, set[Node]]()
-    reads = [name for name in analyse(tree).reads if name not in pulled | IPYTHON_OWN]
-    direct = set(reads)
-    for name in filter(namespace.__contains__, reads):  # which grows
-        values = _parts_read(tree, name, namespace[name]) if name in direct else None
-        roots = [namespace[name]] if values is None else [*values.values()]
-        parts = list(held_by(roots)) if home.stale or ledger.is_ahead else []
-        for part in parts:
-            if type(part) is FunctionType and part.__globals__ is namespace:
-                reads += sorted(globals_read(part.__code__).difference(reads, pulled, IPYTHON_OWN))
-        nodes = reach(home.nodes_of(parts)).keys() & home.stale.keys() if home.stale else set()
-        owner = home.by_id.get(id(namespace[name]))
-        if values and owner and home.stale.get(owner, {}).keys() & {*values, Part.ALL}:
-            nodes.add(owner)
-        if nodes:
-            stale[name] = nodes
-        elif ledger.take_warning(name):
-            behind.append(name)
-    if behind:
-        yield _warning(behind, _BEHIND, behind)
-    if stale:
-        yield _describe_stale(ledger, list(stale), set().union(*stale.values()))
-    if any(holding.trained for holding in ledger.holdings.values()) and _uses_gradients(tree):
-        yield "Gradients stay on the cores: this cell neither sees nor clears theirs."
+class Outdated(NamedTuple):
+    """A value that the code would read, and that the cores have changed."""
+
+    name: str  # through which the code gets at it
+    text: str  # as the user would write it
+    why: Why
+    node: Node
+    is_error: bool = True  # else it is a part that the code may well not use
 
 
-def warnings_after_a_step(
-    ledger: Ledger, tree: ast.Module, caller: CodeType | None
-) -> Iterator[str]:
-    """For code that runs a step through `run_cell_magic`, and goes on."""
-    loads = {n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and type(n.ctx) is ast.Load}
-    for step in dis.get_instructions(caller) if caller else ():
-        if step.opname.startswith(("LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF")):
-            loads.update(step.argval if type(step.argval) is tuple else [step.argval])
-    loads = (loads & ledger.holdings.keys()) - _pulled(tree)
-    if stale := sorted(loads & ledger.stale_names().keys()) if loads else []:
-        nodes = reach(ledger.bound[name] for name in stale)
-        yield _describe_stale(ledger, stale, nodes.keys() & ledger.home.stale.keys())
-    if behind := [name for name in sorted(loads) if ledger.take_warning(name)]:
-        yield _warning(behind, _BEHIND, behind)
+def find_outdated(home: Home, reading: Reading) -> list[Outdated]:
+    """The worst finding for each use, in the order of the code."""
+    if not home.stale:
+        return []
+    judge, found = _Judge(home, reading), []
+    for use in reading.uses if judge.has_any else ():
+        judge.note_assignment(use)
+        if findings := [*judge.findings(use)]:
+            worst = max(findings, key=lambda each: each.is_error and each.why is not Why.REWOUND)
+            # After a fresh start the notebook's value is the later one, and may be read.
+            is_error = worst.is_error and use.is_certain and worst.why is not Why.REWOUND
+            found.append(worst._replace(is_error=is_error))
+    return found
 
 
-def _describe_stale(ledger: Ledger, names: list[str], nodes: set[Node]) -> str:
-    """In the cores' names, which are the ones to pull."""
-    home, found = ledger.home, dict[str, tuple[str, Why]]()
-    for name, box in ledger.bound.items():
-        paths = _paths(name, box)
-        for node in filter(nodes.__contains__, paths):
-            for label, why in home.stale[node].items():
-                found.setdefault(_step(paths[node], node, label), (name, why))
-    if not found:
-        return _warning(names, "the cores have changed their own", [])
-    (path, (_, why)), *others = found.items()
-    theirs = list(dict.fromkeys(name for name, _ in found.values()))
-    part = f"`{path}`" + f" (and {len(others)} more)" * bool(others)
-    warning = _warning(names, f"{part} {why.value}", [n for n in names if n in theirs] or theirs)
-    return f"{warning}\nAn edit here may not reach them. A new value does."
+class _Judge:
+    def __init__(self, home: Home, reading: Reading) -> None:
+        self._home, self._words = home, reading.words
+        parts = [*reading.parts.values()]
+        self._fields = _still_stale(home, [n for n in home.nodes_of(parts) if n in home.stale])
+        self._wholes = self._find_wholes(parts)  # by id
+        self.has_any = bool(self._fields or self._wholes)
+
+    def note_assignment(self, use: Use) -> None:
+        """A part that the code has assigned is no longer outdated for its later lines."""
+        for holder, label, _ in use.path.assigned:
+            self._labels(holder).pop(label, None)
+            if (old := dict.get(holder, label) if type(holder) is dict else None) is not None:
+                self._wholes.pop(id(old), None)
+
+    def findings(self, use: Use) -> Iterator[Outdated]:
+        name, path = use.access.name, use.path
+        for owner, (holder, label, text) in path.passed:
+            if whole := self._wholes.get(id(holder)):
+                yield Outdated(name, owner, *whole)
+            elif why := self._labels(holder).get(label):
+                yield Outdated(name, text, why, self._home.by_id[id(holder)])
+        if path.value is not UNBOUND:
+            yield from self._inside(name, path.value, path.text)
+
+    def _labels(self, value: Any) -> dict[Any, Why]:
+        node = self._home.by_id.get(id(value))
+        return self._fields.get(node, {}) if node else {}
+
+    def _find_wholes(self, parts: list[Any]) -> dict[int, tuple[Why, Node]]:
+        """The objects that are outdated as a whole, by a change of their own or of an alias."""
+        home, wholes = self._home, {}
+        for node, labels in self._fields.items():
+            if why := next((labels[x] for x in (Part.ALL, *WHOLE) if x in labels), None):
+                wholes[id(node.value)] = why, node
+        values = {id(part): part for part in parts}
+        for value_id, nodes in home.aliases(parts, home.stale).items():
+            for node in (node for node in nodes if not self._has_come(values[value_id], node)):
+                if why := home.why_stale([node]):
+                    wholes.setdefault(value_id, (why, node))
+        for part in (p for p in parts if type(p) in (list, dict) and len(p) > MOST_ITEMS):
+            own = home.by_id.get(id(part))
+            if not (own and own.is_shared):  # the cores have not judged it
+                members = members_of(part)
+                aliases = (n for each in home.aliases(members, home.stale).values() for n in each)
+                for each in (*home.nodes_of(members), *aliases):
+                    if why := home.why_stale([each]):
+                        wholes.setdefault(id(part), (why, each))
+        return wholes
+
+    def _has_come(self, value: Any, stale: Node) -> bool:
+        """Whether a view is up to date, though the array around it is not."""
+        node = self._home.by_id.get(id(value))
+        if stale.members or not (node and node.is_shared and stale.is_shared):
+            return False
+        return overlaps.contains(stale.value, value)
+
+    def _as_a_whole(self, value: Any, seen: set[int]) -> tuple[Why, Node] | None:
+        """Why a value is outdated as a whole. A container of data is so when its items are."""
+        if type(value) in ATOMS or id(value) in seen:
+            return None
+        if whole := self._wholes.get(id(value)):
+            return whole
+        if not _is_a(value, (dict, *SEQUENCES)) or len(value) > MOST_ITEMS:
+            return None
+        seen = seen | {id(value)}
+        if not _is_a(value, dict):
+            found = (self._as_a_whole(item, seen) or self._first_key(item) for item in value)
+            return next(filter(None, found), None)
+        entries = {key: self._as_a_whole(part, seen) for key, part in dict.items(value)}
+        for key, why in self._labels(value).items():
+            if key is not Part.ORDER:
+                entries[key] = why, self._home.by_id[id(value)]
+        # Keys of text name parts, as attributes do. Other keys number the rows of one value.
+        is_record = not all(entries.values())
+        found = (each for key, each in entries.items() if not (is_record and type(key) is str))
+        return next(filter(None, found), None)
+
+    def _first_key(self, row: Any) -> tuple[Why, Node] | None:
+        labels = self._labels(row) if _is_a(row, dict) else {}
+        return (next(iter(labels.values())), self._home.by_id[id(row)]) if labels else None
+
+    def _inside(self, name: str, value: Any, text: str) -> Iterator[Outdated]:
+        """The outdated parts of a value that the code uses as a whole."""
+        held = [*held_by([value])]
+        stale = [part for part in held if id(part) in self._wholes or self._labels(part)]
+        seen: set[int] = set()
+        # Each with whether the code needs it: it names it, or it is a model's or an optimizer's.
+        waiting = collections.deque([(value, text, True)] if stale else [])
+        is_optimizer = is_a(value, "torch.optim", "Optimizer")
+        while waiting:
+            part, place, is_needed = waiting.popleft()
+            if type(part) in ATOMS or id(part) in seen:
+                continue
+            seen.add(id(part))
+            is_table = place.rpartition(".")[2] in MODULE_TABLES or is_optimizer
+            if not is_table and (whole := self._as_a_whole(part, set())):
+                yield Outdated(name, place, *whole, is_needed or is_weight(part))
+                continue
+            if whole := self._wholes.get(id(part)):
+                yield Outdated(name, place, *whole)
+            yield from self._own_fields(name, part, place, is_table)
+            if not (type(part) in (list, dict) and len(part) > MOST_ITEMS):
+                for (_, label, inner), child in parts_of(part, place):
+                    is_named = is_needed if label is None else label in self._words
+                    waiting.append((child, inner, is_table or is_named))
+        for part in (part for part in stale if id(part) not in seen):  # held in some other way
+            if whole := self._wholes.get(id(part)):
+                yield Outdated(name, text, *whole, is_weight(part))
+            yield from self._own_fields(name, part, text, False)
+
+    def _own_fields(self, name: str, part: Any, place: str, is_needed: bool) -> Iterator[Outdated]:
+        for label, why in self._labels(part).items():
+            if why is not Why.FLAG:
+                text, node = spell_part(place, part, label), self._home.by_id[id(part)]
+                yield Outdated(name, text, why, node, is_needed or label in self._words)
 
 
-def _paths(name: str, box: Node) -> dict[Node, str]:
-    paths = dict.fromkeys([box, *box.children], name)
-    for node in (node for node in reach([box]) if node.children):
-        fields = node.value if node.kind is MAPPING else getattr(node.value, "__dict__", {})
-        labels = {id(value): label for label, value in fields.items()}
-        for child in node.children:
-            paths.setdefault(child, _step(paths[node], node, labels.get(id(child.value))))
-    return paths
+def _is_a(value: Any, kinds: type | tuple[type, ...]) -> bool:
+    """`isinstance` would wake a lazy proxy."""
+    return issubclass(type(value), kinds)
 
 
-def _step(path: str, node: Node, label: Any) -> str:
-    if type(label) not in (str, int):
-        return path
-    owner, _, last = path.rpartition(".")
-    if last in ("_modules", "_parameters", "_buffers"):
-        return f"{owner}[{label}]" if str(label).isdigit() else f"{owner}.{label}"
-    return f"{path}[{label!r}]" if node.kind is MAPPING else f"{path}.{label}"
-
-
-def _warning(names: list[str], reason: str, to_pull: list[str]) -> str:
-    advice = f" Bring theirs here with: %tpu_pull {' '.join(to_pull)}" * bool(to_pull)
-    return f"This cell reads the notebook's stale copy of {join_names(names)}: {reason}.{advice}"
-
-
-def _uses_gradients(tree: ast.Module) -> bool:
-    run = (node for node in tree.body if not isinstance(node, ast.FunctionDef | ast.ClassDef))
-    used = {getattr(part, "attr", None) for node in run for part in ast.walk(node)}
-    return "backward" not in used and not used.isdisjoint(("grad", "zero_grad"))
-
-
-def _pulled(tree: ast.Module) -> set[str]:
-    calls = (node.args for node in ast.walk(tree) if isinstance(node, ast.Call))
-    lines = ([getattr(argument, "value", None) for argument in each] for each in calls)
-    pulls = (str(line[1]) for line in lines if len(line) == 2 and line[0] == "tpu_pull")
-    return {name for line in pulls for name in re.findall(r"\w+", line.partition("#")[0])}
-
-
-def _parts_read(tree: ast.Module, name: str, value: Any) -> dict[str, Any] | None:
-    """For code that only reads `CFG.lr`, where `CFG.rank` may differ. None for any other use."""
-    uses = [node for node in ast.walk(tree) if isinstance(node, ast.Name) and node.id == name]
-    attributes = [
-        n.attr for n in ast.walk(tree) if isinstance(n, ast.Attribute) and n.value in uses
-    ]
-    own = getattr(value, "__dict__", {}) if len(attributes) == len(uses) else {}
-    if attributes and all(each in own and not callable(own[each]) for each in attributes):
-        parts = {each: own[each] for each in attributes}
-        return None if any(hasattr(type(part), "__get__") for part in parts.values()) else parts
-    return None
+def _still_stale(home: Home, nodes: Iterable[Node]) -> dict[Node, dict[Any, Why]]:
+    """The stale fields of these objects, but for those that the notebook has assigned since."""
+    fields = {node: dict(home.stale[node]) for node in nodes}
+    with_parts = [node for node in fields if fields[node].keys() - {Part.ALL, *WHOLE}]
+    look = Look(home, 0)
+    look.visit(with_parts)
+    for node in with_parts:
+        for label in look.changed(node):
+            if label not in WHOLE:
+                fields[node].pop(home.label_id(label), None)
+    look.close()
+    return fields

@@ -14,7 +14,7 @@ from xla_magics.protocol.graphs import Holdings
 from xla_magics.protocol.launches import Launched
 from xla_magics.protocol.passes import Pass
 from xla_magics.transfer.cell import Cell, SourceFile
-from xla_magics.transfer.ledger import Inventory
+from xla_magics.transfer.inventory import Inventory
 from xla_magics.transfer.offers import Changes, Place
 from xla_magics.transfer.random_state import RandomState
 from xla_magics.transfer.settings import Settings
@@ -68,6 +68,15 @@ class Run:
     accumulate: int = 1
     bf16: bool = False
     sends_graphs: bool = False  # rank 0 does, to be sized
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Asks every core, between runs, to offer these names and its changes to some objects."""
+
+    names: Sequence[str]
+    parcel: Parcel  # the notebook's edits, and which objects
+    settings: Settings
 
 
 @dataclass(frozen=True)
@@ -261,7 +270,7 @@ class Finished:
 
 @dataclass(frozen=True)
 class Pulled:
-    """The answer to a Pull, a Fetch or a Rescue."""
+    """The answer to a Pull, a Survey, a Fetch or a Rescue."""
 
     rank: int
     value: Value = Value()

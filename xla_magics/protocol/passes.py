@@ -14,6 +14,10 @@ class Pass:
     has_trained: bool
     has_rivals: bool  # it gave other orders before, which predictions may be from
     is_asked_for: bool = False  # by the loader or the sampler that `gather` was given
+    # Where the data set is some rows of a larger one, as a `Subset` is:
+    rows: bytes = b""  # a digest of which
+    in_whole: "Pass | None" = None  # the same pass, by the larger one's row numbers
+    is_of_the_source: bool = False  # `gather` was given this very data set
 
 
 def sampler_of(source: Any) -> Any:

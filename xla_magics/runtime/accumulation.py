@@ -15,7 +15,7 @@ from torch_xla import _XLAC
 
 from xla_magics.base.figures import plural
 from xla_magics.base.frameworks import BY_PACKAGE, FRAMEWORKS
-from xla_magics.base.places import frames, package_of
+from xla_magics.base.places import frames, function_locals, package_of
 from xla_magics.diagnose.snippets import accumulating_loop
 from xla_magics.errors import XlaMagicsError
 from xla_magics.runtime.mean_loss import Kind, counted_targets, terms_of
@@ -222,7 +222,7 @@ class Accumulator:
             self._refuse(_SEVERAL_OPTIMIZERS)
         for frame in frames():
             is_step = frame.f_code.co_name == "step" and package_of(frame) != "xla_magics"
-            caller = frame.f_locals.get("self") if is_step else None
+            caller = dict(function_locals(frame)).get("self") if is_step else None
             if caller is not optimizer and hasattr(caller, "param_groups"):
                 self._refuse_framework()
                 self._refuse(f"`{type(caller).__name__}` wraps the optimizer, and counts its steps")

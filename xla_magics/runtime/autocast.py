@@ -50,7 +50,8 @@ class Autocast:
         elif any(each.is_xla and each.dtype == torch.float32 for each in module.parameters()):
             self.was_used, _thread.outermost, _thread.autocast = True, id(module), None
             if not torch.is_autocast_enabled("xla"):
-                _thread.autocast = torch.autocast("xla", dtype=torch.bfloat16)
+                # The cache would reuse a weight that was cast under `no_grad`, with no gradient.
+                _thread.autocast = torch.autocast("xla", torch.bfloat16, cache_enabled=False)
                 _thread.autocast.__enter__()
 
 

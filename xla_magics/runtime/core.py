@@ -1,5 +1,6 @@
 """One device, and the state of the run on it."""
 
+import collections
 import contextlib
 import dataclasses
 import gc
@@ -35,9 +36,11 @@ from xla_magics.runtime.seeds import Seeds
 from xla_magics.runtime.statistics import Statistics
 from xla_magics.runtime.stops import Stops
 from xla_magics.transfer import mailbox
-from xla_magics.transfer.ledger import Inventory
+from xla_magics.transfer.inventory import Inventory
 from xla_magics.transfer.pickling import Pickler
 from xla_magics.transfer.snapshot import new_main_module
+
+Batches = collections.deque[Any]
 
 _FALSE_ALARMS = (
     r"Using `torch\.compile.*global hooks",  # ours finds the model, and an extra call does no harm
@@ -65,6 +68,7 @@ class Core:
         self.autocast: Autocast | None = None
         self.independent = self.xla_failed = False
         self.saving: str | None = None
+        self.batch_list: Batches | None = None  # gets each batch that the cell's thread takes
         self.note: Callable[[str], None] = print
         self.send: Callable[[Any], None] = lambda message: None
         self.announce: Callable[[], None] = lambda: None
@@ -110,6 +114,15 @@ class Core:
             if flag and (note := flag.close()) and has_ended:
                 self.note(note)
         self.accumulator = self.autocast = None
+
+    def list_batches(self, batch_list: Batches | None) -> None:
+        self.batch_list = batch_list
+
+    def note_batch(self, source: Any, batch: Any) -> None:
+        """An iterator is about to give this batch to the cell's code."""
+        self.seeds.draws.note_batch(source)
+        if self.batch_list is not None:
+            self.batch_list.append(batch)
 
     def activity(self) -> Activity:
         return probe.snapshot() if (probe := self.probe) else Activity()
@@ -195,7 +208,9 @@ class Core:
             raise
         self.statistics.end_cell()
 
-    def end_run(self, raised: Raised | None, assigned: Iterable[str]) -> Finished:
+    def end_run(
+        self, raised: Raised | None, assigned: Iterable[str], batch_variables: Iterable[str] = ()
+    ) -> Finished:
         assert self.probe and self.host
         self.probe.close()
         self.host.send_logged()
@@ -212,7 +227,7 @@ class Core:
         peak = reading.peak if reading and reading.peak != self._peak_before else None
         return dataclasses.replace(
             report,
-            inventory=Inventory(holdings, frozenset(assigned)),
+            inventory=Inventory(holdings, frozenset(assigned), frozenset(batch_variables)),
             random_state=self.seeds.end_run() if self.rank == 0 else None,
             memory=reading,
             peak_bytes=peak or self.meter.run_peak,

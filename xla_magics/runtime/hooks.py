@@ -48,7 +48,9 @@ class CoreListener(Listener):
             batch = run()
         except StopIteration:
             loading.in_pass = None
+            core.seeds.draws.end_pass(batches)
             raise
+        core.note_batch(batches, batch)
         loading.taken, loading.in_pass = loading.taken + 1, loaders.place_in_pass(batches)
         return batch
 
@@ -72,10 +74,10 @@ class CoreListener(Listener):
     def after_update(self, optimizer: Optimizer) -> None:
         if (core := current_core()) and core.probe:
             core.gate.after_update()
+            core.statistics.after_update()
             if id(optimizer) in self._first_steps:
                 self._first_steps.remove(id(optimizer))
                 core.probe.model.describe_optimizer(optimizer)
-                core.statistics.after_first_update(optimizer)
             if _eager_core():
                 core.stops.after_boundary()
 

@@ -74,5 +74,11 @@ class CoreHost(Host):
         torch_xla.sync()
         self._core.meter.wait_for_device()
 
+    def note_batch(self, source: Any, batch: Any) -> None:
+        self._core.note_batch(source, batch)
+
+    def sharing_draws(self) -> contextlib.AbstractContextManager[object]:
+        return self._core.seeds.draws.kept_shared()
+
     def seed(self, seed: int) -> None:
         self._core.seeds.seed_own(seed)

@@ -10,7 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 from xla_magics.base.hardware import Layout
 from xla_magics.protocol.events import Activity, Shapes
-from xla_magics.protocol.messages import Run
+from xla_magics.protocol.messages import Run, Survey
 from xla_magics.runtime import memory, moves
 from xla_magics.runtime.device import XlaDevice
 from xla_magics.runtime.probes import counters
@@ -20,8 +20,10 @@ from xla_magics.transfer.arrays import is_tensor, is_weight, swap
 from xla_magics.transfer.departure import Departures
 from xla_magics.transfer.heap import held_by
 from xla_magics.transfer.offers import Changes
+from xla_magics.transfer.own_names import CopyWatch, with_their_wholes
 from xla_magics.transfer.random_state import mix
 from xla_magics.transfer.replica import Replica
+from xla_magics.transfer.shipment import Parcel
 from xla_magics.transfer.sorting import TENSOR
 
 _EARLY_GRAPHS = 3
@@ -41,15 +43,25 @@ class Keeper:
         RemovableHandle.next_id = mix(folder) << 32
 
     def begin_run(self, run: Run) -> None:
-        self.departures.settle()
-        rewritten = self.replica.receive(run.parcel)
-        if run.parcel.placements:
-            memory.modules.update((id(each), each) for each in self.replica.modules_held())
-        self.weights.begin_run(rewritten)
+        self._receive(run.parcel)
         self._make_room(" ".join(source.text for source in run.sources))
+        self._copies = CopyWatch(self.replica.namespace, run.parcel)
         self._home_bytes, self._launches = run.home_bytes, counters.launches()
         self._is_source = self._rank == 0 and not (run.independent and self._layout.ranks > 1)
         self._shapes_seen: set[Shapes] = set()
+
+    def offer_between_runs(self, order: Survey) -> Changes:
+        """Takes the notebook's edits, and offers the names and the objects that it asks about."""
+        self._receive(order.parcel)
+        own = with_their_wholes(self.replica, order.names)
+        return self.departures.offer(self._home_bytes, self._rank == 0, own)
+
+    def _receive(self, parcel: Parcel) -> None:
+        self.departures.settle()
+        rewritten = self.replica.receive(parcel)
+        if parcel.placements:
+            memory.modules.update((id(each), each) for each in self.replica.modules_held())
+        self.weights.begin_run(rewritten)
 
     def keep(self, state: dict[str, Any]) -> tuple[str, ...]:
         """Names what only the stopped functions had."""
@@ -98,7 +110,9 @@ class Keeper:
     def offer(self) -> Changes:
         """Call it only once the last step has run."""
         self.checkpoint = None
-        return self._offer(self._home_bytes, None)
+        changes = self._offer(self._home_bytes)
+        changes.changed_copies = self._copies.changed()
+        return changes
 
     def rescue(self, errors: list[BaseException], steps: int) -> tuple[Changes, int]:
         """What survives a failed step, and after how many good ones."""
@@ -113,11 +127,13 @@ class Keeper:
             kept = {n: v for n, v in kept.items() if not self.weights.is_big_and_untrained(v)}
         return self._offer(math.inf, kept), steps
 
-    def _offer(self, most_bytes: float, rescued: dict[str, Any] | None) -> Changes:
+    def _offer(self, most_bytes: float, rescued: dict[str, Any] | None = None) -> Changes:
         replica = self.replica
         if replica.device_digests and counters.launches() != self._launches:
             # Batch norm writes its statistics without a trace, and so does all else if it is off.
             is_untraced = os.environ.get("XLA_DISABLE_FUNCTIONALIZATION", "0") != "0"
             tensors = (node.value for node in replica.nodes.values() if node.kind is TENSOR)
             replica.suspect(t for t in tensors if is_untraced or (t.dim() < 2 and not is_weight(t)))
-        return self.departures.offer(most_bytes, self._is_source, rescued)
+        return self.departures.offer(
+            most_bytes, self._is_source, rescued or {}, rescued is not None
+        )

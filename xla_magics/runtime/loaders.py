@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from xla_magics.runtime.core import Core
 
 _JOIN_SECONDS = 2.0
+_FORK_SECONDS = 5.0
 
 _feeding = threading.local()  # on a loader's thread, `core` is the core that it feeds
 _forking = threading.Lock()
@@ -78,14 +79,14 @@ def _close(loader: Any, core: "Core") -> None:
             core.seeds.end_pass()
 
 
-def _end_pass(core: "Core", updates_before: int) -> None:
-    if core.probe and core.passes.updates > updates_before:
-        core.statistics.end_pass()
+def _end_pass(core: "Core", changes_before: int) -> None:
+    if core.probe:
+        core.statistics.end_pass(changes_before)
 
 
-def _leave_pass(core: "Core", updates_before: int) -> None:
-    if current_core() is core and core.passes.updates > updates_before:
-        core.statistics.leave_pass()
+def _leave_pass(core: "Core", changes_before: int) -> None:
+    if current_core() is core:
+        core.statistics.leave_pass(changes_before)
 
 
 def _hook_device_loaders() -> None:
@@ -95,10 +96,15 @@ def _hook_device_loaders() -> None:
         loader._fetched = loader._taken = loader._batch_bytes = 0
         if core:
             core.seeds.resume_background()
-            loader._updates_before = core.passes.updates
+            loader._changes_before = core.statistics.changes
+        loader._has_forked = threading.Event()
         original(loader, *args, **kwargs)
         if core:
             _open[loader] = core
+            # A worker that is forked while this thread holds a lock in C++ would hang on it.
+            if getattr(loader._cpu_loader, "num_workers", 0):
+                with core.gate.during("data"):
+                    loader._has_forked.wait(_FORK_SECONDS)
 
     @wrap(parallel_loader.ParallelLoader, "_loader_worker")
     def read(original: Any, loader: Any) -> None:
@@ -110,11 +116,14 @@ def _hook_device_loaders() -> None:
             loader._exception_queue.put(error)
             for queues in loader._queues.values():  # left open when the loader fails to start
                 queues.cpu_loader_queue.close_write()
+        finally:
+            loader._has_forked.set()
 
     @wrap(keyd_queue.Queue, "put")
     def put(original: Any, queue: Any, batch: Any) -> None:
         if loader := getattr(_feeding, "loader", None):
             loader._fetched += 1
+            loader._has_forked.set()
         original(queue, batch)
 
     @wrap(parallel_loader.ParallelLoader, "next_item")
@@ -126,7 +135,7 @@ def _hook_device_loaders() -> None:
             item = original(loader, device)
         if item is None:
             _close(loader, core)  # joins the thread, so that its error is there to be raised
-            _end_pass(core, loader._updates_before)
+            _end_pass(core, loader._changes_before)
         elif not loader._taken:
             loader._batch_bytes = tensor_bytes(tensors_in(item))
         if item is not None and not _is_in_a_loop():
@@ -141,7 +150,7 @@ def _hook_device_loaders() -> None:
         core.seeds.resume_background()
         batches = original(loader)
         weakref.finalize(batches, _close, loader._parallel_loader, core)  # after a `break`
-        weakref.finalize(batches, _leave_pass, core, core.passes.updates)
+        weakref.finalize(batches, _leave_pass, core, core.statistics.changes)
         return batches
 
 
@@ -159,9 +168,11 @@ def _hook_data_loaders() -> None:
     @wrap(dataloader.DataLoader, "__iter__")
     def iterate(original: Any, loader: Any) -> Any:
         batches = original(loader)
+        if fed := getattr(_feeding, "loader", None):
+            fed._has_forked.set()
         if core := current_core():
-            batches._updates_before = core.passes.updates
-            weakref.finalize(batches, _leave_pass, core, core.passes.updates)
+            batches._changes_before = core.statistics.changes
+            weakref.finalize(batches, _leave_pass, core, core.statistics.changes)
         return batches
 
     @wrap(dataloader._DatasetKind, "create_fetcher")
@@ -189,7 +200,7 @@ def _hook_data_loaders() -> None:
                 with _waiting(core):
                     batch = original(batches)
             except StopIteration:
-                _end_pass(core, getattr(batches, "_updates_before", core.passes.updates))
+                _end_pass(core, getattr(batches, "_changes_before", core.statistics.changes))
                 raise
         else:
             batch = original(batches)

@@ -16,7 +16,7 @@ def install() -> None:
     @wrap(torch.nn.Module, "_apply")
     def convert(original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
         before = {n: (old, old.device) for n, old in module._parameters.items() if old is not None}
-        memory.modules[id(module)] = module
+        _register(module)
         result = original(module, *args, **kwargs)
         for name, (old, device) in before.items():
             new = module._parameters.get(name)
@@ -28,11 +28,23 @@ def install() -> None:
                 module._parameters[name] = old
         return result
 
+    @wrap(torch.nn.Module, "__setstate__")
+    def copy(original: Any, module: Any, state: Any) -> None:
+        """A copy of a model, such as an EMA, is on the device without a move."""
+        original(module, state)
+        _register(module)
+
+    torch.nn.modules.module.register_module_buffer_registration_hook(_register)
+
     @wrap(torch.optim.Optimizer, "load_state_dict")
     def load(original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         """At once: the next graph would find the state unsharded, and put it whole on each core."""
         original(optimizer, *args, **kwargs)
         move_state(optimizer)
+
+
+def _register(module: Any, *_: Any) -> None:
+    memory.modules[id(module)] = module
 
 
 def move_state(optimizer: Any) -> None:

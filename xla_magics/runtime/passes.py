@@ -3,8 +3,8 @@
 import array
 import contextlib
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sized
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Sequence, Sized
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ from torch.utils.data import dataloader
 from xla_magics.base.patching import wrap
 from xla_magics.base.places import frames
 from xla_magics.protocol.passes import Pass, sampler_of
+from xla_magics.runtime.subsets import Cut, cuts_of
+from xla_magics.transfer import buffers
 
 _NOT_A_LOOP = ("torch.utils.data", "xla_magics.gathering")
 _MOST_ROUNDS = 4  # of a sampler that may never end
@@ -24,6 +26,7 @@ class _Record:
     cell: Hashable
     length: int
     indices: "array.array[int]"
+    cuts: list[Cut]
     updates: int  # the core's, when it began
     has_trained: bool | None = None  # None while no later pass has begun
     has_rivals: bool = False
@@ -42,9 +45,10 @@ class Passes:
         """A cell that is run again replaces its predictions."""
         self._cell, self._records = cell, [each for each in self._records if each.cell != cell]
 
-    def add(self, sampler: Any, length: int, indices: Iterable[int], updates: int) -> None:
+    def add(self, sampler: Any, data: Any, indices: Iterable[int], updates: int) -> None:
         """`updates` is the count at the beginning of this pass."""
-        new = _Record(weakref.ref(sampler), self._cell, length, array.array("q", indices), updates)
+        order = array.array("q", indices)
+        new = _Record(weakref.ref(sampler), self._cell, len(data), order, cuts_of(data), updates)
         records = self._records
         if records and records[-1].has_trained is None:
             records[-1].has_trained = updates > records[-1].updates
@@ -56,7 +60,7 @@ class Passes:
         self._records = [*(each for each in records if each is not old), new]
 
     def report(self, gathered: Any = None) -> tuple[Pass, ...]:
-        """`gathered` is the sampler whose predictions are being taken now."""
+        """`gathered` is the sampler or the data set whose predictions are being taken now."""
         passes = []
         for each in self._records:
             has_trained = (
@@ -67,8 +71,24 @@ class Passes:
             has_rivals = each.has_rivals or (each.has_training_rivals and not is_predicting)
             is_asked_for = gathered is not None and each.sampler() is gathered
             each.is_gathered |= is_asked_for
-            passes.append(Pass(each.length, each.indices, has_trained, has_rivals, is_asked_for))
+            own = Pass(each.length, each.indices, has_trained, has_rivals, is_asked_for)
+            passes.append(_with_wholes(own, each.cuts, gathered))
         return tuple(passes)
+
+
+def _with_wholes(own: Pass, cuts: Sequence[Cut], gathered: Any) -> Pass:
+    """Adds the same pass by the row numbers of each larger data set."""
+    if not cuts:
+        return own
+    cut, *further = cuts
+    whole = replace(
+        own,
+        length=cut.whole_length,
+        indices=array.array("q", map(cut.rows.__getitem__, own.indices)),
+        is_of_the_source=id(gathered) == cut.whole_id,
+    )
+    rows = buffers.digest(cut.rows.tobytes())
+    return replace(own, rows=rows, in_whole=_with_wholes(whole, further, gathered))
 
 
 def install(passes_here: Callable[[], Passes | None]) -> None:
@@ -100,7 +120,7 @@ def install(passes_here: Callable[[], Passes | None]) -> None:
         if passes is None or any(name.startswith(_NOT_A_LOOP) for name in callers):
             return original(sampler)
         indices = list(original(sampler))
-        passes.add(sampler, len(sampler.dataset), indices, passes.updates)
+        passes.add(sampler, sampler.dataset, indices, passes.updates)
         return iter(indices)
 
 
@@ -109,7 +129,8 @@ class _Recording:
 
     def __init__(self, passes: Passes, loader: Any) -> None:
         self._passes, self._updates = passes, passes.updates
-        self._sampler, self._length = sampler_of(loader), len(loader.dataset)
+        self._sampler, self._data = sampler_of(loader), loader.dataset
+        self._length = len(self._data)
         self._indices, self._is_open = array.array("q"), True
         self._batches_left = -1
         with contextlib.suppress(TypeError, NotImplementedError):  # a sampler may have no length
@@ -130,4 +151,4 @@ class _Recording:
     def end(self) -> None:
         if self._is_open:
             self._is_open = False
-            self._passes.add(self._sampler, self._length, self._indices, self._updates)
+            self._passes.add(self._sampler, self._data, self._indices, self._updates)

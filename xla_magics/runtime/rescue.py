@@ -12,7 +12,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 from torch_xla import _XLAC
 
-from xla_magics.base.places import is_users_file
+from xla_magics.base.places import function_locals, is_users_file
 from xla_magics.runtime.device import XlaDevice
 from xla_magics.runtime.memory import Meter, live_tensors
 from xla_magics.runtime.weights import optimizer_state, optimizer_weights
@@ -70,7 +70,7 @@ def training_state(names: dict[str, Any], errors: Iterable[BaseException]) -> di
     for error in errors:
         for frame, _ in traceback.walk_tb(error.__traceback__):
             if frame.f_globals.get("__name__") == "__main__" and frame.f_code.co_name != "<module>":
-                local = {n: v for n, v in frame.f_locals.items() if n not in frame.f_globals}
+                local = {n: v for n, v in function_locals(frame) if n not in frame.f_globals}
                 known = {id(part) for part in held_by([*names.values(), *frame.f_globals.values()])}
                 names = {n: v for n, v in local.items() if id(v) not in known} | names
     return {name: value for name, value in names.items() if _is_worth_keeping(value)}
@@ -84,7 +84,7 @@ def training_locals(frames: Iterable[FrameType]) -> dict[str, Any]:
         if code.co_name == "<module>" or not is_users_file(code.co_filename):
             continue
         known = {id(part) for part in held_by(kept.values())}
-        for name, value in list(frame.f_locals.items()):
+        for name, value in function_locals(frame):
             if id(value) not in known and _is_worth_keeping(value):
                 is_taken = f"stopped_{name}" in kept
                 kept[f"stopped_{f'{code.co_name}_' * is_taken}{name}"] = value

@@ -18,6 +18,7 @@ import xxhash
 
 from xla_magics.base.patching import replace, wrap
 from xla_magics.base.places import frames
+from xla_magics.runtime.draws import LoopDraws
 from xla_magics.transfer.random_state import RandomState, mix
 
 _IDLE_SECONDS = 0.2
@@ -60,6 +61,7 @@ class Seeds:
         self._rank, self._device = rank, device
         # Two device threads would interleave their draws from the process's generator.
         self.generator = torch.Generator() if is_threaded else None
+        self.draws = LoopDraws(rank)
         self._pipelines: list[weakref.ref[Any]] = []
         self._in_background: list[PrivateStream] = []
         self._fetching = threading.Lock()
@@ -68,7 +70,7 @@ class Seeds:
     def begin_run(self, state: RandomState, pipelines: Iterable[Any]) -> None:
         """The cell goes on from the notebook's random state, as an ordinary cell would."""
         self.end_pass()
-        self._began_with = state
+        self._began_with, self.draws = state, LoopDraws(self._rank)
         seed = xxhash.xxh32_intdigest(state.torch) if state.torch else mix(hash(state.python[1]))
         if state.numpy is None:
             numpy.random.seed(mix(seed, hash(state.python[1])))
@@ -186,15 +188,20 @@ def install(seeds_here: Callable[[], Seeds | None], is_threaded: bool) -> None:
         take_shared_stream()
         return original(*args, **kwargs)
 
-    wrap(torch.nn.Parameter, "uniform_", "normal_")(_initialise_on_host)
+    wrap(torch.nn.Parameter, "uniform_", "normal_")(
+        functools.partial(_initialise_on_host, seeds_here)
+    )
 
 
-def _initialise_on_host(original: Any, weight: Any, *args: Any, **kwargs: Any) -> Any:
+def _initialise_on_host(
+    seeds_here: Callable[[], Seeds | None], original: Any, weight: Any, *args: Any, **kwargs: Any
+) -> Any:
     """The device's generator differs by core, and initial weights must not."""
     if not weight.is_xla:
         return original(weight, *args, **kwargs)
     on_host = torch.empty(weight.shape, dtype=weight.dtype, device="cpu")
-    return weight.copy_(original(on_host, *args, **kwargs))
+    with seeds.draws.kept_shared() if (seeds := seeds_here()) else contextlib.nullcontext():
+        return weight.copy_(original(on_host, *args, **kwargs))
 
 
 def _draw_from_own_generator(

@@ -20,6 +20,7 @@ from xla_magics.runtime import (
     checkpointing,
     collectives,
     current_core,
+    draws,
     frameworks,
     hooks,
     hugging_face,
@@ -58,7 +59,9 @@ def start(layout: Layout, index: int, folder: str, serve: Callable[[Core], None]
     loaders.install()
     accumulation_hooks.install(_accumulator)
     observer.publish_batches(_BaseDataLoaderIter, "__next__", lambda each: each._index_sampler)
-    seeds.install(lambda: here.seeds if (here := current_core()) else None, layout.is_threaded)
+    seeds.install(_seeds, layout.is_threaded)
+    if layout.ranks > 1:
+        draws.install(_seeds)
     frameworks.install(layout.ranks, layout.spmd, collectives.is_independent)
 
     def serve_device() -> None:
@@ -85,6 +88,10 @@ def start(layout: Layout, index: int, folder: str, serve: Callable[[Core], None]
         pjrt.initialize_multiprocess(index, layout.processes)
         xr._init_world_size_ordinal()
     serve_device()
+
+
+def _seeds() -> seeds.Seeds | None:
+    return core.seeds if (core := current_core()) else None
 
 
 def _accumulator() -> Accumulator | None:

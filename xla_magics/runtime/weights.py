@@ -12,7 +12,7 @@ from xla_magics.runtime.memory import tensor_bytes
 from xla_magics.transfer.arrays import is_tensor, is_weight, version
 from xla_magics.transfer.following import GIVEN
 from xla_magics.transfer.heap import held_by
-from xla_magics.transfer.ledger import Holding
+from xla_magics.transfer.inventory import Holding
 from xla_magics.transfer.replica import Device
 
 

@@ -42,6 +42,18 @@ def is_leaf(tensor: Any) -> bool:
         return False
 
 
+def is_dense(tensor: Any) -> bool:
+    """Whether a tensor's elements lie plainly in memory, on the host or on the device."""
+    torch = sys.modules["torch"]
+    return (
+        type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and not torch.nn.parameter.is_lazy(tensor)
+        and (tensor.is_cpu or tensor.is_xla)
+        and tensor.layout == torch.strided
+        and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
+    )
+
+
 def is_on_device(value: Any) -> bool:
     return is_tensor(value) and value.is_xla
 
@@ -67,7 +79,7 @@ def raw(value: Any) -> Any:
 
     if not is_tensor(value):
         return numpy.asarray(value).view(_unsigned(value.itemsize))
-    (address, size), layout = span_of(value), _Layout.of(value)
+    (address, size), layout = span_of(value), Layout.of(value)
     return layout.raw(memory_at(address, size, value))
 
 
@@ -105,7 +117,7 @@ def are_equal(these: Any, those: Any) -> bool:
     return buffers.digest(_bytes_of(these)) == buffers.digest(_bytes_of(those))
 
 
-def copy_elements(source: Any, target: Any, mask: Any = None) -> None:
+def copy_elements(source: Any, target: Any) -> None:
     """Between raw views. An equal element is not written, so that its page stays shared."""
     import numpy
 
@@ -113,21 +125,19 @@ def copy_elements(source: Any, target: Any, mask: Any = None) -> None:
     step = max(1, _ROWS_BYTES * len(target) // max(1, target.nbytes))
     for rows in (slice(start, start + step) for start in range(0, len(target), step)):
         where = source[rows] != target[rows]
-        if mask is not None:
-            where &= mask.reshape(target.shape)[rows]
         if where.any():
             target[rows][where] = source[rows][where]
 
 
 @dataclass(frozen=True)
-class _Layout:
+class Layout:
     dtype: Any
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in bytes, as is the offset
     offset: int
 
     @classmethod
-    def of(cls, value: Any) -> "_Layout":
+    def of(cls, value: Any) -> "Layout":
         if not is_tensor(value):
             offset = value.ctypes.data - span_of(value)[0]
             return cls(value.dtype, value.shape, value.strides, offset)
@@ -142,13 +152,26 @@ class _Layout:
             return numpy.empty(self.shape, dtype)
         return numpy.ndarray(self.shape, dtype, memory, self.offset, self.strides)
 
+    def open(self, memory: memoryview) -> Any:
+        """A tensor or an array that lies in this memory."""
+        if is_a(self.dtype, "numpy", "dtype"):
+            return self.raw(memory, self.dtype)
+        import torch
+
+        if not math.prod(self.shape):
+            return torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        storage = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
+        offset, *strides = (n // self.dtype.itemsize for n in (self.offset, *self.strides))
+        tensor = torch.empty(0, dtype=self.dtype, device="cpu")
+        return tensor.set_(storage, offset, self.shape, strides)
+
 
 @dataclass(frozen=True)
 class Elements:
     """A tensor's or an array's, in shared memory."""
 
     extent: Extent
-    layout: _Layout
+    layout: Layout
     digest: bytes
     span: Span | None = field(default=None, compare=False)  # the memory that the extent repeats
 
@@ -157,7 +180,7 @@ class Elements:
         """Without `segments` they are lent."""
         elements = raw(value)
         elements = elements if elements.flags.c_contiguous else elements.copy()
-        layout = _Layout(value.dtype, elements.shape, elements.strides, 0)
+        layout = Layout(value.dtype, elements.shape, elements.strides, 0)
         if segments is None:
             return cls(
                 Extent(Loan(elements), elements.ctypes.data, elements.nbytes), layout, digest
@@ -166,42 +189,38 @@ class Elements:
 
     @classmethod
     def share(
-        cls, value: Any, digest: bytes, segments: Segments, shared: dict[Span, Extent]
+        cls,
+        value: Any,
+        digest: bytes,
+        segments: Segments,
+        shared: dict[Span, Extent],
+        has_overlap: bool = False,
     ) -> "Elements":
-        """With all the memory that it is a view of, unless it is a small part of much."""
+        """With all the memory that it is a view of, unless it is a small part on its own."""
         span = address, size = span_of(value)
-        if not size or (span not in shared and size > max(MIB, 4 * size_of(value))):
+        is_small = size > max(MIB, 4 * size_of(value))
+        if not size or (is_small and not (span in shared or has_overlap)):
             return cls.compact(value, digest, segments)
         if span not in shared:
             shared[span] = segments.put(memory_at(address, size, value))
-        return cls(shared[span], _Layout.of(value), digest, span)
+        return cls(shared[span], Layout.of(value), digest, span)
 
     def fits(self, value: Any) -> bool:
         """Whether the value's elements can be written over these."""
         if self.span:
-            return (self.span, self.layout) == (span_of(value), _Layout.of(value))
+            return (self.span, self.layout) == (span_of(value), Layout.of(value))
         return (self.layout.dtype, self.layout.shape) == (value.dtype, tuple(value.shape))
 
     def at(self, value: Any) -> "Elements":
         """For the side that has opened them as `value`."""
-        return replace(self, span=span_of(value), layout=_Layout.of(value))
+        return replace(self, span=span_of(value), layout=Layout.of(value))
 
     def raw(self, mappings: Mappings) -> Any:
         return self.layout.raw(mappings.view(self.extent))
 
     def open(self, mappings: Mappings) -> Any:
         """A tensor or an array that lies in the mapping."""
-        layout, memory = self.layout, mappings.view(self.extent)
-        if is_a(layout.dtype, "numpy", "dtype"):
-            return layout.raw(memory, layout.dtype)
-        import torch
-
-        if not math.prod(layout.shape):
-            return torch.empty(layout.shape, dtype=layout.dtype, device="cpu")
-        storage = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
-        offset, *strides = (n // layout.dtype.itemsize for n in (layout.offset, *layout.strides))
-        tensor = torch.empty(0, dtype=layout.dtype, device="cpu")
-        return tensor.set_(storage, offset, layout.shape, strides)
+        return self.layout.open(mappings.view(self.extent))
 
     def copy_to(self, value: Any, mappings: Mappings) -> None:
         """Into its own memory, which views may share."""
@@ -221,7 +240,7 @@ class NoElements(Elements):
 
     @classmethod
     def of(cls, tensor: Any) -> "NoElements":
-        return cls(Extent(Address("", ""), 0, 0), _Layout.of(tensor), b"")
+        return cls(Extent(Address("", ""), 0, 0), Layout.of(tensor), b"")
 
     def open(self, mappings: Mappings) -> Any:
         return blanks.make(self.layout.shape, self.layout.dtype)

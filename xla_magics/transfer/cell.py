@@ -53,11 +53,12 @@ class Cell:
         return compile(self.text, self.filename, "exec", dont_inherit=True)
 
     def compile_with_result(
-        self, transformer: ast.NodeTransformer | None = None
+        self, *transformers: ast.NodeTransformer
     ) -> tuple[CodeType, CodeType | None]:
         """The statements, and apart from them a last expression that is to be shown."""
         tree = ast.parse(self.text, self.filename)
-        tree = transformer.visit(tree) if transformer else tree
+        for transformer in transformers:
+            tree = transformer.visit(tree)
         last = tree.body[-1] if tree.body else None
         if not isinstance(last, ast.Expr) or self.source.rstrip().endswith(";"):
             return compile(tree, self.filename, "exec", dont_inherit=True), None

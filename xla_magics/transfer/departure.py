@@ -13,10 +13,19 @@ from xla_magics.transfer.heap import Node
 from xla_magics.transfer.hooks import Hooks
 from xla_magics.transfer.kinds import Part
 from xla_magics.transfer.look import Cargo, Look, Why
+from xla_magics.transfer.members import Members, members_of
 from xla_magics.transfer.offers import Changes, Offer, Place
+from xla_magics.transfer.own_names import find_links
 from xla_magics.transfer.replica import UNREAD, Replica
-from xla_magics.transfer.shipment import Shipment
-from xla_magics.transfer.sorting import ARRAY, INSTANCE, TENSOR, is_code
+from xla_magics.transfer.shipment import Packing, Shipment
+from xla_magics.transfer.sorting import (
+    DATA_SET,
+    INSTANCE,
+    MAPPING,
+    TENSOR,
+    is_code,
+    is_users_module,
+)
 
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 _WRAPPERS = ("FullyShardedDataParallel", "DistributedDataParallel")
@@ -36,21 +45,25 @@ class Departure:
         replica: Replica,
         most_bytes: float,
         keeps_copies: bool = False,
-        rescued: Mapping[str, Any] | None = None,
+        own: Mapping[str, Any] = {},
+        is_rescue: bool = False,
     ) -> None:
-        """`rescued` has the names that are to leave as well, from a core whose step has failed."""
-        self._replica, self._is_rescue = replica, rescued is not None
+        """`own` has the core's own names that are to leave as well."""
+        self._replica, self._is_rescue = replica, is_rescue
         self._look = look = Look(replica, replica.salt)
         self._offered: dict[Place, tuple[Node, Any]] = {}
         self._copies: dict[Node, Any] | None = {} if keeps_copies else None  # to read once
         self._buffers: set[Node] = set()
+        self._packing: Packing | None = None
         self.changes = changes = Changes(released=set(replica.released))
 
-        shared = replica.shared()
-        look.visit(n for n in shared if n.kind.is_watched and n not in replica.sharded)
-        boxes = {name: look.box(name, value) for name, value in (rescued or {}).items()}
+        reached = [node for node in replica.find(replica.reached) if node.is_shared]
+        look.visit(n for n in reached if n.kind.is_watched and n not in replica.sharded)
+        replica.offered_imports = _imports_among(own.values())
+        self._boxes = boxes = {name: look.box(name, own[name]) for name in sorted(own)}
+        replica.offered_imports = set()
         self._training = set(look.reach(boxes.values()))
-        self._hooks = Hooks(replica.nodes.values() if look.now else ())
+        self._hooks = Hooks([*reached, *look.adopted] if look.now else ())
         look.stays, look.is_optional = self._stays, self._is_optional
         if look.now:
             self._study_models()
@@ -60,38 +73,56 @@ class Departure:
             self._read_elements(fields, min(most_bytes, read_memory().free / 2))
         for node, label in fields:
             self._offer(node, label)
-        for node in replica.sharded.intersection(shared):
+        for node in (node for node in replica.sharded if node.is_shared):
             changes.offers[node.key, Part.ALL] = Offer(Why.SHARDED)
         changes.hooked = self._hooks.left_by_the_user
-        changes.rescued = {name: box.key for name, box in boxes.items()}
+        changes.boxes = {name: box.key for name, box in boxes.items()}
         changes.unreachable = {node.key for node in replica.unreachable(look)}
-        for node, labels in edits.items():
-            if held := [x for x in labels if _is_device(look.now[node].value_of(x))]:
-                changes.placements[node.key] = tuple(held)
-        tensors = [n for n in (*shared, *look.now) if n.kind is TENSOR and n.value.is_xla]
+        changes.links = {} if is_rescue else find_links(replica)
+        for node in look.now:
+            if held := self._fields_with_device(node):
+                changes.placements[node.key] = held
+        tensors = [n for n in (*reached, *look.now) if n.kind is TENSOR and n.value.is_xla]
         changes.placements |= {n.key: replica.device.sharding(n.value) for n in tensors}
-        kept = {id(node.value) for node in tensors}
-        replica.device_digests = {i: d for i, d in replica.device_digests.items() if i in kept}
 
     def pack(self, accepted: Iterable[Place], may_lend: bool) -> Shipment:
         """A rescue never lends: its core may be ended at any moment."""
-        shipment = Shipment()
+        shipment, cargo = Shipment(), self._cargo(accepted)
+        self._packing = packing = Packing(self._look, shipment)
         segments = None if may_lend and not self._is_rescue else shipment.segments
-        for node, labels in self._cargo(accepted).items():
+        if new := [node for node in cargo if not node.is_shared]:
+            packing.note_views(new, [*self._replica.shared(), *new])
+        for node, labels in cargo.items():
             now = self._look.now[node]
             fields = {label: now.value_of(label) for label in labels}
             if Part.ELEMENTS in fields:
                 values = _on_host((self._copies or {}).pop(node, node.value))
                 fields[Part.ELEMENTS] = Elements.compact(values, now.marks[Part.ELEMENTS], segments)
-            shipment.add(self._look, node, fields)
+            if not node.is_shared:  # its tensors arrive on the CPU too
+                fields |= {x: type(fields[x])("cpu") for x in self._fields_with_device(node)}
+            packing.add(node, fields)
+        packing.note_members()
         return shipment
 
     def close(self, accepted: Iterable[Place] = ()) -> None:
         """The notebook has taken these."""
+        replica, packed = self._replica, self._packing.members if self._packing else {}
         for node, labels in self._cargo(accepted).items():
+            devices = () if node.is_shared else self._fields_with_device(node)
             self._look.commit(node, labels if node.is_shared else None)
             node.is_shared = True
+            if devices:  # they stay this core's own
+                node.send_again(devices)
+            if node.kind is DATA_SET:
+                node.members = packed.get(node) or Members(members_of(node.value))
+        replica.boxes |= {name: box for name, box in self._boxes.items() if box.is_shared}
         self._look.close()
+        digests = replica.device_digests.items()
+        replica.device_digests = {i: digest for i, digest in digests if i in replica.by_id}
+
+    def _fields_with_device(self, node: Node) -> tuple[Any, ...]:
+        fields = self._look.now[node].fields
+        return tuple(label for label, value in fields.items() if _is_device(value))
 
     def _cargo(self, places: Iterable[Place]) -> Cargo:
         found: Cargo = {}
@@ -113,6 +144,10 @@ class Departure:
         """A rescued model is worth having without, say, the loss that it kept."""
         if issubclass(type(self._look.now[node].fields.get(label)), Iterator):
             return True
+        if node.kind.is_imported or (
+            type(label) is str and label == "forward" and is_torch_module(node.value)
+        ):
+            return label is not Part.ALL  # the notebook's import, or its class, has one too
         is_extra = self._is_rescue and isinstance(label, str) and label not in _MODULE_PARTS
         return id(node.value) in self._hooks.tables or (is_extra and is_torch_module(node.value))
 
@@ -158,12 +193,11 @@ class Departure:
                     dense[part] = None
         models = {n for n in dense if n in self._buffers or arrays.is_weight(n.value)}
         for group in (models, dense.keys() - models):
-            own = {node for node in group if node.is_shared and node.kind is ARRAY}
-            most_bytes -= sum(arrays.size_of(node.value) for node in group - own)
+            most_bytes -= sum(arrays.size_of(node.value) for node in group)
             for node in group:
                 is_doubtful = self._is_rescue and is_on_device(node.value)
-                if node in own or most_bytes < 0:
-                    look.now[node].marks[Part.ELEMENTS] = Why.OWN if node in own else Why.LARGE
+                if most_bytes < 0:
+                    look.now[node].marks[Part.ELEMENTS] = Why.LARGE
                 elif is_doubtful and not self._replica.device.is_readable(node.value):
                     look.now[node].marks[Part.ELEMENTS] = Why.CANNOT
         self._read([node for node in dense if look.now[node].marks[Part.ELEMENTS] == UNREAD])
@@ -209,7 +243,7 @@ class Departure:
             self.changes.offers[place] = Offer(why)
             return
         parts = {
-            part: [(label_id(x), look.now[part].marks.get(x, Part.GONE)) for x in labels]
+            part: [(label_id(x), self._mark(part, x)) for x in labels]
             for part, labels in self._field_with_cargo(node, label).items()
         }
         if label is Part.ORDER:
@@ -222,7 +256,20 @@ class Departure:
             buffers.digest(repr(common).encode()) if common else None,
             has_weights,
             has_weights or node in self._training or node in self._buffers,
+            is_flag=node.kind is not MAPPING and type(look.now[node].value_of(label)) is bool,
         )
+
+    def _mark(self, node: Node, label: Any) -> Any:
+        """A field's mark for the comparison of cores, to each of which `device` is its own."""
+        now = self._look.now[node]
+        return "device" if _is_device(now.fields.get(label)) else now.marks.get(label, Part.GONE)
+
+
+def _imports_among(values: Iterable[Any]) -> set[int]:
+    """The ids of the modules and classes among these, and of the classes in those modules."""
+    code = [value for value in values if is_code(value)]
+    inner = (part for module in filter(is_users_module, code) for part in vars(module).values())
+    return {*map(id, code), *(id(part) for part in inner if issubclass(type(part), type))}
 
 
 def _is_device(value: Any) -> bool:
@@ -245,15 +292,18 @@ class Departures:
         self,
         most_bytes: float,
         keeps_copies: bool = False,
-        rescued: Mapping[str, Any] | None = None,
+        own: Mapping[str, Any] = {},
+        is_rescue: bool = False,
     ) -> Changes:
         self.settle()
         replica = self._replica
         try:
-            self.latest = Departure(replica, most_bytes, keeps_copies, rescued)
+            self.latest = Departure(replica, most_bytes, keeps_copies, own, is_rescue)
         except Exception:  # better stale than lost with the core
             replica.forget([node for node in replica.nodes.values() if node.marks is None])
-            return Changes({(n.key, Part.ALL): Offer(Why.CANNOT) for n in replica.boxes.values()})
+            values = (node for box in replica.boxes.values() for node in box.children)
+            keys = {node.key for node in values}.intersection(replica.reached)
+            return Changes({(key, Part.ALL): Offer(Why.CANNOT) for key in keys})
         return self.latest.changes
 
     def settle(self, accepted: Iterable[Place] = (), forgotten: Iterable[int] = ()) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 from xla_magics.transfer.heap import Node
 from xla_magics.transfer.look import Look
 from xla_magics.transfer.names import Names, Read, globals_read, nested_code
+from xla_magics.transfer.offers import Links
 from xla_magics.transfer.sorting import CLASS, FUNCTION, is_code
 
 GIVEN = frozenset({"device", "rank", "world_size"})
@@ -34,6 +35,7 @@ class Followed:
     uses: dict[str, Use] = field(default_factory=dict)
     boxes: dict[str, Node] = field(default_factory=dict)  # of those that the notebook provides
     code: list[CodeType] = field(default_factory=list)
+    linked: list[Node] = field(default_factory=list)  # held by those that the cores provide
 
     @property
     def globals(self) -> set[str]:
@@ -54,9 +56,9 @@ def follow(
     given: Collection[str],
     scope: Mapping[str, Any],
     look: Look,
-    source_of: Callable[[str], Node | Collection[str]],
+    source_of: Callable[[str], Node | Links | None],
 ) -> Followed:
-    """`source_of` gives a name's box, or else the globals that the cores' own value reads."""
+    """`source_of` gives a name's box, or else the links of the cores' own value."""
     found, anywhere = Followed(), Use(Read(1, frozenset()), is_guess=True)
     waiting = [(name, Use(read)) for name, read in names.reads.items()]
     guessed = [(name, anywhere) for name in guesses if name in scope]
@@ -71,10 +73,9 @@ def follow(
             guessed += [(word, anywhere) for word in sorted(names.words) if word in scope]
             if name in ("eval", "globals"):
                 guessed += [(each, anywhere) for each, value in scope.items() if is_code(value)]
-        needs = source_of(name)
-        if isinstance(box := needs, Node):
-            look.visit([box])
-            held = look.reach([box])
+        source = source_of(name) or Links()
+        if isinstance(box := source, Node):
+            held = look.visit_all([box])
             code = [node.value.__code__ for node in held if node.kind is FUNCTION]
             # Pickle finds a class by its name, as in `torch.save(model)`.
             for node in (node for node in held if node.kind in (CLASS, FUNCTION)):
@@ -82,9 +83,12 @@ def follow(
                     guessed.append((own, Use(use.read, name, is_guess=True)))
             found.boxes[name], found.code = box, found.code + code
             needs = {each for function in code for each in globals_read(function)}
-        assert not isinstance(needs, Node)
+        else:
+            assert isinstance(source, Links)
+            found.linked += look.heap.find(source.keys)
+            needs = set(source.reads)
         further = Use(use.read, name, use.is_guess)
-        waiting += [(need, further) for need in sorted(set(needs) - use.read.assigned_before)]
+        waiting += [(need, further) for need in sorted(needs - use.read.assigned_before)]
     return found
 
 

@@ -1,27 +1,32 @@
 """The objects that the notebook and the cores share: one key for each, the same on every side."""
 
 import gc
+import itertools
 import sys
 import types
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from xla_magics.transfer import pickling
+from xla_magics.transfer import overlaps, pickling
 from xla_magics.transfer.arrays import Elements
 from xla_magics.transfer.kinds import Fields, Kind, Part
+from xla_magics.transfer.members import Members
 from xla_magics.transfer.pickling import Pickler, ReferringPickler
 from xla_magics.transfer.sorting import (
+    ARRAY,
     ATOMS,
     CLASS,
     FUNCTION,
     MOST_ITEMS,
+    TENSOR,
     is_flat,
     is_users_module,
     kind_of,
 )
 
 _NOT_THE_USERS = ("xla_magics", "IPython", "ipykernel", "logging")
+_FIRST_ITEMS = 8
 
 
 @dataclass(slots=True, eq=False)
@@ -34,18 +39,22 @@ class Node:
     children: tuple["Node", ...] = ()
     items: tuple[Any, ...] | None = None  # of a list or a dict then, where they decide its marks
     elements: Elements | None = None  # as the notebook last sent them
+    members: Members | None = None  # of a data set then
     # The rest is kept only by the notebook, for new cores.
     placement: str | tuple[Any, ...] = ()  # a tensor's sharding, or the fields that hold `device`
     memory: Elements | None = None  # as `elements`, but kept when the cores' writes come home
     given: Fields | None = None  # the notebook's own values of the fields that came home
     rewinds: bool = False  # the cores start from those
     is_from_cores: bool = False
+    is_small_view: bool = False  # of a large array, so the cores have it in memory of its own
     has_hooks: bool = False  # of a step cell's, which only those cores have
-    is_lost: bool = False  # it was stale when the cores went
+    is_checked: bool = True  # the cores have looked at theirs since their last run
+    is_touched: bool = False  # ordinary code has had it since it was last looked at
 
     def send_again(self, labels: Iterable[Any]) -> None:
         """They go with the next parcel, without counting as the notebook's edits."""
         self.marks, self.items = (self.marks or {}) | dict.fromkeys(labels, Part.AGAIN), None
+        self.is_touched = True
 
 
 class Heap:
@@ -73,6 +82,7 @@ class Heap:
             del self.nodes[node.key]
             self.by_id.pop(id(node.value), None)
             node.value = node.marks = node.items = node.elements = node.memory = node.given = None
+            node.members = None
             node.kind, node.children, node.is_shared = Kind(), (), False  # others may list it
 
     def find(self, keys: Iterable[int]) -> list[Node]:
@@ -84,6 +94,27 @@ class Heap:
 
     def shared(self) -> list[Node]:
         return [node for node in self.nodes.values() if node.is_shared]
+
+    def keeps_its_own(self, node: Node) -> bool:
+        """Whether the other side's object has values that this side's must not overwrite."""
+        return False
+
+    def aliases(self, values: Collection[Any], among: Iterable[Node]) -> dict[int, list[Node]]:
+        """The nodes that a write to a value changes too, besides its own, by the value's id.
+
+        They are the arrays that share its memory, and the data sets that it is a member of.
+        """
+        found: dict[int, list[Node]] = {}
+        dense = []
+        for node in among if values else ():
+            if node.kind is ARRAY or node.kind is TENSOR:
+                dense.append(node.value)
+            elif node.members:
+                for member_id in node.members.places(values):
+                    found.setdefault(member_id, []).append(node)
+        for value, other in overlaps.pairs(values, dense) if dense else ():
+            found.setdefault(id(value), []).append(self.by_id[id(other)])
+        return found
 
     def key_of(self, value: Any) -> int | None:
         return node.key if (node := self.by_id.get(id(value))) else None
@@ -126,7 +157,10 @@ def reach(
 
 
 def held_by(values: Iterable[Any]) -> Iterator[Any]:
-    """The values and all that they hold, shared or not, short of libraries, globals and data."""
+    """The values and all that they hold, shared or not, short of libraries and globals.
+
+    Of a long container it takes only the first items, which show what sort of data that has.
+    """
     seen: set[int] = set()
     level = list(values)
     while level:
@@ -136,7 +170,9 @@ def held_by(values: Iterable[Any]) -> Iterator[Any]:
             yield part
             kind = type(part)
             if kind in (list, tuple, dict, set):
-                if len(part) <= MOST_ITEMS and not (kind is dict and "__builtins__" in part):
+                if len(part) > MOST_ITEMS:
+                    level += itertools.islice(part.values() if kind is dict else part, _FIRST_ITEMS)
+                elif not (kind is dict and "__builtins__" in part):
                     opened.append(part)
             elif kind is types.FunctionType:
                 level += [part.__closure__, part.__defaults__, part.__kwdefaults__, vars(part)]

@@ -9,8 +9,9 @@ import importlib
 import io
 import os
 import types
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 
@@ -30,11 +31,15 @@ _FROZEN: dict[type, Any] = {set: frozenset, bytearray: bytes}
 
 
 class Part(enum.Enum):
-    """The labels that are neither an attribute's name nor a key, a missing value, and a mark."""
+    """The labels that are neither an attribute's name nor a key, a missing value, and marks."""
 
-    ALL, SHELL, CLASS, ITEMS, ORDER, STATE, ELEMENTS, REQUIRES_GRAD, GONE, AGAIN = range(10)
+    ALL, SHELL, CLASS, ITEMS, ORDER, STATE, ELEMENTS, REQUIRES_GRAD = range(8)
+    GONE, AGAIN, ASSIGNED = range(8, 11)
 
     __hash__ = object.__hash__  # Enum's is written in Python
+
+
+WHOLE = frozenset({Part.ELEMENTS, Part.ITEMS, Part.STATE})  # these fields are the value itself
 
 
 @dataclass(frozen=True)
@@ -120,18 +125,40 @@ class Mapping(Kind):
         _write_container_attributes(value, fields)
 
 
+class States(NamedTuple):
+    """Objects of one sort, each with a state that `write` puts into it."""
+
+    write: Callable[[Any, Any], None]
+    objects: list[Any]
+    states: list[Any]
+
+
+@dataclass(frozen=True)
+class Contents:
+    """A data set as it travels: see `members`."""
+
+    items: Any  # a list or a dict
+    members: list[Any]
+    states: list[States]  # of those members that the other side has already
+
+
 class DataSet(Mapping):
     """A long list or dict. A key for each item would cost minutes."""
 
     is_sealed = True
 
     def read(self, value: Any) -> Fields:
-        return {Part.ITEMS: Inline(value.copy())}
+        return {Part.ITEMS: Inline(value)}
 
     def write(self, value: Any, fields: Fields, is_new: bool = False) -> None:
-        if Part.ITEMS in fields:
+        if type(items := fields.get(Part.ITEMS)) is Contents:
+            for write, objects, states in items.states:
+                for member, state in zip(objects, states, strict=True):
+                    write(member, state)
+            items = items.items
+        if items is not None:
             value.clear()
-            (value.update if isinstance(value, dict) else value.extend)(fields[Part.ITEMS])
+            (value.update if isinstance(value, dict) else value.extend)(items)
         super().write(value, fields)  # the keys that were noted while it was short
 
 

@@ -15,9 +15,10 @@ from typing import Any
 from xla_magics.transfer import buffers
 from xla_magics.transfer.heap import Heap, Node, reach
 from xla_magics.transfer.kinds import Fields, Inline, Kind, Part, place_of
-from xla_magics.transfer.pickling import KeyOf, Pickler, ReferringPickler
+from xla_magics.transfer.pickling import KeyOf, Pickler, ReferringPickler, digest_of_plain_data
 from xla_magics.transfer.sorting import (
     ATOMS,
+    DATA_SET,
     MAPPING,
     SEQUENCE,
     is_code,
@@ -37,11 +38,12 @@ class Why(enum.Enum):
     """That a field does not travel. As its mark, it holds back all that needs the field."""
 
     DIFFERS = "differs from core to core"
-    OWN = "was written on the cores, where a write to an array stays each core's own"
+    FLAG = "is a flag that differs from core to core"
     LARGE = "has changed on the cores, and is too large to come home by itself"
     SHARDED = "is inside a sharding wrapper on the cores"
     CANNOT = "holds something on the cores that cannot travel"
     REWOUND = "has started again on the cores, from the values that the notebook gave"
+    LOST = "had changed on the cores, and that was lost with them"
 
 
 @dataclass(slots=True)
@@ -70,6 +72,7 @@ class Look:
         self.sizes: dict[tuple[Node, Any], int] = {}  # of the fields' pickles
         self.stays: Choice = lambda node, label: False  # such a field never travels
         self.is_optional: Choice = lambda node, label: False  # its object may go without it
+        self.covered: set[Node] = set()  # all that `visit_all` has looked at
         self._seen: set[Node] = set()
         self._library_code: dict[int, tuple[str, str]] = {}  # by id, each with its name as a mark
 
@@ -77,6 +80,18 @@ class Look:
         """A holder, which gives even an immutable value a key."""
         self.visit([box := self._adopt([value], SEQUENCE, name)])
         return box
+
+    def visit_all(self, roots: Collection[Node]) -> dict[Node, None]:
+        """Looks at these and at all that they hold, and returns what they hold now."""
+        while True:  # an edit may have put another shared object into one
+            reached = self.reach(roots)
+            if not (nodes := [node for node in reached if node not in self.covered]):
+                return reached
+            self.covered.update(nodes)
+            changed_before = len(self.now)
+            self.visit(node for node in nodes if self.heap.nodes.get(node.key) is node)
+            if len(self.now) == changed_before:
+                return reached
 
     def visit(self, nodes: Iterable[Node]) -> None:
         """These, and all in them that the other side lacks."""
@@ -154,7 +169,7 @@ class Look:
 
     def close(self) -> None:
         self.heap.forget(node for node in self.adopted if node.marks is None)
-        self.now, self.adopted, self._seen = {}, [], set()
+        self.now, self.adopted, self._seen, self.covered = {}, [], set(), set()
 
     def pickler(self, node: Node, key_of: KeyOf | None = None) -> Pickler:
         make = Pickler if node.kind.is_sealed else ReferringPickler
@@ -185,7 +200,8 @@ class Look:
                 kind = self.heap.kind_of(node.value)
                 if kind and kind is not node.kind:
                     node.kind, node.marks = kind, node.marks and {}
-            items, now.fields = _items_of(node.value), node.kind.read(node.value)
+            items = None if node.kind is DATA_SET else _items_of(node.value)
+            now.fields = node.kind.read(node.value)
             for position, (label, value) in enumerate(now.fields.items()):
                 is_simple, mark = type(label) in ATOMS, None
                 if label is Part.ELEMENTS:
@@ -242,6 +258,9 @@ class Look:
                 edges.append(self.heap.by_id[id(part)])
             return self.heap.key_of(part)
 
+        if node.kind is DATA_SET and (plain := digest_of_plain_data(node.value)):
+            now.marks[label], self.sizes[node, label] = plain
+            return
         try:
             pickler = self.pickler(node, None if is_plain else key_of)
             key = None if type(label) in ATOMS else label  # a dict's key has to travel too

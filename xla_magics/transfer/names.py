@@ -23,7 +23,7 @@ class Read:
 class Names:
     reads: dict[str, Read] = field(default_factory=dict)
     stores: dict[str, int] = field(default_factory=dict)  # in order, each with its first line
-    imported: set[str] = field(default_factory=set)
+    imported: dict[str, tuple[str, str]] = field(default_factory=dict)  # its module, and its name
     certain_stores: set[str] = field(default_factory=set)  # on every path through the code
     function_reads: set[str] = field(default_factory=set)  # by the functions that it defines
     attributes: set[str] = field(default_factory=set)
@@ -63,6 +63,15 @@ def results_of(tree: ast.Module) -> set[str]:
         for name, first in rest.stores.items()
         if name not in rest.imported and (name not in rest.reads or rest.reads[name].line > first)
     }
+
+
+def outside_functions(node: ast.AST) -> Iterator[ast.AST]:
+    """The statements inside a node, but for those in the functions and classes that it defines."""
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.stmt | ast.ExceptHandler | ast.match_case):
+            yield child
+            if not isinstance(child, _DEFINITIONS):
+                yield from outside_functions(child)
 
 
 def callee(call: ast.Call) -> str:
@@ -171,5 +180,12 @@ class _Flow:
         steps = dis.get_instructions(code)
         stored = [step.argval for step in steps if step.opname == "STORE_NAME"]
         self.store(stored, node.lineno, assigned)
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            self.names.imported.update(stored)
+        for alias in node.names if isinstance(node, ast.Import) else ():
+            package = alias.name.partition(".")[0]
+            self.names.imported[alias.asname or package] = (
+                alias.name if alias.asname else package,
+                "",
+            )
+        if isinstance(node, ast.ImportFrom):
+            for alias in node.names:
+                self.names.imported[alias.asname or alias.name] = node.module or "", alias.name

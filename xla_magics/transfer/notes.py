@@ -9,7 +9,9 @@ from xla_magics.transfer.heap import Node
 from xla_magics.transfer.sending import Sending
 
 
-def on_objects(sending: Sending, bound: Mapping[str, Node]) -> Iterator[str]:
+def on_objects(
+    sending: Sending, bound: Mapping[str, Node], stale: Collection[Node]
+) -> Iterator[str]:
     """`bound` has the boxes of the names that the cores have already."""
 
     def holding(nodes: Collection[Node], boxes: Mapping[str, Node]) -> list[str]:
@@ -22,12 +24,9 @@ def on_objects(sending: Sending, bound: Mapping[str, Node]) -> Iterator[str]:
     if names := holding(sending.overwritten, {**bound, **read}):
         yield f"The notebook's edit of {join_names(names)} replaces what each core had put there."
     if names := holding([node for node in new if node.rewinds], read):
-        yield (
-            f"This run starts from the values that the notebook gave {join_names(names)}, without "
-            "that training or the cores' other changes. To go on from those instead, give them as "
-            f"the notebook's own: {names[0]} = copy.deepcopy({names[0]})"
-        )
-    if names := holding([n for n in new if n.given and not n.rewinds and is_weight(n.value)], read):
+        yield rewound(names)
+    came_home = (node for node in new if (node.given or node.is_from_cores) and not node.rewinds)
+    if names := holding([node for node in came_home if is_weight(node.value)], read):
         yield (
             f"This run continues from the trained weights in {join_names(names)}, as they last "
             "came home."
@@ -37,11 +36,19 @@ def on_objects(sending: Sending, bound: Mapping[str, Node]) -> Iterator[str]:
             f"The hooks that a `%%tpu_step` registered on {join_names(names)} went with the "
             "earlier cores. Register them again."
         )
-    if names := holding([node for node in new if node.is_lost], read):
+    if names := holding([node for node in new if node in stale], read):
         yield (
             f"The cores' changes to {join_names(names)} did not come home, and were lost: this run "
             "gets the notebook's copy, without that training or those changes."
         )
+
+
+def rewound(names: Sequence[str]) -> str:
+    return (
+        f"This run starts from the values that the notebook gave {join_names(names)}, without "
+        "that training or the cores' other changes. To go on from those instead, give them as "
+        f"the notebook's own: {names[0]} = copy.deepcopy({names[0]})"
+    )
 
 
 def conflict(names: Sequence[str]) -> str:

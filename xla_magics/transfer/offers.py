@@ -16,6 +16,14 @@ class Offer(NamedTuple):
     common: bytes | None = None  # of all but buffers, in which replicas may differ
     has_weights: bool = False
     is_training: bool = False  # part of a model, an optimizer or a scheduler
+    is_flag: bool = False  # an attribute that is True or False
+
+
+class Links(NamedTuple):
+    """What a cell can get at through one of the cores' own names."""
+
+    keys: frozenset[int] = frozenset()  # of the shared objects that it holds
+    reads: frozenset[str] = frozenset()  # the globals that its code reads
 
 
 @dataclass
@@ -27,7 +35,9 @@ class Changes:
     hooked: set[int] = field(default_factory=set)  # with hooks of the user's, which stay behind
     unreachable: set[int] = field(default_factory=set)
     released: set[int] = field(default_factory=set)  # and already forgotten
-    rescued: dict[str, int] = field(default_factory=dict)  # the core's own names, with their boxes
+    boxes: dict[str, int] = field(default_factory=dict)  # of its own names that it offers
+    links: dict[str, Links] = field(default_factory=dict)  # of all its own names
+    changed_copies: set[str] = field(default_factory=set)  # see `CopyWatch`
 
 
 def find_stale(
@@ -47,5 +57,6 @@ def find_stale(
         if why := next((offer.digest for offer in each if type(offer.digest) is Why), None):
             stale[place] = why
         elif len(digests) > 1 or not is_vouched_for:
-            stale[place] = Why.DIFFERS
+            is_flag = all(offer.is_flag for offer in each if offer.digest)
+            stale[place] = Why.FLAG if is_flag else Why.DIFFERS
     return stale

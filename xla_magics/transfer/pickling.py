@@ -3,8 +3,10 @@
 import contextvars
 import functools
 import io
+import itertools
 import logging
 import marshal
+import math
 import pickle
 import sys
 import types
@@ -12,6 +14,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import cloudpickle
+import xxhash
 
 from xla_magics.base.figures import KIB
 from xla_magics.transfer import buffers
@@ -24,6 +27,8 @@ from xla_magics.transfer.sorting import ATOMS, global_generator, is_code, is_imp
 KeyOf = Callable[[Any], int | None]
 
 _SHARED_BUFFER_BYTES = 64 * KIB
+_SAMPLED_ITEMS = 256
+_MOST_REPETITION = 10
 _CACHED_FUNCTION = type(functools.lru_cache(len))
 _object_of: contextvars.ContextVar[Callable[[int], Any]] = contextvars.ContextVar("object_of")
 
@@ -84,12 +89,64 @@ class ReferringPickler(Pickler):
         return self.key_of(value)
 
 
+class MembersPickler(Pickler):
+    """Refers to the members of a data set that the other side has, and copies the rest."""
+
+    def __init__(self, key_of: KeyOf, references: dict[int, Any]) -> None:
+        self._references = references
+        super().__init__(key_of, share_buffers=True)
+
+    def persistent_id(self, value: Any) -> Any:
+        return self._references.get(id(value))
+
+
+class _PlainPickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        raise pickle.PicklingError("it holds more than built-in values")
+
+
+class _Hasher:
+    """A file that keeps only the digest and the size of what is written to it."""
+
+    def __init__(self, most_bytes: float) -> None:
+        self.hash, self.size, self._most_bytes = xxhash.xxh3_128(), 0, most_bytes
+
+    def write(self, data: bytes) -> None:
+        self.hash.update(data)
+        self.size += len(data)
+        if self.size > self._most_bytes:
+            raise pickle.PicklingError("its items repeat something large")
+
+
+def digest_of_plain_data(container: Any) -> tuple[bytes, int] | None:
+    """A long container's digest and size. None unless it has only built-in values, and no cycle.
+
+    Pickle is several times as fast without its memo, but then repeats whatever the items share.
+    """
+
+    def hashed(value: Any, has_memo: bool, most_bytes: float) -> _Hasher:
+        pickler = _PlainPickler(hasher := _Hasher(most_bytes), protocol=5)
+        pickler.fast = not has_memo
+        pickler.dump(value)
+        return hasher
+
+    items = container.values() if type(container) is dict else container
+    sample = [*itertools.islice(items, _SAMPLED_ITEMS)]
+    try:
+        most_bytes = _MOST_REPETITION * hashed(sample, True, math.inf).size
+        hashed(sample, False, most_bytes)
+        whole = hashed(container, False, most_bytes * (1 + len(container) / _SAMPLED_ITEMS) * 10)
+    except (pickle.PicklingError, ValueError, RecursionError):
+        return None
+    return whole.hash.digest(), whole.size
+
+
 class _Unpickler(pickle.Unpickler):
-    def persistent_load(self, key: int) -> Any:
+    def persistent_load(self, key: Any) -> Any:
         return _shared(key)
 
 
-def load(stream: bytes, object_of: Callable[[int], Any], shared: Iterable[Any] = ()) -> Any:
+def load(stream: bytes, object_of: Callable[[Any], Any], shared: Iterable[Any] = ()) -> Any:
     outer = _object_of.set(object_of)
     try:
         return _Unpickler(io.BytesIO(stream), buffers=shared).load()

@@ -43,6 +43,8 @@ class Replica(Heap):
         super().__init__(namespace, folder)
         self.device, self.salt = device, 0
         self.boxes: dict[str, Node] = {}  # of the names that came from the notebook
+        self.reached: tuple[int, ...] = ()  # the keys of what the run may change
+        self.offered_imports: set[int] = set()  # by id: the user's modules that a cell imported
         self.sharded: set[Node] = set()
         self.released: set[int] = set()
         self.device_digests: dict[int, tuple[Hashable, bytes]] = {}  # by id, each with its mark
@@ -51,8 +53,9 @@ class Replica(Heap):
         self._watched: dict[str, Any] = {}
 
     def kind_of(self, value: Any) -> Kind | None:
-        """Only the notebook's modules are the truth."""
-        return None if (kind := super().kind_of(value)) and kind.is_imported else kind
+        """The notebook's modules are the truth, unless it asks for one that a cell imported."""
+        kind = super().kind_of(value)
+        return None if kind and kind.is_imported and id(value) not in self.offered_imports else kind
 
     def mark_elements(self, node: Node) -> bytes:
         value, elements = node.value, node.elements
@@ -75,11 +78,15 @@ class Replica(Heap):
         edits = self._load(parcel, unpacking)
         arrived = [node for node in unpacking.built.values() if node.kind is TENSOR]
         moved = self._modules_on_device() if arrived else []
-        for key, (elements, mask) in shipment.patches.items():
-            self._patch(self.nodes[key], elements, mask, unpacking.passing)
+        for key, elements in shipment.patches.items():
+            self._patch(self.nodes[key], elements, unpacking.passing)
         for node, fields in edits.items():
             node.kind.write(node.value, fields)
         unpacking.agree_on({node: list(fields) for node, fields in edits.items()}, ~parcel.salt)
+        for key, node in unpacking.built.items():  # a view may show this core's own writes
+            if isinstance(sent := shipment.records[key].shell, Elements) and sent.digest:
+                node.marks = (node.marks or {}) | {Part.ELEMENTS: sent.digest}
+        self.reached = parcel.reached
 
         for name in parcel.dropped:
             self.namespace.pop(name, None)
@@ -187,7 +194,7 @@ class Replica(Heap):
                 "Create it inside this cell."
             ) from None
 
-    def _patch(self, node: Node, new: Elements, mask: Elements | None, passing: Mappings) -> None:
+    def _patch(self, node: Node, new: Elements, passing: Mappings) -> None:
         value, layout = node.value, new.layout
         if node.kind is HOLLOW:
             arrays.overwrite(value, new.open(self._mappings))
@@ -196,8 +203,7 @@ class Replica(Heap):
             self.device.write(value, new.open(passing))
             self.device_digests[id(value)] = self.device.mark(value), new.digest
         elif (value.dtype, tuple(value.shape)) == (layout.dtype, layout.shape):
-            where = None if mask is None else mask.open(passing)
-            arrays.copy_elements(new.raw(passing), arrays.raw(value), where)
+            arrays.copy_elements(new.raw(passing), arrays.raw(value))
             if node.elements:
                 node.elements = dataclasses.replace(node.elements, digest=new.digest)
         elif node.kind is TENSOR:

@@ -4,44 +4,46 @@ import dataclasses
 import functools
 import mmap
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from xla_magics.base.figures import MIB
 from xla_magics.errors import XlaMagicsError
-from xla_magics.transfer import arrays
+from xla_magics.transfer import arrays, overlaps
 from xla_magics.transfer.arrays import Elements, Span
 from xla_magics.transfer.buffers import Extent, Mappings
 from xla_magics.transfer.following import Followed, loaded_submodules
 from xla_magics.transfer.heap import Node, reach
 from xla_magics.transfer.home import Home
-from xla_magics.transfer.kinds import Part
+from xla_magics.transfer.kinds import WHOLE, Part
 from xla_magics.transfer.look import Cargo, Look, Why
 from xla_magics.transfer.names import Names
-from xla_magics.transfer.shipment import Parcel
-from xla_magics.transfer.sorting import FROM_SETUP, HOLLOW, INSTANCE
+from xla_magics.transfer.shipment import Packing, Parcel
+from xla_magics.transfer.sorting import ARRAY, DATA_SET, FRAME, FROM_SETUP, HOLLOW, INSTANCE, TENSOR
 
-_WHOLE = frozenset({Part.ELEMENTS, Part.ITEMS, Part.STATE})
 _APART = frozenset({Part.ELEMENTS, Part.SHELL})
 
 
 class Sending:
-    """Every shared object is looked at: any name on the cores may hold it."""
+    """Looks at what a cell can reach, and packs what the cores lack of it."""
 
-    def __init__(self, home: Home) -> None:
+    def __init__(self, home: Home, find: Callable[[Look], Followed]) -> None:
+        """`find` gives the names that the cell may read."""
         self._home, self.parcel = home, Parcel(secrets.randbits(60))
+        self._imported: set[Node] = set()
         self.look = look = Look(home, self.parcel.salt)
-        look.visit(home.shared())
-        if replaced := [node for node, labels in look.edits().items() if Part.SHELL in {*labels}]:
-            look.close()  # these cannot be changed in place, so whatever holds them gets new ones
-            home.forget(replaced)
-            look.visit(home.shared())
+        with self:
+            self.found = self._look_around(find)
+            while replaced := self._to_replace():
+                look.close()  # whatever holds them gets new ones
+                home.forget(replaced)
+                self.found = self._look_around(find)
         look.is_optional = lambda node, label: node in self._imported and label is not Part.ALL
         self.cargo: Cargo = {}
         self.conflicts: set[Node] = set()  # stale, and edited: the cores keep theirs
         self.overwritten: set[Node] = set()  # stale, with a field assigned over the cores'
-        self.found = Followed()
         self.modules: set[str] = set()  # that the run is likely to import
-        self._imported: set[Node] = set()
+        self._packing = Packing(look, self.parcel.shipment)
         self._mappings = Mappings(mmap.ACCESS_WRITE)
 
     def __enter__(self) -> "Sending":
@@ -51,9 +53,9 @@ class Sending:
         if error_type:
             self.look.close()
 
-    def pack(self, names: Names, found: Followed, bound: Mapping[str, Node] = {}) -> set[str]:
+    def pack(self, names: Names, bound: Mapping[str, Node] = {}) -> set[str]:
         """Returns the names that cannot be sent, and that the cell can do without."""
-        self.found, home = found, self._home
+        found, home = self.found, self._home
         problems = self._find_problems({**bound, **found.boxes})
         for name, problem in problems.items():
             use = found.uses.get(name)
@@ -71,6 +73,9 @@ class Sending:
         self.parcel.submodules = tuple(sorted(submodules))
         self.parcel.names = {name: box.key for name, box in found.boxes.items()}
         self.parcel.forgotten = tuple(home.forgotten)
+        self.parcel.used = tuple(found.uses)
+        looked_at = (node for node in self.look.covered if node.is_shared)
+        self.parcel.reached = tuple({node.key for node in (*looked_at, *self.cargo)})
         return set(problems)
 
     def commit(self) -> None:
@@ -80,10 +85,46 @@ class Sending:
             self.look.commit(
                 node, labels if node.is_shared and node not in self.conflicts else None
             )
-            node.is_shared, node.is_lost = True, False
-            home.masks.pop(node, None)
+            if not node.is_shared:
+                home.stale.pop(node, None)
+            node.is_shared = True
+        for node, members in self._packing.members.items():
+            node.members = members
+        home.reached = set(home.find(self.parcel.reached))
+        for node in home.reached:
+            node.is_touched = False
         del home.forgotten[: len(self.parcel.forgotten)]
         self.look.close()
+
+    def _look_around(self, find: Callable[[Look], Followed]) -> Followed:
+        """Looks at what the names hold, and at what the cores may use without naming it."""
+        home, look, shared = self._home, self.look, self._home.shared()
+        found = find(look)
+        unnamed = [node for node in shared if node.kind.is_imported or _is_worth_a_look(node)]
+        waiting = [*found.linked, *unnamed]
+        compared: set[Node] = set()
+        while True:  # a write to an array also changes those that share its memory
+            look.visit_all(waiting)
+            dense = [n for n in look.covered - compared if n.kind is ARRAY or n.kind is TENSOR]
+            compared.update(dense)
+            others = [node for node in shared if node not in look.covered] if dense else []
+            aliases = home.aliases([node.value for node in dense], others).values()
+            if not (waiting := [node for each in aliases for node in each if not node.members]):
+                return found
+
+    def _to_replace(self) -> list[Node]:
+        """The shared objects that the cores cannot change in place as they need to."""
+        home, look = self._home, self.look
+        reshaped = [node for node, labels in look.edits().items() if Part.SHELL in {*labels}]
+        # A small view went as a copy. Now that the rest of its array goes, it must lie in that.
+        new = [node.value for node in look.now if not node.is_shared]
+        copies = [n for n in look.covered if n.is_small_view and n.is_shared] if new else []
+        return reshaped + [
+            view
+            for part, other in overlaps.pairs([node.value for node in copies], new)
+            if (view := home.by_id[id(part)]) not in home.stale
+            and not (view.key in home.linked or view.placement or overlaps.contains(part, other))
+        ]
 
     def _find_problems(self, boxes: dict[str, Node]) -> dict[str, str]:
         look = self.look
@@ -124,6 +165,8 @@ class Sending:
             due = (x for x in node.given or () if x in fields[node] or not node.is_shared)
             fields[node] |= {label: (node.given or {})[label] for label in due}
         dense = [node for node in fields if fields[node].get(Part.ELEMENTS, False) is None]
+        wholes = [node for node in look.covered if node.is_shared and not node.rewinds]
+        self._packing.note_views([node for node in dense if not node.is_shared], wholes)
         self._share([node for node in dense if not self._rewrite(node)])
         for node in dense:
             fields[node][Part.ELEMENTS] = node.elements
@@ -134,10 +177,8 @@ class Sending:
                 own[Part.SHELL] = home.setup_names[id(node.value)]
             elif id(node.value) in home.setup_names and not node.is_shared:
                 parcel.shipment.addresses[node.key] = "", home.setup_names[id(node.value)]
-            parcel.shipment.add(look, node, own, HOLLOW if is_lazy_again else None)
-        for node in home.masks.keys() & dense:
-            mask = Elements.compact(home.masks[node], b"", parcel.shipment.segments)
-            parcel.shipment.patches[node.key] = parcel.shipment.patches[node.key][0], mask
+            self._packing.add(node, own, HOLLOW if is_lazy_again else None)
+        self._packing.note_members()
         parcel.placements = {n.key: n.placement for n in fields if n.placement and not n.is_shared}
 
     def _note_what_is_given(self) -> None:
@@ -165,26 +206,18 @@ class Sending:
                         node.send_again([label])
         for node in look.now:
             node.rewinds &= bool(node.given)
+        for node in adopted:
+            node.is_from_cores = False
 
     def _may_overwrite(self, node: Node, label: Any) -> bool:
-        stale, is_whole = self._home.stale.get(node, {}), label in _WHOLE
+        stale, is_whole = self._home.stale.get(node, {}), label in WHOLE
         why = stale.get(self._home.label_id(label), stale.get(Part.ALL) if is_whole else None)
         if why in (None, Why.REWOUND):
-            return True
-        if label is Part.ELEMENTS and self._note_edited_elements(node):
             return True
         (self.conflicts if is_whole else self.overwritten).add(node)
         if label is Part.ELEMENTS:
             node.elements = None
         return not is_whole
-
-    def _note_edited_elements(self, node: Node) -> bool:
-        """The bytes that were sent tell which. Weights are not merged: they belong together."""
-        masks, value, sent = self._home.masks, node.value, node.elements
-        if node.placement or arrays.is_weight(value) or not (sent and sent.fits(value)):
-            return False
-        masks[node] = (arrays.raw(value)[None] != sent.raw(self._mappings)) | masks.get(node, False)
-        return True
 
     def _digest(self, node: Node) -> bytes:
         digest: bytes = self.look.now[node].marks[Part.ELEMENTS][0]
@@ -221,7 +254,9 @@ class Sending:
                 if not node.elements:
                     written.add(sent.span)
         now: dict[Span, Extent] = {}
-        segments = self.parcel.shipment.segments
+        segments, views = self.parcel.shipment.segments, self.parcel.shipment.views
+        values = [node.value for node in nodes if not self._home.withholds(node)]
+        overlapping = {id(value) for value, _ in overlaps.pairs(values, values)}
         for node in sorted(nodes, key=lambda node: -arrays.size_of(node.value)):
             value, digest = node.value, self._digest(node)
             if self._home.withholds(node):
@@ -234,9 +269,21 @@ class Sending:
                 node.elements = Elements.share(value, digest, segments, earlier)
                 if arrays.are_equal(arrays.raw(value), node.elements.raw(self._mappings)):
                     continue
-                if node.elements.span in written and not node.is_shared:
+                if node.elements.span in written and not (node.is_shared or node.key in views):
                     node.elements = dataclasses.replace(node.elements, digest=b"")
-                    values = Elements.compact(value, digest, segments)
-                    self.parcel.shipment.patches[node.key] = values, None
+                    patch = Elements.compact(value, digest, segments)
+                    self.parcel.shipment.patches[node.key] = patch
                     continue
-            node.elements = Elements.share(value, digest, segments, now)
+            node.elements = Elements.share(value, digest, segments, now, id(value) in overlapping)
+            if not node.is_shared:
+                node.is_small_view = not (node.elements.span or node.key in views)
+
+
+def _is_worth_a_look(node: Node) -> bool:
+    """Whether ordinary code may have edited it, and a look is cheap.
+
+    A library may hold a function of the user's that reads it, and no name leads to that.
+    """
+    if not node.is_touched or node.kind is DATA_SET or node.kind is FRAME:
+        return False
+    return node.kind not in (ARRAY, TENSOR) or arrays.size_of(node.value) < MIB

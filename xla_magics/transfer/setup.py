@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from xla_magics.transfer.cell import Cell
-from xla_magics.transfer.following import follow
+from xla_magics.transfer.following import Followed, follow
 from xla_magics.transfer.heap import Node, reach
 from xla_magics.transfer.home import Home
 from xla_magics.transfer.kinds import Part
+from xla_magics.transfer.look import Look
 from xla_magics.transfer.names import Names
 from xla_magics.transfer.pickling import digest_of
+from xla_magics.transfer.placeholders import without_placeholders
 from xla_magics.transfer.sending import Sending
 from xla_magics.transfer.settings import Settings
 from xla_magics.transfer.sorting import ATOMS, FROM_SETUP, is_code, is_importable, kind_of
@@ -38,13 +40,17 @@ class Setup:
         """What the cores need in order to run it."""
         home.forget([node for node in home.nodes.values() if node.kind is FROM_SETUP])
         home.setup_names, home.from_setup = {}, set()
-        scope = {n: v for n, v in home.namespace.items() if n not in self.made} | self.inputs
+        values = without_placeholders(home.namespace)
+        scope = {n: v for n, v in values.items() if n not in self.made} | self.inputs
 
-        def box_of(name: str) -> Node | Collection[str]:
-            return sending.look.box(name, scope[name]) if name in scope else ()
+        def find(look: Look) -> Followed:
+            def box_of(name: str) -> Node | None:
+                return look.box(name, scope[name]) if name in scope else None
 
-        with Sending(home) as sending:
-            sending.pack(self.names, follow(self.names, (), given, scope, sending.look, box_of))
+            return follow(self.names, (), given, scope, look, box_of)
+
+        with Sending(home, find) as sending:
+            sending.pack(self.names)
             sending.parcel.is_for_setup = True
         return sending
 

@@ -2,18 +2,23 @@
 
 import contextlib
 import mmap
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from xla_magics.transfer import arrays, kinds, pickling
-from xla_magics.transfer.arrays import Elements
+from xla_magics.transfer import arrays, kinds, overlaps, pickling
+from xla_magics.transfer.arrays import Elements, Layout
 from xla_magics.transfer.buffers import Extent, Mappings, Segments
 from xla_magics.transfer.heap import Heap, Node
-from xla_magics.transfer.kinds import Fields, Kind, Part
+from xla_magics.transfer.kinds import Contents, Fields, Inline, Kind, Part
 from xla_magics.transfer.look import Cargo, Look
-from xla_magics.transfer.sorting import CLASS, DATA_SET, KINDS, MAPPING, is_code
+from xla_magics.transfer.members import Members, members_of, states_of
+from xla_magics.transfer.overlaps import View
+from xla_magics.transfer.sorting import ARRAY, CLASS, DATA_SET, KINDS, MAPPING, TENSOR, is_code
 
 _Pickle = tuple[bytes, tuple[Extent, ...]]
+# A data set's key, and a place among its members: `~place` among those in this shipment.
+_Member = tuple[int, int]
 
 
 class Record(NamedTuple):
@@ -25,35 +30,113 @@ class Record(NamedTuple):
 @dataclass
 class Shipment:
     records: dict[int, Record] = field(default_factory=dict)
-    patches: dict[int, tuple[Elements, Elements | None]] = field(default_factory=dict)  # and a mask
-    # Where an import or the setup cell has left the other side its own copy of a new object.
-    addresses: dict[int, tuple[str, str]] = field(default_factory=dict)
+    patches: dict[int, Elements] = field(default_factory=dict)
     segments: Segments = field(default_factory=Segments)
+    # The rest tells where the other side has a new object already. An import or the setup cell
+    # has left it a copy, a data set holds it, or it lies inside another array.
+    addresses: dict[int, tuple[str, str]] = field(default_factory=dict)
+    members: dict[int, tuple[_Member, bool]] = field(default_factory=dict)  # and whether to write
+    views: dict[int, tuple[View, Layout]] = field(default_factory=dict)
 
-    def add(self, look: Look, node: Node, fields: Fields, kind: Kind | None = None) -> None:
-        kind = kind or node.kind
+
+class Packing:
+    """Fills a shipment."""
+
+    def __init__(self, look: Look, shipment: Shipment) -> None:
+        self._look, self._heap, self.shipment = look, look.heap, shipment
+        self._new: list[Node] = []
+        self.members: dict[Node, Members] = {}  # of the data sets in it
+
+    def add(self, node: Node, fields: Fields, kind: Kind | None = None) -> None:
+        kind, shipment = kind or node.kind, self.shipment
         shell: _Pickle | Elements | type | None = None
         if (elements := fields.pop(Part.ELEMENTS, None)) and node.is_shared:
-            self.patches[node.key] = elements, None
+            shipment.patches[node.key] = elements
         elif not node.is_shared and type(node.value) in (list, dict):
             shell = type(node.value)
         elif not node.is_shared:
-            shell = elements or self._pickle(look, node, kind.shell(node.value, fields))
+            shell = elements or self._pickle(node, kind.shell(node.value, fields))
+        if not node.is_shared:
+            self._new.append(node)
         fields.pop(Part.SHELL, None)
         for name, part in fields.items() if kind.is_imported else ():
-            if (child := look.heap.by_id.get(id(part))) and not (child.is_shared or is_code(part)):
+            if (child := self._heap.by_id.get(id(part))) and not (child.is_shared or is_code(part)):
                 module, path = kinds.place_of(node.value)
-                self.addresses[child.key] = module, f"{path}.{name}"
-        if fields or shell:
-            # As pairs: a key may have no hash until its own fields have arrived.
-            pairs = self._pickle(look, node, tuple(fields.items()))
-            self.records[node.key] = Record(KINDS.index(kind), shell, pairs)
+                shipment.addresses[child.key] = module, f"{path}.{name}"
+        if kind is DATA_SET and Part.ITEMS in fields:
+            pairs = self._pickle_data_set(node, fields)
+        elif fields or shell:  # as pairs: a key may have no hash until its own fields have arrived
+            pairs = self._pickle(node, tuple(fields.items()))
+        else:
+            return
+        shipment.records[node.key] = Record(KINDS.index(kind), shell, pairs)
 
-    def _pickle(self, look: Look, node: Node, value: Any) -> _Pickle:
+    def note_members(self) -> None:
+        """Call it last. It finds the new objects that are inside a data set too."""
+        new = {id(node.value): node for node in self._new}
+        for member_id, member, owner in self._places([node.value for node in self._new]):
+            is_written = owner is not None and not self._heap.keeps_its_own(owner)
+            self.shipment.members.setdefault(new[member_id].key, (member, is_written))
+
+    def note_views(self, new: Collection[Node], wholes: Collection[Node]) -> None:
+        """Finds the new arrays that lie inside one of the others."""
+        nodes = {id(node.value): node for node in (*new, *wholes) if node.kind in (ARRAY, TENSOR)}
+        # Of two that cover the same memory, the later one becomes the view.
+        order = {node: (not node.is_shared, place) for place, node in enumerate(nodes.values())}
+        values = ([node.value for node in each if node in order] for each in (new, wholes))
+        for part, whole in overlaps.pairs(*values):
+            inner, outer = nodes[id(part)], nodes[id(whole)]
+            is_later = order[outer] > order[inner] and overlaps.contains(part, whole)
+            if overlaps.contains(whole, part) and not is_later:
+                view = overlaps.view_in(whole, outer.key, part)
+                self.shipment.views.setdefault(inner.key, (view, Layout.of(part)))
+
+    def _places(self, values: Collection[Any]) -> Iterator[tuple[int, _Member, Node | None]]:
+        """Where the other side finds each: in a data set that it has, or in this shipment's."""
+        for node in self._heap.nodes.values() if values else ():
+            if node.members and node.is_shared:
+                for member_id, place in node.members.places(values).items():
+                    yield member_id, (node.key, place), node
+        for node, members in self.members.items():
+            for member_id, place in members.places(values).items():
+                yield member_id, (node.key, ~place), None
+
+    def _pickle_data_set(self, node: Node, fields: Fields) -> _Pickle:
+        # For a fresh start, the items are the kept `Contents`, or those of a list that was short.
+        items = fields[Part.ITEMS]
+        source: Any = items.value if type(items) is Inline else list(items)
+        heap, is_kept = self._heap, type(source) is Contents
+        members = source.members if is_kept else members_of(source)
+        references: dict[int, Any] = {}
+        unwritten = set()  # they have the cores' own values, or get theirs from another record
+        for member_id, member, owner in self._places(members):
+            references.setdefault(member_id, member)
+            is_new = owner is None and references[member_id] is member
+            if is_new or (owner and heap.keeps_its_own(owner)):
+                unwritten.add(member_id)
+        for shared in (each for each in heap.nodes_of(members) if each.is_shared):
+            references[id(shared.value)] = shared.key
+            if heap.keeps_its_own(shared):
+                unwritten.add(id(shared.value))
+        if not is_kept:
+            written = references.keys() - unwritten
+            states = states_of(each for each in members if id(each) in written) if written else []
+            source = Contents(source.copy(), members, states)
+        self.members[node] = Members(members)
+        pickler = self._look.pickler(node)
+        if references:
+            pickler = pickling.MembersPickler(heap.key_of, references)
+        return self._dump(pickler, tuple((fields | {Part.ITEMS: source}).items()))
+
+    def _pickle(self, node: Node, value: Any) -> _Pickle:
+        look = self._look
         # With no shared object in it, there is no need to ask about each item.
         is_plain = not (look.now[node].edges or node.rewinds)
         pickler = pickling.Pickler(look.heap.key_of, True) if is_plain else look.pickler(node)
-        return pickler.dumps(value), tuple(map(self.segments.put, pickler.buffers))
+        return self._dump(pickler, value)
+
+    def _dump(self, pickler: pickling.Pickler, value: Any) -> _Pickle:
+        return pickler.dumps(value), tuple(map(self.shipment.segments.put, pickler.buffers))
 
 
 class Unpacking:
@@ -64,13 +147,19 @@ class Unpacking:
         self._heap, self._shipment, self._mappings = heap, shipment, mappings
         self.passing = Mappings(mmap.ACCESS_WRITE)
         self.built: dict[int, Node] = {}
+        self._data_sets: dict[int, Fields] = {}  # loaded once, since others refer into them
 
     def object_of(self, key: int) -> Any:
         record = self._shipment.records.get(key)
         if record is None or record.shell is None or key in self.built:
             return self._heap.nodes[key].value
+        if key in self._shipment.members:
+            return self._adopt_member(key, record)
         kind, own = KINDS[record.kind], self._own_copy(key)
-        value = own if kind is CLASS and isinstance(own, type) else self._make(record.shell)
+        if (view := self._view(key)) is not None:
+            value = view
+        else:
+            value = own if kind is CLASS and isinstance(own, type) else self._make(record.shell)
         if key in self.built:  # its shell led back to it
             return self.built[key].value
         is_own = type(own) is type(value) and not isinstance(record.shell, Elements)
@@ -83,7 +172,7 @@ class Unpacking:
         except BaseException:
             self._heap.forget([self.built.pop(key)])
             raise
-        if self._mappings and isinstance(record.shell, Elements):
+        if self._mappings and isinstance(record.shell, Elements) and view is None:
             node.elements = record.shell.at(value)
         return node.value
 
@@ -101,10 +190,52 @@ class Unpacking:
         look.visit([*self.built.values(), *edited])
         for node in (*self.built.values(), *look.adopted, *edited):
             look.commit(node, edited.get(node))
+            if type(contents := self._data_sets.get(node.key, {}).get(Part.ITEMS)) is Contents:
+                node.members = Members(contents.members)
         look.close()
 
+    def _adopt_member(self, key: int, record: Record) -> Any:
+        """Gives a key to an object that this side has inside a data set."""
+        member, is_written = self._shipment.members[key]
+        kind, value = KINDS[record.kind], self._resolve(member)
+        if key not in self.built:
+            self.built[key] = self._heap.add(key, value, kind)
+            fields = self._fields_of(key)  # which gives keys to what it holds
+            if is_written and isinstance(record.shell, Elements):
+                arrays.copy_elements(record.shell.raw(self.passing), arrays.raw(value))
+            if is_written and kind is MAPPING:
+                value.clear()
+            if is_written:
+                kind.write(value, fields)
+        return value
+
+    def _resolve(self, reference: int | _Member) -> Any:
+        if not isinstance(reference, tuple):
+            return self.object_of(reference)
+        key, place = reference
+        if place < 0:
+            return self._fields_of(key)[Part.ITEMS].members[~place]
+        members = self._heap.nodes[key].members
+        assert members
+        return members.objects[place]
+
+    def _view(self, key: int) -> Any:
+        """The new array as a view of this side's own. None if it is none, or cannot be one."""
+        if key not in self._shipment.views:
+            return None
+        view, layout = self._shipment.views[key]
+        whole = self.object_of(view.whole)
+        if self._heap.keeps_its_own(self._heap.nodes[view.whole]):  # the new one's values differ
+            return None
+        return overlaps.open_view(view, whole, layout)
+
     def _fields_of(self, key: int) -> Fields:
-        return dict(self._load(self._shipment.records[key].fields))
+        record = self._shipment.records[key]
+        if KINDS[record.kind] is not DATA_SET:
+            return dict(self._load(record.fields))
+        if key not in self._data_sets:
+            self._data_sets[key] = dict(self._load(record.fields))
+        return self._data_sets[key]
 
     def _make(self, shell: _Pickle | Elements | type) -> Any:
         if isinstance(shell, type):
@@ -133,7 +264,7 @@ class Unpacking:
         stream, extents = pickled
         views = map((self._mappings or self.passing).view, extents)
         return pickling.load(
-            stream, self.object_of, views if self._mappings else map(bytearray, views)
+            stream, self._resolve, views if self._mappings else map(bytearray, views)
         )
 
 
@@ -149,3 +280,6 @@ class Parcel:
     forgotten: tuple[int, ...] = ()  # the notebook no longer has them
     submodules: tuple[str, ...] = ()
     placements: dict[int, str | tuple[Any, ...]] = field(default_factory=dict)  # of new objects
+    reached: tuple[int, ...] = ()  # the objects to look at afterwards
+    used: tuple[str, ...] = ()  # the names that the cell may read
+    copies: tuple[str, ...] = ()  # the names of which the notebook has a detached copy

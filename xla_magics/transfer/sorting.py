@@ -17,7 +17,7 @@ import cloudpickle
 
 from xla_magics.base.places import is_users_file
 from xla_magics.transfer import kinds
-from xla_magics.transfer.arrays import is_a, is_tensor, is_torch_module
+from xla_magics.transfer.arrays import is_a, is_dense, is_tensor, is_torch_module
 from xla_magics.transfer.kinds import Kind, Part
 from xla_magics.transfer.memmaps import reduce_memmap
 
@@ -71,7 +71,7 @@ def kind_of(value: Any, namespace: object) -> Kind | None:
         return IMPORTED if is_users_module(value) else None
     if is_tensor(value):
         return (
-            TENSOR if _is_dense(value) else HOLLOW if is_a(value, "torch.nn", "Parameter") else None
+            TENSOR if is_dense(value) else HOLLOW if is_a(value, "torch.nn", "Parameter") else None
         )
     if is_a(value, "numpy", "ndarray"):
         return _array_kind(value)
@@ -168,17 +168,6 @@ def _is_data_set(container: Any) -> bool:
     """By its first items. A model is none."""
     first = itertools.islice(container.values() if type(container) is dict else container, 99)
     return not any(is_lasting(item) and type(item).__module__ != "__main__" for item in first)
-
-
-def _is_dense(tensor: Any) -> bool:
-    torch = sys.modules["torch"]
-    return (
-        type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-        and not torch.nn.parameter.is_lazy(tensor)
-        and (tensor.is_cpu or tensor.is_xla)
-        and tensor.layout == torch.strided
-        and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
-    )
 
 
 def _array_kind(array: Any) -> Kind | None:

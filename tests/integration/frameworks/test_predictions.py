@@ -3,6 +3,7 @@
 import pytest
 
 LOADER = """
+from torch.utils.data import Subset
 sampler = DistributedSampler(X, world_size, rank)
 loader = pl.MpDeviceLoader(DataLoader(X, 2, sampler=sampler), device)
 optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters())
@@ -31,6 +32,28 @@ PASSES = {
         "loader = DataLoader(X, batch_sampler=[[[8, 0], [3]], [[1, 2, 7], [4, 6, 5]]][rank])\n"
         "own = predict(loader)",
         ["loader", "9"],
+        [],
+    ),
+    "a Subset for each core": (
+        "loader = DataLoader(Subset(X, np.array_split(range(9), 2)[rank]), 2)\n"
+        "own = predict(loader)",
+        ["loader", "X", "9"],
+        [],
+    ),
+    "a Subset of a Subset, beside a split for training": (
+        "predict(DataLoader(Subset(X, [1, 2, 3])), True)\n"
+        "backwards = Subset(torch.arange(12).flip(0), range(11, 2, -1))\n"
+        "loader = DataLoader(Subset(backwards, [[8, 0, 1], range(2, 8)][rank]), 2)\n"
+        "own = predict(loader)",
+        ["loader", "backwards", "9"],
+        [],
+    ),
+    "a slice for each core": ("own = predict(DataLoader(X.chunk(2)[rank], 2))", ["X", "9"], []),
+    "a stride for each core": ("own = predict(DataLoader(X.numpy()[rank::2], 2))", ["9"], []),
+    "the same shuffled Subset on each core": (
+        "data = Subset(X, [4, 2, 0, 8, 6, 7, 5, 3, 1])\n"
+        "own = predict(DataLoader(data, 2, sampler=DistributedSampler(data, 2, rank)))",
+        ["X"],
         [],
     ),
     "with workers": (
@@ -63,6 +86,11 @@ def test_a_list_that_was_rebuilt_in_the_notebook_and_a_cell_that_was_run_again(n
 def test_a_loader_that_gives_each_core_its_own_data_set_is_refused(nb):
     cell = "loader = DataLoader(torch.arange(4) + 4 * rank)\nxla_magics.gather([*loader], loader)"
     assert "which core saw which sample" in nb.failing_step(cell).error
+
+
+def test_striding_is_not_assumed_against_a_loader_of_unknown_rows(nb):
+    cell = "xla_magics.gather([*DataLoader([*range(4 * rank, 4 * rank + 4)], 2)], 8)"
+    assert "4 samples of another data set" in nb.failing_step(cell).error
 
 
 def test_mesh_reduce_takes_numpy_s_values(nb):
@@ -160,6 +188,60 @@ def test_an_evaluation_with_unequal_statistics_is_told_and_the_cell_s_end_levels
     assert "own batch norm statistics" in nb.step(cell, "--out seen").stderr
     first, second = nb.on_cores(STATISTICS)
     assert first == second and nb.value("seen[0] != seen[1]")
+
+
+TWO_MODELS = """
+import copy
+torch.manual_seed(0)
+make = lambda: nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).to(device)
+model, backbone = make(), make().requires_grad_(False)
+if rank == 0:
+    best = copy.deepcopy(model)
+ema, swa = copy.deepcopy(model), torch.optim.swa_utils.AveragedModel(model)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+loader = pl.MpDeviceLoader(DataLoader(torch.randn(12, 3) + 3 * rank, 4), device)
+for x in {batches}:
+    optimizer.zero_grad()
+    model(backbone(x)).square().mean().backward()
+    xm.optimizer_step(optimizer)
+    for average, now in zip(ema.state_dict().values(), model.state_dict().values()):
+        average.copy_((average + now) / 2)
+{then}
+with torch.no_grad():
+    seen = {other}.eval()(torch.ones(1, 3, device=device)).tolist()
+"""
+UPDATE_SWA = "swa.update_parameters(model); torch.optim.swa_utils.update_bn(loader, swa)"
+
+
+@pytest.mark.parametrize(("other", "then"), [("ema", ""), ("backbone", ""), ("swa", UPDATE_SWA)])
+def test_every_model_with_equal_weights_predicts_alike_on_all_cores(nb, other, then):
+    output = nb.step(TWO_MODELS.format(batches="loader", then=then, other=other), "--out seen")
+    assert output.stderr == "" and nb.value("seen[0] == seen[1]")
+
+
+def test_an_ema_that_is_evaluated_before_it_is_levelled_is_told(nb):
+    output = nb.step(TWO_MODELS.format(batches="[*loader]", then="", other="ema"))
+    first, second = nb.on_cores("ema[1].running_mean.tolist()")
+    assert "own batch norm statistics" in output.stderr and first == second
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        "nn.BatchNorm1d(3)",
+        "nn.BatchNorm1d(3, momentum=None)",
+        "nn.InstanceNorm1d(3, affine=True, track_running_stats=True)",
+    ],
+)
+def test_the_running_variance_is_torch_s(nb, layer):
+    nb.run(f"""
+        norm, plain, batches = {layer}, {layer}, torch.randn(3, 2, 3, 2)
+        def train(layer, device):
+            sum(layer.to(device)(x.to(device)).sin().sum() for x in batches).backward()
+        train(plain, "cpu")
+    """)
+    nb.step("train(norm, device)")
+    nb.run("torch.testing.assert_close(norm.state_dict(), plain.state_dict())")
 
 
 def test_taking_the_statistics_compiles_nothing_and_the_notebook_gets_them(nb):

@@ -40,7 +40,8 @@ def train(folder, workers=0, on_device=True, each_step=lambda run: None, prepare
         for x, y in run.batches(pl.MpDeviceLoader(loader, device) if on_device else loader):
             each_step(run)
             optimizer.zero_grad()
-            loss = F.cross_entropy(model(x.to(device) * np.random.uniform(0.5, 1)), y.to(device))
+            scale = np.random.uniform(0.5, 1) + torch.randn(8) / 10
+            loss = F.cross_entropy(model(x.to(device) * scale.to(device)), y.to(device))
             loss.backward()
             xm.optimizer_step(optimizer) if device.type == "xla" else optimizer.step()
             scheduler.step()
@@ -224,3 +225,29 @@ def test_shards_that_differ_by_rank_are_each_kept(nb):
     unbroken = nb.on_cores(f"train('whole', {how})")
     press_stop(nb, f"train('ckpt', {how}, each_step=slow_from(13))")
     assert nb.on_cores(f"train('ckpt', {how})") == unbroken and unbroken[0][0] != unbroken[1][0]
+
+
+def test_a_run_that_was_saved_in_version_1_keeps_its_draws_the_same_on_all_cores(nb):
+    nb.run("""
+        import json
+        from pathlib import Path
+        from xla_magics.loop import store
+        def draws(epochs):
+            run = xla_magics.Checkpoint("ckpt", values={})
+            return [torch.randn(2).tolist() for _ in run.epochs(epochs) for x in run.batches([0])]
+    """)
+    first, second = nb.on_cores("draws(1)")
+    assert first != second
+    nb.run("""
+        [save] = Path("ckpt").iterdir()
+        files = sorted(save.glob("rank*.pt"))
+        for file in files:
+            stored = torch.load(file)
+            del stored["record"]["position"]["shares_draws"]
+            torch.save(stored, file)
+        index = {"format": store.FORMAT, "version": 1, "digests": [*map(store._digest, files)]}
+        (save / "checkpoint.json").write_text(json.dumps(index))
+    """)
+    for epochs in (2, 3):  # the second goes on from a save of this version
+        first, second = nb.on_cores(f"draws({epochs})")
+        assert first == second != []

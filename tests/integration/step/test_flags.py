@@ -291,6 +291,21 @@ def test_bf16_covers_the_model_and_gives_float32_back(nb):
     assert nb.value("seen[1]") == ["torch.float32"] * 4
 
 
+def test_bf16_trains_a_layer_that_was_first_called_without_gradients(nb):
+    cell = """
+        class Twice(nn.Linear):
+            def forward(self, x):
+                with torch.no_grad():
+                    target = super().forward(x + 1)
+                return super().forward(x) - target + x
+        model = Twice(2, 2).to(device)
+        model(torch.ones(3, 2, requires_grad=True).to(device)).sum().backward()
+        seen = model.bias.grad.tolist()
+    """
+    nb.step(cell, "--bf16 --out seen")
+    assert nb.value("seen") == [[3, 3]] * 2
+
+
 def test_bf16_trains_nearly_as_float32_does(nb):
     plain, _ = train(nb, loop(BODIES["cleared first"], 24))
     halved, _ = train(nb, loop(BODIES["cleared first"], 8), "--bf16 --accumulate 3")

@@ -87,6 +87,71 @@ def test_an_albumentations_pipeline_from_the_notebook_differs_by_core(nb, worker
     assert len({*drawn[0], *drawn[1]}) == 8
 
 
+SEVERAL = """[
+    torch.randn(4), torch.randn_like(torch.ones(4)), torch.randint(999, (4,)), torch.randperm(20),
+    torch.ones(40).bernoulli(0.5), torch.normal(torch.ones(4), 1), torch.ones(99).multinomial(4),
+    torch.distributions.Beta(1.0, 1.0).sample((4,)), torch.poisson(torch.full((9,), 99.0)),
+]"""
+SHARED = """[
+    torch.rand(1), torch.ones(99).multinomial(1), torch.distributions.Beta(1.0, 1.0).sample(),
+    nn.Linear(4, 4).weight, nn.Linear(4, 4, device=device).weight, Token().weight,
+    *DataLoader(range(20), 20, sampler=torch.utils.data.SubsetRandomSampler(range(20))),
+    torch.tensor(torch.utils.data.random_split(range(50), [25, 25])[0].indices),
+]"""
+DRAWS = f"""
+import itertools, tqdm
+class Token(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(4))
+def draw():
+    return [[each.tolist() for each in drawn] for drawn in ({SEVERAL}, {SHARED})]
+def forever(loader):
+    while True:
+        yield from loader
+"""
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "for x in pl.MpDeviceLoader(DataLoader(range(3), num_workers=1), device):",
+        "for step, x in enumerate(tqdm.tqdm(DataLoader(range(3)), disable=True)):",
+        "for step, x in zip(range(5), itertools.cycle(DataLoader(range(2)))):",
+        "batches = forever(DataLoader(range(9)))\nfor step in range(3):\n    x = next(batches)",
+        "for x in xla_magics.Checkpoint(f'ckpt{os.getppid()}', values={}).batches([1, 2]):",
+    ],
+)
+def test_in_a_loop_over_batches_only_draws_of_several_elements_differ(nb, loop):
+    nb.run(DRAWS)
+    nb.step(f"before = draw()\n{loop}\n    inside = draw()\nafter = draw()")
+    first, second = nb.on_cores("before, after, inside[1], inside[0]")
+    assert first[:3] == second[:3]
+    assert all(a != b for a, b in zip(first[3], second[3], strict=True))
+
+
+def test_so_do_those_in_a_trainer_s_step(nb):
+    nb.step("""
+        import lightning
+        class Generator(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer, self.drawn = nn.Linear(2, 1), []
+            def training_step(self, batch):
+                self.drawn.append(torch.randn(2).tolist())
+                return self.layer(batch).sum()
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters())
+        trainer = lightning.Trainer(
+            accelerator="tpu", max_epochs=1, logger=False, enable_checkpointing=False
+        )
+        trainer.fit(model := Generator(), DataLoader(torch.ones(8, 2), 2, num_workers=1))
+        after = torch.randn(2).tolist()
+    """)
+    (first, after), (second, theirs) = nb.on_cores("model.drawn, after")
+    assert first[0] != second[0] and first[1] != second[1] and after == theirs
+
+
 def test_splits_agree_while_an_iterator_is_kept(nb):
     nb.run(NOISE + "from random import sample")
     nb.step(
@@ -132,3 +197,5 @@ def test_two_devices_in_one_process_keep_their_own_names_and_seeds(tmp_path):
         stopped = nb.failing_step("while True:\n    time.sleep(0.01)", "--timeout 1")
         assert "keep their variables" in stopped.error
         assert nb.on_cores("who[0]") == [0, 1]
+        first, second = nb.on_cores("[torch.randn(2).tolist() for x in DataLoader([0])]")
+        assert first != second

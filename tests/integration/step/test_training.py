@@ -1,5 +1,7 @@
 """Eight cores train as one process would, and their collectives give a TPU's results."""
 
+import pytest
+
 DATA = """
 torch.manual_seed(0)
 X, Y = torch.randn(256, 6), torch.randn(256, 1)
@@ -115,3 +117,28 @@ def test_work_on_the_cpu_in_an_earlier_cell_changes_nothing(nb):
 
 def test_one_core_is_a_world_of_one(nb):
     assert nb.on_cores("rank, world_size, xm.mesh_reduce('a', 3, sum)", cores=1) == [(0, 1, 3)]
+
+
+def test_the_dict_that_locals_gave_is_left_as_it_was(nb):
+    nb.run("""
+        def train(lr):
+            settings = locals()
+            model = nn.Linear(2, 2).to(device)
+            optimizer = torch.optim.SGD(model.parameters(), lr)
+            for _ in range(5):
+                model(torch.ones(1, 2, device=device)).sum().backward()
+                xm.optimizer_step(optimizer, barrier=True)
+            return settings
+    """)
+    assert nb.on_cores("train(0.1)") == [{"lr": 0.1}] * 2
+
+
+@pytest.mark.parametrize(
+    ("cell", "flags"), [("lock", ""), ("if", ""), ("pass", "--mistyped"), ("pass", "--out none")]
+)
+@pytest.mark.parametrize("cores", [0, 2])
+def test_the_last_run_has_failed_after_a_cell_that_is_refused(nb, cell, flags, cores):
+    nb.step("pass", cores=cores)
+    nb.run("import threading; lock = threading.Lock()" if cores else "pass")
+    nb.failing_step(cell, flags, cores)
+    assert nb.value("xla_magics.last_run().status") == "failed"

@@ -1,5 +1,6 @@
 """`%%tpu_setup`."""
 
+import ast
 import sys
 from typing import Any
 
@@ -40,6 +41,7 @@ class SetupMagics(Magics):
         parse_line(self.tpu_setup, line)
         ledger, namespace = self._session.ledger, self._session.shell.user_ns
         parsed, names = Cell.parse(cell, "tpu_setup")
+        self._session.bring_home(ast.parse(parsed.text))
         earlier, before, settings = ledger.setup, namespace.copy(), Settings.capture()
         self._run(parsed)
         made = {n: v for n, v in namespace.items() if n in names.stores or before.get(n) is not v}

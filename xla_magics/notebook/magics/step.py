@@ -18,7 +18,7 @@ from IPython.core.magic import (
 from IPython.core.magic_arguments import argument, magic_arguments
 
 from xla_magics.base.figures import GIB, join_names
-from xla_magics.base.places import frames
+from xla_magics.base.places import frames, function_locals
 from xla_magics.errors import XlaMagicsError
 from xla_magics.notebook.magics.arguments import (
     NAME_LIST,
@@ -31,7 +31,6 @@ from xla_magics.notebook.magics.arguments import (
     unquoted,
 )
 from xla_magics.notebook.session import Options, Session
-from xla_magics.notebook.stale import warnings_after_a_step
 from xla_magics.notebook.status import describe_status
 from xla_magics.notebook.step.in_kernel import InKernel
 from xla_magics.notebook.step.run import Step
@@ -84,12 +83,18 @@ class StepMagics(Magics):
         """Run the cell on every TPU core, or rehearse it on the CPU where there is no TPU.
 
         The cell gets `device`, `rank` and `world_size`, and sees the notebook's names. What it
-        assigns stays on the cores. Example::
+        assigns comes home when an ordinary cell reads it. Example::
 
             %%tpu_step --cores 8 --out total
             total = xm.all_reduce("sum", torch.ones(1, device=device) * rank)
         """
         __tracebackhide__ = True
+        session, caller = self.session, _calling_function()
+        with session.recording_a_failure():
+            self._run(self._options(line), cell, dict(function_locals(caller)) if caller else {})
+        session.go_on_after_a_step()
+
+    def _options(self, line: str) -> Options:
         args = parse_line(self.tpu_step, line)
         out, ignored = split_names(args.out), split_names(args.ignore)
         if args.independent and args.spmd:
@@ -105,7 +110,7 @@ class StepMagics(Magics):
         if args.cores == 0 and args.accumulate > 1:
             raise UsageError("--accumulate is for the cores, and --cores 0 has none.")
         left = args.until and args.until - (time.time() - psutil.Process().create_time())
-        options = Options(
+        return Options(
             cores=args.cores,
             out=out,
             fresh=args.fresh,
@@ -124,8 +129,10 @@ class StepMagics(Magics):
             sizing_seconds=self.sizing_seconds,
             line=line,
         )
-        session, caller = self.session, _calling_function()
-        local = dict(caller.f_locals) if caller else {}
+
+    def _run(self, options: Options, cell: str, local: dict[str, Any]) -> None:
+        __tracebackhide__ = True
+        session = self.session
         if options.has_no_time and (options.cores == 0 or session.pool.layout is None):
             return skip(session, cell, options)
         if options.cores == 0:
@@ -136,9 +143,6 @@ class StepMagics(Magics):
             step.run()
         except KeyboardInterrupt:  # while the cores run, presses are only counted
             raise XlaMagicsError("Stopped.", interrupted=True) from None
-        session.warn(
-            warnings_after_a_step(session.ledger, session.running, caller and caller.f_code)
-        )
 
     @no_var_expand
     @magic_arguments()

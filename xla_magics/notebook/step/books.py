@@ -61,7 +61,8 @@ class Books:
             stores = [name for name in names.stores if name not in names.imported]
             return self._restart(source, stores, independent)
         self._pool.record(reports, is_unsound or not is_everyone)
-        ledger.record_run(plan, source, [r.inventory for r in reports if r.inventory])
+        inventories = [report.inventory for report in reports if report.inventory]
+        ledger.record_run(plan, source, inventories, independent)
         for report in reports:
             if report.random_state:
                 report.random_state.restore()
@@ -80,7 +81,7 @@ class Books:
         were_stale = ledger.stale_names()
         rescues = [] if independent else self._rescues()
         # A name that the cell may have assigned is the notebook's still, if that has a model in it.
-        own = rescues[0].changes.rescued if rescues and rescues[0].changes else {}
+        own = rescues[0].changes.boxes if rescues and rescues[0].changes else {}
         assigned = [name for name in stores if name not in models or name in own]
         ledger.record_assignments(self._plan, source, assigned)
         kept = self._come_home(rescues, False) if rescues else None
@@ -127,7 +128,7 @@ class Books:
             return None
         if pool.group and (forgotten or any(each.offers for each in changes)):
             pool.group.send(Settle(accepted, forgotten))
-        return [name for name, key in changes[0].rescued.items() if key in self._ledger.home.nodes]
+        return [name for name, key in changes[0].boxes.items() if key in self._ledger.home.nodes]
 
 
 def bring_back(session: Session, outcome: Outcome, name: str) -> Iterator[str]:
@@ -150,7 +151,7 @@ def bring_back(session: Session, outcome: Outcome, name: str) -> Iterator[str]:
         who = format_ranks(ranks, outcome.ranks)
         yield f"`{name}` could not come back from {who} ({problem}). The cores still hold it."
     if returned:
-        session.ledger.record_copy(name, values)
+        session.ledger.record_copy(name, values, is_by_rank=True)
         session.passes.pop(name, None)  # the latest comes last
         session.passes[name] = [report.passes for _, report in sorted(outcome.finished.items())]
     elif any(name in cut.left_out for cut in outcome.cuts.values()):

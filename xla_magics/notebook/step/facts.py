@@ -17,6 +17,7 @@ from xla_magics.notebook.step import spelling
 from xla_magics.notebook.step.books import Restart
 from xla_magics.protocol.events import Activity, Shapes
 from xla_magics.transfer.cell import Cell
+from xla_magics.transfer.placeholders import without_placeholders
 
 _DEVICE_CHOICE = re.compile(r"""(?i)([^#=]*dev(?:ice)?\b)[^#=]*=[^#]*(?:cuda|["']cpu["'])""")
 
@@ -89,7 +90,8 @@ def step_facts(
 
 
 def in_users_names(facts: RunFacts, shell: Any, cell: Cell) -> RunFacts:
-    namespace = {**shell.user_ns, "world_size": 1 if facts.spmd else facts.world_size}
+    namespace = without_placeholders(shell.user_ns)
+    namespace["world_size"] = 1 if facts.spmd else facts.world_size
     speller = spelling.Speller([(cell.text, "cell"), *_notebook_cells(shell)], namespace)
     batch = speller.find(spelling.BATCH, facts.batch, facts.trains) if facts.batch else None
     size = _size_of(facts.input_shapes)

@@ -23,6 +23,7 @@ from xla_magics.protocol.passes import Pass
 from xla_magics.results import RunResult, StepError
 from xla_magics.transfer import scripts
 from xla_magics.transfer.cell import Cell, gather_sources
+from xla_magics.transfer.placeholders import Placeholder
 from xla_magics.views.run import render_findings
 from xla_magics.watch.finding import Finding, Surroundings
 from xla_magics.watch.mistakes import not_finite
@@ -157,7 +158,7 @@ class InKernel(Host, ast.NodeTransformer):
         assert session.last_run
         names, lists = self._names, session.lists_by_rank
         for name in self._options.out:
-            if name in names:
+            if name in names and type(names[name]) is not Placeholder:
                 is_listed = name in lists and names[name] is lists[name]
                 names[name] = lists[name] = names[name] if is_listed else [names[name]]
                 session.passes.pop(name, None)  # the latest comes last

@@ -49,7 +49,6 @@ from xla_magics.transfer.following import GIVEN
 from xla_magics.transfer.kinds import place_of
 from xla_magics.transfer.ledger import Plan
 from xla_magics.transfer.names import Read
-from xla_magics.transfer.notes import on_objects
 from xla_magics.transfer.random_state import RandomState
 from xla_magics.transfer.sending import Sending
 from xla_magics.transfer.settings import Settings
@@ -59,6 +58,7 @@ from xla_magics.views.run import render_findings, render_other_ranks
 from xla_magics.watch.findings import REPLICA_KINDS, WOULD_NOT_FIT, Finding, find
 from xla_magics.watch.training import Training
 
+_NOT_BROUGHT = "was asked for with `--out`, and the step ended without giving it"
 _ON_ACCUMULATING = (
     "With `--accumulate`, a scheduler or an EMA still ticks wherever the loop calls it. Batch norm "
     "and losses that compare samples see only the small batch. In a loss of several terms, each "
@@ -144,9 +144,11 @@ class Step:
             display(render_other_ranks(others, self._relay.hidden_images, outcome.ranks))
         for name in outcome.unset:
             session.ledger.record_unset(name, name in options.out, name in copies)
-        for name in options.out if failure is None or options.independent else ():
-            for note in () if name in outcome.unset else bring_back(session, outcome, name):
-                self._relay.note(note)
+        for name in (name for name in options.out if name not in outcome.unset):
+            session.ledger.hold_back(name, _NOT_BROUGHT)  # unless it comes now
+            if failure is None or options.independent:
+                for note in bring_back(session, outcome, name):
+                    self._relay.note(note)
         diagnosis = None
         if failure and failure.evidence:
             facts = collect_facts(session, outcome, failure, cell, restart, kills_before, options)
@@ -205,7 +207,7 @@ class Step:
                 code = filter(is_code, list(shell.user_ns.values()))
                 modules = {place_of(each)[0] for each in code} | sending.modules
                 pool.start(self._layout, modules | self._names.imports, presses, print)
-            for note in on_objects(sending, ledger.bound):
+            for note in ledger.notes_on_objects(sending):
                 self._relay.note(note)
             sources = gather_sources(shell, setup.cell, sending.found.filenames)
             state = setup.settings, RandomState.capture()
@@ -238,11 +240,13 @@ class Step:
         if options.accumulate > 1 and not session.has_accumulated:
             session.has_accumulated = True
             self._relay.note(_ON_ACCUMULATING)
+        sources = gather_sources(session.shell, cell, sending.found.filenames)
+        sources[0].install()  # for the functions that come home from this cell
         run = Run(
             cell,
             frozenset(self._names.certain_stores),
             sending.parcel,
-            gather_sources(session.shell, cell, sending.found.filenames),
+            sources,
             Settings.capture(),
             RandomState.capture(),
             options.out,

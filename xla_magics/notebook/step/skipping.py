@@ -14,7 +14,7 @@ def skip(session: Session, source: str, options: Options) -> None:
     """No time is left, and no core is started to find that out."""
     made = set[str]() if options.cores == 0 else None
     unset = skip_from(session, Cell.parse(source)[0], 0, options.out, made, 0)
-    session.last_run = RunResult("budget", 0, None, 0.0, 0, None, 0, None, None, unset=unset)
+    session.last_run = RunResult.of_no_run("budget", unset)
 
 
 def skip_from(

@@ -1,0 +1,70 @@
+"""Asks the idle cores for what an ordinary cell is about to read."""
+
+import math
+import sys
+from collections.abc import Collection
+
+from xla_magics.cores.failures import describe_loss
+from xla_magics.cores.interrupts import Presses, counting_presses
+from xla_magics.cores.pool import Pool
+from xla_magics.protocol.messages import Fetch, Settle, Survey
+from xla_magics.transfer.buffers import can_borrow_from
+from xla_magics.transfer.heap import Node
+from xla_magics.transfer.ledger import Ledger
+from xla_magics.transfer.look import Why
+from xla_magics.transfer.offers import Place
+from xla_magics.transfer.settings import Settings
+from xla_magics.transfer.shipment import Shipment
+
+_DAMAGED = "cannot be compared across the cores, since one of them has failed"
+
+
+class _CoresGone(Exception):
+    """A core has died, or the user would not wait for it."""
+
+
+def survey(
+    pool: Pool, ledger: Ledger, names: Collection[str], nodes: Collection[Node]
+) -> dict[str, str]:
+    """Brings home these names and the changes to these objects. Returns why a name cannot come."""
+    if pool.is_damaged or pool.layout is None:
+        return dict.fromkeys(names, _DAMAGED)
+    with pool.lock, counting_presses() as presses:
+        try:
+            refused = _exchange(pool, ledger, names, nodes, presses)
+        except _CoresGone as error:
+            print(f"{error} {describe_loss(pool.stop_cores())}", file=sys.stderr, flush=True)
+            refused = dict.fromkeys(names, Why.LOST.value)
+    if presses.count:
+        raise KeyboardInterrupt
+    return refused
+
+
+def _exchange(
+    pool: Pool, ledger: Ledger, names: Collection[str], nodes: Collection[Node], presses: Presses
+) -> dict[str, str]:
+    sending = ledger.plan_survey(names, nodes)
+    try:
+        notes = [*ledger.notes_on_objects(sending)]
+        answers = pool.ask_all(Survey([*names], sending.parcel, Settings.capture()), presses)
+        if isinstance(answers, str):
+            raise _CoresGone(answers)
+        if problem := next((each.value.problem for each in answers if not each.changes), None):
+            return dict.fromkeys(names, f"cannot come home ({problem})")
+        sending.commit()
+    finally:
+        sending.look.close()
+    for note in notes:
+        print(note, file=sys.stderr, flush=True)
+
+    def fetch(accepted: list[Place]) -> Shipment | None:
+        order = Fetch(0, accepted, all(map(can_borrow_from, pool.pids())))
+        if isinstance(answer := pool.ask(order, presses, math.inf), str):
+            raise _CoresGone(answer)
+        return answer.shipment
+
+    changes = [answer.changes for answer in answers if answer.changes]
+    accepted, refused = ledger.record_survey(names, changes, fetch)
+    assert pool.group
+    pool.group.send(Settle(accepted))
+    return refused
