@@ -154,7 +154,8 @@ class Kernel:
 
     def clear(self):
         self.run(f"{SESSION}.library_statements.__init__(globals()); {SESSION}.ledger.setup = None")
-        self.run(f"{SESSION}.pool.stop_cores(); {SESSION}.ledger._owned.clear()\n%reset -f")
+        self.run(f"{SESSION}.pool.stop_cores()\n%reset -f")
+        self.run(f"{SESSION}.ledger.__init__(globals())")
         self.run(IMPORTS)
 
     def core_pids(self):

@@ -1,4 +1,4 @@
-"""Any mix of edits, assignments, steps, pulls and crashes shows the values that a plain namespace shows."""
+"""Any mix of edits, assignments, steps, pulls and crashes shows a plain namespace's values."""
 
 import os
 
@@ -159,7 +159,8 @@ class Row:
     def __init__(self, n): self.n, self.tags = n, [n]
 rows = [{"n": n, "tags": [n]} for n in range(MOST_ITEMS + 9)]
 rows[3]["row"], rows[4]["array"] = Row(3), np.zeros(2)
-train, valid, tags, row, array = rows[2:], rows[:5], rows[1]["tags"], rows[3]["row"], rows[4]["array"]
+train, valid, tags = rows[2:], rows[:5], rows[1]["tags"]
+row, array = rows[3]["row"], rows[4]["array"]
 by_id = {each["n"]: each for each in rows}
 def describe(value):
     if type(value) is dict:

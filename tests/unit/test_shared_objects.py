@@ -247,6 +247,74 @@ def test_so_do_those_of_a_tensor_that_has_come_home(nb):
     assert nb.value("whole.tolist()") == [2, 2, 4, 4]
 
 
+@pytest.mark.parametrize("length", [4, 2**18])
+def test_a_write_through_a_view_reaches_an_array_that_the_cores_never_had(nb, length):
+    nb.run(f"oofs = np.zeros((9, {length})); first, second = oofs[:2]")
+    nb.step("first[:2] = 1")
+    assert nb.value("oofs.sum()") == 2
+    assert nb.on_cores("first.fill(0) or oofs.sum()") == [0, 0]
+    nb.step("first[0] = 3; second[0] = rank")
+    assert nb.value("first[0]") == 3 and "differs" in refusal(nb, "oofs.sum()")
+    assert nb.on_cores("oofs.sum()") == [3, 4] and nb.notes == ""
+
+
+def test_the_array_around_a_stale_view_is_refused_also_once_the_view_is_deleted(nb):
+    nb.run("oofs = np.zeros((4, 2)); oof, other = oofs.T")
+    nb.step("oof[rank] = 1")
+    assert nb.value("other.sum()") == 0
+    nb.run("del oof")
+    assert "differs" in refusal(nb, "oofs.sum()")
+
+
+def test_a_read_only_view_follows_the_array_around_it(nb):
+    nb.run("whole = np.zeros(4); part = whole[:2]; part.flags.writeable = False")
+    nb.step("whole += len(part)")
+    assert nb.value("part.tolist()") == [2, 2]
+
+
+@pytest.mark.parametrize("length", [20, 20_000])
+@pytest.mark.parametrize("source", ["rows", "valid", "valid[0]['p']", "most"])
+def test_rows_that_differ_are_refused_through_any_list(nb, length, source):
+    nb.run(f"rows = [{{'n': n}} for n in range({length})]; valid, most = rows[:5], rows[1:]")
+    nb.step("for row in rows: row['p'] = rank")
+    assert "differs" in refusal(nb, source)
+
+
+def test_a_fresh_start_has_the_rows_of_a_long_list_as_the_notebook_gave_them(nb):
+    nb.run("rows = [{'n': 0} for _ in range(20_000)]; first = rows[0]")
+    for _ in range(2):
+        nb.step("for row in rows: row['n'] += 1")
+        assert nb.value("first, rows[-1], rows[0] is first") == ({"n": 1}, {"n": 1}, True)
+        nb.restart(fresh=True)
+
+
+def test_a_long_list_whose_rows_share_something_large_or_form_a_cycle_is_followed(nb):
+    nb.run("table = [0] * 9999; rows = [{'table': table} for _ in range(20_000)]")
+    nb.run("chain = [[n] for n in range(20_000)]; chain[-1].append(chain)")
+    nb.step("rows[0]['table'][0] = chain[0][0] = 7")
+    assert nb.value("table[0], chain[-1][1][0]") == (7, [7])
+
+
+def test_a_step_looks_only_at_what_it_can_reach(nb):
+    nb.run("rows, small = [[n] for n in range(20_000)], [0]")
+    nb.step("holder = types.SimpleNamespace(rows=rows); small")
+    key = nb.ledger.home.key_of(nb.namespace["rows"])
+    nb.run("rows[0][0] = 5")
+    nb.step("small.append(1)")
+    assert key not in nb.parcel.reached
+    assert nb.on_cores("holder.rows[0][0]") == [5, 5]
+
+
+def test_code_that_only_a_library_holds_sees_edits_and_its_changes_come_home(nb):
+    nb.run("settings, calls = {'rate': 1}, []")
+    for core in nb.cores:
+        core.namespace["__library__"] = {}
+    nb.step("__library__['hook'] = lambda: calls.append(settings['rate'])")
+    nb.run("settings['rate'] = 2")
+    nb.step("__library__['hook']()")
+    assert nb.value("calls") == [2]
+
+
 def test_an_array_that_is_reshaped_in_place_is_replaced_wherever_it_is_held(nb):
     nb.run("x = np.zeros(4); holder = {'x': x}")
     nb.step("x, holder")

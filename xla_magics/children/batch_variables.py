@@ -2,6 +2,7 @@
 
 import ast
 import collections
+import copy
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -9,16 +10,8 @@ from typing import Any
 WATCH = "__xla_magics_batches__"
 
 _CONVERSIONS = (
-    "to",
-    "cuda",
-    "cpu",
-    "float",
-    "double",
-    "half",
-    "long",
-    "int",
-    "squeeze",
-    "unsqueeze",
+    *("to", "cuda", "cpu", "float", "double", "half", "bfloat16", "long", "int"),
+    *("squeeze", "unsqueeze", "view", "reshape"),
 )
 _MOST_LOADERS = 8  # that one `zip` takes from
 _Batches = collections.deque[Any]
@@ -32,7 +25,7 @@ class BatchVariables(ast.NodeTransformer):
     ) -> None:
         """`listen` names a list that gets each batch which a loader gives, until it is None."""
         self._namespace, self._listen = namespace, listen
-        self._statements: list[ast.For | ast.Assign] = []
+        self._statements: list[tuple[list[ast.expr], list[ast.stmt]]] = []  # targets, and a body
         self._values: dict[str, Callable[[], Any]] = {}  # of the variables, when their loops ended
         self._just_taken: set[str] = set()
         namespace[WATCH] = self
@@ -44,16 +37,16 @@ class BatchVariables(ast.NodeTransformer):
         return frozenset(n for n, value in values if self._namespace.get(n, self) is value())
 
     def visit_For(self, node: ast.For) -> ast.AST:
+        number = self._number([node.target], node.body)
         self.generic_visit(node)
-        node.iter = self._call("loop", node, node.iter)
+        node.iter = _call("loop", node.iter, number, node.iter)
         return node
 
     def visit_Assign(self, node: ast.Assign) -> Any:
         match node.value:
-            case ast.Call(func=ast.Name("next")):
-                node.value.func = self._call("taking", node, node.value.func)
-                after = ast.Expr(self._call("taken", node, node.value, passes=False))
-                return [node, ast.copy_location(after, node)]
+            case ast.Call(func=ast.Name("next") as take):
+                node.value.func = _call("taking", take, self._number(node.targets, []), take)
+                return [node, ast.copy_location(ast.Expr(_call("taken", take)), node)]
         return node
 
     def visit_FunctionDef(self, node: ast.AST) -> ast.AST:
@@ -61,10 +54,22 @@ class BatchVariables(ast.NodeTransformer):
 
     visit_AsyncFunctionDef = visit_ClassDef = visit_FunctionDef
 
-    def loop(self, number: int, iterable: Iterable[Any]) -> Iterator[Any]:
-        """Stands in for what a `for` line iterates over. It holds on to no item."""
-        iterator, names = iter(iterable), set[str]()
-        del iterable
+    def loop(self, number: int, iterable: Iterable[Any]) -> Iterable[Any]:
+        """Stands in for what a `for` line iterates over."""
+        is_plain = type(iterable) in (range, list, tuple)
+        return iterable if is_plain else self._items(number, iter(iterable))
+
+    def taking(self, number: int, take: Callable[..., Any]) -> Callable[..., Any]:
+        """Stands in for `next`."""
+        self._just_taken = names = set[str]()
+        return lambda *arguments: self._take(number, names, take, *arguments)
+
+    def taken(self) -> None:
+        self._note(self._just_taken)
+
+    def _items(self, number: int, iterator: Iterator[Any]) -> Iterator[Any]:
+        """It holds on to no item, and ends when the loop does, also by `break` or an error."""
+        names = set[str]()
         try:
             yield self._take(number, names, next, iterator)
             while True:
@@ -74,14 +79,6 @@ class BatchVariables(ast.NodeTransformer):
         finally:
             self._note(names)
 
-    def taking(self, number: int, take: Callable[..., Any]) -> Callable[..., Any]:
-        """Stands in for `next`."""
-        self._just_taken = names = set[str]()
-        return lambda *arguments: self._take(number, names, take, *arguments)
-
-    def taken(self, number: int) -> None:
-        self._note(self._just_taken)
-
     def _take(self, number: int, names: set[str], take: Callable[..., Any], *arguments: Any) -> Any:
         """Takes an item, and adds to `names` those that it will give a part of a batch."""
         batches = _Batches(maxlen=_MOST_LOADERS)
@@ -90,11 +87,10 @@ class BatchVariables(ast.NodeTransformer):
             item = take(*arguments)
         finally:
             self._listen(None)
-        statement = self._statements[number]
-        for target in [statement.target] if isinstance(statement, ast.For) else statement.targets:
-            names.update(_bound_to(target, item, batches))
-        if names and isinstance(statement, ast.For):
-            _add_unpacked(statement.body, names)
+        targets, body = self._statements[number]
+        names.update(name for target in targets for name in _bound_to(target, item, batches))
+        if names:
+            _add_unpacked(body, names)
         return item
 
     def _note(self, names: set[str]) -> None:
@@ -105,16 +101,14 @@ class BatchVariables(ast.NodeTransformer):
             except TypeError:
                 self._values[name] = lambda value=value: value  # type: ignore[misc]
 
-    def _call(
-        self, method: str, statement: ast.For | ast.Assign, around: ast.expr, passes: bool = True
-    ) -> ast.expr:
-        if statement not in self._statements:
-            self._statements.append(statement)
-        function = ast.Attribute(ast.Name(WATCH, ast.Load()), method, ast.Load())
-        arguments = [ast.Constant(self._statements.index(statement)), *[around] * passes]
-        return ast.fix_missing_locations(
-            ast.copy_location(ast.Call(function, arguments, []), around)
-        )
+    def _number(self, targets: list[ast.expr], body: list[ast.stmt]) -> ast.Constant:
+        self._statements.append((targets, copy.deepcopy(body)))  # as the user wrote it
+        return ast.Constant(len(self._statements) - 1)
+
+
+def _call(method: str, place: ast.expr, *arguments: ast.expr) -> ast.expr:
+    function = ast.Attribute(ast.Name(WATCH, ast.Load()), method, ast.Load())
+    return ast.fix_missing_locations(ast.copy_location(ast.Call(function, [*arguments], []), place))
 
 
 def _bound_to(target: ast.expr, item: Any, batches: _Batches) -> Iterator[str]:

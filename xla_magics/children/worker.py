@@ -98,7 +98,7 @@ class Worker:
         held: list[BaseException] = []
         budgeted = Budgeted(run, namespace) if run.has_budget else None
         batches = BatchVariables(namespace, core.list_batches)
-        transformers = [budgeted.marking, batches] if budgeted else [batches]
+        transformers = [batches, budgeted.marking] if budgeted else [batches]
         result, raised, has_ended = self._execute(run, held, transformers)
         batch_variables = batches.close()
         core.leave_cell(has_ended)

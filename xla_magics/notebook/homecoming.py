@@ -33,7 +33,7 @@ def bring_home(
         reading = read()
         read_names = dict.fromkeys(use.access.name for use in reading.uses)
         names = [name for name in read_names if ledger.is_behind(name) and name not in asked]
-        nodes = _shared_among(ledger, reading)
+        nodes = [node for node in home.nodes_behind(reading.parts.values()) if node.is_shared]
         unchecked = [node for node in nodes if not node.is_checked and node not in asked]
         if not (names or unchecked):
             break
@@ -70,13 +70,6 @@ def warnings_on_gradients(ledger: Ledger, tree: ast.Module) -> Iterator[str]:
         yield "Gradients stay on the cores: this cell neither sees nor clears theirs."
 
 
-def _shared_among(ledger: Ledger, reading: Reading) -> set[Node]:
-    home, parts = ledger.home, [*reading.parts.values()]
-    aliases = home.aliases(parts, home.shared()).values()
-    nodes = (*home.nodes_of(parts), *(node for each in aliases for node in each))
-    return {node for node in nodes if node.is_shared}
-
-
 def _name_on_the_cores(ledger: Ledger, found: Outdated) -> str:
     """The one to pull. The notebook may have given the same object a further name."""
     names = [name for name, box in ledger.bound.items() if found.node in reach([box])]
@@ -98,6 +91,7 @@ def _refusal(opening: str, name: str, part: str, why: str, theirs: str) -> str:
         lines += [
             f"- For a list with every core's value, add to the step's first line: --out {theirs}",
             f"- For the first core's value, run: %tpu_pull {theirs}",
+            "- To use each core's own, put `%%tpu_step` on this cell's first line.",
         ]
     return "\n".join([*lines, f"- To start anew, assign the name: {name} = ..."])
 

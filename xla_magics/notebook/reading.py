@@ -17,6 +17,8 @@ from xla_magics.transfer.placeholders import UNBOUND
 
 _EVALUATORS = ("eval", "exec", "globals")
 _EXPANDED = re.compile(r"\$(\w+)|\{([^{}]*)\}")
+_NAME = re.compile(r"""(?<![\w.'"-])[^\W\d]\w*""")
+_MAGICS_OF_CODE = ("prun", "debug", "store")  # IPython shows its transformers none of it
 _EXPANDING_CALLS = ("run_line_magic", "run_cell_magic", "system", "getoutput")
 
 
@@ -37,7 +39,7 @@ class Reading:
     skipped: Collection[str]  # the names that the code pulls itself
     uses: list[Use] = field(default_factory=list)
     parts: dict[int, Any] = field(default_factory=dict)  # all that the uses hold, by id
-    words: set[Any] = field(default_factory=set)  # the attributes and texts in the certain code
+    words: set[str] = field(default_factory=set)  # the attributes and texts in the certain code
     _defined: dict[str, list[CodeType]] = field(default_factory=dict)  # by the cell, by name
     _seen: set[tuple[Any, bool]] = field(default_factory=set)
     _methods: list[tuple[CodeType, frozenset[str]]] = field(default_factory=list)  # not yet named
@@ -53,14 +55,14 @@ class Reading:
                 reading._defined.setdefault(node.name, []).extend(inside)
         # What a cell reads after a step of its own is judged when that step has run.
         is_certain = "tpu_step" not in usage.words
+        made = frozenset(names.stores.keys() - names.reads.keys())
         reading._add_words(usage.words)
         for access in (access for access in usage.accesses if not access.is_local):
             read = names.reads.get(access.name)
-            assigned = read.assigned_before if read else names.stores.keys() - names.reads.keys()
-            reading._add(access, is_certain, frozenset(assigned))
-        for name in _in_expansions(tree) | names.queried:
-            reading._add(_whole(name), is_certain, frozenset(names.stores.keys() - names.reads))
-        return reading._finished()
+            reading._add(access, is_certain, read.assigned_before if read else made)
+        for name in _in_magic_lines(tree):
+            reading._add(_whole(name), is_certain, made)
+        return reading._finished(made)
 
     @classmethod
     def after_a_step(
@@ -82,7 +84,7 @@ class Reading:
                     reading._add(
                         access, is_certain, frozenset(), local if access.is_local else None
                     )
-        return reading._finished()
+        return reading._finished(frozenset())
 
     def _add(
         self,
@@ -112,8 +114,7 @@ class Reading:
                 # Pickle finds a class by its name, as in `torch.save(model)`.
                 self._add(_whole(part.__qualname__), False, assigned)
         if name in _EVALUATORS or name in ("vars", "locals"):
-            texts = (text for text in [*self.words] if type(text) is str)
-            for word in {word for text in texts for word in re.findall(r"\w+", text)}:
+            for word in set(_NAME.findall(" ".join(self.words))):
                 self._add(_whole(word), is_certain and name in _EVALUATORS, assigned)
         if type(path.value) is str:  # it may serve as a key
             self._add_words({path.value} if is_certain else set())
@@ -133,15 +134,18 @@ class Reading:
                 stored.add(access.name)
             self._add(access, is_certain and access.name not in stored, assigned)
 
-    def _add_words(self, words: Collection[Any]) -> None:
+    def _add_words(self, words: Collection[str]) -> None:
         self.words.update(words)
         named = [each for each in self._methods if each[0].co_name in words]
         self._methods = [each for each in self._methods if each[0].co_name not in words]
         for code, assigned in named:
             self._add_function(code, False, True, assigned)
 
-    def _finished(self) -> "Reading":
-        """Adds the methods that no code names: a library may call them, like `forward`."""
+    def _finished(self, made: frozenset[str]) -> "Reading":
+        """Adds what a library may read for the code: `@fold` in a query, or `forward`'s names."""
+        if "query" in self.words or "eval" in self.words:
+            for name in re.findall(r"@(\w+)", " ".join(self.words)):
+                self._add(_whole(name), False, made)
         methods, self._methods = self._methods, []
         for code, assigned in methods:
             self._add_function(code, False, False, assigned)
@@ -183,8 +187,11 @@ def _pulled(tree: ast.Module) -> set[str]:
     return {name for line in lines for name in re.findall(r"\w+", line.partition("#")[0])}
 
 
-def _in_expansions(tree: ast.Module) -> set[str]:
-    """The names in `$name` and `{name}`, which IPython evaluates in a magic's line."""
-    lines = (texts[-1].partition(" #")[0] for texts in _magic_calls(tree) if texts)
-    expressions = ("".join(found) for line in lines for found in _EXPANDED.findall(line))
-    return {name for text in expressions for name in re.findall(r"(?<![\w.'\"])[^\W\d]\w*", text)}
+def _in_magic_lines(tree: ast.Module) -> set[str]:
+    """The names that IPython evaluates in a magic's line: `$name`, `{name}`, `%prun f()`."""
+    expressions: list[str] = []
+    for *magic, line in filter(None, _magic_calls(tree)):
+        line = line.partition(" #")[0]
+        is_code = magic and magic[0] in _MAGICS_OF_CODE
+        expressions += [line] if is_code else map("".join, _EXPANDED.findall(line))
+    return {name for text in expressions for name in _NAME.findall(text)}

@@ -54,8 +54,10 @@ class _Judge:
         """A part that the code has assigned is no longer outdated for its later lines."""
         for holder, label, _ in use.path.assigned:
             self._labels(holder).pop(label, None)
-            if (old := dict.get(holder, label) if type(holder) is dict else None) is not None:
-                self._wholes.pop(id(old), None)
+            for field, old in parts_of(holder, ""):
+                if type(field.label) in ATOMS and field.label == label and type(old) not in ATOMS:
+                    self._wholes.pop(id(old), None)
+                    self._labels(old).clear()
 
     def findings(self, use: Use) -> Iterator[Outdated]:
         name, path = use.access.name, use.path

@@ -32,7 +32,7 @@ class Usage(NamedTuple):
     """What one function or cell uses, with the lambdas, comprehensions and class bodies in it."""
 
     accesses: tuple[Access, ...]
-    words: frozenset[Any]  # the attributes that it reads, and its text constants
+    words: frozenset[str]  # the attributes that it reads, and its text constants
     definitions: tuple[CodeType, ...]  # of the functions that a cell or a class in it defines
 
 
@@ -41,7 +41,7 @@ def usage_of(code: CodeType) -> Usage:
     instructions = [each for each in dis.get_instructions(code) if each.opname not in _IDLE]
     lines = {at: line for start, end, line in code.co_lines() for at in range(start, end, 2)}
     accesses: list[Access] = []
-    words, definitions = set[Any](), list[CodeType]()
+    words, definitions = set[str](), list[CodeType]()
     for index, instruction in enumerate(instructions):
         accesses += _accesses_at(instructions, index, lines.get(instruction.offset) or 0)
         constant: Any = instruction.argval if instruction.opcode in dis.hasconst else None

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from xla_magics.transfer import overlaps, pickling
-from xla_magics.transfer.arrays import Elements
+from xla_magics.transfer.arrays import Elements, is_on_device
 from xla_magics.transfer.kinds import Fields, Kind, Part
 from xla_magics.transfer.members import Members
 from xla_magics.transfer.pickling import Pickler, ReferringPickler
@@ -20,6 +20,7 @@ from xla_magics.transfer.sorting import (
     FUNCTION,
     MOST_ITEMS,
     TENSOR,
+    is_code,
     is_flat,
     is_users_module,
     kind_of,
@@ -116,6 +117,12 @@ class Heap:
             found.setdefault(id(value), []).append(self.by_id[id(other)])
         return found
 
+    def nodes_behind(self, values: Collection[Any]) -> set[Node]:
+        """The nodes of these values, and the shared aliases of those that have none."""
+        others = [value for value in values if id(value) not in self.by_id and _may_alias(value)]
+        aliases = self.aliases(others, self.shared()).values() if others else ()
+        return {*self.nodes_of(values), *(node for each in aliases for node in each)}
+
     def key_of(self, value: Any) -> int | None:
         return node.key if (node := self.by_id.get(id(value))) else None
 
@@ -185,6 +192,10 @@ def held_by(values: Iterable[Any]) -> Iterator[Any]:
                 opened.append(part)
         seen.update(fresh)
         level += gc.get_referents(*opened)
+
+
+def _may_alias(value: Any) -> bool:
+    return not (is_code(value) or is_on_device(value))
 
 
 def _is_users(module: Any) -> bool:

@@ -201,8 +201,7 @@ class Home(Heap):
 
 def _write_all(new: dict[Node, Elements]) -> list[Node]:
     """Returns those that could not be written."""
-    values = [node.value for node in new]
-    overlapping = {id(value) for value, _ in overlaps.pairs(values, values)}
+    overlapping = overlaps.entangled(node.value for node in new)
     # Those go in turn, the largest first: a small view may have been a copy on the cores.
     in_turn = [node for node in new if id(node.value) in overlapping]
     in_turn.sort(key=lambda node: (_is_read_only(node.value), -arrays.size_of(node.value)))

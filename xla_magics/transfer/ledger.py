@@ -291,6 +291,7 @@ class Ledger:
                 self._disown(name)
             else:  # deleting the notebook's copy spares the cores'
                 owned.binding, owned.digest, owned.is_copy = UNBOUND, None, False
+                self._replaced.pop(name, None)
         for name, box in list(self._followed.items()):
             if scope.get(name, UNBOUND) is not box.value[0]:
                 self._unfollow(name)
@@ -360,6 +361,8 @@ class Ledger:
             yield f"The notebook's new {join_names(replaced)} replaces the cores' trained copy."
         if kept := [name for name, owned in own.items() if owned.is_lost and owned.spare]:
             yield f"This run continues from {join_names(kept)}, as last kept from the old cores."
+        if rewound := [n for n, o in own.items() if o.is_lost and o.is_rewound and not o.spare]:
+            yield notes.rewound(rewound)
         for name, owned in own.items():
             yield from owned.notes_before_a_run(
                 name, found.uses[name].is_guess, name in names.stores

@@ -6,6 +6,7 @@ states of all of them, and is written into the objects that the other side alrea
 
 import functools
 import gc
+import operator
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
@@ -35,6 +36,11 @@ class Members:
     def __init__(self, objects: list[Any]) -> None:
         self.objects = objects
 
+    def are(self, values: Any) -> bool:
+        """Whether this is a list of the very same objects."""
+        is_alike = type(values) is list and len(values) == len(self.objects)
+        return is_alike and all(map(operator.is_, values, self.objects))
+
     def places(self, values: Collection[Any]) -> dict[int, int]:
         """The place of each value that is a member, by its id."""
         if not (values and self.objects):
@@ -55,10 +61,11 @@ class Members:
 
 def members_of(container: Any) -> list[Any]:
     """All that can be changed in place inside it, short of models and code."""
-    members, seen, level = [], {id(container)}, [container]
-    while level:
-        inner, level = _parts_of_all(level), []
-        for part in inner:
+    members, seen = [], {id(container)}
+    inner: Iterable[Any] = container.values() if type(container) is dict else container
+    while True:
+        level = []
+        for part in (part for part in inner if type(part) not in ATOMS):
             if id(part) in seen:
                 continue
             seen.add(id(part))
@@ -67,7 +74,9 @@ def members_of(container: Any) -> list[Any]:
                 level.append(part)
             elif isinstance(part, tuple):
                 level.append(part)
-    return members
+        if not level:
+            return members
+        inner = _parts_of_all(level)
 
 
 def states_of(members: Iterable[Any], copies_elements: bool = False) -> list[States]:
@@ -101,14 +110,14 @@ def _ids(values: Collection[Any]) -> Any:
 
 
 def _parts_of_all(holders: list[Any]) -> Iterator[Any]:
-    """What they hold directly, but for numbers and text."""
+    """What they hold directly. It may leave out numbers and text."""
     for start in range(0, len(holders), _AT_ONCE):
         some = holders[start : start + _AT_ONCE]
         parts = gc.get_referents(*(each for each in some if type(each) in (dict, list)))
         for holder in (each for each in some if type(each) not in (dict, list)):
             parts += _parts_of(holder)
         if not ATOMS.issuperset(map(type, parts)):
-            yield from (part for part in parts if type(part) not in ATOMS)
+            yield from parts
 
 
 def _parts_of(holder: Any) -> Iterable[Any]:

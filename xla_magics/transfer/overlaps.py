@@ -41,6 +41,33 @@ def pairs(these: Iterable[Any], those: Iterable[Any]) -> Iterator[tuple[Any, Any
         open_on_side[side].append((end, value))
 
 
+def entangled(values: Iterable[Any]) -> set[int]:
+    """The ids of those that share an element with the one before them which reaches furthest."""
+    entries = [(*_bounds(value), value) for value in values if has_host_memory(value)]
+    found: set[int] = set()
+    furthest_end, furthest = 0, None
+    for start, end, value in sorted(entries, key=lambda entry: (entry[0], -entry[1])):
+        if start < furthest_end and _share_an_element(value, furthest):
+            found.update((id(value), id(furthest)))
+        if end > furthest_end:
+            furthest_end, furthest = end, value
+    return found
+
+
+def with_wholes(parts: Iterable[Any], wholes: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+    """Each part that lies inside one of the wholes, with that one. Of equals, the first is it."""
+    whole_ids = {id(value): value for value in wholes if has_host_memory(value)}
+    part_ids = {id(value): value for value in parts if has_host_memory(value)}
+    entries = [(*_bounds(value), value) for value in (whole_ids | part_ids).values()]
+    furthest_end, furthest = 0, None
+    for start, end, value in sorted(entries, key=lambda entry: (entry[0], -entry[1])):
+        if end <= furthest_end:
+            if id(value) in part_ids:
+                yield value, furthest
+        elif id(value) in whole_ids and end - start == arrays.size_of(value):
+            furthest_end, furthest = end, value
+
+
 def contains(whole: Any, part: Any) -> bool:
     """Whether all of the part's elements are the whole's too. The whole must have no gaps."""
     (start, end), (part_start, part_end) = _bounds(whole), _bounds(part)

@@ -27,13 +27,12 @@ def find_links(replica: Replica) -> dict[str, Links]:
     values = {
         name: value for name, value in own_values(replica).items() if type(value) not in ATOMS
     }
-    parts = {name: [*held_by([value])] for name, value in values.items()}
-    aliases = replica.aliases([part for each in parts.values() for part in each], replica.shared())
     links = {}
-    for name, held in parts.items():
-        nodes = [*replica.nodes_of(held), *(n for p in held for n in aliases.get(id(p), ()))]
-        reads = {each for part in held for each in _globals_needed(part, replica.namespace)}
-        links[name] = Links(frozenset(node.key for node in nodes), frozenset(reads))
+    for name, value in values.items():
+        parts = [*held_by([value])]
+        reads = {each for part in parts for each in _globals_needed(part, replica.namespace)}
+        keys = (node.key for node in replica.nodes_behind(parts))
+        links[name] = Links(frozenset(keys), frozenset(reads))
     return links
 
 
@@ -41,8 +40,9 @@ def with_their_wholes(replica: Replica, names: Collection[str]) -> dict[str, Any
     """The names' values, and those that their arrays are views of: they must stay views."""
     values = {name: replica.namespace[name] for name in names if name in replica.namespace}
     own = own_values(replica)
-    found = overlaps.pairs(held_by(values.values()), own.values())
-    wholes = {id(whole) for part, whole in found if overlaps.contains(whole, part)}
+    wholes = {
+        id(whole) for _, whole in overlaps.with_wholes(held_by(values.values()), own.values())
+    }
     return values | {name: value for name, value in own.items() if id(value) in wholes}
 
 

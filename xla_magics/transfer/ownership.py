@@ -41,10 +41,8 @@ class Owned:
             if self.digest and self.digest != (digest := digest_of(self.binding)):
                 self.digest = digest  # say it once for each edit
                 yield notes.conflict([name])
-        elif self.spare or is_guess:
+        elif self.spare or self.is_rewound or is_guess:
             return
-        elif self.is_rewound:
-            yield notes.rewound([name])
         elif self.binding is UNBOUND:
             if not is_assigned:
                 yield f"{lost}. Run the cell that makes it again."

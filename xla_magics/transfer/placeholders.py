@@ -12,7 +12,7 @@ from xla_magics.errors import XlaMagicsError
 UNBOUND: Any = object()
 
 
-class _NotHere(XlaMagicsError, AttributeError):
+class NotHomeError(XlaMagicsError, AttributeError):
     """It is an AttributeError, so that `hasattr` works for whatever lists the variables."""
 
 
@@ -27,7 +27,7 @@ class Placeholder:
         return f"<`{self._name}` was assigned on the cores, and has not come home>"
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise _NotHere(
+        raise NotHomeError(
             f"A step assigned `{self._name}`, and this code uses it before it has come home from "
             f"the cores. Run a cell that has only `{self._name}` in it: that brings it home, or "
             "says why it cannot come."

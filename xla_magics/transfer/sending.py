@@ -256,7 +256,7 @@ class Sending:
         now: dict[Span, Extent] = {}
         segments, views = self.parcel.shipment.segments, self.parcel.shipment.views
         values = [node.value for node in nodes if not self._home.withholds(node)]
-        overlapping = {id(value) for value, _ in overlaps.pairs(values, values)}
+        overlapping = overlaps.entangled(values)
         for node in sorted(nodes, key=lambda node: -arrays.size_of(node.value)):
             value, digest = node.value, self._digest(node)
             if self._home.withholds(node):

@@ -17,8 +17,9 @@ from xla_magics.transfer.overlaps import View
 from xla_magics.transfer.sorting import ARRAY, CLASS, DATA_SET, KINDS, MAPPING, TENSOR, is_code
 
 _Pickle = tuple[bytes, tuple[Extent, ...]]
-# A data set's key, and a place among its members: `~place` among those in this shipment.
-_Member = tuple[int, int]
+# A data set's key, a place among its members or None for them all, and whether they are those of
+# its version in this shipment.
+_Member = tuple[int, int | None, bool]
 
 
 class Record(NamedTuple):
@@ -74,59 +75,62 @@ class Packing:
     def note_members(self) -> None:
         """Call it last. It finds the new objects that are inside a data set too."""
         new = {id(node.value): node for node in self._new}
-        for member_id, member, owner in self._places([node.value for node in self._new]):
-            is_written = owner is not None and not self._heap.keeps_its_own(owner)
-            self.shipment.members.setdefault(new[member_id].key, (member, is_written))
+        for owner, is_in_shipment, places in self._places([node.value for node in self._new]):
+            is_written = not (is_in_shipment or self._heap.keeps_its_own(owner))
+            for member_id, place in places.items():
+                member = owner.key, place, is_in_shipment
+                self.shipment.members.setdefault(new[member_id].key, (member, is_written))
 
     def note_views(self, new: Collection[Node], wholes: Collection[Node]) -> None:
         """Finds the new arrays that lie inside one of the others."""
-        nodes = {id(node.value): node for node in (*new, *wholes) if node.kind in (ARRAY, TENSOR)}
-        # Of two that cover the same memory, the later one becomes the view.
-        order = {node: (not node.is_shared, place) for place, node in enumerate(nodes.values())}
-        values = ([node.value for node in each if node in order] for each in (new, wholes))
-        for part, whole in overlaps.pairs(*values):
-            inner, outer = nodes[id(part)], nodes[id(whole)]
-            is_later = order[outer] > order[inner] and overlaps.contains(part, whole)
-            if overlaps.contains(whole, part) and not is_later:
-                view = overlaps.view_in(whole, outer.key, part)
-                self.shipment.views.setdefault(inner.key, (view, Layout.of(part)))
+        parts = [node.value for node in new if node.kind is ARRAY or node.kind is TENSOR]
+        dense = (node.value for node in wholes if node.kind is ARRAY or node.kind is TENSOR)
+        for part, whole in overlaps.with_wholes(parts, dense) if parts else ():
+            view = overlaps.view_in(whole, self._heap.by_id[id(whole)].key, part)
+            self.shipment.views[self._heap.by_id[id(part)].key] = view, Layout.of(part)
 
-    def _places(self, values: Collection[Any]) -> Iterator[tuple[int, _Member, Node | None]]:
-        """Where the other side finds each: in a data set that it has, or in this shipment's."""
+    def _places(self, values: Collection[Any]) -> Iterator[tuple[Node, bool, dict[int, int]]]:
+        """Each data set, whether it is this shipment's version, and the values' places in it."""
         for node in self._heap.nodes.values() if values else ():
             if node.members and node.is_shared:
-                for member_id, place in node.members.places(values).items():
-                    yield member_id, (node.key, place), node
+                yield node, False, node.members.places(values)
         for node, members in self.members.items():
-            for member_id, place in members.places(values).items():
-                yield member_id, (node.key, ~place), None
+            yield node, True, members.places(values)
 
     def _pickle_data_set(self, node: Node, fields: Fields) -> _Pickle:
         # For a fresh start, the items are the kept `Contents`, or those of a list that was short.
         items = fields[Part.ITEMS]
         source: Any = items.value if type(items) is Inline else list(items)
-        heap, is_kept = self._heap, type(source) is Contents
-        members = source.members if is_kept else members_of(source)
-        references: dict[int, Any] = {}
-        unwritten = set()  # they have the cores' own values, or get theirs from another record
-        for member_id, member, owner in self._places(members):
-            references.setdefault(member_id, member)
-            is_new = owner is None and references[member_id] is member
-            if is_new or (owner and heap.keeps_its_own(owner)):
-                unwritten.add(member_id)
-        for shared in (each for each in heap.nodes_of(members) if each.is_shared):
-            references[id(shared.value)] = shared.key
-            if heap.keeps_its_own(shared):
-                unwritten.add(id(shared.value))
-        if not is_kept:
-            written = references.keys() - unwritten
-            states = states_of(each for each in members if id(each) in written) if written else []
+        members = source.members if type(source) is Contents else members_of(source)
+        references, written = self._known_among(members)
+        if type(source) is not Contents:
+            states = states_of([each for each in members if id(each) in written] if written else [])
             source = Contents(source.copy(), members, states)
         self.members[node] = Members(members)
-        pickler = self._look.pickler(node)
-        if references:
-            pickler = pickling.MembersPickler(heap.key_of, references)
-        return self._dump(pickler, tuple((fields | {Part.ITEMS: source}).items()))
+        if not references:
+            return self._dump(self._look.pickler(node), _pairs(fields, source))
+        if node.is_shared and node.members:  # naming each of these one by one would take seconds
+            lists = (source.items, members, *(each.objects for each in source.states))
+            references |= {
+                id(each): (node.key, None, False) for each in lists if node.members.are(each)
+            }
+        pickler = pickling.MembersPickler(self._heap.key_of, references)
+        return self._dump(pickler, _pairs(fields, source))
+
+    def _known_among(self, members: list[Any]) -> tuple[dict[int, Any], set[int]]:
+        """By id: a reference to each that the other side has, and those to write a state into."""
+        heap = self._heap
+        references: dict[int, Any] = {}
+        written, kept = set[int](), set[int]()
+        for owner, is_in_shipment, places in self._places(members):
+            found = {i: (owner.key, place, is_in_shipment) for i, place in places.items()}
+            references = found | references
+            if not is_in_shipment:
+                (kept if heap.keeps_its_own(owner) else written).update(places)
+        for shared in (each for each in heap.nodes_of(members) if each.is_shared):
+            references[id(shared.value)] = shared.key
+            (kept if heap.keeps_its_own(shared) else written).add(id(shared.value))
+        return references, written - kept
 
     def _pickle(self, node: Node, value: Any) -> _Pickle:
         look = self._look
@@ -137,6 +141,10 @@ class Packing:
 
     def _dump(self, pickler: pickling.Pickler, value: Any) -> _Pickle:
         return pickler.dumps(value), tuple(map(self.shipment.segments.put, pickler.buffers))
+
+
+def _pairs(fields: Fields, contents: Contents) -> tuple[Any, ...]:
+    return tuple((fields | {Part.ITEMS: contents}).items())
 
 
 class Unpacking:
@@ -212,12 +220,12 @@ class Unpacking:
     def _resolve(self, reference: int | _Member) -> Any:
         if not isinstance(reference, tuple):
             return self.object_of(reference)
-        key, place = reference
-        if place < 0:
-            return self._fields_of(key)[Part.ITEMS].members[~place]
+        key, place, is_in_shipment = reference
+        if is_in_shipment:
+            return self._fields_of(key)[Part.ITEMS].members[place]
         members = self._heap.nodes[key].members
         assert members
-        return members.objects[place]
+        return members.objects if place is None else members.objects[place]
 
     def _view(self, key: int) -> Any:
         """The new array as a view of this side's own. None if it is none, or cannot be one."""
