@@ -206,6 +206,24 @@ def home():
     compare("a whole cell that leaves them unchanged; likewise", unchanged, read - idle, "")
 
 
+def first_read():
+    """The peer is the same read after `%tpu_pull`."""
+    build = step_cell("import torchvision; model = torchvision.models.resnet50().to(device)")
+    with notebook() as nb:
+
+        def read(first_line):
+            nb.run(build)
+            return seconds(nb, f"{first_line}\nlen(model.state_dict())")
+
+        compare_in_turns(
+            "the first read of a step's ResNet-50, from 2 cores; `%tpu_pull`",
+            lambda: read("pass"),
+            lambda: read("%tpu_pull model"),
+            "",
+            7,
+        )
+
+
 def variables():
     """Each is a list, which has an identity to keep, and each is assigned anew before the cell."""
 
@@ -223,6 +241,27 @@ def variables():
             lambda: send(250),
             "15",
             7,
+        )
+
+
+def lists():
+    """A list of 500,000 dicts, on 2 cores: as many as can run at once here."""
+    plain, reading = step_cell("x = 1"), step_cell("x = len(rows)")
+    with notebook() as nb, notebook() as without:
+        nb.run("import pickle, timeit; rows = [{'id': n, 'label': n % 3} for n in range(500_000)]")
+        seconds(nb, reading, 2)
+        seconds(without, plain, 2)
+        compare_in_turns(
+            "a step that does not touch 500,000 dicts; one on cores without them",
+            lambda: seconds(nb, plain, 5),
+            lambda: seconds(without, plain, 5),
+            "2",
+        )
+        compare_in_turns(
+            "a step that reads them; one `pickle.dumps`",
+            lambda: seconds(nb, reading),
+            lambda: nb.value("timeit.timeit(lambda: pickle.dumps(rows), number=1)"),
+            "2.5",
         )
 
 
@@ -357,7 +396,9 @@ if __name__ == "__main__":
             hooks,
             logging,
             home,
+            first_read,
             variables,
+            lists,
             sharing,
             growth,
             watch,

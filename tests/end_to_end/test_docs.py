@@ -1,5 +1,7 @@
 """Every Python block of the README and the manual runs as it is printed."""
 
+import re
+
 import pytest
 from pages import ROOT, cells_of
 
@@ -14,7 +16,7 @@ def readme_cells(new_kernel):
 def test_the_readme_trains_a_model_and_the_manual_goes_on_from_it(new_kernel, readme_cells):
     shown = [new_kernel.run(cell).text for cell in readme_cells]
     assert "8 cores (CPU rehearsal)" in shown[1] and "Fits on a v5e-8" in shown[-1]
-    assert new_kernel.value("(model(inputs).argmax(1) == labels).float().mean().item()") > 0.8
+    assert float(re.fullmatch(r"\s*tensor\((.*)\)\s*", shown[2])[1]) > 0.8
 
     new_kernel.run("import xla_magics\ndata = TensorDataset(*data[:16384])")  # fewer steps
     for page in sorted(ROOT.glob("docs/*.md")):

@@ -25,6 +25,7 @@ SHOWN = {
         r"8 cores \(CPU rehearsal\).*88 steps",
         r"(?s)Fits on a v5e-8.*\(estimate\).*Memory peaks.*Roughly.*loader, 11 steps",
         r"Test accuracy: (9[5-9]|100)\.",
+        r"On the cores: (9[5-9]|100)\.",
         r"recorded message",
         r"(?s)24\.6 GiB.*batch.*accumulate.*bfloat16",
     ],

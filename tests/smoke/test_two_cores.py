@@ -25,5 +25,4 @@ def test_two_cores_train_as_one_process_does(nb):
     assert "2 cores (CPU rehearsal)" in nb.step(TRAIN, "# the first epoch").stdout
     assert "ZeroDivisionError on all 2 cores" in nb.failing_step("1 / 0").error
     assert "8 steps" in nb.step(TRAIN).stdout
-    nb.run("%tpu_pull model  # trained")
     nb.run("torch.testing.assert_close(model.state_dict(), alone.state_dict())")

@@ -82,7 +82,10 @@ def _refusal(opening: str, name: str, part: str, why: str, theirs: str) -> str:
         "To go on, do one of these:",
     ]
     if why == Why.LOST.value:
-        lines.append("- Run the step that makes it again, and use it before the cores restart.")
+        lines += [
+            "- Run the step that makes it again, and read it before the cores restart.",
+            "- To go on from the notebook's earlier value, use it in a `%%tpu_step`.",
+        ]
     else:
         if why == Why.DIFFERS.value:
             lines.append(

@@ -138,6 +138,8 @@ class Session:
         if name not in self.ledger.holdings:
             if spare := self.ledger.spare_of(name):  # rescued, and not yet put back
                 return self.ledger.record_copy(name, home.load_copy(home.dump_copy(spare.value[0])))
+            if self.ledger.has_come_home(name):  # from cores that have gone since
+                return None
             if self.pool.layout is None:
                 raise XlaMagicsError(f"No cores are running, so there is no `{name}` to pull.")
             raise XlaMagicsError(

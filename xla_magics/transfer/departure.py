@@ -16,8 +16,9 @@ from xla_magics.transfer.look import Cargo, Look, Why
 from xla_magics.transfer.members import Members, members_of
 from xla_magics.transfer.offers import Changes, Offer, Place
 from xla_magics.transfer.own_names import find_links
+from xla_magics.transfer.packing import Packing
 from xla_magics.transfer.replica import UNREAD, Replica
-from xla_magics.transfer.shipment import Packing, Shipment
+from xla_magics.transfer.shipment import Shipment
 from xla_magics.transfer.sorting import (
     DATA_SET,
     INSTANCE,

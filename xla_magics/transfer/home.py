@@ -15,8 +15,9 @@ from xla_magics.transfer.kinds import Fields, Inline, Kind, Part
 from xla_magics.transfer.look import Cargo, Why
 from xla_magics.transfer.members import keep_contents
 from xla_magics.transfer.offers import Changes, Place
-from xla_magics.transfer.shipment import Shipment, Unpacking
+from xla_magics.transfer.shipment import Shipment
 from xla_magics.transfer.sorting import DATA_SET, FROM_SETUP, HOLLOW
+from xla_magics.transfer.unpacking import Unpacking
 
 Fetch = Callable[[list[Place]], Shipment | None]  # asks the first core for these
 

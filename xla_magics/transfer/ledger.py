@@ -1,4 +1,4 @@
-"""Whose each name is, the notebook's or the cores', and so what must travel before it is read."""
+"""The notebook's books: what a run or a survey must send, and what it has brought back."""
 
 import collections
 import sys
@@ -12,20 +12,17 @@ from xla_magics.transfer import notes
 from xla_magics.transfer.following import IPYTHON_OWN, UNNAMED, Followed, follow
 from xla_magics.transfer.heap import Node, reach
 from xla_magics.transfer.home import Fetch, Home
-from xla_magics.transfer.inventory import Holding, Inventory
+from xla_magics.transfer.inventory import Inventory
 from xla_magics.transfer.kinds import Part
 from xla_magics.transfer.look import Look, Why
 from xla_magics.transfer.names import Names
 from xla_magics.transfer.offers import Changes, Links, Place, find_stale
-from xla_magics.transfer.ownership import Owned
-from xla_magics.transfer.pickling import digest_of
+from xla_magics.transfer.ownership import NameOwnership, Owned
 from xla_magics.transfer.placeholders import UNBOUND, Placeholder, without_placeholders
 from xla_magics.transfer.sending import Sending
-from xla_magics.transfer.setup import Setup
 from xla_magics.transfer.sorting import ATOMS, is_users_module
 
 _CHEAP = ATOMS | {types.ModuleType}  # an outdated name of these is refreshed, and not removed
-_BY_RANK = "was asked for with `--out`, as a list by rank, and has changed on the cores since"
 
 
 @dataclass
@@ -38,23 +35,11 @@ class Plan:
     uses: frozenset[str]  # the globals that what it assigns may read
 
 
-class Ledger:
+class Ledger(NameOwnership):
     def __init__(self, namespace: dict[str, Any], home: Home | None = None) -> None:
-        self.home = home or Home(namespace)
-        self.holdings: dict[str, Holding] = {}
-        self.bound: dict[str, Node] = {}  # the boxes whose values the cores' names have
-        self.setup: Setup | None = None
-        self.setup_on_cores: Setup | None = None
-        self.has_run = False
-        self._followed: dict[str, Node] = {}  # the boxes of the notebook's own names
-        self._owned: dict[str, Owned] = {}
-        # The names whose value is a step's, each with the notebook's own, for a fresh start.
-        self._replaced: dict[str, Any] = {}
-        self._only_on_cores: set[str] = set()  # trained there, and since rebound in the notebook
+        super().__init__(home or Home(namespace))
+        self.has_run = self._was_independent = False
         self._read_by_code: set[str] = set()  # by any function that these cores have had
-        self._was_independent = self._is_untidy = False
-
-    # Before and after a run
 
     def plan(
         self, names: Names, given: Collection[str], local: Mapping[str, Any] | None = None
@@ -172,79 +157,9 @@ class Ledger:
         self._is_untidy |= bool(gone)
         return accepted, list(gone)
 
-    def record_copy(self, name: str, value: Any, is_by_rank: bool = False) -> None:
-        """Put a value from the cores in the notebook, without that counting as its write."""
-        self.home.namespace[name] = value
-        self._replaced.pop(name, None)
-        owned = self._owned.setdefault(name, Owned(value))
-        owned.binding, owned.digest, owned.placeholder = value, digest_of(value), None
-        owned.is_copy, owned.is_behind, owned.is_rewound = True, False, False
-        owned.held_back = _BY_RANK if is_by_rank else None
-        if holding := self.holdings.get(name):
-            owned.is_trained = holding.trained
-        owned.spare = self.bound.get(name, owned.spare)
-        self._unfollow(name)
-
-    def hold_back(self, name: str, why: str) -> None:
-        """`--out` did not bring this name, so the cores' value must not pass for that result."""
-        if owned := self._owned.get(name):
-            owned.held_back = why
-
-    def record_unset(self, name: str, is_awaited: bool, was_copy: bool) -> None:
-        """The cores have dropped it: no earlier run's value may pass for this one's."""
-        namespace = self.home.namespace
-        if name in self._replaced and type(namespace.get(name)) is not Placeholder:
-            namespace[name] = Placeholder(name, UNBOUND)
-        self._disown(name)
-        if is_awaited or was_copy:
-            namespace.pop(name, None)
-
     def record_restart(self, rewinds: bool = False) -> list[str]:
-        """The cores are gone. Returns the names that went with them."""
-        self.notice_rebinding()
-        stale = self.stale_names()
-        for name, owned in self._owned.items():
-            if owned.spare and (rewinds or (owned.is_copy and name in stale)):  # the copy is newer
-                owned.is_lost, owned.spare = False, None
-        lost = self.losable_names()
-        for name, owned in list(self._owned.items()):
-            owned.is_lost = True
-            if name == "_" or self.holdings.get(name, Holding("")).kind == "module":
-                self._disown(name)
-            elif not owned.spare:
-                owned.is_behind = False
-                if owned.is_hidden and owned.binding is UNBOUND:
-                    self.home.namespace.pop(name)
-                    owned.placeholder = None
-        if rewinds:
-            self._rewind_names()
-        self.home.record_restart(rewinds)
-        self.bound, self.holdings = {}, {}
-        self._only_on_cores, self._read_by_code = set(), set()
-        self.setup_on_cores, self._is_untidy = None, True
-        return lost
-
-    # Between runs
-
-    def is_behind(self, name: str) -> bool:
-        """Whether a step has given the name a value that the notebook does not show."""
-        is_hidden = type(self.home.namespace.get(name)) is Placeholder
-        return is_hidden or (name in self._owned and self._owned[name].is_behind)
-
-    def take_at_once(self, names: Iterable[str]) -> tuple[list[str], dict[str, str]]:
-        """Of names that are behind: those to ask the cores for, and why others cannot come."""
-        to_ask, refused = [], {}
-        for name in names:
-            owned = self._owned.get(name)
-            if owned is None or (owned.is_lost and not owned.spare):
-                refused[name] = Why.LOST.value
-            elif owned.held_back:
-                refused[name] = owned.held_back
-            elif owned.spare:
-                self._adopt(name, owned.spare)
-            else:
-                to_ask.append(name)
-        return to_ask, refused
+        self._read_by_code = set()
+        return super().record_restart(rewinds)
 
     def plan_survey(self, names: Iterable[str], nodes: Iterable[Node]) -> Sending:
         """What the cores need before they offer these names, and their changes to these objects."""
@@ -270,69 +185,6 @@ class Ledger:
                 self.home.forget([self.home.nodes[key]])
         self._is_untidy |= bool(refused)
         return accepted, refused | {name: Why.DIFFERS.value for name in names if name not in boxes}
-
-    def notice_assignment(self, name: str) -> None:
-        """`best = 0` run again binds the very same object."""
-        owned = self._owned.get(name)
-        if not (owned and owned.is_copy and owned.is_trained and not owned.is_hidden):
-            self._disown(name)
-        if name in self._followed and hasattr(type(self._followed[name].value[0]), "cache_clear"):
-            self._unfollow(name)
-
-    def notice_rebinding(self, scope: Mapping[str, Any] | None = None) -> None:
-        namespace = self.home.namespace
-        scope = without_placeholders(namespace) if scope is None else scope
-        for name, owned in list(self._owned.items()):
-            if owned.is_hidden and namespace.get(name) is not owned.placeholder:
-                self._disown(name)
-            elif scope.get(name, UNBOUND) is owned.binding:
-                continue
-            elif name in scope or owned.is_rewound:
-                self._disown(name)
-            else:  # deleting the notebook's copy spares the cores'
-                owned.binding, owned.digest, owned.is_copy = UNBOUND, None, False
-                self._replaced.pop(name, None)
-        for name, box in list(self._followed.items()):
-            if scope.get(name, UNBOUND) is not box.value[0]:
-                self._unfollow(name)
-                if name not in self._owned:
-                    self._replaced.pop(name, None)
-        if self._is_untidy:
-            registered = self.setup.held_by_libraries() if self.setup else ()
-            held = [*scope.values(), *self._replaced.values(), *registered]
-            self.home.collect(self._boxes(), held)
-            self._is_untidy = False
-
-    # Questions
-
-    def spare_of(self, name: str) -> Node | None:
-        return owned.spare if (owned := self._owned.get(name)) else None
-
-    def copies(self) -> set[str]:
-        return {name for name, owned in self._owned.items() if owned.is_copy}
-
-    def owned_by_cores(self) -> set[str]:
-        return {name for name, owned in self._owned.items() if not owned.is_lost}
-
-    def was_lost(self, name: str) -> bool:
-        return name in self._owned and self._owned[name].is_lost
-
-    def stale_names(self) -> dict[str, Why]:
-        """The cores' names for what has not come home."""
-        boxes = self.bound.items() if self.home.stale else ()
-        return {name: why for name, box in boxes if (why := self.home.why_stale(reach([box])))}
-
-    def losable_names(self) -> list[str]:
-        """What only the cores have, the trained first."""
-        stale = [name for name, why in self.stale_names().items() if why is not Why.REWOUND]
-        own = [name for name, o in self._owned.items() if not (o.is_lost or o.spare)]
-        held = {name: self.holdings.get(name, Holding("")) for name in (*own, *stale)}
-        names = (name for name, holding in held.items() if holding.kind != "module" and name != "_")
-        return sorted(names, key=lambda name: not held[name].trained)
-
-    def assigning_cells(self) -> dict[str, str]:
-        """For each name that a cell set on the cores, lost ones too, that cell's source."""
-        return {name: owned.source for name, owned in self._owned.items() if owned.source}
 
     def notes_on_objects(self, sending: Sending) -> Iterator[str]:
         return notes.on_objects(sending, self.bound, self.home.stale)
@@ -402,57 +254,3 @@ class Ledger:
         if imported and attribute:
             imported = vars(imported).get(attribute)
         return imported is None or imported is not plan.scope.get(name)
-
-    def _fall_behind(self, name: str, hides: bool) -> None:
-        """The cores have assigned the name. `hides` is False for a function's variable."""
-        owned = self._owned[name]
-        owned.is_behind = True
-        if hides and not owned.is_hidden:
-            self._replaced.setdefault(name, UNBOUND if owned.is_copy else owned.binding)
-            owned.placeholder = self.home.namespace[name] = Placeholder(name, owned.binding)
-            owned.digest = None
-
-    def _adopt(self, name: str, box: Node) -> None:
-        """The cores' value has come home, and is shared from now on."""
-        is_lost, value = self._owned.pop(name).is_lost, box.value[0]
-        self._unfollow(name)
-        self._replaced.setdefault(name, UNBOUND)
-        self.home.namespace[name], self._followed[name] = value, box
-        if not is_lost:
-            self.bound[name] = box
-
-    def _rewind_names(self) -> None:
-        """After a fresh start, the cores get what the notebook itself assigned to each name."""
-        for name, own in [each for each in self._replaced.items() if each[1] is not UNBOUND]:
-            owned = self._owned.get(name)
-            if owned and owned.placeholder is not None:
-                owned.binding = owned.placeholder.hidden_value = own
-                owned.is_copy = False
-            else:
-                self._unfollow(name)
-                value = self.home.namespace[name]
-                self._owned[name] = Owned(value, is_copy=True, is_lost=True, is_rewound=True)
-
-    def _boxes(self) -> list[Node]:
-        return [*self._followed.values(), *(o.spare for o in self._owned.values() if o.spare)]
-
-    def _disown(self, name: str) -> None:
-        """The name is the notebook's again. A placeholder stays only to hide an outdated value."""
-        owned, own = self._owned.pop(name, None), self._replaced.pop(name, UNBOUND)
-        if type(placeholder := self.home.namespace.get(name)) is Placeholder:
-            if own is not UNBOUND:
-                placeholder.hidden_value = own
-            if placeholder.hidden_value is UNBOUND:
-                del self.home.namespace[name]
-        if owned:
-            if owned.is_trained and not owned.is_lost and not owned.spare:
-                self._only_on_cores.add(name)
-            self.bound.pop(name, None)
-            self._is_untidy |= owned.spare is not None
-
-    def _unfollow(self, name: str) -> None:
-        if (box := self._followed.pop(name, None)) and box is not self.spare_of(name):
-            if self.bound.pop(name, None) and self.holdings.get(name, Holding("")).trained:
-                self._only_on_cores.add(name)
-            self._is_untidy |= bool(box.children)
-            self.home.forget([box])

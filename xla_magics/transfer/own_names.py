@@ -57,12 +57,13 @@ class CopyWatch:
             reached = set(map(id, _data_in(map(namespace.get, parcel.used))))
             for name in copies:
                 parts = _data_in([namespace[name]])
-                if not (reached.isdisjoint(map(id, parts)) or any(map(is_weight, parts))):
-                    self._digests[name] = digest_of(namespace[name])
+                is_at_stake = not (parts and reached.isdisjoint(map(id, parts)))
+                if is_at_stake and not any(map(is_weight, parts)):
+                    self._digests[name] = digest_of([namespace[name]])
 
     def changed(self) -> set[str]:
-        digests = self._digests.items()
-        return {name for name, before in digests if digest_of(self._namespace.get(name)) != before}
+        now = {name: digest_of([self._namespace.get(name)]) for name in self._digests}
+        return {name for name, before in self._digests.items() if now[name] != before}
 
 
 def _data_in(values: Iterable[Any]) -> list[Any]:

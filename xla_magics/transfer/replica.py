@@ -17,8 +17,9 @@ from xla_magics.transfer.following import UNNAMED
 from xla_magics.transfer.heap import Heap, Node, held_by, reach
 from xla_magics.transfer.kinds import Fields, Kind, Part
 from xla_magics.transfer.look import Look
-from xla_magics.transfer.shipment import Parcel, Unpacking
+from xla_magics.transfer.shipment import Parcel
 from xla_magics.transfer.sorting import AUGMENTATION, HOLLOW, INSTANCE, MAPPING, TENSOR
+from xla_magics.transfer.unpacking import Unpacking
 
 UNREAD = b"unread"  # in place of a digest that would cost a transfer
 

@@ -18,7 +18,8 @@ from xla_magics.transfer.home import Home
 from xla_magics.transfer.kinds import WHOLE, Part
 from xla_magics.transfer.look import Cargo, Look, Why
 from xla_magics.transfer.names import Names
-from xla_magics.transfer.shipment import Packing, Parcel
+from xla_magics.transfer.packing import Packing
+from xla_magics.transfer.shipment import Parcel
 from xla_magics.transfer.sorting import ARRAY, DATA_SET, FRAME, FROM_SETUP, HOLLOW, INSTANCE, TENSOR
 
 _APART = frozenset({Part.ELEMENTS, Part.SHELL})
@@ -73,7 +74,7 @@ class Sending:
         self.parcel.submodules = tuple(sorted(submodules))
         self.parcel.names = {name: box.key for name, box in found.boxes.items()}
         self.parcel.forgotten = tuple(home.forgotten)
-        self.parcel.used = tuple(found.uses)
+        self.parcel.used = (*found.uses, *names.stores)
         looked_at = (node for node in self.look.covered if node.is_shared)
         self.parcel.reached = tuple({node.key for node in (*looked_at, *self.cargo)})
         return set(problems)

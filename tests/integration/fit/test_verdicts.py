@@ -139,7 +139,7 @@ def test_the_values_are_those_that_the_cores_would_use(nb):
     capture = nb.trace(
         "model(torch.ones(BATCH, FLAGS['views'], CFG.length, *SIZES).to(device)).sum().backward()"
     )
-    assert (most_held(capture, "inputs"), nb.value("BATCH")) == (32 * 3 * 512 * 4 * 4, 2)
+    assert (most_held(capture, "inputs"), nb.value("BATCH")) == (32 * 3 * 512 * 4 * 4, 32)
 
 
 @pytest.fixture

@@ -33,7 +33,7 @@ def test_replicas_come_home_and_go_back_after_a_crash(nb):
     nb.run(SETUP)
     nb.step("train(); seen = state()", "--out seen")
     assert nb.value("state() == seen[0] != seen[1], model[2].weight is model[0].weight") == (1, 1)
-    assert "%tpu_pull losses" in nb.run("%%time\nlen(losses)").stderr
+    assert "%tpu_pull losses" in nb.fail("%%time\nlen(losses)").error
     assert nb.run("model.eval()").stderr == ""
     assert "Gradients stay on the cores" in nb.run("model.zero_grad()").stderr
     nb.run("model.append(nn.Linear(4, 4)); optimizer.load_state_dict(optimizer.state_dict())")
@@ -60,13 +60,14 @@ def test_a_python_error_and_a_stop_bring_the_training_home_too(nb):
 def test_independent_folds_and_sharded_wrappers_stay_on_the_cores(nb):
     nb.run(SETUP + "big = nn.Linear(4, 4); names = list(big.state_dict())")
     nb.step("train()", "--independent")
-    assert "differs from core to core" in nb.run("state").stderr
-    assert nb.value("model[0].weight.tolist() == start")
+    assert "differs from core to core" in nb.fail("state()").error
+    assert nb.value("get_ipython().user_ns['model'][0].weight.tolist() == start")
     nb.step("""
         from torch_xla.distributed.fsdp import XlaFullyShardedDataParallel
         wrapped = XlaFullyShardedDataParallel(big.to(device))
     """)
-    assert "sharding wrapper" in nb.run("assert list(big.state_dict()) == names").stderr
+    assert "sharding wrapper" in nb.fail("big.state_dict()").error
+    assert nb.value("list(get_ipython().user_ns['big'].state_dict()) == names")
 
 
 def test_under_spmd_a_sharded_model_comes_home_and_is_sharded_again(nb):
@@ -105,7 +106,7 @@ def test_an_assignment_counts_wherever_it_is_made(nb):
     nb.run("results = [objective(n) for n in (1, 1, 5)]")
     assert nb.value("results") == [[1, 2], [1, 2], [5, 10]]
     nb.run("CELL = 'seen.append(rank)'")
-    assert nb.run("objective(1)").stderr.count("`seen` differs from core to core") == 1
+    assert "`seen` differs from core to core" in nb.fail("objective(1)").error
 
 
 def test_a_module_s_own_objects_follow_the_notebook(nb):

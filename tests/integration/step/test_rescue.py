@@ -60,6 +60,7 @@ def test_a_validation_that_fails_on_one_rank_spares_a_model_built_in_a_function(
     """)
     assert "Kept for the next run, as after step 4 of this cell on rank 1" in output.error
     assert "`scratch`" in output.error.partition("Lost with them")[2].partition("Kept")[0]
+    assert nb.value("optimizer.param_groups[0]['params'][0].tolist() == model[0].weight.tolist()")
     nb.run("%tpu_pull model")
     assert nb.value("model[0].weight.tolist() == torch.load('before 1')[0][0]")
     assert nb.on_cores(f"state({THREE}) == torch.load('before 1')") == [True, True]

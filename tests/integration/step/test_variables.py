@@ -35,7 +35,7 @@ def test_what_the_cell_assigns_stays_on_the_cores_until_fresh(nb):
     nb.step("count = rank")
     nb.step("count += 10")
     assert nb.on_cores("count") == [10, 11]
-    assert "%tpu_pull count" in nb.fail("count").stderr
+    assert "%tpu_pull count" in nb.fail("count").error
     output = nb.failing_step("count", "--fresh")
     assert "`count`" in output.stderr and "NameError" in output.error
 
@@ -69,7 +69,7 @@ def test_a_model_built_again_in_the_cell_is_no_continuation(nb):
     assert "continues" not in nb.step(MODEL + TRAIN).stderr
 
 
-def test_a_pulled_model_is_a_copy_that_goes_stale(nb):
+def test_a_pulled_model_comes_home_anew_after_more_training(nb):
     nb.run(MODEL + "\ndef peek():\n    return model.weight.item()")
     nb.step(TRAIN)
     assert nb.run("assert peek() == -1").stderr == ""
@@ -77,8 +77,7 @@ def test_a_pulled_model_is_a_copy_that_goes_stale(nb):
     assert nb.value("model.weight.device.type") == "cpu"
     assert "replaces" not in nb.step(TRAIN).stderr
     assert weight_on_cores(nb) == [-2, -2]
-    for _ in range(2):
-        assert "%tpu_pull model" in nb.run("peek()").stderr
+    assert nb.run("assert peek() == -2").stderr == ""
 
 
 def test_a_reset_starts_from_what_the_notebook_gave_and_says_so(nb):
@@ -139,7 +138,7 @@ def test_a_big_array_is_shared_and_a_core_s_write_stays_its_own(nb):
     nb.run("big, tensor = np.ones(2**22), torch.ones(2**22)")
     nb.step("big[0] = tensor[0] = rank + 5")
     assert nb.on_cores("float(big[0]), tensor[0].item()") == [(5, 5), (6, 6)]
-    assert nb.value("float(big[0]), tensor[0].item()") == (1, 1)
+    assert all("differs" in nb.fail(name).error for name in ("big", "tensor"))
 
 
 def test_the_directory_and_the_environment_follow_the_notebook(nb):

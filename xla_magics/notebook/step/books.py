@@ -78,7 +78,7 @@ class Books:
             for name, box in ledger.bound.items()
             if name in read and any(is_weight(node.value) for node in reach([box]))
         ]
-        were_stale = ledger.stale_names()
+        were_stale, stale_objects = ledger.stale_names(), set(ledger.home.stale)
         rescues = [] if independent else self._rescues()
         # A name that the cell may have assigned is the notebook's still, if that has a model in it.
         own = rescues[0].changes.boxes if rescues and rescues[0].changes else {}
@@ -93,6 +93,9 @@ class Books:
             models = []
         as_before = [name for name in models if name not in (*(kept or ()), *were_stale)]
         lost = [name for name in self._pool.stop_cores() if name not in as_before]
+        # What only the failed cell had changed is as before it, and may be read.
+        for node in ledger.home.stale.keys() - stale_objects:
+            del ledger.home.stale[node]
         if not kept:
             return Restart(lost, as_before=as_before)
         steps = rescues[0].good_steps
