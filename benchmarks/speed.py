@@ -70,7 +70,7 @@ def own_time(device, width, steps, logs=False):
 PLAIN = "torch_xla.debug.profiler.maybe_get_jax = lambda **_: None\n%unload_ext xla_magics"
 ROUNDS = 21
 LOGGED = 384  # the width at which a step takes about 25 ms
-RELEASE = "e172b27"
+RELEASE = "6591307"
 RESNET = "import torchvision; model = torchvision.models.resnet50()"
 
 

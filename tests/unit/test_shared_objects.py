@@ -266,6 +266,12 @@ def test_the_array_around_a_stale_view_is_refused_also_once_the_view_is_deleted(
     assert "differs" in refusal(nb, "oofs.sum()")
 
 
+def test_so_is_a_table_that_lies_in_a_stale_array(nb):
+    nb.run("import pandas; oof = np.zeros(2); table = pandas.DataFrame({'p': oof}, copy=False)")
+    nb.step("oof[rank] = 1")
+    assert "differs" in refusal(nb, "table.to_csv()")
+
+
 def test_a_read_only_view_follows_the_array_around_it(nb):
     nb.run("whole = np.zeros(4); part = whole[:2]; part.flags.writeable = False")
     nb.step("whole += len(part)")

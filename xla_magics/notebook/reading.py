@@ -8,7 +8,7 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from xla_magics.base.places import function_locals
-from xla_magics.transfer.accesses import Access, usage_of
+from xla_magics.transfer.accesses import Access, Usage, usage_of
 from xla_magics.transfer.following import IPYTHON_OWN
 from xla_magics.transfer.heap import held_by
 from xla_magics.transfer.names import analyse, outside_functions
@@ -43,6 +43,7 @@ class Reading:
     _defined: dict[str, list[CodeType]] = field(default_factory=dict)  # by the cell, by name
     _seen: set[tuple[Any, bool]] = field(default_factory=set)
     _methods: list[tuple[CodeType, frozenset[str]]] = field(default_factory=list)  # not yet named
+    _follows_a_step: bool = False
 
     @classmethod
     def of_cell(cls, tree: ast.Module, namespace: dict[str, Any]) -> "Reading":
@@ -53,15 +54,14 @@ class Reading:
                 lines = range(_first_line(node), (node.end_lineno or 0) + 1)
                 inside = [each for each in usage.definitions if each.co_firstlineno in lines]
                 reading._defined.setdefault(node.name, []).extend(inside)
-        # What a cell reads after a step of its own is judged when that step has run.
-        is_certain = "tpu_step" not in usage.words
         made = frozenset(names.stores.keys() - names.reads.keys())
         reading._add_words(usage.words)
         for access in (access for access in usage.accesses if not access.is_local):
             read = names.reads.get(access.name)
-            reading._add(access, is_certain, read.assigned_before if read else made)
+            reading._add(access, True, read.assigned_before if read else made)
+            reading._note_step(access, usage)
         for name in _in_magic_lines(tree):
-            reading._add(_whole(name), is_certain, made)
+            reading._add(_whole(name), True, made)
         return reading._finished(made)
 
     @classmethod
@@ -84,6 +84,8 @@ class Reading:
                     reading._add(
                         access, is_certain, frozenset(), local if access.is_local else None
                     )
+                if is_later:
+                    reading._note_step(access, usage)
         return reading._finished(frozenset())
 
     def _add(
@@ -94,7 +96,7 @@ class Reading:
         local: Mapping[str, Any] | None = None,
     ) -> None:
         """`assigned` has the names that the cell has given a value of its own by then."""
-        name = access.name
+        name, is_certain = access.name, is_certain and not self._follows_a_step
         if name in self.skipped or name in IPYTHON_OWN or (access.is_store and not access.steps):
             return
         if not self._is_new((name, access.steps, access.is_store, access.is_local), is_certain):
@@ -133,6 +135,14 @@ class Reading:
             if access.is_store and not access.steps:
                 stored.add(access.name)
             self._add(access, is_certain and access.name not in stored, assigned)
+            if is_certain:
+                self._note_step(access, usage)
+
+    def _note_step(self, access: Access, usage: Usage) -> None:
+        """What code reads after a step of its own is judged when that step has run."""
+        words = (access.name, *(step.label for step in access.steps))
+        calls_a_magic = "get_ipython" in words or "run_cell_magic" in words
+        self._follows_a_step |= calls_a_magic and "tpu_step" in usage.words
 
     def _add_words(self, words: Collection[str]) -> None:
         self.words.update(words)

@@ -15,7 +15,7 @@ from xla_magics.base.places import frames
 from xla_magics.cores.pool import Pool
 from xla_magics.errors import XlaMagicsError
 from xla_magics.fit.request import OnCores
-from xla_magics.notebook.homecoming import bring_home, warnings_on_gradients
+from xla_magics.notebook.homecoming import OutdatedError, bring_home, warnings_on_gradients
 from xla_magics.notebook.library_statements import LibraryStatements
 from xla_magics.notebook.reading import Reading
 from xla_magics.notebook.survey import survey
@@ -123,10 +123,19 @@ class Session:
         self._bring_home(lambda: Reading.after_a_step(self.running, stack, namespace), True)
 
     def _bring_home(self, read: Callable[[], Reading], has_begun: bool = False) -> None:
-        if self.ledger.has_run:
+        if not self.ledger.has_run:
+            return
+        try:
             ask = functools.partial(survey, self.pool, self.ledger)
-            with contextlib.suppress(SyntaxError, RecursionError):  # IPython reports it
-                self.warn(bring_home(self.ledger, read, ask, has_begun))
+            self.warn(bring_home(self.ledger, read, ask, has_begun))
+        except SyntaxError:  # IPython reports it
+            return
+        except OutdatedError:
+            raise
+        except Exception as error:  # else IPython would drop our transformer, and all later checks
+            self.warn(
+                [f"xla_magics could not check that this cell's values are current: {error!r}"]
+            )
 
     def warn(self, warnings: Iterable[str]) -> None:
         for warning in (each for each in warnings if each not in self._warned):

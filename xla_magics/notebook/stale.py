@@ -92,6 +92,11 @@ class _Judge:
                 for each in (*home.nodes_of(members), *aliases):
                     if why := home.why_stale([each]):
                         wholes.setdefault(id(part), (why, each))
+        for frame in (
+            part for part in parts if wholes and is_a(part, "pandas.core.generic", "NDFrame")
+        ):
+            if columns := [wholes[id(each)] for each in held_by([frame]) if id(each) in wholes]:
+                wholes.setdefault(id(frame), columns[0])
         return wholes
 
     def _has_come(self, value: Any, stale: Node) -> bool:

@@ -61,7 +61,7 @@ class Keeper:
         rewritten = self.replica.receive(parcel)
         if parcel.placements:
             memory.modules.update((id(each), each) for each in self.replica.modules_held())
-        self.weights.begin_run(rewritten)
+        self.weights.begin_run(rewritten, parcel.used)
 
     def keep(self, state: dict[str, Any]) -> tuple[str, ...]:
         """Names what only the stopped functions had."""

@@ -14,6 +14,7 @@ import torch_xla.core.xla_model as xm
 
 from xla_magics.base.hardware import Layout
 from xla_magics.protocol.events import DeviceMemory
+from xla_magics.runtime.probes import counters
 from xla_magics.runtime.sharding import shard_count
 from xla_magics.transfer.arrays import is_leaf
 
@@ -79,8 +80,8 @@ class Meter:
         # The other thread's device may wait for a collective that this one has yet to launch.
         self._own_devices = xm.xla_real_devices([device]) if layout.is_threaded else []
         self._last: DeviceMemory | None = None
-        self._is_wanted = False
-        self.run_peak = 0
+        self._is_wanted, self._is_spmd = False, layout.spmd
+        self.run_peak = self._changes_counted = 0
 
     def wait_for_device(self) -> None:
         """Until then a graph's results have no buffer: under SPMD, asking for one is a crash."""
@@ -105,12 +106,20 @@ class Meter:
         if self._on_tpu:
             self._last = measure_tpu(self.device)
         elif not self._own_devices:  # a count would touch the tensors of another running thread
-            used = _count(self.device)
+            used = self._count()
             peak = max(used, self._last.peak or 0) if self._last else used
             self._last = DeviceMemory(used, peak, None, "rehearsal")
         if self._last:
             self.run_peak = max(self.run_peak, self._last.used)
         return self._last
+
+    def _count(self) -> int:
+        """A count walks through all of Python's objects, so it is repeated only after a change."""
+        changes = counters.tensors_made_and_freed()
+        if self._last and changes == self._changes_counted and not self._is_spmd:
+            return self._last.used
+        self._changes_counted = changes
+        return _count(self.device)
 
 
 def _count(device: Any) -> int:

@@ -32,9 +32,12 @@ class Weights:
         self._run = uuid.uuid4()
         self._trained_in = WeakIdKeyDictionary()  # the latest run that changed each weight
         self._marks = WeakIdKeyDictionary()
+        self._without_tensors: dict[str, int] = {}  # the names that hold none, with their ids
 
-    def begin_run(self, rewritten: Iterable[Any]) -> None:
+    def begin_run(self, rewritten: Iterable[Any], used: Iterable[str]) -> None:
         self._run = uuid.uuid4()
+        for name in used:
+            self._without_tensors.pop(name, None)
         for weight in filter(is_tensor, rewritten):
             self._trained_in.pop(weight, None)
             self._marks.pop(weight, None)
@@ -63,7 +66,10 @@ class Weights:
         """Each name, and the trained models that changed again without an optimizer."""
         holdings, changed_again = {}, set()
         for name, value in self._user_names():
-            tensors = [*filter(is_tensor, held_by([value]))]
+            is_known = self._without_tensors.get(name) == id(value)
+            tensors = [] if is_known else [*filter(is_tensor, held_by([value]))]
+            if not tensors:
+                self._without_tensors[name] = id(value)
             weights = [*filter(is_weight, tensors)]
             for weight in weights:
                 mark, is_new = self._mark(weight), weight not in self._marks

@@ -43,9 +43,11 @@ def follow_path(name: str, value: Any, access: Access) -> Path:
         fields = [Field(holder, step.label, inner) for holder, _ in tables]
         if tables and access.is_store and index == len(access.steps) - 1:
             return Path((*passed, (text, Field(value, None, text))), UNBOUND, inner, tuple(fields))
-        found = [place for place, (_, table) in enumerate(tables) if step.label in table]
-        passed += ((text, each) for each in (fields[: found[0] + 1] if found else fields))
-        part = tables[found[0]][1][step.label] if found else UNBOUND
+        part = UNBOUND
+        for each, (_, table) in zip(fields, tables, strict=True):
+            passed.append((text, each))
+            if (part := _look_up(table, step.label)) is not UNBOUND:
+                break
         if part is UNBOUND or hasattr(type(part), "__get__"):  # a method may use all of it
             break
         value, text = part, inner
@@ -88,6 +90,12 @@ def spell_part(text: str, holder: Any, label: Any) -> str:
     return _spell(text, Step(not issubclass(type(holder), dict), label))
 
 
+def _look_up(table: Any, label: Any) -> Any:
+    if issubclass(type(table), dict):  # a subclass may make or load what is asked for
+        return dict.get(table, label, UNBOUND)
+    return table[label] if label in table else UNBOUND  # noqa: SIM401 (TorchScript's has no `get`)
+
+
 def _spell(text: str, step: Step) -> str:
     return f"{text}.{step.label}" if step.is_attribute else f"{text}[{step.label!r}]"
 
@@ -116,8 +124,9 @@ def _attributes(value: Any) -> Any:
             sys.modules.get(value.__module__)
         )
         return vars(value) if is_users else {}
-    with contextlib.suppress(AttributeError, TypeError):
-        return object.__getattribute__(value, "__dict__")
+    with contextlib.suppress(Exception):  # it has none, or is a proxy for something missing
+        if isinstance(attributes := object.__getattribute__(value, "__dict__"), dict):
+            return attributes
     return {}
 
 

@@ -18,7 +18,7 @@ import xxhash
 
 from xla_magics.base.figures import KIB
 from xla_magics.transfer import buffers
-from xla_magics.transfer.arrays import is_a, is_on_device, memory_at
+from xla_magics.transfer.arrays import is_a, is_on_device, is_tensor, memory_at
 from xla_magics.transfer.kinds import find
 from xla_magics.transfer.memmaps import reduce_memmap
 from xla_magics.transfer.reductions import reduce_closure, reduce_for_copy
@@ -38,6 +38,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def __init__(self, key_of: KeyOf = lambda value: None, share_buffers: bool = False) -> None:
         self.file, self.key_of, self._is_copy = io.BytesIO(), key_of, not share_buffers
+        self._plain_types: set[type] = set()  # whose instances need nothing of ours
         self.buffers: list[memoryview] = []
         callback = functools.partial(_set_aside, self.buffers) if share_buffers else None
         super().__init__(self.file, protocol=5, buffer_callback=callback)
@@ -55,7 +56,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self.file.tell() + sum(map(len, self.buffers))
 
     def reducer_override(self, value: Any) -> Any:
-        kind = type(value)
+        if (kind := type(value)) in self._plain_types:  # a data set may have a million of them
+            return value.__reduce_ex__(5)
         if is_code(value) and (key := self.key_of(value)) is not None:
             return _shared, (key,)
         if special := reduce_for_copy(value):
@@ -78,8 +80,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return getattr, (sys, "stdout" if value is sys.stdout else "stderr")
         if not self._is_copy and (reduction := reduce_memmap(value)) is not NotImplemented:
             return reduction
-        reduction = _reduce_array(value)
-        return super().reducer_override(value) if reduction is NotImplemented else reduction
+        if (reduction := _reduce_array(value)) is not NotImplemented:
+            return reduction
+        is_common = kind.__module__ == "__main__" or is_a(value, "numpy", "generic")
+        if is_common and not (is_code(value) or is_tensor(value) or kind in self.dispatch_table):
+            self._plain_types.add(kind)
+        return super().reducer_override(value)
 
 
 class ReferringPickler(Pickler):

@@ -51,6 +51,7 @@ class Replica(Heap):
         self.device_digests: dict[int, tuple[Hashable, bytes]] = {}  # by id, each with its mark
         self._mappings = Mappings()
         self._unnamed: list[Node] = []
+        self._holding_all: set[Node] | None = None  # boxes that held every object at the last look
         self._watched: dict[str, Any] = {}
 
     def kind_of(self, value: Any) -> Kind | None:
@@ -75,6 +76,8 @@ class Replica(Heap):
                 importlib.import_module(module)
         self.forget(self.find(parcel.forgotten))
         shipment, bound = parcel.shipment, self.bound_boxes()
+        if shipment.records or parcel.forgotten:
+            self._holding_all = None
         unpacking = Unpacking(self, shipment, self._mappings)
         edits = self._load(parcel, unpacking)
         arrived = [node for node in unpacking.built.values() if node.kind is TENSOR]
@@ -168,10 +171,16 @@ class Replica(Heap):
             self.forget(nodes)
 
     def unreachable(self, look: Look, also_held: Iterable[Any] = ()) -> list[Node]:
-        bound, shared = self.bound_boxes(), self.shared()
+        bound = self.bound_boxes()
+        roots = {box for box in (*bound.values(), *self._unnamed) if box.children}
+        if self._holding_all is not None and roots >= self._holding_all and not look.now:
+            return []
+        shared = self.shared()
         imported = (node for node in shared if node.kind.is_imported)
         alive = look.reach([*bound.values(), *imported, *self._unnamed])
-        if left := [node for node in shared if node not in alive]:
+        left = [node for node in shared if node not in alive]
+        self._holding_all = None if left or look.now else roots
+        if left:
             own = [v for name, v in self.namespace.items() if name not in bound]
             alive = look.reach(self.nodes_of(held_by([*own, *also_held])))
         return [node for node in left if node not in alive]

@@ -106,6 +106,7 @@ def test_code_that_runs_a_step_reads_its_results(nb):
     """)
     assert nb.value("scores") == [1, 2]
     assert "differs" in nb.fail(f"{run('score = rank')}\nprint(score)").error
+    nb.run(f"{run('score = rank')}\n{run('score = 5')}\nassert score == 5")
     nb.run(f"def objective():\n  total = 0\n  {run('total += 1')}\n  return total")
     assert "a variable of the function" in nb.fail("objective()").error
 

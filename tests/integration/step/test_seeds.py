@@ -199,3 +199,5 @@ def test_two_devices_in_one_process_keep_their_own_names_and_seeds(tmp_path):
         assert nb.on_cores("who[0]") == [0, 1]
         first, second = nb.on_cores("[torch.randn(2).tolist() for x in DataLoader([0])]")
         assert first != second
+        nb.step("built = nn.Linear(2, 2).to(device); built.place = device")
+        assert nb.value("built.weight.is_cpu, built.place.type") == (True, "cpu")

@@ -14,6 +14,7 @@ from xla_magics.base.patching import require
 _UNCACHED, _CACHED, _TIME = "UncachedCompile", "CachedCompile", "CompileTime"
 _TO_CPU, _TO_COPY, _COPY_FROM = "xla::_to_cpu", "xla::_to_copy", "xla::_copy_from"
 _SCALAR_READ = "aten::_local_scalar_dense"
+_MADE, _FREED = "CreateXlaTensor", "DestroyXlaTensor"
 _RUN_TIME, _SHARDED_RUN_TIME = "ExecuteTime", "ExecuteReplicatedTime"
 _EAGER_TIME, _EAGER_RUN_TIME = "EagerOpCompileTime", "EagerOpExecuteTime"
 
@@ -27,7 +28,8 @@ def check(device: Any) -> None:
     vars(known).update(dict.fromkeys(metrics.counter_names() + metrics.metric_names()))
     for name in (_UNCACHED, _CACHED, _TIME, _TO_CPU, _TO_COPY, _COPY_FROM, _SCALAR_READ):
         require(known, name)
-    require(known, _run_time())
+    for name in (_MADE, _FREED, _run_time()):
+        require(known, name)
 
 
 def compiles() -> int:
@@ -36,6 +38,10 @@ def compiles() -> int:
 
 def launches() -> int:
     return _value(_UNCACHED) + _value(_CACHED)
+
+
+def tensors_made_and_freed() -> int:
+    return _value(_MADE) + _value(_FREED)
 
 
 def has_torch_compiled() -> bool:
