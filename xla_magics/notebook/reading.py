@@ -1,6 +1,7 @@
 """What a piece of ordinary code is about to read, also through the notebook's functions."""
 
 import ast
+import inspect
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -71,7 +72,7 @@ class Reading:
         """For code that has run a step through `run_cell_magic`, and goes on from `stack`."""
         reading = cls(namespace, _pulled(tree))
         for frame in stack:
-            is_cell = frame.f_code.co_name == "<module>"
+            is_cell = not frame.f_code.co_flags & inspect.CO_OPTIMIZED
             usage = usage_of(_compile(tree) if is_cell else frame.f_code)
             local, assigned = dict(function_locals(frame)), set[str]()
             reading._add_words(usage.words)
