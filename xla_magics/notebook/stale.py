@@ -43,6 +43,8 @@ def find_outdated(home: Home, reading: Reading) -> list[Outdated]:
 
 
 class _Judge:
+    """Decides, for one reading, which of its values and parts are outdated."""
+
     def __init__(self, home: Home, reading: Reading) -> None:
         self._home, self._words = home, reading.words
         parts = [*reading.parts.values()]
@@ -84,20 +86,27 @@ class _Judge:
             for node in (node for node in nodes if not self._has_come(values[value_id], node)):
                 if why := home.why_stale([node]):
                     wholes.setdefault(value_id, (why, node))
-        for part in (p for p in parts if type(p) in (list, dict) and len(p) > MOST_ITEMS):
-            own = home.by_id.get(id(part))
-            if not (own and own.is_shared):  # the cores have not judged it
-                members = members_of(part)
-                aliases = (n for each in home.aliases(members, home.stale).values() for n in each)
-                for each in (*home.nodes_of(members), *aliases):
-                    if why := home.why_stale([each]):
-                        wholes.setdefault(id(part), (why, each))
-        for frame in (
-            part for part in parts if wholes and is_a(part, "pandas.core.generic", "NDFrame")
-        ):
-            if columns := [wholes[id(each)] for each in held_by([frame]) if id(each) in wholes]:
-                wholes.setdefault(id(frame), columns[0])
+        for part in filter(_is_long, parts):
+            if found := self._stale_member(part):
+                wholes.setdefault(id(part), found)
+        for part in parts if wholes else ():
+            columns = held_by([part]) if is_a(part, "pandas.core.generic", "NDFrame") else ()
+            if outdated := [wholes[id(each)] for each in columns if id(each) in wholes]:
+                wholes.setdefault(id(part), outdated[0])
         return wholes
+
+    def _stale_member(self, container: Any) -> tuple[Why, Node] | None:
+        """Searches a long container that the cores do not have, and so have not judged."""
+        home, own = self._home, self._home.by_id.get(id(container))
+        if (own and own.is_shared) or id(container) in home.without_stale_members:
+            return None
+        members = members_of(container)
+        aliases = (node for each in home.aliases(members, home.stale).values() for node in each)
+        for node in (*home.nodes_of(members), *aliases):
+            if why := home.why_stale([node]):
+                return why, node
+        home.without_stale_members.add(id(container))
+        return None
 
     def _has_come(self, value: Any, stale: Node) -> bool:
         """Whether a view is up to date, though the array around it is not."""
@@ -151,7 +160,7 @@ class _Judge:
             if whole := self._wholes.get(id(part)):
                 yield Outdated(name, place, *whole)
             yield from self._own_fields(name, part, place, is_table)
-            if not (type(part) in (list, dict) and len(part) > MOST_ITEMS):
+            if not _is_long(part):
                 for (_, label, inner), child in parts_of(part, place):
                     is_named = is_needed if label is None else label in self._words
                     waiting.append((child, inner, is_table or is_named))
@@ -165,6 +174,10 @@ class _Judge:
             if why is not Why.FLAG:
                 text, node = spell_part(place, part, label), self._home.by_id[id(part)]
                 yield Outdated(name, text, why, node, is_needed or label in self._words)
+
+
+def _is_long(value: Any) -> bool:
+    return type(value) in (list, dict) and len(value) > MOST_ITEMS
 
 
 def _is_a(value: Any, kinds: type | tuple[type, ...]) -> bool:

@@ -26,6 +26,7 @@ class Home(Heap):
     def __init__(self, namespace: dict[str, Any]) -> None:
         super().__init__(namespace)
         self.stale: dict[Node, dict[Any, Why]] = {}  # by label
+        self.without_stale_members: set[int] = set()  # the ids of long containers, once searched
         self.reached: set[Node] = set()  # what the cores were last asked to look at
         self.linked: set[int] = set()  # the keys of what the cores' own names hold
         self.forgotten: list[int] = []  # the cores are yet to hear
@@ -126,6 +127,7 @@ class Home(Heap):
         return next((why for why in reasons if why is not Why.FLAG), None)
 
     def _note_stale(self, stale: dict[Place, Why]) -> None:
+        self.without_stale_members.clear()
         for (key, label), why in stale.items():
             if key in self.nodes:
                 self.stale.setdefault(self.nodes[key], {})[label] = why
