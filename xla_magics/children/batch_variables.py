@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from xla_magics.transfer.names import stored_in
+
 WATCH = "__xla_magics_batches__"
 
 _CONVERSIONS = (
@@ -114,7 +116,7 @@ def _call(method: str, place: ast.expr, *arguments: ast.expr) -> ast.expr:
 def _bound_to(target: ast.expr, item: Any, batches: _Batches) -> Iterator[str]:
     """The names in a target that get a batch or a part of one, and not `enumerate`'s count."""
     if any(item is batch for batch in batches):
-        yield from _names_in(target)
+        yield from stored_in(target)
     elif isinstance(target, ast.Tuple | ast.List) and type(item) is tuple:
         for inner, part in zip(target.elts, item, strict=False):
             yield from _bound_to(inner, part, batches)
@@ -144,11 +146,6 @@ def _unpacked_into(target: ast.expr, value: ast.expr, names: set[str]) -> list[s
             case ast.ListComp(generators=[loop]) | ast.GeneratorExp(generators=[loop]):
                 value = loop.iter
             case ast.Name(name) if name in names and is_taken_apart:
-                return _names_in(target)
+                return stored_in(target)
             case _:
                 return []
-
-
-def _names_in(target: ast.expr) -> list[str]:
-    names = (node for node in ast.walk(target) if isinstance(node, ast.Name))
-    return [node.id for node in names if isinstance(node.ctx, ast.Store)]

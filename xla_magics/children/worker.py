@@ -161,9 +161,12 @@ class Worker:
         self._say_left(raised)
         return core.end_run(raised, ())
 
+    def _apply(self, settings: Settings) -> None:
+        settings.apply(self._settings)
+        self._settings = settings
+
     def _receive(self, run: Run) -> None:
-        run.settings.apply(self._settings)
-        self._settings = run.settings
+        self._apply(run.settings)
         for source in run.sources:
             source.install()
         self.core.begin_run(run)
@@ -203,8 +206,7 @@ class Worker:
 
     def _survey(self, order: Survey) -> Pulled:
         try:
-            order.settings.apply(self._settings)
-            self._settings = order.settings
+            self._apply(order.settings)
             return Pulled(self.core.rank, changes=self.core.keeper.offer_between_runs(order))
         except Exception as error:
             return Pulled(self.core.rank, Value(problem=str(error)))

@@ -22,7 +22,9 @@ from xla_magics.cores.starting import announcement, start_cores
 from xla_magics.errors import XlaMagicsError
 from xla_magics.protocol.events import DeviceMemory
 from xla_magics.protocol.messages import Fetch, Finished, Pull, Pulled, Rescue, Survey, Value
+from xla_magics.transfer.buffers import can_borrow_from
 from xla_magics.transfer.ledger import Ledger
+from xla_magics.transfer.offers import Place
 
 
 class Pool:
@@ -113,6 +115,13 @@ class Pool:
         """The answer, or why none will come: then the cores are of no more use."""
         answers = self._collect(order, [order.rank], presses, seconds)
         return answers if isinstance(answers, str) else answers[0]
+
+    def fetch(
+        self, rank: int, accepted: list[Place], presses: Presses, seconds: float = math.inf
+    ) -> Pulled | str:
+        """Asks one core for the changes that the notebook has accepted."""
+        order = Fetch(rank, accepted, all(map(can_borrow_from, self.pids())))
+        return self.ask(order, presses, seconds)
 
     def ask_all(self, order: Survey, presses: Presses) -> list[Pulled] | str:
         """Each core's answer by rank, or why not all will come."""

@@ -125,7 +125,8 @@ class Reading:
     def _add_function(
         self, code: CodeType, is_method: bool, is_certain: bool, assigned: frozenset[str]
     ) -> None:
-        if is_method and is_certain and code.co_name not in {*self.words, "__init__"}:
+        is_named = code.co_name in self.words or code.co_name == "__init__"
+        if is_method and is_certain and not is_named:
             self._methods.append((code, assigned))
             return
         if not self._is_new(code, is_certain):

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 from xla_magics.notebook.reading import Reading, Use
 from xla_magics.transfer import overlaps
-from xla_magics.transfer.arrays import is_a, is_weight
+from xla_magics.transfer.arrays import MODULE_TABLES, is_a, is_optimizer, is_weight
 from xla_magics.transfer.heap import Node, held_by
 from xla_magics.transfer.home import Home
 from xla_magics.transfer.kinds import WHOLE, Part
 from xla_magics.transfer.look import Look, Why
 from xla_magics.transfer.members import members_of
-from xla_magics.transfer.paths import MODULE_TABLES, SEQUENCES, parts_of, spell_part
+from xla_magics.transfer.paths import SEQUENCES, parts_of, spell_part
 from xla_magics.transfer.placeholders import UNBOUND
-from xla_magics.transfer.sorting import ATOMS, MOST_ITEMS
+from xla_magics.transfer.sorting import ATOMS, MOST_ITEMS, is_long
 
 
 class Outdated(NamedTuple):
@@ -86,7 +86,7 @@ class _Judge:
             for node in (node for node in nodes if not self._has_come(values[value_id], node)):
                 if why := home.why_stale([node]):
                     wholes.setdefault(value_id, (why, node))
-        for part in filter(_is_long, parts):
+        for part in filter(is_long, parts):
             if found := self._stale_member(part):
                 wholes.setdefault(id(part), found)
         for part in parts if wholes else ():
@@ -147,20 +147,20 @@ class _Judge:
         seen: set[int] = set()
         # Each with whether the code needs it: it names it, or it is a model's or an optimizer's.
         waiting = collections.deque([(value, text, True)] if stale else [])
-        is_optimizer = is_a(value, "torch.optim", "Optimizer")
+        is_of_an_optimizer = is_optimizer(value)
         while waiting:
             part, place, is_needed = waiting.popleft()
             if type(part) in ATOMS or id(part) in seen:
                 continue
             seen.add(id(part))
-            is_table = place.rpartition(".")[2] in MODULE_TABLES or is_optimizer
+            is_table = place.rpartition(".")[2] in MODULE_TABLES or is_of_an_optimizer
             if not is_table and (whole := self._as_a_whole(part, set())):
                 yield Outdated(name, place, *whole, is_needed or is_weight(part))
                 continue
             if whole := self._wholes.get(id(part)):
                 yield Outdated(name, place, *whole)
             yield from self._own_fields(name, part, place, is_table)
-            if not _is_long(part):
+            if not is_long(part):
                 for (_, label, inner), child in parts_of(part, place):
                     is_named = is_needed if label is None else label in self._words
                     waiting.append((child, inner, is_table or is_named))
@@ -174,10 +174,6 @@ class _Judge:
             if why is not Why.FLAG:
                 text, node = spell_part(place, part, label), self._home.by_id[id(part)]
                 yield Outdated(name, text, why, node, is_needed or label in self._words)
-
-
-def _is_long(value: Any) -> bool:
-    return type(value) in (list, dict) and len(value) > MOST_ITEMS
 
 
 def _is_a(value: Any, kinds: type | tuple[type, ...]) -> bool:

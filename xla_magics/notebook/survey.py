@@ -1,14 +1,12 @@
 """Asks the idle cores for what an ordinary cell is about to read."""
 
-import math
 import sys
 from collections.abc import Collection
 
 from xla_magics.cores.failures import describe_loss
 from xla_magics.cores.interrupts import Presses, counting_presses
 from xla_magics.cores.pool import Pool
-from xla_magics.protocol.messages import Fetch, Settle, Survey
-from xla_magics.transfer.buffers import can_borrow_from
+from xla_magics.protocol.messages import Settle, Survey
 from xla_magics.transfer.heap import Node
 from xla_magics.transfer.ledger import Ledger
 from xla_magics.transfer.look import Why
@@ -58,8 +56,7 @@ def _exchange(
         print(note, file=sys.stderr, flush=True)
 
     def fetch(accepted: list[Place]) -> Shipment | None:
-        order = Fetch(0, accepted, all(map(can_borrow_from, pool.pids())))
-        if isinstance(answer := pool.ask(order, presses, math.inf), str):
+        if isinstance(answer := pool.fetch(0, accepted, presses), str):
             raise _CoresGone(answer)
         return answer.shipment
 

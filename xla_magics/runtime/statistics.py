@@ -51,7 +51,7 @@ class Statistics:
         self._collectives_at_update = self._core.gate.progress.collectives
         if self._before_updates is None and self._is_replica and self._core.rank:
             models = _models(self._core.device)
-            tensors = (each for model in models for each in _statistics_of(model))
+            tensors = (each for _, statistics in models for each in statistics)
             self._before_updates = WeakIdKeyDictionary({each: each._version for each in tensors})
 
     def before_layer(self, running_mean: Any, is_training: bool) -> None:
@@ -102,7 +102,7 @@ class Statistics:
         core = self._core
         if not self._is_replica or core.launches.is_mismatched:
             return
-        models = [(_statistics_of(each), _compared_weights(each)) for each in _models(core.device)]
+        models = [(own, _compared_weights(model)) for model, own in _models(core.device)]
         if not models:
             return
         assert core.probe
@@ -151,8 +151,8 @@ class Statistics:
         return pickle.loads(path.read_bytes()) if path.exists() else {}
 
 
-def _models(device: Any) -> list[Any]:
-    """The outermost modules that keep statistics on the device, in the order of their arrival."""
+def _models(device: Any) -> list[tuple[Any, list[Any]]]:
+    """Each outermost module that keeps statistics on the device, with them, in order of arrival."""
     modules = [
         each for reference in memory.modules.valuerefs() if (each := reference()) is not None
     ]
@@ -161,7 +161,7 @@ def _models(device: Any) -> list[Any]:
     inner = {id(child) for module in modules for child in module._modules.values()}
     outermost = (module for module in modules if id(module) not in inner)
     return [
-        module
+        (module, statistics)
         for module in outermost
         if (statistics := _statistics_of(module)) and statistics[0].device == device
     ]

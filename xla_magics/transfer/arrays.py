@@ -12,6 +12,7 @@ from xla_magics.transfer.buffers import Address, Extent, Loan, Mappings, Segment
 
 Span = tuple[int, int]  # an address and a size
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _ROWS_BYTES = 16 * MIB
 
 
@@ -27,6 +28,10 @@ def is_tensor(value: Any) -> bool:
 
 def is_torch_module(value: Any) -> bool:
     return is_a(value, "torch.nn", "Module")
+
+
+def is_optimizer(value: Any) -> bool:
+    return is_a(value, "torch.optim", "Optimizer")
 
 
 def is_weight(value: Any) -> bool:

@@ -4,8 +4,10 @@ import ast
 import builtins
 import inspect
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
+
+from xla_magics.transfer.names import stored_in
 
 if TYPE_CHECKING:
     from xla_magics.transfer.ledger import Ledger
@@ -66,13 +68,13 @@ class Marking(ast.NodeTransformer):
         """`x = f()` seldom gives the same object, and unmarked it keeps its traceback's detail."""
         for index, part in enumerate(node.body):
             is_call = isinstance(part, ast.Assign) and isinstance(part.value, ast.Call)
-            if not is_call or any(name in self._owned for name in _stored([part])):
+            if not is_call or any(name in self._owned for name in stored_in(part)):
                 node.body[index] = self.visit(part)
         return node
 
     def visit_Assign(self, node: ast.Assign | ast.AnnAssign) -> ast.AST:
         targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-        if node.value and (names := _stored(targets)):
+        if node.value and (names := stored_in(*targets)):
             node.value = self._marked(node.value, names)
         return node
 
@@ -87,7 +89,7 @@ class Marking(ast.NodeTransformer):
 
     def visit_For(self, node: ast.For) -> ast.AST:
         self.generic_visit(node)
-        return self._marking_first(node, _stored([node.target]))
+        return self._marking_first(node, stored_in(node.target))
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         if not any(getattr(part, "attr", "") == "run_cell_magic" for part in ast.walk(node)):
@@ -115,8 +117,3 @@ class Marking(ast.NodeTransformer):
             has_text = isinstance(node, ast.FunctionDef) and ast.get_docstring(node) is not None
             node.body.insert(has_text, ast.copy_location(ast.Expr(call), first))
         return node
-
-
-def _stored(targets: Sequence[ast.AST]) -> list[str]:
-    parts = (part for target in targets for part in ast.walk(target))
-    return [p.id for p in parts if isinstance(p, ast.Name) and isinstance(p.ctx, ast.Store)]

@@ -8,7 +8,14 @@ from typing import Any
 from xla_magics.base.figures import MIB
 from xla_magics.base.host_memory import read_memory
 from xla_magics.transfer import arrays, buffers
-from xla_magics.transfer.arrays import Elements, is_a, is_on_device, is_torch_module
+from xla_magics.transfer.arrays import (
+    MODULE_TABLES,
+    Elements,
+    is_a,
+    is_on_device,
+    is_optimizer,
+    is_torch_module,
+)
 from xla_magics.transfer.heap import Node
 from xla_magics.transfer.hooks import Hooks
 from xla_magics.transfer.kinds import Part
@@ -28,13 +35,12 @@ from xla_magics.transfer.sorting import (
     is_users_module,
 )
 
-_MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 _WRAPPERS = ("FullyShardedDataParallel", "DistributedDataParallel")
 
 
 def is_training_state(value: Any) -> bool:
     """A model, an optimizer or a scheduler, whoever wrote it."""
-    if is_torch_module(value) or is_a(value, "torch.optim", "Optimizer"):
+    if is_torch_module(value) or is_optimizer(value):
         return True
     is_scheduler = hasattr(type(value), "step") and hasattr(type(value), "load_state_dict")
     return is_scheduler and "optimizer" in getattr(value, "__dict__", ())
@@ -149,7 +155,7 @@ class Departure:
             type(label) is str and label == "forward" and is_torch_module(node.value)
         ):
             return label is not Part.ALL  # the notebook's import, or its class, has one too
-        is_extra = self._is_rescue and isinstance(label, str) and label not in _MODULE_PARTS
+        is_extra = self._is_rescue and isinstance(label, str) and label not in MODULE_TABLES
         return id(node.value) in self._hooks.tables or (is_extra and is_torch_module(node.value))
 
     def _refuse(self, nodes: Iterable[Node], why: Why) -> None:
@@ -165,7 +171,7 @@ class Departure:
                 self._refuse([node], Why.SHARDED)
             elif node in look.now and Part.ALL in look.now[node].marks:
                 # Half of such a change, as a wrapper makes, would break the notebook's module.
-                self._refuse(replica.nodes_of(map(own.get, _MODULE_PARTS)), Why.CANNOT)
+                self._refuse(replica.nodes_of(map(own.get, MODULE_TABLES)), Why.CANNOT)
         if self._is_rescue:
             instances = (node for node in replica.nodes.values() if node.kind is INSTANCE)
             self._study_training([node for node in instances if is_training_state(node.value)])

@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-import sys
 import types
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass
@@ -22,6 +21,7 @@ from xla_magics.transfer.sorting import (
     TENSOR,
     is_code,
     is_flat,
+    is_users_class,
     is_users_module,
     kind_of,
 )
@@ -186,8 +186,7 @@ def held_by(values: Iterable[Any]) -> Iterator[Any]:
             elif issubclass(kind, types.ModuleType):
                 level += vars(part).values() if is_users_module(part) else ()
             elif issubclass(kind, type):
-                is_own = part.__module__ == "__main__" or _is_users(part.__module__)
-                level += [*vars(part).values(), *part.__bases__] if is_own else ()
+                level += [*vars(part).values(), *part.__bases__] if is_users_class(part) else ()
             elif not str(kind.__module__).startswith(_NOT_THE_USERS):
                 opened.append(part)
         seen.update(fresh)
@@ -196,7 +195,3 @@ def held_by(values: Iterable[Any]) -> Iterator[Any]:
 
 def _may_alias(value: Any) -> bool:
     return not (is_code(value) or is_on_device(value))
-
-
-def _is_users(module: Any) -> bool:
-    return is_users_module(sys.modules.get(module))

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from xla_magics.transfer.arrays import TENSOR_HOOKS, is_a, is_torch_module
+from xla_magics.transfer.arrays import TENSOR_HOOKS, is_optimizer, is_torch_module
 from xla_magics.transfer.heap import Node
 from xla_magics.transfer.sorting import TENSOR
 
@@ -20,7 +20,7 @@ class Hooks:
             value = node.value
             if node.kind is TENSOR:
                 self.tables.update(id(getattr(value, name)) for name in TENSOR_HOOKS)
-            elif is_torch_module(value) or is_a(value, "torch.optim", "Optimizer"):
+            elif is_torch_module(value) or is_optimizer(value):
                 self.tables.update(id(part) for n, part in vars(value).items() if "_hooks" in n)
 
     def stays(self, node: Node, label: Any, value: Any) -> bool:

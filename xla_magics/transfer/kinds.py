@@ -157,9 +157,13 @@ class DataSet(Mapping):
                     write(member, state)
             items = items.items
         if items is not None:
-            value.clear()
-            (value.update if isinstance(value, dict) else value.extend)(items)
+            replace_items(value, items)
         super().write(value, fields)  # the keys that were noted while it was short
+
+
+def replace_items(container: Any, items: Any) -> None:
+    container.clear()
+    (container.update if isinstance(container, dict) else container.extend)(items)
 
 
 class Instance(Kind):

@@ -18,7 +18,7 @@ from xla_magics.transfer.look import Look, Why
 from xla_magics.transfer.names import Names
 from xla_magics.transfer.offers import Changes, Links, Place, find_stale
 from xla_magics.transfer.ownership import NameOwnership, Owned
-from xla_magics.transfer.placeholders import UNBOUND, Placeholder, without_placeholders
+from xla_magics.transfer.placeholders import UNBOUND, holds_placeholder, without_placeholders
 from xla_magics.transfer.sending import Sending
 from xla_magics.transfer.sorting import ATOMS, is_users_module
 
@@ -92,7 +92,7 @@ class Ledger(NameOwnership):
                     self._disown(name)
                 self.bound[name] = self._followed[name] = box
                 is_read = name not in plan.local and not found.uses[name].is_guess
-                if is_read and type(self.home.namespace.get(name)) is Placeholder:
+                if is_read and holds_placeholder(self.home.namespace, name):
                     self.home.namespace[name] = box.value[0]  # both sides go on from this one
         for node in self.home.shared():
             node.is_checked = node in self.home.reached
@@ -231,17 +231,15 @@ class Ledger(NameOwnership):
         # What cannot change in place has come as a new value.
         namespace.update((name, self._followed[name].value[0]) for name in names if accepted)
         for name, owned in self._owned.items():
-            if links := [each.links[name] for each in changes if name in each.links]:
-                owned.links = Links(
-                    *(frozenset().union(*part) for part in zip(*links, strict=True))
-                )
-            else:
-                owned.links = Links()
+            by_core = [each.links[name] for each in changes if name in each.links]
+            keys = frozenset(key for links in by_core for key in links.keys)
+            reads = frozenset(read for links in by_core for read in links.reads)
+            owned.links = Links(keys, reads)
         home.linked = {key for owned in self._owned.values() for key in owned.links.keys}
         return accepted
 
     def _is_the_notebooks_own(self, name: str, plan: Plan) -> bool:
-        is_hidden = type(self.home.namespace.get(name)) is Placeholder
+        is_hidden = holds_placeholder(self.home.namespace, name)
         is_a_steps = is_hidden or name in self._replaced or name in self.copies()
         return name in plan.local or (name in plan.scope and not is_a_steps)
 

@@ -8,11 +8,11 @@ import functools
 import gc
 import operator
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from xla_magics.transfer import arrays
-from xla_magics.transfer.kinds import Contents, Fields, Inline, Kind, Part, States
+from xla_magics.transfer.kinds import Contents, Fields, Inline, Kind, Part, States, replace_items
 from xla_magics.transfer.sorting import (
     ARRAY,
     ATOMS,
@@ -53,7 +53,7 @@ class Members:
 
     @functools.cached_property
     def _index(self) -> tuple[Any, Any]:
-        """The ids in order, with their places. A dict would take seven times the memory."""
+        """The ids in order, with their places. A dict would take six times the memory."""
         ids = _ids(self.objects)
         order = ids.argsort()
         return ids[order], order
@@ -91,7 +91,7 @@ def states_of(members: Iterable[Any], copies_elements: bool = False) -> list[Sta
             others.append(member)
     elements = _copy_of_elements if copies_elements else _view_of_elements
     return [
-        States(_write_items, containers, [each.copy() for each in containers]),
+        States(replace_items, containers, [each.copy() for each in containers]),
         States(_write_elements, dense, [*map(elements, dense)]),
         States(_write_fields, others, [*map(_read_fields, others)]),
     ]
@@ -139,7 +139,7 @@ def _kind_of_member(value: Any) -> Kind | None:
 
 
 def _kind_of_instance(value: Any) -> Kind | None:
-    is_model = arrays.is_torch_module(value) or arrays.is_a(value, "torch.optim", "Optimizer")
+    is_model = arrays.is_torch_module(value) or arrays.is_optimizer(value)
     kind = None if is_model or is_code(value) else kind_of(value, None)
     if kind is INSTANCE:  # one that pickle rebuilds from arguments cannot change in place
         cls: Any = type(value)
@@ -160,12 +160,6 @@ def _write_fields(member: Any, fields: Fields) -> None:
     assert kind
     order = {Part.ORDER: tuple(fields)} if kind is MAPPING else {}
     kind.write(member, dict.fromkeys(kind.read(member), Part.GONE) | fields | order)
-
-
-def _write_items(member: Any, items: Any) -> None:
-    member.clear()
-    write: Callable[[Any], None] = member.update if type(member) is dict else member.extend
-    write(items)
 
 
 def _view_of_elements(member: Any) -> Any:

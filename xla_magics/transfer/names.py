@@ -74,6 +74,12 @@ def outside_functions(node: ast.AST) -> Iterator[ast.AST]:
                 yield from outside_functions(child)
 
 
+def stored_in(*nodes: ast.AST) -> list[str]:
+    """The names that these targets or statements bind."""
+    names = (part for node in nodes for part in ast.walk(node) if isinstance(part, ast.Name))
+    return [name.id for name in names if isinstance(name.ctx, ast.Store)]
+
+
 def callee(call: ast.Call) -> str:
     """The last part of what is called: `save` of `xm.save(…)`."""
     return str(getattr(call.func, "attr", getattr(call.func, "id", "")))

@@ -43,10 +43,9 @@ def pairs(these: Iterable[Any], those: Iterable[Any]) -> Iterator[tuple[Any, Any
 
 def entangled(values: Iterable[Any]) -> set[int]:
     """The ids of those that share an element with the one before them which reaches furthest."""
-    entries = [(*_bounds(value), value) for value in values if has_host_memory(value)]
     found: set[int] = set()
     furthest_end, furthest = 0, None
-    for start, end, value in sorted(entries, key=lambda entry: (entry[0], -entry[1])):
+    for start, end, value in _by_address(filter(has_host_memory, values)):
         if start < furthest_end and _share_an_element(value, furthest):
             found.update((id(value), id(furthest)))
         if end > furthest_end:
@@ -58,9 +57,8 @@ def with_wholes(parts: Iterable[Any], wholes: Iterable[Any]) -> Iterator[tuple[A
     """Each part that lies inside one of the wholes, with that one. Of equals, the first is it."""
     whole_ids = {id(value): value for value in wholes if has_host_memory(value)}
     part_ids = {id(value): value for value in parts if has_host_memory(value)}
-    entries = [(*_bounds(value), value) for value in (whole_ids | part_ids).values()]
     furthest_end, furthest = 0, None
-    for start, end, value in sorted(entries, key=lambda entry: (entry[0], -entry[1])):
+    for start, end, value in _by_address((whole_ids | part_ids).values()):
         if end <= furthest_end:
             if id(value) in part_ids:
                 yield value, furthest
@@ -96,6 +94,12 @@ def open_view(view: View, whole: Any, layout: Layout) -> Any:
 
 def _address(value: Any) -> int:
     return int(value.data_ptr() if arrays.is_tensor(value) else value.ctypes.data)
+
+
+def _by_address(values: Iterable[Any]) -> list[tuple[int, int, Any]]:
+    """Each with its start and end. Of those that start together, the longest is first."""
+    entries = [(*_bounds(value), value) for value in values]
+    return sorted(entries, key=lambda entry: (entry[0], -entry[1]))
 
 
 def _bounds(value: Any) -> tuple[int, int]:

@@ -24,11 +24,10 @@ def own_values(replica: Replica) -> dict[str, Any]:
 
 def find_links(replica: Replica) -> dict[str, Links]:
     """What a cell can get at through each of these names."""
-    values = {
-        name: value for name, value in own_values(replica).items() if type(value) not in ATOMS
-    }
     links = {}
-    for name, value in values.items():
+    for name, value in own_values(replica).items():
+        if type(value) in ATOMS:
+            continue
         parts = [*held_by([value])]
         reads = {each for part in parts for each in _globals_needed(part, replica.namespace)}
         keys = (node.key for node in replica.nodes_behind(parts))

@@ -11,7 +11,12 @@ from xla_magics.transfer.inventory import Holding
 from xla_magics.transfer.look import Why
 from xla_magics.transfer.offers import Links
 from xla_magics.transfer.pickling import digest_of
-from xla_magics.transfer.placeholders import UNBOUND, Placeholder, without_placeholders
+from xla_magics.transfer.placeholders import (
+    UNBOUND,
+    Placeholder,
+    holds_placeholder,
+    without_placeholders,
+)
 from xla_magics.transfer.setup import Setup
 
 _BY_RANK = "was asked for with `--out`, as a list by rank, and has changed on the cores since"
@@ -97,7 +102,7 @@ class NameOwnership:
     def record_unset(self, name: str, is_awaited: bool, was_copy: bool) -> None:
         """The cores have dropped it: no earlier run's value may pass for this one's."""
         namespace = self.home.namespace
-        if name in self._replaced and type(namespace.get(name)) is not Placeholder:
+        if name in self._replaced and not holds_placeholder(namespace, name):
             namespace[name] = Placeholder(name, UNBOUND)
         self._disown(name)
         if is_awaited or was_copy:
@@ -130,7 +135,7 @@ class NameOwnership:
 
     def is_behind(self, name: str) -> bool:
         """Whether a step has given the name a value that the notebook does not show."""
-        is_hidden = type(self.home.namespace.get(name)) is Placeholder
+        is_hidden = holds_placeholder(self.home.namespace, name)
         return is_hidden or (name in self._owned and self._owned[name].is_behind)
 
     def take_at_once(self, names: Iterable[str]) -> tuple[list[str], dict[str, str]]:

@@ -3,17 +3,15 @@
 import collections
 import contextlib
 import functools
-import sys
 import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from xla_magics.transfer.accesses import Access, Step
-from xla_magics.transfer.arrays import is_torch_module
+from xla_magics.transfer.arrays import MODULE_TABLES, is_torch_module
 from xla_magics.transfer.placeholders import UNBOUND
-from xla_magics.transfer.sorting import is_users_module
+from xla_magics.transfer.sorting import is_users_class, is_users_module
 
-MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 SEQUENCES = (list, tuple, set, frozenset, collections.deque)
 
 
@@ -120,10 +118,7 @@ def _tables(value: Any, step: Step) -> list[tuple[Any, Any]]:
 
 def _attributes(value: Any) -> Any:
     if issubclass(type(value), type):
-        is_users = value.__module__ == "__main__" or is_users_module(
-            sys.modules.get(value.__module__)
-        )
-        return vars(value) if is_users else {}
+        return vars(value) if is_users_class(value) else {}
     with contextlib.suppress(Exception):  # it has none, or is a proxy for something missing
         if isinstance(attributes := object.__getattribute__(value, "__dict__"), dict):
             return attributes

@@ -35,10 +35,13 @@ class Placeholder:
 
     __getattr__ = __call__ = __bool__ = __len__ = __iter__ = __getitem__ = __setitem__ = _refuse
     __array__ = __float__ = __index__ = __eq__ = __ne__ = __lt__ = __gt__ = __reduce_ex__ = _refuse
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __format__ = (
-        _refuse
-    )
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _refuse
+    __format__ = _refuse
     __hash__ = object.__hash__
+
+
+def holds_placeholder(namespace: Mapping[str, Any], name: str) -> bool:
+    return type(namespace.get(name)) is Placeholder
 
 
 def without_placeholders(namespace: Mapping[str, Any]) -> dict[str, Any]:

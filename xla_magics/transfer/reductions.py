@@ -8,7 +8,7 @@ import sys
 import types
 from typing import Any
 
-from xla_magics.transfer.arrays import is_a
+from xla_magics.transfer.arrays import is_a, is_optimizer
 
 Reduction = tuple[Any, ...]
 
@@ -23,7 +23,7 @@ def whole_state(value: Any) -> Any:
     kind = type(value)
     if _is_parametrized(kind):  # as in wav2vec2; torch refuses to pickle it
         return super(kind, value).__getstate__()
-    if is_a(value, "torch.optim", "Optimizer") and kind.__getstate__.__module__ == _OPTIMIZERS:
+    if is_optimizer(value) and kind.__getstate__.__module__ == _OPTIMIZERS:
         state = vars(value).copy()  # torch leaves out the hooks, and what SAM or Lookahead keep
         if hasattr(state.get("step"), "_wrapped_by_lr_sched"):  # it only serves a warning
             del state["step"]

@@ -17,7 +17,7 @@ import cloudpickle
 
 from xla_magics.base.places import is_users_file
 from xla_magics.transfer import kinds
-from xla_magics.transfer.arrays import is_a, is_dense, is_tensor, is_torch_module
+from xla_magics.transfer.arrays import is_a, is_dense, is_optimizer, is_tensor, is_torch_module
 from xla_magics.transfer.kinds import Kind, Part
 from xla_magics.transfer.memmaps import reduce_memmap
 
@@ -80,7 +80,11 @@ def kind_of(value: Any, namespace: object) -> Kind | None:
 
 def may_change_kind(value: Any, kind: Kind) -> bool:
     """A lazy parameter gets its elements, and a list or a dict grows into a data set."""
-    return kind is HOLLOW or (type(value) in (list, dict) and len(value) > MOST_ITEMS)
+    return kind is HOLLOW or is_long(value)
+
+
+def is_long(value: Any) -> bool:
+    return type(value) in (list, dict) and len(value) > MOST_ITEMS
 
 
 def is_flat(value: Any) -> bool:
@@ -125,7 +129,7 @@ def is_lasting(value: Any) -> bool:
         is_code(value)
         or cls.__module__ == "__main__"
         or is_torch_module(value)
-        or is_a(value, "torch.optim", "Optimizer")
+        or is_optimizer(value)
         or is_a(value, "numpy.random", "BitGenerator")
     )
 
@@ -147,6 +151,10 @@ def is_users_module(module: Any) -> bool:
     is_source = isinstance(path, str) and path.endswith(".py") and is_users_file(path)
     is_loaded = name != "__main__" and sys.modules.get(name) is module
     return is_source and is_loaded and not _is_library(name.partition(".")[0])
+
+
+def is_users_class(cls: type) -> bool:
+    return cls.__module__ == "__main__" or is_users_module(sys.modules.get(cls.__module__))
 
 
 @functools.cache

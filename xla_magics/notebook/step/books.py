@@ -10,10 +10,9 @@ from xla_magics.cores.interrupts import Presses
 from xla_magics.cores.outcome import Outcome
 from xla_magics.cores.stopping import RESCUE_SECONDS
 from xla_magics.notebook.session import Session
-from xla_magics.protocol.messages import Fetch, Finished, Rescue, Settle
+from xla_magics.protocol.messages import Finished, Rescue, Settle
 from xla_magics.transfer import switches
 from xla_magics.transfer.arrays import is_weight
-from xla_magics.transfer.buffers import can_borrow_from
 from xla_magics.transfer.heap import reach
 from xla_magics.transfer.ledger import Plan
 from xla_magics.transfer.names import Names
@@ -121,8 +120,7 @@ class Books:
 
         def fetch(accepted: list[Place]) -> Shipment | None:
             seconds = math.inf if first.good_steps is None else RESCUE_SECONDS
-            order = Fetch(first.rank, accepted, all(map(can_borrow_from, pool.pids())))
-            answers.append(answer := pool.ask(order, self._presses, seconds))
+            answers.append(answer := pool.fetch(first.rank, accepted, self._presses, seconds))
             return None if isinstance(answer, str) else answer.shipment
 
         is_everyone = len(reports) == self._outcome.ranks

@@ -1,14 +1,12 @@
 """How a run ends for the user: its closing line, or its error."""
 
-from typing import Literal
-
 from xla_magics.base.figures import format_ranks, join_names
 from xla_magics.base.places import name_line
 from xla_magics.cores.failures import Failure
 from xla_magics.cores.outcome import Outcome
 from xla_magics.diagnose import Diagnosis
 from xla_magics.notebook.step.books import Restart
-from xla_magics.results import RunResult, StepError
+from xla_magics.results import RunResult, RunStatus, StepError
 
 _WIDTH = 78
 
@@ -35,7 +33,7 @@ def summarise(outcome: Outcome, seconds: float, has_failed: bool) -> RunResult:
     )
 
 
-def _status(outcome: Outcome, has_failed: bool) -> Literal["ok", "failed", "stopped", "budget"]:
+def _status(outcome: Outcome, has_failed: bool) -> RunStatus:
     if outcome.stop_reason == "budget":
         return "failed" if has_failed else "budget"
     return "stopped" if outcome.stop_reason else "failed" if has_failed else "ok"

@@ -5,7 +5,7 @@ import contextlib
 import time
 import traceback
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any
 
 from IPython.display import display
 
@@ -20,7 +20,7 @@ from xla_magics.notebook.step.closing import closing_lines
 from xla_magics.notebook.step.skipping import skip_from
 from xla_magics.protocol.events import Activity, Stopped
 from xla_magics.protocol.passes import Pass
-from xla_magics.results import RunResult, StepError
+from xla_magics.results import RunResult, RunStatus, StepError
 from xla_magics.transfer import scripts
 from xla_magics.transfer.cell import Cell, gather_sources
 from xla_magics.transfer.placeholders import Placeholder
@@ -143,7 +143,7 @@ class InKernel(Host, ast.NodeTransformer):
             lines = [frame.lineno or 0 for frame in stack if frame.filename == self._cell.filename]
             line = lines[-1] if lines else None
             unset = skip_from(session, self._cell, [*lines, 0][0], self._options.out, made, steps)
-        status: Literal["ok", "failed", "stopped", "budget"] = "failed" if error else "ok"
+        status: RunStatus = "failed" if error else "ok"
         status = "budget" if reason == "budget" else "stopped" if reason else status
         pace = seconds / steps if steps else None
         session.last_run = RunResult(
