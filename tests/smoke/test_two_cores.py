@@ -26,3 +26,5 @@ def test_two_cores_train_as_one_process_does(nb):
     assert "ZeroDivisionError on all 2 cores" in nb.failing_step("1 / 0").error
     assert "8 steps" in nb.step(TRAIN).stdout
     nb.run("torch.testing.assert_close(model.state_dict(), alone.state_dict())")
+    nb.run("%tpu_pull model  # trained")
+    nb.run("torch.testing.assert_close(model.state_dict(), alone.state_dict())")
