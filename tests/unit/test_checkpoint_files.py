@@ -135,17 +135,6 @@ def test_it_says_at_the_start_where_it_cannot_be_exact(loader, why, capsys):
     assert why in capsys.readouterr().err
 
 
-def test_it_names_an_optimizer_or_a_scheduler_that_was_left_out(capsys):
-    model = torch.nn.Linear(1, 1)
-    optimizer = torch.optim.SGD(model.parameters())
-    for _ in Checkpoint("a", model=model).batches([1, 2]):
-        optimizer.step()
-    assert capsys.readouterr().err.count("an optimizer steps") == 1
-    torch.optim.lr_scheduler.StepLR(optimizer, 1)
-    assert [*Checkpoint("b", model=model, optimizer=optimizer).epochs(1)] == [0]
-    assert "has a scheduler" in capsys.readouterr().err
-
-
 @pytest.mark.parametrize("name", ["rank0.pt", "checkpoint.json"])
 @pytest.mark.parametrize("damage", ["cut", "flip", "delete"])
 def test_a_damaged_save_gives_way_to_the_one_before(name, damage, capsys):

@@ -46,14 +46,28 @@ def function_locals(frame: FrameType) -> list[tuple[str, Any]]:
     code = frame.f_code
     if not code.co_flags & inspect.CO_OPTIMIZED:
         return []
-    if sys.version_info[:2] != (3, 12):
-        return list(frame.f_locals.items())
-    # There, `f_locals` rewrites the dict that `locals()` gave, and keeps a step's tensors alive.
     variables = []
     for name in dict.fromkeys((*code.co_varnames, *code.co_cellvars, *code.co_freevars)):
-        with contextlib.suppress(NameError):  # it has no value yet
-            variables.append((name, _variable_reader()(frame, name)))
+        with contextlib.suppress(NameError, KeyError):  # it has no value yet
+            variables.append((name, read_local(frame, name)))
     return variables
+
+
+def read_local(frame: FrameType, name: str) -> Any:
+    """One variable of a running function. Raises NameError or KeyError if it has no value."""
+    if sys.version_info[:2] != (3, 12):
+        return frame.f_locals[name]
+    # There, `f_locals` rewrites the dict that `locals()` gave, and keeps a step's tensors alive.
+    return _variable_reader()(frame, name)
+
+
+def write_local(frame: FrameType, name: str, value: Any) -> None:
+    """Assigns one variable of a running function."""
+    variables = frame.f_locals
+    variables[name] = value
+    if sys.version_info < (3, 13):  # there it is a copy, which must not keep the values alive
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+        variables.clear()
 
 
 @functools.cache

@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from xla_magics.loop.cues import Cues
@@ -27,6 +27,7 @@ class Host:
         self.activity = activity
         self.cues, self.logbook = Cues(), Logbook(activity)
         self.folders: set[str] = set()  # that a `Checkpoint` has taken
+        self._stepped: set[int] = set()  # the optimizers that this step has had
         self.warnings: set[str] = set()  # that were given
 
     @contextlib.contextmanager
@@ -42,7 +43,7 @@ class Host:
         """By a hook that is gone afterwards. Of optimizers that take turns, one counts."""
         from torch.optim.optimizer import register_optimizer_step_post_hook
 
-        stepped: set[int] = set()
+        stepped = self._stepped
 
         def count(optimizer: Any, *_: Any) -> None:
             if not stepped or id(optimizer) in stepped:
@@ -65,6 +66,14 @@ class Host:
 
     def place(self, tensor: Any, placement: str) -> Any:
         return tensor.to(self.device())
+
+    def mark(self, tensor: Any) -> Hashable:
+        """Something that differs after any write to a tensor on the XLA device."""
+        return int(tensor._version)
+
+    def uncounted(self) -> contextlib.AbstractContextManager[object]:
+        """Meanwhile, reads from the device are our own, and no part of a step."""
+        return contextlib.nullcontext()
 
     def turn(self) -> set[Reason]:
         if self.cues.standing(0).is_save_due:
@@ -93,6 +102,7 @@ class Host:
 
     def note_batch(self, source: Any, batch: Any) -> None:
         """Tells that the user's loop is about to get a batch from this source."""
+        self._stepped.clear()
 
     def sharing_draws(self) -> contextlib.AbstractContextManager[object]:
         """Meanwhile, torch's draws in a loop are the same on all ranks."""

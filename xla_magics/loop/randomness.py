@@ -14,7 +14,7 @@ from xla_magics.transfer.names import globals_read
 from xla_magics.transfer.random_state import mix
 from xla_magics.transfer.sorting import global_generator
 
-_GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator, torch.Generator)
+GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator, torch.Generator)
 
 
 class Roots(NamedTuple):
@@ -41,7 +41,7 @@ def generators_in(values: Iterable[Any]) -> list[Any]:
     while waiting:
         parts, waiting = [*held_by(waiting)], []
         for part in parts:
-            if issubclass(type(part), _GENERATORS) and not global_generator(part):
+            if issubclass(type(part), GENERATORS) and not global_generator(part):
                 found[id(part)] = part
             elif type(part) is FunctionType and part not in seen:
                 seen.add(part)

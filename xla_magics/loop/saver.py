@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from xla_magics.base.figures import join_names, plural
 from xla_magics.errors import XlaMagicsError
@@ -24,7 +25,7 @@ class Saver:
 
     def __init__(self, host: Host, folder: Path, earlier: Path | None, parts: dict[str, Any]):
         self._host, self._parts = host, parts
-        self.optimizers = [part for part in parts.values() if hasattr(part, "param_groups")]
+        self.has_loop = False  # the latest save has the loop's variables, as from version 2
         if not host.has_xla and any(map(is_on_device, held_by(parts.values()))):
             raise XlaMagicsError(
                 "Checkpoint needs the cores to be ours: put `%%tpu_step` on this cell's first "
@@ -56,25 +57,42 @@ class Saver:
             raise XlaMagicsError(f"{folder} is read-only: pass it as resume_from, beside another.")
         host.folders.add(place)
 
-    def restore(self) -> dict[str, Any]:
-        """Returns the position that was saved."""
+    def restore(self, only_models: bool = False) -> dict[str, Any]:
+        """Gives the parts their saved states, and returns the position that was saved."""
         assert self.latest
         record, tensors = self.latest.read(self._rank)
         for name, part in self._parts.items():
-            stream = record["states"][name].numpy().tobytes()
-            states.load_into(part, stream, tensors, self._host.place)
+            if isinstance(part, torch.nn.Module) or not only_models:
+                stream = record["states"][name].numpy().tobytes()
+                states.load_into(part, stream, tensors, self._host.place)
         self._host.settle()
         position: dict[str, Any] = record["position"]
         return position
 
-    def save(self, position: dict[str, Any]) -> str | None:
-        """Returns why not. A rank writes only the tensors that rank 0 does not have as well."""
+    def read_loop(self) -> dict[str, Any]:
+        """What was saved of the loop beside its parts. Version 1 has none of it."""
+        if not (self.latest and self.has_loop):
+            return {}
+        record, tensors = self.latest.read(self._rank)
+        stream = record["loop"].numpy().tobytes()
+        loop: dict[str, Any] = states.loads(stream, lambda key, place: (tensors[key], place))
+        return loop
+
+    def save(
+        self, position: dict[str, Any], read_loop: Callable[[], Any], models: dict[str, Any]
+    ) -> str | None:
+        """Returns why not. A rank writes only the tensors that rank 0 does not have as well.
+
+        `models` are those that the loop uses, listed or not.
+        """
         host, is_first, latest = self._host, self._rank == 0, self.latest
         draft = store.draft_of(self.folder, latest.number + 1 if latest else 1)
         host.settle()
         with host.writing(str(self.folder)):
-            record, tensors = self._read_parts(position)
-            spoiled = [name for name, part in self._parts.items() if states.has_nan_weights(part)]
+            record, tensors = self._read_parts(position, read_loop())
+            names = {id(each): name for name, each in (*models.items(), *self._parts.items())}
+            checked = {names[id(each)]: each for each in (*models.values(), *self._parts.values())}
+            spoiled = [name for name, each in checked.items() if states.has_nan_weights(each)]
         report = spoiled, [*tensors] if is_first else [], self._attempt(self._make_room, spoiled)
         reports = self._exchange(report)
         if spoiled := next((names for names, _, _ in reports if names), []):
@@ -84,7 +102,7 @@ class Saver:
         digests: list[str] = []
 
         def write() -> None:
-            on_host = {key: tensor.detach().cpu() for key, tensor in tensors.items()}
+            on_host = {key: states.on_host(tensor) for key, tensor in tensors.items()}
             digests.append(store.write(draft, self._rank, record, on_host))
 
         problem = reports[0][2] or self._attempt(write)
@@ -124,7 +142,8 @@ class Saver:
                 f"{self._ranks}. {UNTOUCHED}. For its weights alone: "
                 f'xla_magics.Checkpoint.read("{folder}")'
             )
-        saved = save.read(self._rank)[0]["layouts"]
+        record = save.read(self._rank)[0]
+        saved, self.has_loop = record["layouts"], "loop" in record
         if saved.keys() != self._parts.keys():
             raise XlaMagicsError(
                 f"{folder} holds {join_names(saved)}, and this Checkpoint has "
@@ -138,19 +157,26 @@ class Saver:
                     f"now {now.get(key, 'absent')}. {UNTOUCHED}."
                 )
 
-    def _read_parts(self, position: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        tensors = {}
+    def _read_parts(
+        self, position: dict[str, Any], loop: dict[str, Any]
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        tensors: dict[str, Any] = {}
+        keys = WeakIdKeyDictionary()  # a tensor that is named twice is read once
 
         def keep(tensor: Any) -> states.Reference:
-            on_host = tensor.detach().cpu()
-            key = states.key_of(on_host)
-            tensors[key] = tensor if self._rank else on_host  # the host's RAM holds one copy
-            return key, None if tensor.is_cpu else self._host.placement_of(tensor)
+            if tensor not in keys:
+                on_host = states.on_host(tensor)
+                keys[tensor] = key = states.key_of(on_host)
+                tensors[key] = tensor if self._rank else on_host  # the host's RAM holds one copy
+            return keys[tensor], None if tensor.is_cpu else self._host.placement_of(tensor)
+
+        def as_tensor(name: str, part: Any) -> Any:
+            return torch.frombuffer(bytearray(states.dumps(name, part, keep)), dtype=torch.uint8)
 
         record: dict[str, Any] = {"position": position, "states": {}, "layouts": {}}
+        record["loop"] = as_tensor("the loop", loop)
         for name, part in self._parts.items():
-            stream = bytearray(states.dumps(name, part, keep))
-            record["states"][name] = torch.frombuffer(stream, dtype=torch.uint8)
+            record["states"][name] = as_tensor(name, part)
             record["layouts"][name] = states.layout_of(part)
         return record, tensors
 

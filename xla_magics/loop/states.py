@@ -38,7 +38,10 @@ def load_into(
         stays = placement is None or isinstance(part, torch.nn.Module)
         return tensor if stays else place(tensor, placement or "")
 
-    state = loads(stream, find)
+    load_state(part, loads(stream, find))
+
+
+def load_state(part: Any, state: Any) -> None:
     if hasattr(part, "load_state_dict"):
         part.load_state_dict(state)
     else:
@@ -83,8 +86,15 @@ def loads(stream: bytes, find: Callable[[str, str | None], Any]) -> Any:
         raise XlaMagicsError(f"This checkpoint is refused: {error}.") from None
 
 
-def key_of(on_host: Any) -> str:
-    return digest(on_host).hex()
+def on_host(tensor: Any) -> Any:
+    """Its values on the CPU. A view is copied, since torch would save all that it is a view of."""
+    values = tensor.detach().cpu()
+    is_a_view = values.untyped_storage().nbytes() > values.numel() * values.itemsize
+    return values.clone() if is_a_view else values
+
+
+def key_of(values: Any) -> str:
+    return digest(values).hex()
 
 
 def layout_of(part: Any) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch_xla
@@ -44,6 +44,13 @@ class CoreHost(Host):
     def place(self, tensor: Any, placement: str) -> Any:
         return shard(tensor.to(self._core.device), placement)
 
+    def mark(self, tensor: Any) -> Hashable:
+        return self._core.keeper.replica.device.mark(tensor)
+
+    def uncounted(self) -> contextlib.AbstractContextManager[object]:
+        assert self._core.probe
+        return self._core.probe.uncounted()
+
     def turn(self) -> set[Reason]:
         return self.cues.turn()
 
@@ -62,12 +69,7 @@ class CoreHost(Host):
 
     @contextlib.contextmanager
     def writing(self, path: str) -> Iterator[None]:
-        assert self._core.probe
-        with (
-            self._core.gate.during("saving"),
-            self._core.announcing(path),
-            self._core.probe.uncounted(),
-        ):
+        with self._core.gate.during("saving"), self._core.announcing(path), self.uncounted():
             yield
 
     def settle(self) -> None:

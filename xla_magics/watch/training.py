@@ -121,6 +121,6 @@ class Training:
 
     def _series(self, choose: Callable[[_Metric], list[Key]]) -> dict[str, Series]:
         with self._lock:
-            has_steps = self.activity.optimizer_steps > 0
+            has_steps = self.activity.step_number > 0
             chosen = ((name, each, choose(each)) for name, each in self._metrics.items())
             return {name: each.series(keys, has_steps) for name, each, keys in chosen if keys}

@@ -1,0 +1,123 @@
+"""Values that change in place and have no fields to follow: how to tell, read and refill them."""
+
+import collections
+import random
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy
+import torch
+from torch.utils._pytree import tree_leaves
+
+from xla_magics.loop.carried import fields
+from xla_magics.loop.carried.fields import is_kind
+from xla_magics.loop.randomness import GENERATORS
+from xla_magics.transfer import arrays
+from xla_magics.transfer.pickling import digest_of_plain_data
+from xla_magics.transfer.sorting import global_generator
+
+DeviceMark = Callable[[Any], Hashable]  # differs after any write to a tensor on the XLA device
+
+
+def is_table(value: Any) -> bool:
+    return arrays.is_a(value, "pandas.core.generic", "NDFrame")
+
+
+def stamp_of(value: Any, device_mark: DeviceMark) -> Hashable:
+    """Something that differs once the contents have changed. None for a value that has none."""
+    if is_kind(value, torch.Tensor):
+        if value.is_xla:
+            return device_mark(value)
+        on_host = value.detach() if value.is_meta else value.detach().cpu()
+        # A write through `.data`, as an EMA's often is, leaves the version as it was.
+        return arrays.digest(on_host) if arrays.is_dense(on_host) else arrays.version(value)
+    if is_kind(value, numpy.ndarray):
+        if is_kind(value, numpy.memmap):  # its file keeps it
+            return None
+        return _stamp_of_items(value.tolist()) if value.dtype.hasobject else arrays.digest(value)
+    if is_table(value):
+        return digest_of_table(value)
+    if fields.is_bulk(value):
+        return _stamp_of_items(fields.members_of(value))
+    if fields.has_state_dict(value) or _is_own_generator(value):
+        leaves = tree_leaves(contents_of(value))
+        return tuple(stamp_of(leaf, device_mark) or repr(leaf) for leaf in leaves)
+    return None
+
+
+def digest_of_table(table: Any) -> str:
+    """Of a pandas table. It is the same in every process."""
+    from pandas.util import hash_pandas_object
+
+    try:
+        rows = hash_pandas_object(table)
+    except TypeError:  # a column of lists
+        rows = hash_pandas_object(table.index)
+    return f"{table.shape} {arrays.digest(rows.to_numpy()).hex()}"
+
+
+def contents_of(value: Any) -> Any:
+    """What `refill` needs to give another value of this kind the same contents."""
+    if fields.is_sequence(value):
+        return fields.members_of(value)
+    if fields.has_state_dict(value):
+        return value.state_dict()
+    if is_kind(value, numpy.random.Generator):
+        return value.bit_generator.state
+    if is_kind(value, random.Random):
+        return [*value.getstate()]
+    if is_kind(value, numpy.random.RandomState):
+        return value.get_state(legacy=False)
+    if is_kind(value, torch.Generator):
+        return value.get_state()
+    return value
+
+
+def refill(value: Any, contents: Any) -> None:
+    """Raises ValueError if the contents do not fit the value."""
+    if is_kind(value, fields.ARRAYS):
+        _refill_array(value, contents)
+    elif is_table(value):
+        value._update_inplace(contents)
+    elif is_kind(value, (dict, list, collections.deque, set)):
+        refill_container(value, contents)
+    elif fields.has_state_dict(value):
+        value.load_state_dict(contents)
+    elif is_kind(value, numpy.random.Generator):
+        value.bit_generator.state = contents
+    elif is_kind(value, random.Random):
+        value.setstate(tuple(contents))
+    else:
+        value.set_state(contents.clone() if torch.is_tensor(contents) else contents)
+
+
+def refill_container(container: Any, members: list[Any]) -> None:
+    container.clear()
+    if is_kind(container, dict):
+        for key, member in zip(members[::2], members[1::2], strict=True):
+            container[key] = member
+    elif is_kind(container, set):
+        container.update(members)
+    else:
+        container.extend(members)
+
+
+def _refill_array(array: Any, contents: Any) -> None:
+    if tuple(array.shape) != tuple(contents.shape):
+        raise ValueError(f"its shape was {list(contents.shape)}, and is now {list(array.shape)}")
+    if stamp_of(array, id) == stamp_of(contents, id):  # it may be read-only
+        return
+    if is_kind(array, torch.Tensor):
+        array.detach().copy_(contents)
+    else:
+        array[...] = contents
+
+
+def _is_own_generator(value: Any) -> bool:
+    is_stateless = is_kind(value, random.SystemRandom)
+    return is_kind(value, GENERATORS) and not (is_stateless or global_generator(value))
+
+
+def _stamp_of_items(items: Any) -> Hashable:
+    items = items if type(items) is list else [items]
+    return digest_of_plain_data(items) or hash(tuple(map(id, items)))
