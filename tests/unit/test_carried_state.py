@@ -1,5 +1,6 @@
 """Whatever a loop carries is saved under its variable's name, or the resume is refused."""
 
+import gc
 import time
 import weakref
 from pathlib import Path
@@ -16,6 +17,7 @@ def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+PLATEAU = "plateau = lr_scheduler.ReduceLROnPlateau(optimizer, 'max', 0.5, 0)"
 METER = """
 class Meter:
     made = 0
@@ -25,61 +27,63 @@ class Meter:
         self.total, self.count = self.total + value, self.count + 1
 """
 CARRIED = {
-    "counters": dict(
-        before="step, best, losses = 0, float('inf'), []",
-        first="step += 100; began_at = step",
-        each="step += 1; losses.append((loss.item(), step - began_at))",
-        last="if loss.item() < best: best = loss.item(); best_epoch = epoch",
-        weight="min(1, step / 300)",
-        result="step, best, best_epoch, losses",
-    ),
-    "an EMA through .data": dict(
-        between="ema = copy.deepcopy(model)",
-        each="for e, w in zip(ema.parameters(), model.parameters()): e.data.lerp_(w.data, 0.1)",
-        result="ema.state_dict()",
-    ),
-    "an EMA that is rebound": dict(
-        before="ema = {k: w.clone() for k, w in model.state_dict().items()}",
-        each="ema = {k: (ema[k] + w) / 2 for k, w in model.state_dict().items()}",
-        result="ema",
-    ),
-    "an EMA by weight": dict(
-        before="ema = {w: w.detach().clone() for w in model.parameters()}",
-        each="for w in ema: ema[w] = (ema[w] + w.detach()) / 2",
-        result="[ema[w] for w in model.parameters()]",
-    ),
-    "an average that begins late": dict(
-        before="swa = None",
-        first="if epoch == 1: swa = copy.deepcopy(model)\nalias = swa",
-        each="if alias: alias[0].weight.data.lerp_(model[0].weight.data, 0.5)",
-        result="swa.state_dict()",
-    ),
-    "torch's average": dict(
-        before="swa = torch.optim.swa_utils.AveragedModel(model)",
-        each="swa.update_parameters(model)",
-        result="swa.state_dict()",
-    ),
-    "an optimizer and a scheduler": dict(
-        before="plateau = lr_scheduler.ReduceLROnPlateau(optimizer, 'max', 0.5, 0)",
-        parts="model=model",
-        last="plateau.step(-epoch)",
-        result="optimizer.param_groups[0]['lr']",
-    ),
-    "a scheduler made afterwards": dict(
-        between="warm = lr_scheduler.LinearLR(optimizer, 0.1, total_iters=14)", each="warm.step()"
-    ),
-    "the model itself": dict(parts="values={}"),
-    "an optimizer for each epoch": dict(
-        parts="model=model", first="optimizer = torch.optim.Adam(model.parameters(), 0.1)"
-    ),
-    "meters": dict(
-        before=METER + "overall, meters = Meter(), []",
-        first="meter = Meter(); Meter.made += 1; meters.append(meter)",
-        each="meter.add(loss.item()); overall.add(loss.detach())",
-        result="Meter.made, overall.total, [(each.total, each.count) for each in meters]",
-    ),
-    "records": dict(
-        before="""
+    "counters": {
+        "before": "step, best, losses = 0, float('inf'), []",
+        "first": "step += 100; began_at = step",
+        "each": "step += 1; losses.append((loss.item(), step - began_at))",
+        "last": "if loss.item() < best: best = loss.item(); best_epoch = epoch",
+        "weight": "min(1, step / 300)",
+        "result": "step, best, best_epoch, losses",
+    },
+    "an EMA through .data": {
+        "between": "ema = copy.deepcopy(model)",
+        "each": "for e, w in zip(ema.parameters(), model.parameters()): e.data.lerp_(w.data, 0.1)",
+        "result": "ema.state_dict()",
+    },
+    "an EMA that is rebound": {
+        "before": "ema = {k: w.clone() for k, w in model.state_dict().items()}",
+        "each": "ema = {k: (ema[k] + w) / 2 for k, w in model.state_dict().items()}",
+        "result": "ema",
+    },
+    "an EMA by weight": {
+        "before": "ema = {w: w.detach().clone() for w in model.parameters()}",
+        "each": "for w in ema: ema[w] = (ema[w] + w.detach()) / 2",
+        "result": "[ema[w] for w in model.parameters()]",
+    },
+    "an average that begins late": {
+        "before": "swa = None",
+        "first": "if epoch == 1: swa = copy.deepcopy(model)\nalias = swa",
+        "each": "if alias: alias[0].weight.data.lerp_(model[0].weight.data, 0.5)",
+        "result": "swa.state_dict()",
+    },
+    "torch's average": {
+        "before": "swa = torch.optim.swa_utils.AveragedModel(model)",
+        "each": "swa.update_parameters(model)",
+        "result": "swa.state_dict()",
+    },
+    "an optimizer and a scheduler": {
+        "before": PLATEAU,
+        "parts": "model=model",
+        "last": "plateau.step(-epoch)",
+        "result": "optimizer.param_groups[0]['lr']",
+    },
+    "a scheduler made afterwards": {
+        "between": "warm = lr_scheduler.LinearLR(optimizer, 0.1, total_iters=14)",
+        "each": "warm.step()",
+    },
+    "the model itself": {"parts": "values={}"},
+    "an optimizer for each epoch": {
+        "parts": "model=model",
+        "first": "optimizer = torch.optim.Adam(model.parameters(), 0.1)",
+    },
+    "meters": {
+        "before": METER + "overall, meters = Meter(), []",
+        "first": "meter = Meter(); Meter.made += 1; meters.append(meter)",
+        "each": "meter.add(loss.item()); overall.add(loss.detach())",
+        "result": "Meter.made, overall.total, [(each.total, each.count) for each in meters]",
+    },
+    "records": {
+        "before": """
             @dataclasses.dataclass(slots=True)
             class State:
                 step: int = 0
@@ -87,21 +91,21 @@ CARRIED = {
             state, space, rows = State(), types.SimpleNamespace(old=1), collections.deque(maxlen=3)
             history = collections.defaultdict(list)
         """,
-        each="state.step += 1; rows.append((state.step, pathlib.Path('a'), loss.dtype))",
-        last="history['loss'].append(np.float32(loss.item())); space.new = vars(space).pop('old', 2)",
-        result="state.step, vars(space), [*rows], history",
-    ),
-    "arrays and tables": dict(
-        before="oof, log, marks = np.zeros(4), pd.DataFrame(), pd.DataFrame({'n': [0] * 4})",
-        last="""
+        "each": "state.step += 1; rows.append((state.step, pathlib.Path('a'), loss.dtype))",
+        "last": "history[0].append(np.float32(loss.item())); space.n = vars(space).pop('old', 2)",
+        "result": "state.step, vars(space), [*rows], history",
+    },
+    "arrays and tables": {
+        "before": "oof, log, marks = np.zeros(4), pd.DataFrame(), pd.DataFrame({'n': [0] * 4})",
+        "last": """
             oof[epoch] = loss.item()
             log = pd.concat([log, pd.DataFrame({"loss": [loss.item()], "name": ["a"]})])
             marks.loc[epoch, "n"] = epoch + 1
         """,
-        result="oof, log, marks",
-    ),
-    "a closure and a global": dict(
-        before="""
+        "result": "oof, log, marks",
+    },
+    "a closure and a global": {
+        "before": """
             def counter():
                 count = 0
                 @torch.no_grad()
@@ -114,24 +118,24 @@ CARRIED = {
             tick = counter()
             globals()["ticks"] = 0
         """,
-        weight="1 / tick()",
-    ),
-    "generators": dict(
-        before="own = np.random.default_rng(1), random.Random(2), torch.Generator().manual_seed(3)",
-        weight="own[0].random() * own[1].random() * torch.rand((), generator=own[2])",
-    ),
-    "what trains, and a model's own fields": dict(
-        before="model[0].requires_grad_(False); model.scale = 1.0",
-        first="if epoch == 1: model[0].requires_grad_(True); model.scale = 0.5",
-        weight="model.scale",
-    ),
-    "weights that are loaded afterwards": dict(between="nn.init.zeros_(model[0].weight)"),
-    "a copy for each epoch": dict(
-        first="anchor = model[0].weight.detach().clone()",
-        weight="(1 + (model[0].weight - anchor).abs().sum())",
-    ),
-    "a data set's fields": dict(
-        before="""
+        "weight": "1 / tick()",
+    },
+    "generators": {
+        "before": "own = np.random.default_rng(1), random.Random(2), torch.Generator().manual_seed(3)",
+        "weight": "own[0].random() * own[1].random() * torch.rand((), generator=own[2])",
+    },
+    "what trains, and a model's own fields": {
+        "before": "model[0].requires_grad_(False); model.scale = 1.0",
+        "first": "if epoch == 1: model[0].requires_grad_(True); model.scale = 0.5",
+        "weight": "model.scale",
+    },
+    "weights that are loaded afterwards": {"between": "nn.init.zeros_(model[0].weight)"},
+    "a copy for each epoch": {
+        "first": "anchor = model[0].weight.detach().clone()",
+        "weight": "(1 + (model[0].weight - anchor).abs().sum())",
+    },
+    "a data set's fields": {
+        "before": """
             class Scaled(Dataset):
                 def __init__(self):
                     self.scale, self.shifts, self.cache = 1, np.zeros(12, np.float32), {}
@@ -141,28 +145,41 @@ CARRIED = {
                     return self.cache.setdefault(index, X[index]) * self.scale + self.shifts[index]
             loader = DataLoader(Scaled(), 3)
         """,
-        last="if epoch == 0: loader.dataset.scale = 2\nloader.dataset.shifts += 0.5",
-    ),
-    "enumerate, in bars": dict(
-        before="seen = []",
-        first="bar = tqdm(enumerate(tqdm(run.batches(loader)), 1))",
-        target="number, x",
-        batches="bar",
-        each="seen.append(number); bar.set_postfix(loss=1)",
-        result="seen",
-    ),
-    "enumerate, from the position": dict(
-        before="seen = []",
-        target="number, x",
-        batches="enumerate(run.batches(loader), run.batch)",
-        each="seen.append(number)",
-        result="seen",
-    ),
-    "a file and a logger": dict(
-        before="file, logger = io.StringIO(), logging.getLogger('train')",
-        each="file.write('a'); logger.debug('a')",
-        last="if epoch == 0: file, logger = io.StringIO(), logging.getLogger('other')",
-    ),
+        "last": "if epoch == 0: loader.dataset.scale = 2\nloader.dataset.shifts += 0.5",
+    },
+    "a buffer that grows": {
+        "before": """
+            class Buffer:
+                def __init__(self):
+                    self.rows = []
+                def __len__(self):
+                    return len(self.rows)
+                def __getitem__(self, index):
+                    return self.rows[index]
+            buffer = Buffer()
+        """,
+        "top": "buffer.rows.append(x); x = x + random.choice(buffer)",
+    },
+    "enumerate, in bars": {
+        "before": "seen = []",
+        "first": "bar = tqdm(enumerate(tqdm(run.batches(loader)), 1))",
+        "target": "number, x",
+        "batches": "bar",
+        "each": "seen.append(number); bar.set_postfix(loss=1)",
+        "result": "seen",
+    },
+    "enumerate, from the position": {
+        "before": "seen = []",
+        "target": "number, x",
+        "batches": "enumerate(run.batches(loader), run.batch)",
+        "each": "seen.append(number)",
+        "result": "seen",
+    },
+    "a file and a logger": {
+        "before": "file, logger = io.StringIO(), logging.getLogger('train')",
+        "each": "file.write('a'); logger.debug('a')",
+        "last": "if epoch == 0: file, logger = io.StringIO(), logging.getLogger('other')",
+    },
 }
 
 
@@ -203,7 +220,7 @@ for epoch in run.epochs(4):
 
 def test_objects_of_an_earlier_cell_go_back_to_the_save():
     head, _, tail = make_cell(
-        before="step, losses = 0, []; plateau = lr_scheduler.ReduceLROnPlateau(optimizer, 'max', .5, 0)",
+        before="step, losses = 0, []\n" + PLATEAU,
         each="step += 1; losses.append(step); plateau.step(-step)",
         result="step, losses",
     ).partition("run = ")
@@ -244,6 +261,21 @@ def test_a_value_that_the_loop_has_replaced_is_not_kept_alive():
     assert run_cell(cell, kernel)[1] == [16, 16]
 
 
+def test_a_function_s_model_goes_when_the_function_returns():
+    kernel = new_kernel()
+    kernel.models = weakref.WeakSet()
+    cell = make_cell(
+        True, before="models.add(model)", target="_, x", batches="enumerate(run.batches(loader))"
+    )
+    kill(cell, models=set())
+    gc.disable()
+    try:
+        run_cell(cell, kernel)
+        assert not kernel.models
+    finally:
+        gc.enable()
+
+
 def test_an_earlier_kernel_s_clock_is_not_put_back():
     cell = make_cell(
         before="began, times = time.time(), []",
@@ -258,10 +290,13 @@ def test_an_earlier_kernel_s_clock_is_not_put_back():
 @pytest.mark.parametrize(
     ("lines", "name"),
     [
-        (dict(first="if epoch == 1: optimizer = torch.optim.Adam(model.parameters())"), "optimizer"),
-        (dict(last="if epoch == 0: loader = DataLoader(X, 3)"), "loader"),
-        (dict(before="others = itertools.cycle([1, 2, 3])", weight="next(others)"), "others"),
-        (dict(before="f = abs", last="f = lambda n: 2", weight="f(1)"), "f"),
+        (
+            {"first": "if epoch == 1: optimizer = torch.optim.Adam(model.parameters())"},
+            "optimizer",
+        ),
+        ({"last": "if epoch == 0: loader = DataLoader(X, 3)"}, "loader"),
+        ({"before": "others = itertools.cycle([1, 2, 3])", "weight": "next(others)"}, "others"),
+        ({"before": "f = abs", "last": "f = lambda n: 2", "weight": "f(1)"}, "f"),
     ],
 )
 def test_what_bears_on_the_updates_and_cannot_be_put_back_is_refused(lines, name, capsys):
@@ -297,7 +332,7 @@ def test_a_renamed_variable_is_refused_and_a_dropped_one_is_not():
 
 
 def test_a_teacher_that_is_a_copy_of_the_restored_model_is_refused():
-    lines = dict(weight="teacher(x).detach().abs().mean()")
+    lines = {"weight": "teacher(x).detach().abs().mean()"}
     copy = "teacher = copy.deepcopy(model)"
     kill(cell := make_cell(between=copy, **lines))
     with pytest.raises(XlaMagicsError, match=r"`teacher\[1\].weight` has other values"):

@@ -11,7 +11,7 @@ def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-RATES = dict(top="rates.append(optimizer.param_groups[0]['lr'])", result="rates")
+RATES = {"top": "rates.append(optimizer.param_groups[0]['lr'])", "result": "rates"}
 SCHEDULES = {
     "none": "types.SimpleNamespace(step=int)",
     "cosine": "lr_scheduler.CosineAnnealingLR(optimizer, N, eta_min=1e-4)",
@@ -124,20 +124,25 @@ class Augmented(Dataset):
         return {"image": image, "label": np.int64(index * FOLD)}
 """
 DATA = {
-    "values": dict(before="loader = DataLoader(X * FOLD, 3)"),
-    "length": dict(before="loader = DataLoader(X[FOLD:], 3)"),
-    "subset": dict(before="loader = DataLoader(Subset(X * 0, range(FOLD, FOLD + 9)), 3)"),
-    "sampler": dict(before="loader = DataLoader(X, 1, sampler=SubsetRandomSampler([0, 5, FOLD]))"),
-    "list": dict(before="loader = [*(X * FOLD).split(3)]"),
-    "made in the loop": dict(before="data = X * FOLD", first="loader = DataLoader(data + 1, 3)"),
-    "chosen in the loop": dict(batches="run.batches(DataLoader(X * FOLD, 3))"),
-    "drawn for each epoch": dict(
-        before="data = X * FOLD", first="loader = DataLoader(data[torch.randperm(12)[:9]], 3)"
-    ),
-    "augmented": dict(before=AUGMENTED + "loader = DataLoader(Augmented(), 3)", top="x = x['image']"),
-    "in workers": dict(
-        before=AUGMENTED + "loader = DataLoader(Augmented(), 3, num_workers=1)", top="x = x['image']"
-    ),
+    "values": {"before": "loader = DataLoader(X * FOLD, 3)"},
+    "length": {"before": "loader = DataLoader(X[FOLD:], 3)"},
+    "subset": {"before": "loader = DataLoader(Subset(X * 0, range(FOLD, FOLD + 9)), 3)"},
+    "sampler": {"before": "loader = DataLoader(X, 1, sampler=SubsetRandomSampler([0, 5, FOLD]))"},
+    "list": {"before": "loader = [*(X * FOLD).split(3)]"},
+    "made in the loop": {"before": "data = X * FOLD", "first": "loader = DataLoader(data + 1, 3)"},
+    "chosen in the loop": {"batches": "run.batches(DataLoader(X * FOLD, 3))"},
+    "drawn for each epoch": {
+        "before": "data = X * FOLD",
+        "first": "loader = DataLoader(data[torch.randperm(12)[:9]], 3)",
+    },
+    "augmented": {
+        "before": AUGMENTED + "loader = DataLoader(Augmented(), 3)",
+        "top": "x = x['image']",
+    },
+    "in workers": {
+        "before": AUGMENTED + "loader = DataLoader(Augmented(), 3, num_workers=1)",
+        "top": "x = x['image']",
+    },
 }
 
 
@@ -158,14 +163,16 @@ def test_another_host_s_rounding_is_not_other_data():
     assert run_cell(cell, N=1 + 1e-6)
 
 
-STOP_EARLY = dict(before="bad = 0", last="bad += 1\nif bad >= N:\n    print('done')\n    break")
+STOP_EARLY = {"before": "bad = 0", "last": "bad += 1\nif bad >= N:\n    print('done')\n    break"}
 BREAKS = {
     "early stopping": STOP_EARLY,
-    "before an epoch": dict(first="if epoch == N: break"),
-    "before a step": dict(top="if run.step == 3 * N: break", last="if run.step == 3 * N: break"),
-    "after a step": dict(
-        before="n = 0", each="n += 1\nif n >= 3 * N: break", last="if n >= 3 * N: break"
-    ),
+    "before an epoch": {"first": "if epoch == N: break"},
+    "before a step": {"top": "if run.step == 3 * N: break", "last": "if run.step == 3 * N: break"},
+    "after a step": {
+        "before": "n = 0",
+        "each": "n += 1\nif n >= 3 * N: break",
+        "last": "if n >= 3 * N: break",
+    },
 }
 
 
@@ -193,10 +200,10 @@ def test_a_removed_break_lets_the_run_go_on():
 
 
 def test_a_break_that_has_set_a_flag_cannot_be_moved_silently():
-    lines = dict(before="done = False", last="if done: break")
+    lines = {"before": "done = False", "last": "if done: break"}
     cell = make_cell(each="if run.step >= N:\n    done = True\n    break", **lines)
     assert run_cell(cell, N=5) == run_cell(cell, N=5)
-    with pytest.raises(XlaMagicsError, match="what ended it, `run.step >= N`"):
+    with pytest.raises(XlaMagicsError, match=r"what ended it, `run\.step >= N`"):
         run_cell(cell, N=9)
 
 

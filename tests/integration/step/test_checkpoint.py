@@ -1,13 +1,17 @@
 """A run that is stopped or killed, and resumed, ends with the weights of an unbroken one."""
 
+import json
 import os
 import re
+import shutil
 import signal
 import time
+from pathlib import Path
 
 import pytest
 from kernel import IMPORTS, Kernel, step_cell
 
+SAMPLE_LOADS = 24  # by which a resume recognises its data
 NOTEBOOK = """
 import hashlib
 import torch_xla.distributed.xla_multiprocessing as xmp
@@ -91,6 +95,7 @@ def saved_step(output):
 )
 def test_a_stopped_run_goes_on_bit_for_bit(nb, tmp_path, how, flags, cores):
     unbroken = nb.on_cores(f"train('whole', {how})", flags, cores)
+    metrics = nb.value("xla_magics.last_run().metrics")
     first = 7 if "accumulate" in flags else 13
     output = press_stop(nb, f"train('ckpt', {how}, each_step=slow_from({first}))", flags, cores)
     assert "Stopped." in output.error and "may not equal" not in output.text
@@ -99,14 +104,15 @@ def test_a_stopped_run_goes_on_bit_for_bit(nb, tmp_path, how, flags, cores):
         f"answer = train('ckpt', {how})", f"{flags} --out answer" + " --fresh" * bool(cores), cores
     )
     assert nb.value("answer") == unbroken
+    assert nb.value("xla_magics.last_run().metrics") == metrics != {}
     step, batch = map(
         int,
         re.search(r"Resumed ckpt\S* from step (\d+) .epoch 1, batch (\d+)", output.text).groups(),
     )
     assert step >= first - 1 and batch > 0
     if "independent" not in flags:
-        assert len((tmp_path / "loads0").read_text()) == (24 - batch) * 8 // len(unbroken)
-        assert nb.value("xla_magics.last_run().metrics['loss'][0][0]") in (step, step + 1)
+        loads = len((tmp_path / "loads0").read_text()) - SAMPLE_LOADS
+        assert loads == (24 - batch) * 8 // len(unbroken)
 
 
 def test_a_killed_run_goes_on_in_a_new_kernel_from_a_read_only_folder(nb, tmp_path):
@@ -227,27 +233,74 @@ def test_shards_that_differ_by_rank_are_each_kept(nb):
     assert nb.on_cores(f"train('ckpt', {how})") == unbroken and unbroken[0][0] != unbroken[1][0]
 
 
-def test_a_run_that_was_saved_in_version_1_keeps_its_draws_the_same_on_all_cores(nb):
-    nb.run("""
-        import json
-        from pathlib import Path
-        from xla_magics.loop import store
-        def draws(epochs):
-            run = xla_magics.Checkpoint("ckpt", values={})
-            return [torch.randn(2).tolist() for _ in run.epochs(epochs) for x in run.batches([0])]
-    """)
-    first, second = nb.on_cores("draws(1)")
-    assert first != second
-    nb.run("""
-        [save] = Path("ckpt").iterdir()
-        files = sorted(save.glob("rank*.pt"))
-        for file in files:
-            stored = torch.load(file)
-            del stored["record"]["position"]["shares_draws"]
-            torch.save(stored, file)
-        index = {"format": store.FORMAT, "version": 1, "digests": [*map(store._digest, files)]}
-        (save / "checkpoint.json").write_text(json.dumps(index))
-    """)
-    for epochs in (2, 3):  # the second goes on from a save of this version
-        first, second = nb.on_cores(f"draws({epochs})")
-        assert first == second != []
+def test_a_folder_of_version_1_goes_on_as_it_did(nb, tmp_path):
+    released = Path(__file__).parents[2] / "checkpoint_version_1"
+    shutil.copytree(released / "ckpt", tmp_path / "ckpt")
+    nb.run((released / "cell.txt").read_text())
+    output = nb.failing_step("train('ckpt', dies_at=(2, 1))")  # it leaves a save of this version
+    assert "Resumed ckpt from step 6 (epoch 1, batch 2)" in output.stderr
+    expected = json.loads((released / "unbroken.json").read_text())
+    assert nb.on_cores("train('ckpt')") == [pytest.approx(own, abs=1e-5) for own in expected]
+
+
+UNLISTED = """
+import copy
+from tqdm import tqdm
+torch.manual_seed(0)
+layers = nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Linear(16, 3)
+model = PREPARE(nn.Sequential(*layers), device)
+model[0].requires_grad_(False)
+ema = PREPARE(copy.deepcopy(model), device)
+optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", 0.5, 0)
+data, count, losses, best = Noisy(), 0, [], None
+sampler = DistributedSampler(data, world_size, rank)
+run = xla_magics.Checkpoint(FOLDER, values={})
+for epoch in run.epochs(4):
+    sampler.set_epoch(epoch)
+    if epoch == 1:
+        model[0].requires_grad_(True)
+    loader = pl.MpDeviceLoader(DataLoader(data, 32 // world_size, sampler=sampler), device)
+    total = torch.zeros((), device=device)
+    for number, (x, y) in enumerate(tqdm(run.batches(loader))):
+        if (epoch, number) == (1, 0) and IS_SLOW:
+            print("is slow", flush=True)
+            time.sleep(1)
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model(x), y)
+        loss.backward()
+        xm.optimizer_step(optimizer)
+        for average, weight in zip(ema.parameters(), model.parameters()):
+            average.data.lerp_(weight.data, 0.1)
+        total, count = total + loss.detach(), count + number
+    losses.append(total)
+    plateau.step(-epoch)
+    if epoch == 0:
+        best = {name: each.clone() for name, each in model.state_dict().items()}
+    if epoch == 2:
+        break
+tensors = *model.state_dict().values(), *ema.parameters(), *best.values(), *losses
+answer = count, [each.tolist() for each in tensors], {each.device.type for each in tensors}
+"""
+
+
+@pytest.mark.parametrize("flags", ["", "--spmd"])
+def test_what_the_loop_carries_on_the_device_is_saved_without_being_listed(nb, flags):
+    prepare = "xla_magics.shard(model)" if flags else "model.to(device)"
+    nb.run(f"PREPARE = lambda model, device: {prepare}\nFOLDER, IS_SLOW = 'whole', False")
+    assert "finishes the run" in nb.step(UNLISTED, f"{flags} --out answer").stderr
+    unbroken = nb.value("answer")
+    nb.run("FOLDER, IS_SLOW = 'ckpt', True")
+    press_stop(nb, UNLISTED, flags)
+    nb.run("IS_SLOW = False")
+    for flag, phrase in (("--fresh", "(epoch 1, batch 1)"), ("", "already finished")):
+        output = nb.step(UNLISTED, f"{flags} {flag} --out answer")
+        assert phrase in output.stderr and "cannot keep" not in output.stderr
+        assert nb.value("answer") == unbroken
+
+
+def test_a_budget_counts_steps_as_the_checkpoint_does(nb):
+    nb.step("train('ckpt', each_step=slow_from(2))", "--budget 5")
+    output = nb.step("train('ckpt', each_step=slow_from(2))", "--budget 3")
+    assert f"after step {saved_step(output)}," in output.stdout
+    assert saved_step(output) > nb.value("xla_magics.last_run().steps")

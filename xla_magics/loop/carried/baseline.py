@@ -1,5 +1,6 @@
 """How a loop's values looked at one moment, and what has changed in them since."""
 
+import collections
 import contextlib
 import weakref
 from collections.abc import Collection, Hashable, Iterator, Mapping
@@ -29,6 +30,7 @@ class Mark:
     reference: "weakref.ref[Any] | None"
     is_followed: bool = True  # else only its identity counts
     is_in_a_part: bool = False  # so its contents are saved with that
+    is_a_cache: bool = False  # a data set's list with gaps, which loading fills
     stamp: Hashable = None
     parts: dict[Any, Any] = field(default_factory=dict)  # each a Mark or a constant
     # What has differed once is saved from then on, even when it is as it was at the start.
@@ -109,7 +111,7 @@ class Baseline:
         for mark, value in objects.items():
             changes += self.changed_fields(mark, value)
             if mark.stamp is not None and not mark.was_refilled:
-                mark.was_refilled = mark.stamp != contents.stamp_of(value, self._device_mark)
+                mark.was_refilled = mark.stamp != self._stamp_of(mark, value)
         for mark, value in objects.items():
             if is_torch_module(value):
                 _note_untraced_statistics(mark, value)
@@ -148,11 +150,21 @@ class Baseline:
                 is_followed = fields.is_followed(value, part)
                 mark = seen[id(part)][0] if id(part) in seen else self._add(holder, label, part)
                 if is_followed and not mark.is_followed:
-                    mark.is_followed = True
-                    if not mark.is_in_a_part:
-                        mark.stamp = contents.stamp_of(part, self._device_mark)
+                    mark.is_followed, mark.is_a_cache = True, False
+                    mark.stamp = self._stamp_of(mark, part)
                     waiting.append((mark, part))
+                elif not mark.is_followed and id(part) not in seen:
+                    mark.is_a_cache = is_kind(part, list) and any(each is None for each in part)
+                    mark.stamp = self._stamp_of(mark, part)
                 holder.parts[label], seen[id(part)] = mark, (mark, part)
+
+    def _stamp_of(self, mark: Mark, value: Any) -> Hashable:
+        if mark.is_in_a_part or mark.is_a_cache:
+            return None
+        if mark.is_followed:
+            return contents.stamp_of(value, self._device_mark)
+        # A data set's list, which the loop may extend or shuffle.
+        return hash(tuple(map(id, value))) if is_kind(value, (list, collections.deque)) else None
 
     def _add(self, holder: Mark, label: Any, value: Any) -> Mark:
         reference = None

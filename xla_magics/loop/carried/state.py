@@ -4,8 +4,10 @@ A save has two lists of changes. The first leads from the loop's start to the sa
 for a save in mid-pass: a resume runs the epoch's first lines again, and it leads on from there.
 """
 
+import collections
 import io
 from collections.abc import Iterator, Mapping
+from types import GeneratorType
 from typing import Any, NamedTuple
 
 import torch
@@ -107,7 +109,8 @@ class Stage:
             if mark.path:
                 fields.remove(holder, label)
             return
-        if getattr(value, "default_factory", UNBOUND) is None:  # a lambda could not be saved
+        if type(value) is collections.defaultdict and value.default_factory is None:
+            # It was a lambda, which could not be saved.
             old = fields.fields_of(holder).get(label)
             value.default_factory = getattr(old, "default_factory", None)
         if mark.path:
@@ -224,11 +227,11 @@ def _losses_of(
         return  # the library keeps its own books there
     if is_result and not is_torch_module(change.value):
         return  # the loop makes it before it uses it
-    kind = type(part).__name__
+    kind = f"{'optimizer' if is_optimizer(part) else 'object'} of the class `{type(part).__name__}`"
     if part is change.value:
-        why = f"the loop has replaced it with a new `{kind}`, which only code can make"
+        why = f"the loop has replaced it with a new {kind}, which only code can make"
     else:
-        why = f"it holds a `{kind}`, which only code can make"
+        why = f"it holds an {kind}, which only code can make"
     bears = not is_result and (_bears_on_updates(part) or is_training_state(change.value))
     yield Loss(name, change.text, why, bears)
 
@@ -238,8 +241,8 @@ def _losses_of_iterators(objects: Mapping[Mark, Any]) -> Iterator[Loss]:
     for mark, value in objects.items():
         is_opaque = is_kind(value, Iterator) and fields.is_a_librarys(value)
         if is_opaque and mark.is_followed and mark.stamp is None and _bears_on_updates(value):
-            is_ours = any(getattr(each, "gi_running", False) is True for each in held_by([value]))
-            if not is_ours:
+            generators = (each for each in held_by([value]) if type(each) is GeneratorType)
+            if not any(each.gi_running for each in generators):  # else it is the loop's own
                 why = f"it is a `{mark.kind.__name__}`, whose place in its items cannot be saved"
                 yield Loss(mark.path[0].removesuffix(PART), mark.text, why)
 

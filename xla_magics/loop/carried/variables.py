@@ -120,7 +120,7 @@ def loop_frames() -> list[RunningFrame]:
 
 def frames_inside(outermost: FrameType) -> list[RunningFrame]:
     """That frame, and the user's functions that it is running, outermost first."""
-    stack = [*frames()]
+    stack = [*frames(sys._getframe(1))]  # with this frame in it, the list would hold itself
     inner = stack[: stack.index(outermost)] if outermost in stack else []
     own = (each for each in reversed(inner) if is_users_code(each.f_code))
     return [*map(RunningFrame, (outermost, *own))]
@@ -155,7 +155,7 @@ class LoopVariables:
         variables.results, variables.last_results = set(self.results), set(self.last_results)
         variables._behind = {p: behind for p, behind in self._behind.items() if p in self._keys}
         known = {id(each.read()): each.place for each in self.by_key.values()}
-        loop, *inner = frames_inside(self.loop.find() or sys._getframe())
+        loop, *inner = frames_inside(self.loop.find() or sys._getframe(1))
         variables._add_needed(loop, self.loop.flow.reads | self.loop.flow.stores, known)
         for frame in inner:
             variables._add_needed(frame, frame.flow.all_names, known)

@@ -81,21 +81,21 @@ class DataCheck:
         none of the saved inputs was edited.
         """
         now, then = self._describe(loader), self._passes.get(number)
-        difference = _difference(then["data"], now) if then else None
         is_first = number not in self._checked_passes
         self._checked_passes.add(number)
-        has_seen_more = bool(then and (then["has seen more"] or then["epoch"] != epoch))
-        varies = bool(then and (then["varies"] or (difference and then["epoch"] != epoch)))
-        self._passes[number] = {
-            **recipe,
-            "data": now, "epoch": epoch, "has seen more": has_seen_more, "varies": varies,
-        }
-        if not (then and is_first):
+        seen = {**recipe, "data": now, "epoch": epoch, "has seen more": False, "varies": False}
+        self._passes[number] = seen
+        if then is None:
             return None
+        difference, is_a_new_epoch = _difference(then["data"], now), then["epoch"] != epoch
         # A loop may draw other data for each epoch, and after one epoch that has not shown yet.
         is_same_recipe = is_as_before and then["text"] == recipe["text"]
         may_vary = then["varies"] or (is_same_recipe and not then["has seen more"])
-        return None if may_vary and then["epoch"] != epoch else difference
+        if difference and is_first and not (may_vary and is_a_new_epoch):
+            return difference
+        seen["has seen more"] = then["has seen more"] or is_a_new_epoch
+        seen["varies"] = then["varies"] or bool(difference)
+        return None
 
     def _describe(self, source: Any) -> Description:
         loader, dataset = getattr(source, "_loader", source), _dataset_of(source)

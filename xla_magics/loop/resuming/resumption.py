@@ -1,5 +1,6 @@
 """One running loop's state beyond the listed parts: what a save records, and a resume checks."""
 
+import contextlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import FunctionType
@@ -90,11 +91,13 @@ class Resumption:
 
     def close(self) -> None:
         """Call it however the loop ends. It reads nothing from the device."""
-        objects = self._start.objects()
-        _left_behind[self.folder.key] = (
-            self._variables.changed_in(self._settings_changed(objects)),
-            self._states.changed_in(self._settings_of_states(objects, may_read_the_device=False)),
-        )
+        with contextlib.suppress(Exception):  # the error that has ended the loop matters more
+            objects = self._start.objects()
+            in_states = self._settings_of_states(objects, may_read_the_device=False)
+            _left_behind[self.folder.key] = (
+                self._variables.changed_in(self._settings_changed(objects)),
+                self._states.changed_in(in_states),
+            )
 
     def stays_ended(self, epochs: int) -> bool:
         """Whether a `break` has finished the run, with no more epochs and no other `if` now."""

@@ -11,7 +11,7 @@ from xla_magics.base.places import frames
 from xla_magics.loop.resuming.refusals import Refusal
 from xla_magics.transfer.heap import held_by
 
-_KINDS = (enumerate, zip, itertools.islice, map)
+_KINDS = frozenset({enumerate, zip, itertools.islice, map})
 
 
 def find_wrappers(loop: FrameType | None) -> list[Any]:
@@ -55,13 +55,14 @@ def holds_the_iterator(value: Any, loop: FrameType | None) -> bool:
     return _has_any(held_by([value]), _frames_under(loop))
 
 
-def _frames_under(loop: FrameType | None) -> list[FrameType]:
-    return [*itertools.takewhile(lambda frame: frame is not loop, frames())]
+def _frames_under(loop: FrameType | None) -> set[int]:
+    """Their ids: a list of the frames would hold itself, and the loop's iterator with it."""
+    return {*map(id, itertools.takewhile(lambda frame: frame is not loop, frames()))}
 
 
-def _has_any(values: Iterable[Any], running: list[FrameType]) -> bool:
+def _has_any(values: Iterable[Any], running: set[int]) -> bool:
     generators = (each for each in values if type(each) is GeneratorType)
-    return any(each.gi_running and each.gi_frame in running for each in generators)
+    return any(each.gi_running and id(each.gi_frame) in running for each in generators)
 
 
 def _iterators_in(wrapper: Any) -> Iterator[Any]:
