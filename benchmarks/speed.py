@@ -3,6 +3,7 @@
 python benchmarks/speed.py [PART ...]    # the functions that are listed at the end
 """
 
+import contextlib
 import json
 import statistics
 import subprocess
@@ -105,13 +106,20 @@ def compare_pairs(what, pairs, target):
     row(what, *times, f"{ratio:.3f} (quartiles {low:.2f}, {high:.2f})", target)
 
 
-def release():
-    """The peer is the latest release, from this repository's history."""
+@contextlib.contextmanager
+def released_tree():
+    """A folder with the latest release, from this repository's history."""
     with tempfile.TemporaryDirectory() as folder:
         archive = subprocess.check_output(
             ["git", "archive", RELEASE], cwd=Path(__file__).parents[1]
         )
         subprocess.run(["tar", "-xC", folder], input=archive, check=True)
+        yield folder
+
+
+def release():
+    """The peer is the latest release."""
+    with released_tree() as folder:
 
         def first_cell(**environment):
             with notebook(**environment) as nb:
@@ -131,6 +139,38 @@ def release():
                     seconds(nb, cell, 3)
                 times = (lambda nb=nb, cell=cell: seconds(nb, cell, 5) for nb in (ours, theirs))
                 compare_in_turns(name + what, *times, "1")
+
+
+CHECKPOINTED = """
+import copy, shutil, torchvision
+def checkpointed(epochs, batches):
+    shutil.rmtree("ckpt", ignore_errors=True)
+    model = torchvision.models.resnet50().to(device)
+    head = nn.Linear(8, 8).to(device)
+    optimizer, losses = torch.optim.AdamW(head.parameters()), []
+    loader = pl.MpDeviceLoader(DataLoader(torch.ones(4 * batches, 8), 4), device)
+    run = xla_magics.Checkpoint("ckpt", model=model, head=head, optimizer=optimizer)
+    for epoch in run.epochs(epochs):
+        model.train()
+        for x in run.batches(loader):
+            optimizer.zero_grad()
+            (loss := head(x).sum()).backward()
+            xm.optimizer_step(optimizer)
+        losses.append(loss.item())
+"""
+
+
+def checkpoints():
+    """A ResNet-50 is saved, beside a layer that trains. The peer saves only the listed parts."""
+    with released_tree() as folder, notebook() as ours, notebook(PYTHONPATH=folder) as theirs:
+        for nb in (ours, theirs):
+            nb.run(IMPORTS + CHECKPOINTED)
+        for name, size in (("5 epochs of 1 step, each saved", "5, 1"), ("1,000 steps", "1, 1000")):
+            cell = step_cell(f"checkpointed({size})", cores=1)
+            times = [lambda nb=nb, cell=cell: seconds(nb, cell) for nb in (ours, theirs)]
+            for warm_up in times:
+                warm_up()
+            compare_in_turns(f"{name}, in a `Checkpoint`; the same at {RELEASE}", *times, "", 7)
 
 
 def steps():
@@ -392,6 +432,7 @@ if __name__ == "__main__":
         for part in (
             cells,
             release,
+            checkpoints,
             steps,
             hooks,
             logging,

@@ -121,7 +121,7 @@ CARRIED = {
         "weight": "1 / tick()",
     },
     "generators": {
-        "before": "own = np.random.default_rng(1), random.Random(2), torch.Generator().manual_seed(3)",
+        "before": "own = np.random.default_rng(1), random.Random(2), torch.Generator()",
         "weight": "own[0].random() * own[1].random() * torch.rand((), generator=own[2])",
     },
     "what trains, and a model's own fields": {
@@ -146,6 +146,17 @@ CARRIED = {
             loader = DataLoader(Scaled(), 3)
         """,
         "last": "if epoch == 0: loader.dataset.scale = 2\nloader.dataset.shifts += 0.5",
+    },
+    "a library's objects": {
+        "before": """
+            import albumentations, timm.utils
+            flip = albumentations.Compose([albumentations.HorizontalFlip()], seed=1)
+            meter, best, model[0]._tool = timm.utils.AverageMeter(), None, io.StringIO
+        """,
+        "top": "x = torch.tensor(flip(image=x.numpy())['image'].copy())",
+        "each": "meter.update(loss.item())",
+        "last": "if epoch == 0: best = copy.deepcopy(model)",
+        "result": "meter.avg, best(X), best[0]._tool",
     },
     "a buffer that grows": {
         "before": """

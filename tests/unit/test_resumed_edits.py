@@ -194,6 +194,28 @@ def test_more_epochs_extend_a_run_that_a_break_has_finished():
     assert run_cell(cell, EPOCHS=5) == unbroken(make_cell(), EPOCHS=5)
 
 
+def test_a_break_out_of_the_batches_is_saved_at_its_epoch_s_end():
+    cell = make_cell(top="if run.batch == 2: break").replace("may_die(epoch, run.batch)", "")
+    with pytest.raises(AssertionError):
+        run_cell(cell.replace("):\n    pass", "):\n    assert epoch < 1", 1))
+    assert Checkpoint.read("ckpt") and run_cell(cell) == unbroken(cell)
+
+
+def test_a_data_set_of_an_earlier_cell_that_the_loop_changes_is_not_other_data():
+    kernel, lines = new_kernel(), {"first": "loader.dataset.scale = epoch + 2"}
+    data = """
+        class Scaled(TensorDataset):
+            def __getitem__(self, index):
+                return self.tensors[0][index] / self.scale
+        if "data" not in globals():
+            data = Scaled(X)
+            data.scale = 1
+        loader = DataLoader(data, 3)
+    """
+    kill(cell := make_cell(before=data, **lines), kernel=kernel)
+    assert run_cell(cell, kernel) == unbroken(cell)
+
+
 def test_a_removed_break_lets_the_run_go_on():
     run_cell(make_cell(last="if epoch == 1: break"))
     assert run_cell(make_cell()) == unbroken(make_cell())

@@ -241,11 +241,13 @@ class Checkpoint:
         )
         first_step, is_resumed, passes = at.step, at.batch > 0, at.passes
         epoch.was_left, epoch.has_failed, epoch.exit = True, False, None
+        first_batch, epoch.may_have_gradients = at.batch, True
         try:
             for batch in feed.after(at.batch):
                 with feed.generators:
                     has_updated = self._count_steps()
                     self._turn(may_save=has_updated or not resumption.carried.has_optimizer)
+                    epoch.is_after_an_update = has_updated or at.batch == first_batch
                     self._seed("step", on_host=feed.is_seeded)
                     host.note_batch(feed, batch)
                     yield batch
@@ -261,7 +263,7 @@ class Checkpoint:
         finally:
             feed.close()
             self._seed("after", on_host=feed.is_seeded)
-            if is_resumed or at.step > first_step:  # it trains: gradients may await an update
+            if (is_resumed or at.step > first_step) and epoch.may_have_gradients:  # it trains
                 epoch.open_group = at.step
 
     def _note_exit(self, loop: RunningFrame, resumption: Resumption, has_a_limit: bool) -> None:
@@ -269,6 +271,13 @@ class Checkpoint:
         epoch, start = self._epoch, resumption.carried.start
         epoch.has_done_the_batch = self._host.activity.optimizer_steps > self._seen
         epoch.exit = source.find_exit(loop, start)
+        if epoch.exit:
+            is_clean = (
+                epoch.is_after_an_update
+                if epoch.exit.place == "first"
+                else epoch.has_done_the_batch
+            )
+            epoch.may_have_gradients = resumption.carried.has_optimizer and not is_clean
         if epoch.exit and (frame := start.variables.loop.find()) and frame is loop.find():
             epoch.exit_line = frame.f_lineno
         elif not epoch.exit and loop.is_in_its_for_line():

@@ -36,6 +36,8 @@ class EpochSoFar:
 
     first_step: int
     open_group: int | None = None  # the step after which gradients may await an update
+    is_after_an_update: bool = False  # its latest batch came right after one
+    may_have_gradients: bool = True  # at the end of its latest pass
     was_left: bool = False  # its latest pass did not get to its end
     has_failed: bool = False  # an error or a stop ended that pass
     was_stopped: bool = False  # a stop did
@@ -60,7 +62,7 @@ class Break:
         if inner and (inner is outer or is_at_once):
             is_done = inner.place == "last" if inner.place else epoch.has_done_the_batch
             in_the_pass = dataclasses.replace(position, batch=position.batch + is_done)
-            return cls(in_the_pass, inner.place is not None, exits)
+            return cls(in_the_pass, bool(inner.place) and not epoch.may_have_gradients, exits)
         has_begun = position.passes > 0 or position.step > epoch.first_step
         if has_begun or outer.place == "last":
             is_exact = outer.place == "last" and not epoch.was_left

@@ -246,13 +246,14 @@ def test_a_folder_of_version_1_goes_on_as_it_did(nb, tmp_path):
 UNLISTED = """
 import copy
 from tqdm import tqdm
-torch.manual_seed(0)
+torch.manual_seed(0), np.random.seed(0), random.seed(0)
 layers = nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Linear(16, 3)
 model = PREPARE(nn.Sequential(*layers), device)
 model[0].requires_grad_(False)
 ema = PREPARE(copy.deepcopy(model), device)
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
 plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", 0.5, 0)
+base = PREPARE(nn.Linear(8, 9999).requires_grad_(False), device)
 data, count, losses, best = Noisy(), 0, [], None
 sampler = DistributedSampler(data, world_size, rank)
 run = xla_magics.Checkpoint(FOLDER, values={})
@@ -267,7 +268,7 @@ for epoch in run.epochs(4):
             print("is slow", flush=True)
             time.sleep(1)
         optimizer.zero_grad()
-        loss = F.cross_entropy(model(x), y)
+        loss = F.cross_entropy(model(x + base(x).mean()), y)
         loss.backward()
         xm.optimizer_step(optimizer)
         for average, weight in zip(ema.parameters(), model.parameters()):
@@ -285,7 +286,7 @@ answer = count, [each.tolist() for each in tensors], {each.device.type for each 
 
 
 @pytest.mark.parametrize("flags", ["", "--spmd"])
-def test_what_the_loop_carries_on_the_device_is_saved_without_being_listed(nb, flags):
+def test_what_the_loop_carries_on_the_device_is_saved_without_being_listed(nb, tmp_path, flags):
     prepare = "xla_magics.shard(model)" if flags else "model.to(device)"
     nb.run(f"PREPARE = lambda model, device: {prepare}\nFOLDER, IS_SLOW = 'whole', False")
     assert "finishes the run" in nb.step(UNLISTED, f"{flags} --out answer").stderr
@@ -297,6 +298,7 @@ def test_what_the_loop_carries_on_the_device_is_saved_without_being_listed(nb, f
         output = nb.step(UNLISTED, f"{flags} {flag} --out answer")
         assert phrase in output.stderr and "cannot keep" not in output.stderr
         assert nb.value("answer") == unbroken
+    assert max(path.stat().st_size for path in tmp_path.glob("ckpt/*/*.pt")) < 8 * 9999 * 4
 
 
 def test_a_budget_counts_steps_as_the_checkpoint_does(nb):

@@ -64,9 +64,10 @@ class Classes:
 class Encoder:
     """Turns values into trees of tuples. An object that several of them share stays shared."""
 
-    def __init__(self, paths: Mapping[int, Path], classes: Classes) -> None:
-        """`paths` has the objects that the cell will give again, by their ids."""
-        self._paths, self._classes = paths, classes
+    def __init__(self, given: Mapping[Path, Any], classes: Classes) -> None:
+        """`given` has the objects that the cell will give again."""
+        self._paths = {id(value): path for path, value in given.items()}
+        self._given, self._classes = given, classes
         self.numbers: dict[int, int] = {}  # of the new objects, by their ids
         self._alive: list[Any] = []
 
@@ -123,7 +124,25 @@ class Encoder:
             raise NotDataError(value)
         kind, attributes = self._class_of(value), fields.attributes_of(value)
         members = self._encode_all(fields.members_of(value)) if is_kind(value, (dict, list)) else []
-        return "object", kind, {n: self.encode(part) for n, part in attributes.items()}, members
+        return (
+            "object",
+            kind,
+            {n: self._encode_attribute(value, n, part) for n, part in attributes.items()},
+            members,
+        )
+
+    def _encode_attribute(self, holder: Any, name: str, part: Any) -> Any:
+        """A copy of a library's layer shares the library's own tools with the cell's layer."""
+        try:
+            with self.attempt():
+                return self.encode(part)
+        except NotDataError:
+            is_private = name.startswith("_") and name not in fields.MODULE_INTERNALS
+            if is_private and is_torch_module(holder) and fields.is_a_librarys(holder):
+                for path, other in self._given.items():
+                    if type(other) is type(holder) and name in vars(other):
+                        return "attribute", path, name
+            raise
 
     def _encode_all(self, values: Any) -> list[Any]:
         return [each if type(each) in ATOMS else self.encode(each) for each in values]
@@ -172,6 +191,8 @@ class Decoder:
                 return value
             case "given", path:
                 return self._find(path)
+            case "attribute", path, name:
+                return fields.attributes_of(self._find(path))[name]
             case "again", number:
                 return self._made[number]
             case "dtype", name if isinstance(dtype := getattr(torch, name, None), torch.dtype):

@@ -17,8 +17,10 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from xla_magics.base.figures import MIB
 from xla_magics.base.places import is_users_file
+from xla_magics.loop.randomness import GENERATORS
 from xla_magics.transfer.arrays import MODULE_TABLES, is_a, is_leaf, is_torch_module, size_of
 from xla_magics.transfer.departure import is_training_state
+from xla_magics.transfer.pickling import digest_of_plain_data
 from xla_magics.transfer.sorting import ATOMS, MOST_ITEMS, is_flat, is_users_class, is_users_module
 
 Path = tuple[Any, ...]  # a variable's name, and then the attributes, keys and indices under it
@@ -26,7 +28,7 @@ ARRAYS = (torch.Tensor, numpy.ndarray)
 
 _CONSTANTS = (numpy.generic, torch.dtype, torch.device, torch.Size, range, pathlib.Path, enum.Enum)
 _SEQUENCES = (list, tuple, collections.deque)
-_MODULE_INTERNALS = vars(torch.nn.Module()).keys() - {"training"}
+MODULE_INTERNALS = vars(torch.nn.Module()).keys() - {"training"}
 _LINKS = {  # the attributes through which a function leads to code and to data
     types.FunctionType: ("__wrapped__", "__defaults__", "__kwdefaults__"),
     types.MethodType: ("__self__", "__func__"),
@@ -111,7 +113,12 @@ def is_bulk(value: Any) -> bool:
         return False
     if len(value) > MOST_ITEMS or is_kind(value, set):
         return True
-    return len(value) > _MOST_PLAIN_ITEMS and all(map(is_constant, members_of(value)))
+    if len(value) <= _MOST_PLAIN_ITEMS:
+        return False
+    members = members_of(value)
+    ends = [members[0], members[len(members) // 2], members[-1]]  # of rows, which are all alike
+    are_rows = all(type(end) in (list, tuple, dict) for end in ends)
+    return bool(digest_of_plain_data(ends)) if are_rows else all(map(is_constant, members))
 
 
 def is_a_librarys(value: Any) -> bool:
@@ -219,7 +226,7 @@ def _object_fields(value: Any) -> dict[str, Any]:
     if is_torch_module(value):
         if package == "torch_xla":  # FSDP swaps its inner tensors in every step
             return dict(value.named_parameters()) | dict(value.named_buffers())
-        own = {name: part for name, part in attributes.items() if name not in _MODULE_INTERNALS}
+        own = {name: part for name, part in attributes.items() if name not in MODULE_INTERNALS}
         if is_a_librarys(value):
             own = {name: part for name, part in own.items() if not name.startswith("_")}
         for table in MODULE_TABLES:
@@ -229,11 +236,15 @@ def _object_fields(value: Any) -> dict[str, Any]:
         inner = {name: part for name, part in attributes.items() if name != "step"}  # torch's patch
         return {n: part for n, part in inner.items() if is_training_state(part) or callable(part)}
     if is_a_librarys(value) and not all(map(_is_data, attributes.values())):
-        return {name: part for name, part in attributes.items() if is_training_state(part)}
+        return {name: part for name, part in attributes.items() if _trains_or_draws(part)}
     return attributes
 
 
 def _is_data(value: Any) -> bool:
     """Whether a library's plain record, such as a meter, might hold this value."""
     is_container = is_kind(value, (dict, set, *_SEQUENCES, *ARRAYS))
-    return is_container or is_constant(value) or callable(value) or is_training_state(value)
+    return is_container or is_constant(value) or callable(value) or _trains_or_draws(value)
+
+
+def _trains_or_draws(value: Any) -> bool:
+    return is_training_state(value) or is_kind(value, GENERATORS)

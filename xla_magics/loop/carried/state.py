@@ -50,8 +50,8 @@ class Stage:
 
     def encode(self, objects: Mapping[Mark, Any], results: Mapping[str, Any]) -> "_Encoded":
         """The changes to these objects, and these results of the loop's."""
-        paths = {id(value): mark.path for mark, value in objects.items() if mark.path}
-        encoder, root = Encoder(paths, self._classes), self.baseline.root
+        given = {mark.path: value for mark, value in objects.items() if mark.path}
+        encoder, root = Encoder(given, self._classes), self.baseline.root
         encoded = _Encoded([], [], [], encoder.numbers)
         encoded.losses.extend(_losses_of_iterators(objects))
         changes = [each for each in self.baseline.changes(objects) if _is_state(each, objects)]

@@ -42,16 +42,18 @@ class DataCheck:
     def record(self) -> dict[str, Any]:
         return {"arrays": self._arrays, "sources": self._sources, "passes": self._passes}
 
-    def other_sources(self, has_leftovers: bool) -> Iterator[str]:
-        """How the data sets and loaders that the cell made before its loop differ.
-
-        `has_leftovers`: a data set still has what an earlier loop set, which may show in a sample.
-        """
+    def forget_samples(self) -> None:
+        """For data sets that still have what an earlier loop set, which may show in a sample."""
+        self._samples = {key: (dataset, {}) for key, (dataset, _) in self._samples.items()}
         for path, now in self._sources.items():
-            if then := self._saved.get("sources", {}).get(path):
-                now = {**now, "samples": {}} if has_leftovers else now
-                if difference := _difference(then, now):
-                    yield f"`{self._marks[path].text}` {difference}"
+            now["samples"] = self._saved.get("sources", {}).get(path, now)["samples"]
+
+    def other_sources(self) -> Iterator[str]:
+        """How the data sets and loaders that the cell made before its loop differ."""
+        for path, now in self._sources.items():
+            then = self._saved.get("sources", {}).get(path, now)
+            if difference := _difference(then, now):
+                yield f"`{self._marks[path].text}` {difference}"
 
     def other_arrays(self, changed: Collection[Path]) -> list[Mark]:
         """The tensors, arrays and tables that differ, and that the save does not replace."""

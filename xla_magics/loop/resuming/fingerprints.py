@@ -26,6 +26,7 @@ _PLACES = (1.0, 0.0, 0.5, 0.85, 0.15, 0.7, 0.3, 0.95)  # in a data set; the ends
 _LOADS = 3  # of each sample
 _SAMPLING_SECONDS, _WORKER_SECONDS = 3.0, 60.0
 _MOST_ELEMENTS, _MOST_EXACT_ELEMENTS, _MOST_LEAVES = 65_536, 4096, 64
+_MOST_DEPTH = 4  # of the containers in a sample
 _TOLERANCE = 1e-4  # another host's CPU may round differently
 _forking = threading.Lock()
 
@@ -118,7 +119,7 @@ def _leaves(value: Any, place: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...
         yield place, str(mix(value))
     elif is_kind(value, (list, tuple)) and value and all(type(each) is int for each in value):
         yield place, str(mix([*value]))
-    elif len(place) < _LOADS + 1:
+    elif len(place) < _MOST_DEPTH:
         is_listed = is_kind(value, (list, tuple))
         named = value if is_kind(value, Mapping) else attributes_of(value)
         for key, part in [*(enumerate(value) if is_listed else named.items())][:_MOST_LEAVES]:

@@ -234,8 +234,9 @@ class Resumption:
     def _other_data(self, is_finished: bool) -> Iterator[Refusal]:
         """A pass compares its own data too, unless none will run or each has other data."""
         holders = (self._start.baseline.find(path[:-1]) for path in self._variables.leftovers)
-        has_leftovers = any(issubclass(each.kind, torch.utils.data.Dataset) for each in holders)
-        yield from map(refusals.for_other_data, self._data.other_sources(has_leftovers))
+        if any(issubclass(each.kind, torch.utils.data.Dataset) for each in holders):
+            self._data.forget_samples()
+        yield from map(refusals.for_other_data, self._data.other_sources())
         inputs = self._data.inputs(only_if_varying=not is_finished)
         if (
             names := self._edited_inputs(inputs)
