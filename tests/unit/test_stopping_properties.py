@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from scripted_cores import ScriptedCores
@@ -23,7 +24,8 @@ class Core:
         self.cores, self.rank, self.slowness = cores, rank, slowness
         self.gate, self.counts, self.last = Gate(cores.clock), {}, None
         self.doing, self.deaf_at = None, -math.inf
-        self.is_done = self.is_between_iterations = False
+        self.is_done = self.is_between_iterations = self.has_traced = False
+        self.sees_turns = False  # as on a real core, only after a sync during the stop
         self.gate.phase = "running"
         self.program = self.run(iteration, handler)
 
@@ -42,10 +44,12 @@ class Core:
             pass
 
     def turn(self):
+        if not self.sees_turns:
+            return
+        self.is_between_iterations = True
         with self.gate.during("parked"):
             while self.gate.must_park:
                 yield
-        self.is_between_iterations = True
         self.gate.between_iterations()
         self.is_between_iterations = False
 
@@ -54,21 +58,31 @@ class Core:
             return
         while self.cores.is_held:
             yield
-        if kind == "step":
+        if kind in ("step", "update"):
             self.gate.before_collective()
             self.gate.before_update()
             self.gate.after_update()
-            with self.gate.during("sync"):
-                yield from self.meet("")
-        if kind in ("step", "predict"):
-            yield from self.spend("sync", self.slowness)
-            while self.cores.is_held:
-                yield
-            self.gate.after_boundary()
+            self.has_traced = True
+        if kind in ("step", "predict", "loader"):
+            yield from self.sync()
+        if kind == "loader":  # it syncs in the `for` line, which is between two iterations
+            yield from self.turn()
         elif kind == "rendezvous":
             yield from self.meet(f"box {self.gate.stops}")
-        else:
+        elif kind not in ("step", "update", "predict"):
             yield from self.spend(kind, seconds)
+
+    def sync(self):
+        """Launches the collective that was traced, and waits for the other core to do so."""
+        if self.has_traced:
+            self.has_traced = False
+            with self.gate.during("sync"):
+                yield from self.meet("")
+        yield from self.spend("sync", self.slowness)
+        while self.cores.is_held:
+            yield
+        self.gate.after_boundary()
+        self.sees_turns |= self.gate.is_parking
 
     def meet(self, on_host):
         self.last = Collective("meeting", 9, (0, 1), on_host)
@@ -190,3 +204,16 @@ def test_a_loop_of_steps_is_stopped_level_and_between_iterations(iteration, slow
     first, second = cores.running
     assert first.stopped_at == second.stopped_at
     assert meets or (first.is_between_iterations and second.is_between_iterations)
+
+
+@pytest.mark.parametrize("sync", ["loader", "predict"])
+@seeded
+@given(st.sampled_from([0.3, 3]), SLOWNESS, MOMENTS)
+def test_no_core_is_left_waiting_for_a_step_that_a_parked_one_has_not_launched(
+    sync, seconds, slowness, at
+):
+    cores = ProgrammedCores([(sync,), ("sleep", seconds), ("update",)], [], slowness)
+    assert end(cores, "budget", at) is None and not cores.outcome.was_forced
+    first, second = cores.running
+    assert first.stopped_at == second.stopped_at
+    assert first.is_between_iterations and second.is_between_iterations

@@ -234,9 +234,27 @@ class Stopping:
         if not self._together:
             return before
         collectives, updates, _ = self._outcome.furthest()
+        if self._is_parked_before_a_sync(Progress(collectives, updates)):
+            return max(before, Progress(collectives, updates, boundaries=1))
         if self._seconds_in_state > _CATCH_UP_GRACE:
             return Progress(collectives, updates if collectives else 0)
         return max(before, Progress(collectives, updates))
+
+    def _is_parked_before_a_sync(self, traced: Progress) -> bool:
+        """Whether a core has parked with this step not launched, while another waits for it.
+
+        A core sees its loop go round only once it has synced during the stop. So one may park at
+        the `for` line, while another has gone on into the sync of that line's loader.
+        """
+        outcome = self._outcome
+        in_a_collective = waits.awaited(outcome).keys() - waits.waiting_on_host(outcome)
+        is_parked = is_awaited = False
+        for rank, status in outcome.statuses.items():
+            if status.phase == "parked":
+                is_parked |= status.progress == traced
+            elif status.progress >= traced:
+                is_awaited |= status.phase == "sync" or rank in in_a_collective
+        return is_parked and is_awaited and traced.collectives > 0
 
     def _rests_at(self, level: Progress, rank: int) -> bool:
         outcome = self._outcome

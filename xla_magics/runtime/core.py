@@ -103,6 +103,7 @@ class Core:
             self.meter,
             lambda: loaders.queued_bytes(self),
             self.keeper.before_forward,
+            is_stopping=lambda: self.gate.is_stopping,
             compares_data=self.layout.ranks > 1 and not run.independent,
             send_graph=self.send if run.sends_graphs and can_look else None,
         )

@@ -21,7 +21,7 @@ class Gate:
         self.progress = Progress()
         self.phase: Phase = "idle"
         self.stops = 0
-        self.is_over_budget = False
+        self.is_stopping = self.is_over_budget = False
         self.has_gradients = False  # that no update has used yet
         self.is_updating = False
         self.protection = 0  # above zero, an interrupt would leave our own work half done
@@ -38,6 +38,7 @@ class Gate:
         with self._changed:
             if order.again or not self.stops:  # a handler that saves needs its collectives
                 self._order = order
+            self.is_stopping = True
             self.is_over_budget |= order.is_budget
             self.release()
 

@@ -37,10 +37,12 @@ class Probe:
         meter: Meter,
         queued_bytes: Callable[[], int],
         on_shapes: Callable[[Shapes, Activity], None],
+        is_stopping: Callable[[], bool],
         compares_data: bool,
         send_graph: Callable[[TracedGraph | NoGraph], None] | None,
     ) -> None:
         self._compares_data, self._on_shapes = compares_data, on_shapes
+        self._is_stopping = is_stopping
         self._graphs = send_graph and GraphProbe(meter, self._describe_graph, send_graph)
         self.activity, self.filename = Activity(), filename
         self.model = ModelProbe(
@@ -155,7 +157,8 @@ class Probe:
         if compiled > self._own_compiles:
             compiles.last_graph = activity.graphs
             _tally(compiles.shapes_compiled, self.model.shapes)
-        is_timed = has_launched and not compiled and activity.graphs > 1
+        # During a stop, a step's time includes that of a core which is parked.
+        is_timed = has_launched and not compiled and activity.graphs > 1 and not self._is_stopping()
         self.timer.after_sync(
             is_training and activity.optimizer_steps > 0,
             activity.unsynced.steps if activity.optimizer_steps else 1,
