@@ -92,3 +92,10 @@ def test_an_interrupt_waits_for_a_safe_place(gate):
     with gate.during("data"):
         assert gate.claim_interrupt()
     assert not gate.claim_interrupt()
+
+
+def test_a_stop_that_was_taken_back_comes_again(gate):
+    gate.give(StopOrder(now=True))
+    assert gate.claim_interrupt()
+    gate.take_back_stop()
+    assert gate.stops == 0 and gate.claim_interrupt()

@@ -17,6 +17,8 @@ LOOPS = [
     "while True: step(); end()",
     "for _ in range(9): step(); end()",
     "[(step(), end()) for _ in range(9)]",
+    "while step: step(); end()",
+    "for _ in range(9):\n    while True: step(); end()",
     "while True:\n    step()\n    end()",
     "while step:\n    step()\n    end()",
     "for _ in range(9):\n    step()\n    for _ in range(2):\n        pass\n    end()",
@@ -54,3 +56,63 @@ def test_a_loop_is_stopped_after_the_iteration(loop, is_in_a_function):
     with contextlib.closing(watch):
         exec(code, {**names, "done": done})
     assert done == ["step", "end", "saved"]
+
+
+def run_until_the_third_turn(code, **names):
+    """Returns what was done. Only the first step starts the watch."""
+    done, turns = [], []
+
+    def on_turn():
+        turns.append(done[-1])
+        if len(set(turns)) > 1 or done.count("step") == 3:
+            raise KeyboardInterrupt
+
+    def step():
+        if "step" not in done:
+            watch.watch([sys._getframe(1)])
+        done.append("step")
+
+    watch = LoopWatch(on_turn)
+    with contextlib.closing(watch), pytest.raises(KeyboardInterrupt):
+        exec(code, {"step": step, "note": done.append, **names})
+    return done
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "while True: note('begin'); step(); note('end')",
+        "for _ in range(9): note('begin'); step(); note('end')",
+        "while True:\n    note('begin')\n    step()\n    note('end')",
+        "while True:\n    for _ in range(1):\n        note('begin')\n    step()\n    note('end')",
+    ],
+)
+@pytest.mark.parametrize("is_in_a_function", [False, True])
+def test_nothing_before_the_step_passes_for_a_turn(loop, is_in_a_function):
+    code = f"def train():\n{textwrap.indent(loop, '    ')}\ntrain()" if is_in_a_function else loop
+    assert run_until_the_third_turn(code) == ["begin", "step", "end"] * 3
+
+
+def test_the_generators_of_a_stopped_loop_clean_up_undisturbed():
+    closed = []
+
+    def stop():
+        raise KeyboardInterrupt
+
+    def bar(name):
+        try:
+            while True:
+                watch.watch([sys._getframe(), sys._getframe(1)])
+                yield
+        except GeneratorExit:
+            closed.append(name)
+
+    def train():
+        for _ in bar("epochs"):
+            for _ in bar("batches"):
+                pass
+
+    watch = LoopWatch(stop)
+    with contextlib.closing(watch), pytest.raises(KeyboardInterrupt):
+        train()
+    assert closed == ["batches", "epochs"]

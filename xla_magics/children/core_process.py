@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from xla_magics import runtime
+from xla_magics.base.finalizers import noticing_dropped
 from xla_magics.base.hardware import Layout
 from xla_magics.children import output
 from xla_magics.children.worker import Order, Worker
@@ -35,7 +36,8 @@ def main(
     faulthandler.register(signal.SIGUSR1, stacks)  # answers even while C++ holds the GIL
     process = CoreProcess(Connection(channel), layout.ranks // layout.processes)
     try:
-        runtime.start(layout, index, folder, process.serve)
+        with noticing_dropped(Stopped, _take_back_stop):
+            runtime.start(layout, index, folder, process.serve)
     except BaseException as error:
         process.outbox.send(StartFailed("".join(traceback.format_exception_only(error))))
 
@@ -119,3 +121,8 @@ def _interrupt(core: "runtime.Core") -> None:
 def _raise_if_ordered(*_: Any) -> None:
     if (core := runtime.current_core()) and core.gate.claim_interrupt():
         raise Stopped
+
+
+def _take_back_stop() -> None:
+    if core := runtime.current_core():
+        core.gate.take_back_stop()

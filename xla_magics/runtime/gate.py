@@ -25,7 +25,7 @@ class Gate:
         self.has_gradients = False  # that no update has used yet
         self.is_updating = False
         self.protection = 0  # above zero, an interrupt would leave our own work half done
-        self._order = StopOrder()
+        self._order = self._spent_order = StopOrder()
         self._clock, self._on_stop, self._held_until = clock, on_stop, 0.0
         self._changed = threading.Condition()
 
@@ -120,6 +120,12 @@ class Gate:
         self._spend_order()
         raise Stopped
 
+    def take_back_stop(self) -> None:
+        """The latest stop never reached the cell, so its order stands again."""
+        if self.stops:
+            self._order = self._spent_order
+            self.stops -= 1
+
     @contextlib.contextmanager
     def during(self, phase: Phase) -> Iterator[None]:
         outer = self.phase
@@ -147,6 +153,6 @@ class Gate:
             self._changed.wait(left)
 
     def _spend_order(self) -> None:
-        self._order, self.is_updating = StopOrder(), False
+        self._spent_order, self._order, self.is_updating = self._order, StopOrder(), False
         self.stops += 1
         self._on_stop()

@@ -12,11 +12,11 @@ from dataclasses import dataclass, replace
 from types import CodeType, FrameType
 from typing import Any
 
-from xla_magics.base.places import frames
+_JUMPS = {*dis.hasjrel, *dis.hasjabs}
 
 
 class LoopWatch:
-    """By Python's tracing, which is slow: it is on only while a cell is being stopped."""
+    """Watches running frames by Python's tracing, which is slow, and so is on only in a stop."""
 
     def __init__(self, on_turn: Callable[[], None]) -> None:
         self._on_turn = on_turn
@@ -24,38 +24,33 @@ class LoopWatch:
         self._raises = collections.Counter[tuple[CodeType, int]]()  # by place
 
     def watch(self, stack: Iterable[FrameType]) -> None:
-        callees = {frame.f_back: frame.f_code for frame in frames()}
         for frame in stack:
-            self._trace(frame, _Place(self._on_line, frame.f_lasti, frame.f_lineno, callees[frame]))
+            self._trace(frame, _Place(self._on_event, frame.f_lasti, previous=frame.f_lasti))
 
     def close(self) -> None:
         self._is_open = False
-        if sys.gettrace() == self._on_call:
+        if sys.gettrace() is _skip_call:
             sys.settrace(None)
 
     def _trace(self, frame: FrameType, place: "_Place") -> None:
         if self._is_open:
-            sys.settrace(self._on_call)
             frame.f_trace, frame.f_trace_lines = place, True
+            # Within one line, Python 3.12 raises past the handlers, and 3.13 gives no line event.
+            frame.f_trace_opcodes = _is_in_a_loop_of_one_line(frame.f_code, place.position)
+            sys.settrace(_skip_call)  # last, since 3.12 looks only now whether opcodes are wanted
 
-    def _on_line(self, frame: FrameType, place: "_Place") -> None:
-        before, place.line = place.line, frame.f_lineno
-        # Within one line, Python 3.12 raises past the handlers, and 3.13 gives no event.
-        place.is_due |= frame.f_lasti <= place.position and place.line != before
+    def _on_event(self, frame: FrameType, event: str, place: "_Place") -> None:
+        by_opcode = frame.f_trace_opcodes and not place.handlers  # a handler begins at its line
+        if event != ("opcode" if by_opcode else "line"):
+            return
+        previous, place.previous = place.previous, frame.f_lasti
+        place.is_due |= frame.f_lasti <= place.position <= previous
         # No handler covers the instruction of a `try:` line.
         if place.is_due and frame.f_code.co_code[frame.f_lasti] != dis.opmap["NOP"]:
             place.is_due = False
-            self._turn(frame, place, frame)
+            self._turn(frame, place)
 
-    def _on_call(self, callee: FrameType, *_: Any) -> None:
-        """For a loop on one line: it makes the same call again."""
-        caller = callee.f_back
-        if not (caller and isinstance(place := caller.f_trace, _Place)):
-            return
-        if callee.f_code is place.callee and caller.f_lasti <= place.position:
-            self._turn(caller, place, callee)
-
-    def _turn(self, frame: FrameType, place: "_Place", traced: FrameType) -> None:
+    def _turn(self, frame: FrameType, place: "_Place") -> None:
         try:
             if self._is_open:
                 self._on_turn()
@@ -65,9 +60,9 @@ class LoopWatch:
             handlers = place.handlers - 1 if place.handlers else self._raises[here]
             self._raises[here] += 1
             # Python ends tracing after an error in it, and lastly drops that frame's function.
-            traced.f_trace = functools.partial(int)
+            frame.f_trace = functools.partial(int)
             again = replace(place, is_due=handlers > 0, handlers=handlers)
-            weakref.finalize(traced.f_trace, self._trace, frame, again)
+            weakref.finalize(frame.f_trace, self._trace, frame, again)
             raise
 
 
@@ -75,16 +70,32 @@ class LoopWatch:
 class _Place:
     """Where a frame stood. It is that frame's trace function."""
 
-    on_line: Callable[[FrameType, "_Place"], None]
-    position: int
-    line: int
-    callee: CodeType
-    is_due: bool = False  # at its next line
+    on_event: Callable[[FrameType, str, "_Place"], None]
+    position: int  # a jump back over this offset is a turn of a loop around it
+    previous: int  # the offset at the latest event
+    is_due: bool = False  # at its next event
     handlers: int = 0  # that the stop has yet to pass
 
     def __call__(self, frame: FrameType, event: str, _: Any) -> None:
-        if event == "line":
-            self.on_line(frame, self)
+        self.on_event(frame, event, self)
+
+
+def _skip_call(*_: Any) -> None:
+    """The thread's trace function. It leaves new frames untraced."""
+
+
+@functools.lru_cache(maxsize=256)
+def _is_in_a_loop_of_one_line(code: CodeType, position: int) -> bool:
+    """Whether a loop around this offset goes round by a jump that stays on one line."""
+    lines, line = {}, None
+    for start, end, own in code.co_lines():
+        line = own or line
+        lines.update(dict.fromkeys(range(start, end), line))
+    jumps = (step for step in dis.get_instructions(code) if step.opcode in _JUMPS)
+    return any(
+        jump.argval <= position <= jump.offset and lines[jump.argval] == lines[jump.offset]
+        for jump in jumps
+    )
 
 
 def is_handled_within_iteration(stack: Iterable[FrameType]) -> bool:

@@ -35,6 +35,44 @@ def test_it_stops_between_iterations(nb, loop):
     assert first == second == (*first[:1] * 3, None)
 
 
+ONE_LINE = "; ".join([*UPDATE.split("\n")[1:-1], "n += 1"])
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        f"while True: {ONE_LINE}",
+        f"def train():\n    global n\n    for _ in range(10**9): {ONE_LINE}\ntrain()",
+        f"try:\n    while True: {ONE_LINE}\nexcept KeyboardInterrupt:\n    pass",
+    ],
+    ids=["while", "for in a function", "inside try"],
+)
+def test_a_loop_on_one_line_stops_between_iterations(nb, loop):
+    nb.step(f"{BUILD}n = 0\n{loop}", "--budget 2s")
+    assert nb.on_cores("n - int(optimizer.state[model.bias]['step'])") == [0, 0]
+
+
+def test_a_stop_in_nested_bars_prints_no_traceback(nb):
+    inner = "\nfor _ in tqdm(pl.MpDeviceLoader(DataLoader(range(4)), device), leave=False):"
+    loops = "for _ in tqdm(range(10**6)):" + indented(inner + indented(UPDATE))
+    output = nb.step(f"from tqdm.auto import tqdm{BUILD}{loops}", "--budget 2s --show all")
+    assert "Traceback" not in output.text and "ended by its budget" in output.text
+
+
+@pytest.mark.parametrize("cores", [0, 2])
+def test_a_stop_that_lands_in_a_finalizer_is_not_lost(nb, cores):
+    cell = """
+        class Slow:
+            def __del__(self):
+                time.sleep(20)
+        Slow()
+        time.sleep(20)
+        print("went on")
+    """
+    output = nb.failing_step(cell, "--timeout 1", cores)
+    assert "Exception ignored" not in output.text and "went on" not in output.stdout
+
+
 def test_a_compiled_model_stops_between_iterations(nb):
     compiled = "model, n = torch.compile(model, backend='openxla'), 0\n"
     body = UPDATE + "model(torch.ones(2, 4, device=device))\nn += 1"

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Literal
 
+from xla_magics.base.finalizers import noticing_dropped
 from xla_magics.base.places import frames
 from xla_magics.loop.host import Host
 from xla_magics.protocol.cues import TIME_IS_UP, TO_A_SAVE, WRAP_UP_SECONDS, Cue
@@ -41,7 +42,8 @@ class Alarm:
         signal.siginterrupt(signal.SIGALRM, False)  # a library's system calls go on
         signal.setitimer(signal.ITIMER_REAL, _TICK_SECONDS, _TICK_SECONDS)
         try:
-            yield
+            with noticing_dropped(Stopped, self._stop_at_next_tick):
+                yield
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
             for number, handler in earlier.items():
@@ -50,6 +52,9 @@ class Alarm:
     def stop(self) -> None:
         self._stop_at = math.inf
         raise Stopped
+
+    def _stop_at_next_tick(self) -> None:
+        self._stop_at = time.monotonic()
 
     def _on_press(self, _: int, frame: FrameType | None) -> None:
         if os.getpid() != self._pid:  # a DataLoader worker, which has a batch to give yet
