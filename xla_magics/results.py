@@ -49,6 +49,7 @@ class RunResult:
     unset: tuple[str, ...] = ()  # the names that the skipped lines would have assigned
     estimate: Estimate | None = None
     metrics: dict[str, list[tuple[int, float]]] = field(default_factory=dict, repr=False)
+    step_number: int | None = None  # that a resumed `Checkpoint`'s run has reached in all
 
     @classmethod
     def of_no_run(cls, status: RunStatus, unset: tuple[str, ...] = ()) -> "RunResult":
@@ -61,10 +62,13 @@ class RunResult:
 
     def __str__(self) -> str:
         where = self.tpu or ("CPU rehearsal" if self.cores else "in the kernel")
+        steps = plural(self.steps, "step")
+        if self.step_number is not None:
+            steps += f", to step {self.step_number:,}"
         parts = [
             f"{plural(self.cores, 'core')} ({where})",
             format_seconds(self.seconds),
-            plural(self.steps, "step"),
+            steps,
         ]
         if self.seconds_per_step is not None:
             parts.append(f"{format_seconds(self.seconds_per_step)} per step")

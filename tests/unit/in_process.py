@@ -97,7 +97,7 @@ class Notebook:
     def step(self, source, independent=False, most_bytes=math.inf):
         """Returns the notes."""
         names = analyse(ast.parse(source := textwrap.dedent(source)))
-        self.plan = plan = self.ledger.plan(names, {"rank"})
+        self.plan = plan = self.ledger.plan(names, {"rank"}, source=source)
         self.parcel = plan.sending.parcel
         reports = [
             c.run(self.parcel, source, {*names.certain_stores}, most_bytes) for c in self.cores

@@ -7,14 +7,11 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from xla_magics.transfer.loop_variables import add_unpacked
 from xla_magics.transfer.names import stored_in
 
 WATCH = "__xla_magics_batches__"
 
-_CONVERSIONS = (
-    *("to", "cuda", "cpu", "float", "double", "half", "bfloat16", "long", "int"),
-    *("squeeze", "unsqueeze", "view", "reshape"),
-)
 _MOST_LOADERS = 8  # that one `zip` takes from
 _Batches = collections.deque[Any]
 
@@ -92,7 +89,7 @@ class BatchVariables(ast.NodeTransformer):
         targets, body = self._statements[number]
         names.update(name for target in targets for name in _bound_to(target, item, batches))
         if names:
-            _add_unpacked(body, names)
+            add_unpacked(body, names)
         return item
 
     def _note(self, names: set[str]) -> None:
@@ -120,32 +117,3 @@ def _bound_to(target: ast.expr, item: Any, batches: _Batches) -> Iterator[str]:
     elif isinstance(target, ast.Tuple | ast.List) and type(item) is tuple:
         for inner, part in zip(target.elts, item, strict=False):
             yield from _bound_to(inner, part, batches)
-
-
-def _add_unpacked(body: list[ast.stmt], names: set[str]) -> None:
-    """Adds the variables into which a loop takes its batch apart, as in `x, y = batch`."""
-    for statement in body:
-        match statement:
-            case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)):
-                for target, value in zip(targets, values, strict=False):
-                    names.update(_unpacked_into(target, value, names))
-            case ast.Assign([target], value):
-                names.update(_unpacked_into(target, value, names))
-            case ast.With(body=inner):
-                _add_unpacked(inner, names)
-
-
-def _unpacked_into(target: ast.expr, value: ast.expr, names: set[str]) -> list[str]:
-    is_taken_apart = isinstance(target, ast.Tuple | ast.List)
-    while True:
-        match value:
-            case ast.Call(ast.Attribute(inner, method)) if method in _CONVERSIONS:
-                value = inner
-            case ast.Subscript(inner, ast.Constant()):
-                value, is_taken_apart = inner, True
-            case ast.ListComp(generators=[loop]) | ast.GeneratorExp(generators=[loop]):
-                value = loop.iter
-            case ast.Name(name) if name in names and is_taken_apart:
-                return stored_in(target)
-            case _:
-                return []

@@ -13,13 +13,14 @@ from xla_magics.transfer.assignments import MARKER, Marking
 from xla_magics.transfer.pickling import digest_of
 from xla_magics.transfer.skipped import WHOLE, Skipped
 from xla_magics.transfer.sorting import is_code
+from xla_magics.transfer.stopped import TrainedWeights, untrained_models
 
 
 class Budgeted:
     """One run under `--budget`. Make it before the cell starts."""
 
     def __init__(self, run: Run, namespace: dict[str, Any]) -> None:
-        self._cell, self._namespace = run.cell, namespace
+        self._cell, self._out, self._namespace = run.cell, run.out, namespace
         self.assigned: set[str] = set()  # even if to the object that the name had before
         self.marking = Marking(namespace.keys())
         namespace[MARKER] = self._assigns
@@ -32,19 +33,28 @@ class Budgeted:
         self._earlier: dict[str, set[Any]] = {}  # the keys of what this run has not replaced
 
     def cut_short(
-        self, report: Finished, line: int | None, statement: int, assigned: set[str]
+        self,
+        report: Finished,
+        line: int | None,
+        statement: int,
+        assigned: set[str],
+        weights: TrainedWeights | None,
     ) -> Finished:
+        """Unsets the skipped lines' results. `weights` is given if the stop has kept a model."""
         if (inventory := report.inventory) is None:
             return report
         trained = {name for name, holding in inventory.holdings.items() if holding.updated}
-        cut = self._cut(line, statement, assigned | trained, report.activity)
+        skipped = Skipped(self._cell, statement, self._namespace)
+        cut = self._cut(line, skipped, assigned | trained, report.activity)
+        if weights:
+            cut = self._supersede(cut, untrained_models(skipped.awaited, self._namespace, weights))
         holdings = {
             name: each for name, each in inventory.holdings.items() if name not in cut.unset
         }
         return replace(report, inventory=replace(inventory, holdings=holdings), cut=cut)
 
-    def _cut(self, line: int | None, statement: int, made: set[str], done: Activity) -> Cut:
-        namespace, skipped = self._namespace, Skipped(self._cell, statement, self._namespace)
+    def _cut(self, line: int | None, skipped: Skipped, made: set[str], done: Activity) -> Cut:
+        namespace = self._namespace
         unset = skipped.results.difference(made)
         for name in unset:
             namespace.pop(name, None)
@@ -65,6 +75,12 @@ class Budgeted:
             tuple(name for name in names if name not in self._earlier),
             tuple(dict.fromkeys(ast.unparse(call) for call in saves)),
         )
+
+    def _supersede(self, cut: Cut, names: set[str]) -> Cut:
+        """These models stay for a rerun to start from, but `--out` does not bring them."""
+        self._earlier |= {name: {WHOLE} for name in names}
+        left_out = sorted({*cut.left_out, *names.intersection(self._out)})
+        return replace(cut, superseded=frozenset(names), left_out=tuple(left_out))
 
     def results(self) -> dict[str, Any]:
         """The namespace as `--out` may see it. This is the last call."""

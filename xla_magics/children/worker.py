@@ -29,10 +29,12 @@ from xla_magics.protocol.messages import (
     Status,
     Survey,
     Value,
+    WriteWeights,
 )
 from xla_magics.transfer import switches
 from xla_magics.transfer.settings import Settings
 from xla_magics.transfer.shipment import Shipment
+from xla_magics.transfer.weight_files import write_weights
 
 if TYPE_CHECKING:
     from xla_magics.runtime import Core
@@ -41,7 +43,7 @@ _INSTALLED = (*{sysconfig.get_path(kind) for kind in ("stdlib", "purelib")}, sys
 _NEVER_UPGRADED = {"xla_magics", *sys.stdlib_module_names}
 _setups: dict[str, int] = {}  # the rank that runs each: a process's threads share its libraries
 
-Order = Run | Survey | Pull | Fetch | Rescue | Settle
+Order = Run | Survey | Pull | Fetch | Rescue | Settle | WriteWeights
 
 
 class Worker:
@@ -134,7 +136,8 @@ class Worker:
         own = assigned - core.keeper.replica.bound_boxes().keys()
         report = core.end_run(raised, own, batch_variables)
         if budgeted and is_cut:
-            report = budgeted.cut_short(report, stops.line, stops.statement, assigned)
+            trained = core.keeper.trained if kept.models else None
+            report = budgeted.cut_short(report, stops.line, stops.statement, assigned, trained)
         if not core.xla_failed:
             changes = core.keeper.offer()
         results = budgeted.results() if budgeted else namespace
@@ -211,10 +214,14 @@ class Worker:
         except Exception as error:
             return Pulled(self.core.rank, Value(problem=str(error)))
 
-    def _answer(self, order: Pull | Fetch | Rescue) -> Pulled:
+    def _answer(self, order: Pull | Fetch | Rescue | WriteWeights) -> Pulled:
         keeper = self.core.keeper
         if isinstance(order, Pull):
             return Pulled(order.rank, self._pickle(order.name, self.core.namespace, order.is_stale))
+        if isinstance(order, WriteWeights):
+            only = keeper.trained if order.only_trained else None
+            problem = write_weights(self.core.namespace.get(order.name), order.path, only)
+            return Pulled(order.rank, Value(problem=problem))
         with contextlib.suppress(Exception):  # then the kernel says that it is stale, or lost
             if isinstance(order, Rescue):
                 return Pulled(order.rank, changes=keeper.rescue([], order.steps)[0])

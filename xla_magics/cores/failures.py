@@ -141,7 +141,7 @@ def _stop(outcome: Outcome, timeout: float | None) -> Failure:
     if outcome.wrap_up_was_cut:
         lines[0] += " The cell caught the stop, and its wrap-up had to be cut short."
     updates = {activity.optimizer_steps for activity in outcome.activities}
-    steps = {activity.steps for activity in outcome.activities}
+    steps = set(outcome.last_steps)
     samples = {activity.model.weight_sample for activity in outcome.activities}
     if outcome.was_killed or outcome.is_spoiled:
         lines[0] += " The cores could not stop at the same step, and had to be ended."
@@ -149,7 +149,7 @@ def _stop(outcome: Outcome, timeout: float | None) -> Failure:
         lines[0] += " The cores keep their variables, but their weights are not the same."
     elif len(steps) == 1 and max(steps):
         equal = ", with equal weights" * (outcome.ranks > 1 and samples != {()})
-        lines[0] += f" Every core stands after step {max(steps)}{equal}, and keeps its variables."
+        lines[0] += f" Every core stands after step {max(steps):,}{equal}, and keeps its variables."
     else:
         lines[0] += " The cores keep their variables."
     if timed_out or outcome.was_killed or outcome.was_forced:

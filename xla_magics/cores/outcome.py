@@ -106,6 +106,11 @@ class Outcome:
     def activities(self) -> list[Activity]:
         return [self.activity(rank) for rank in range(self.ranks)]
 
+    @property
+    def last_steps(self) -> list[int]:
+        """By rank, the number of the latest step, counting those that a `Checkpoint` resumed."""
+        return [activity.step_number or activity.steps for activity in self.activities]
+
     def is_saving(self, rank: int) -> bool:
         return bool((status := self.statuses.get(rank)) and status.saving)
 
@@ -132,6 +137,11 @@ class Outcome:
         """The names that a cut has taken from every core."""
         each = [set(cut.unset) for cut in self.cuts.values()]
         return sorted(set.intersection(*each)) if len(each) == self.ranks else []
+
+    @property
+    def superseded(self) -> list[str]:
+        """The names whose untrained model a kept one was to replace, on any core."""
+        return sorted({name for cut in self.cuts.values() for name in cut.superseded})
 
     def dumped_line(self, process: Process) -> int | None:
         found = re.search(rf'File "{re.escape(self.filename)}", line (\d+)', process.stacks)

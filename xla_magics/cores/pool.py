@@ -21,7 +21,16 @@ from xla_magics.cores.readings import Readings
 from xla_magics.cores.starting import announcement, start_cores
 from xla_magics.errors import XlaMagicsError
 from xla_magics.protocol.events import DeviceMemory
-from xla_magics.protocol.messages import Fetch, Finished, Pull, Pulled, Rescue, Survey, Value
+from xla_magics.protocol.messages import (
+    Fetch,
+    Finished,
+    Pull,
+    Pulled,
+    Rescue,
+    Survey,
+    Value,
+    WriteWeights,
+)
 from xla_magics.transfer.buffers import can_borrow_from
 from xla_magics.transfer.ledger import Ledger
 from xla_magics.transfer.offers import Place
@@ -110,7 +119,10 @@ class Pool:
             return answer.value
 
     def ask(
-        self, order: Pull | Fetch | Rescue, presses: Presses, seconds: float = math.inf
+        self,
+        order: Pull | Fetch | Rescue | WriteWeights,
+        presses: Presses,
+        seconds: float = math.inf,
     ) -> Pulled | str:
         """The answer, or why none will come: then the cores are of no more use."""
         answers = self._collect(order, [order.rank], presses, seconds)

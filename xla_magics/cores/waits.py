@@ -121,8 +121,8 @@ def _position(outcome: Outcome, rank: int, process: Process, waits_for_peer: boo
         place = _PLACES["finishing"] + ", and waits for its last step" * (rank not in outcome.over)
     else:
         place = _PLACES[status.phase] + _at(status.line) if status else "not answering"
-    steps = outcome.activity(rank).steps
-    return place.strip() + f", after step {steps}" * (steps > 0)
+    step = outcome.last_steps[rank]
+    return f"{place.strip()}, after step {step:,}" if step else place.strip()
 
 
 def _difference(call: Collective, calls: set[Collective]) -> str:

@@ -161,6 +161,8 @@ def _growth(case: Case) -> Cause | None:
     if rises < 0.7 * (len(readings) - 1) or last - first < enough:
         return None
     source = f" ({case.facts.memory_source})" if case.facts.memory_source else ""
+    first_step += case.facts.resumed_steps
+    last_step += case.facts.resumed_steps
     return Cause(
         "growth",
         f"Memory grows from step to step: {format_bytes(first)} at step {first_step:,}, "

@@ -94,7 +94,7 @@ class RunFacts:
     spmd: bool = False  # one program over all cores, whose batch is the global one
     iterations_in_graph: int | None = None  # forward passes traced since the last step boundary
     loader_workers: int | None = None
-    memory_by_step: tuple[tuple[int, int], ...] = ()  # (step, device bytes in use)
+    memory_by_step: tuple[tuple[int, int], ...] = ()  # (step of this cell, device bytes in use)
     memory_source: Source | None = None
     host_used_bytes: int | None = None
     host_limit_bytes: int | None = None
@@ -110,6 +110,7 @@ class RunFacts:
     step_line: str | None = None  # the flags of the `%%tpu_step` that failed
     accumulation_spelling: Spelling | None = None
     sized: Sized | None = None
+    resumed_steps: int = 0  # that a `Checkpoint` brought from earlier runs; `step` includes them
 
     @property
     def has_flag(self) -> bool:

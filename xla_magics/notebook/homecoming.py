@@ -49,6 +49,8 @@ def bring_home(
     warnings = []
     for use in (use for use in reading.uses if use.access.name in refused):
         name = use.access.name
+        if use.is_certain and name in ledger.unset and not use.access.is_local:
+            raise OutdatedError(f"{opening}, because {ledger.unset.explain(name)}")
         if use.is_certain:
             raise OutdatedError(_refusal(opening, name, name, refused[name], name))
         if type(use.path.value) is not Placeholder:  # which refuses by itself

@@ -40,7 +40,9 @@ class CellHooks(ast.NodeTransformer):
         if isinstance(error, StepError) and error.variables:  # here, to be under the traceback
             display(render_variables(error.variables))
         name = error.name or "" if isinstance(error, NameError) else ""
-        if name in ledger.holdings or ledger.spare_of(name):
+        if name in ledger.unset:
+            _warn(ledger.unset.explain(name))
+        elif name in ledger.holdings or ledger.spare_of(name):
             _warn(f"`{name}` is on the cores. Bring it here with: %tpu_pull {name}")
         elif ledger.was_lost(name):
             _warn(f"`{name}` was lost when the cores restarted. Run the step that makes it again.")

@@ -123,7 +123,7 @@ class Session:
         self._bring_home(lambda: Reading.after_a_step(self.running, stack, namespace), True)
 
     def _bring_home(self, read: Callable[[], Reading], has_begun: bool = False) -> None:
-        if not self.ledger.has_run:
+        if not (self.ledger.has_run or self.ledger.unset):
             return
         try:
             ask = functools.partial(survey, self.pool, self.ledger)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from xla_magics.base.frameworks import Framework
@@ -19,6 +20,7 @@ from xla_magics.transfer.offers import Changes, Place
 from xla_magics.transfer.random_state import RandomState
 from xla_magics.transfer.settings import Settings
 from xla_magics.transfer.shipment import Parcel, Shipment
+from xla_magics.transfer.stopped import Kept
 from xla_magics.transfer.switches import Switches
 
 # Kernel and launcher
@@ -109,6 +111,16 @@ class Pull:
     name: str
     rank: int
     is_stale: bool = False
+
+
+@dataclass(frozen=True)
+class WriteWeights:
+    """Asks one core, between runs, to write a model that a stop has kept to a new file."""
+
+    rank: int
+    name: str
+    path: Path
+    only_trained: bool
 
 
 @dataclass(frozen=True)
@@ -244,6 +256,7 @@ class Cut:
     left_out: tuple[str, ...] = ()  # of `--out`: values and items that an earlier run made
     unfinished: tuple[str, ...] = ()  # what the skipped lines would have changed further
     skipped_saves: tuple[str, ...] = ()
+    superseded: frozenset[str] = frozenset()  # untrained models that a kept one was to replace
 
 
 @dataclass(frozen=True)
@@ -262,7 +275,7 @@ class Finished:
     memory: DeviceMemory | None = None
     peak_bytes: int = 0  # in this run, from the same source as `memory`
     cut: Cut | None = None
-    kept: tuple[str, ...] = ()  # new names, for the training state of stopped functions
+    kept: Kept = field(default_factory=Kept)  # the training state of stopped functions
     cut_files: tuple[str, ...] = ()
     passes: tuple[Pass, ...] = ()  # with `--out`
     module_files: dict[str, tuple[str, float]] = field(default_factory=dict)  # path and mtime
@@ -270,7 +283,7 @@ class Finished:
 
 @dataclass(frozen=True)
 class Pulled:
-    """The answer to a Pull, a Survey, a Fetch or a Rescue."""
+    """The answer to a Pull, a Survey, a Fetch, a Rescue or a WriteWeights."""
 
     rank: int
     value: Value = Value()

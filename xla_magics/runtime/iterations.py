@@ -87,7 +87,8 @@ def _skip_call(*_: Any) -> None:
 @functools.lru_cache(maxsize=256)
 def _is_in_a_loop_of_one_line(code: CodeType, position: int) -> bool:
     """Whether a loop around this offset goes round by a jump that stays on one line."""
-    lines, line = {}, None
+    lines: dict[int, int | None] = {}
+    line = None  # an instruction without one belongs to the line before it
     for start, end, own in code.co_lines():
         line = own or line
         lines.update(dict.fromkeys(range(start, end), line))

@@ -25,6 +25,7 @@ from xla_magics.transfer.random_state import mix
 from xla_magics.transfer.replica import Replica
 from xla_magics.transfer.shipment import Parcel
 from xla_magics.transfer.sorting import TENSOR
+from xla_magics.transfer.stopped import Kept, TrainedWeights, keep
 
 _EARLY_GRAPHS = 3
 
@@ -49,6 +50,7 @@ class Keeper:
         self._home_bytes, self._launches = run.home_bytes, counters.launches()
         self._is_source = self._rank == 0 and not (run.independent and self._layout.ranks > 1)
         self._shapes_seen: set[Shapes] = set()
+        self.trained = TrainedWeights()
 
     def offer_between_runs(self, order: Survey) -> Changes:
         """Takes the notebook's edits, and offers the names and the objects that it asks about."""
@@ -63,15 +65,13 @@ class Keeper:
             memory.modules.update((id(each), each) for each in self.replica.modules_held())
         self.weights.begin_run(rewritten, parcel.used)
 
-    def keep(self, state: dict[str, Any]) -> tuple[str, ...]:
-        """Names what only the stopped functions had."""
-        namespace = self.replica.namespace
-        known = {id(part) for part in held_by(namespace.values() if state else ())}
-        new = {name: value for name, value in state.items() if id(value) not in known}
-        namespace.update(new)
+    def keep(self, state: dict[str, Any]) -> Kept:
+        """Names what only the stopped functions had, and empties `state`."""
+        new, kept = keep(state, self.replica.namespace, self.trained)
+        self.replica.namespace.update(new)
         self._kept.update(new)
         state.clear()
-        return tuple(new)
+        return kept
 
     def _make_room(self, code: str) -> None:
         """A cell that has no use for what a stop kept may well build another model."""
@@ -94,6 +94,7 @@ class Keeper:
     def first_update(self, optimizer: Any) -> list[str]:
         """Returns the models that an earlier run had trained."""
         moves.move_state(optimizer)
+        self.trained.note_update(optimizer)
         self.replica.suspect([*optimizer_weights(optimizer), *optimizer_state(optimizer)])
         return self.weights.first_update(optimizer)
 

@@ -2,24 +2,21 @@
 
 import copy
 import gc
-import sys
 import traceback
 from collections.abc import Iterable
-from types import FrameType
 from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 from torch_xla import _XLAC
 
-from xla_magics.base.places import function_locals, is_users_file
+from xla_magics.base.places import function_locals
 from xla_magics.runtime.device import XlaDevice
 from xla_magics.runtime.memory import Meter, live_tensors
 from xla_magics.runtime.weights import optimizer_state, optimizer_weights
 from xla_magics.transfer.arrays import is_leaf, swap
-from xla_magics.transfer.departure import is_training_state
 from xla_magics.transfer.heap import held_by
-from xla_magics.transfer.sorting import is_users_module
+from xla_magics.transfer.stopped import is_worth_keeping
 
 
 class Checkpoint:
@@ -73,28 +70,4 @@ def training_state(names: dict[str, Any], errors: Iterable[BaseException]) -> di
                 local = {n: v for n, v in function_locals(frame) if n not in frame.f_globals}
                 known = {id(part) for part in held_by([*names.values(), *frame.f_globals.values()])}
                 names = {n: v for n, v in local.items() if id(v) not in known} | names
-    return {name: value for name, value in names.items() if _is_worth_keeping(value)}
-
-
-def training_locals(frames: Iterable[FrameType]) -> dict[str, Any]:
-    """Of the user's functions, outermost first, under names that replace nothing of the user's."""
-    kept: dict[str, Any] = {}
-    for frame in frames:
-        code = frame.f_code
-        if code.co_name == "<module>" or not is_users_file(code.co_filename):
-            continue
-        known = {id(part) for part in held_by(kept.values())}
-        for name, value in function_locals(frame):
-            if id(value) not in known and _is_worth_keeping(value):
-                is_taken = f"stopped_{name}" in kept
-                kept[f"stopped_{f'{code.co_name}_' * is_taken}{name}"] = value
-    return kept
-
-
-def _is_worth_keeping(value: Any) -> bool:
-    """A framework's trainer is not: it is bound to its process."""
-    module = sys.modules.get(type(value).__module__)
-    is_users = type(value).__module__ == "__main__" or is_users_module(module)
-    if type(value) in (list, tuple, dict) or is_users:
-        return any(map(is_training_state, held_by([value])))
-    return is_training_state(value)
+    return {name: value for name, value in names.items() if is_worth_keeping(value)}

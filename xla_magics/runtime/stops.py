@@ -11,7 +11,7 @@ from typing import Any
 from xla_magics.base.places import MACHINERY, cell_line, frames, is_in_a_for_line, package_of
 from xla_magics.runtime.gate import Gate
 from xla_magics.runtime.iterations import LoopWatch, is_handled_within_iteration
-from xla_magics.runtime.rescue import training_locals
+from xla_magics.transfer.stopped import training_locals
 
 
 class Stops:

@@ -42,9 +42,13 @@ class Ledger(NameOwnership):
         self._read_by_code: set[str] = set()  # by any function that these cores have had
 
     def plan(
-        self, names: Names, given: Collection[str], local: Mapping[str, Any] | None = None
+        self,
+        names: Names,
+        given: Collection[str],
+        local: Mapping[str, Any] | None = None,
+        source: str | None = None,
     ) -> Plan:
-        """`local` has the variables of the function that runs the cell."""
+        """`local` has the variables of the function that runs the cell, and `source` its text."""
         imported = filter(is_users_module, map(sys.modules.get, sorted(names.imports)))
         unnamed = (*imported, *(self.setup.held_by_libraries() if self.setup else ()))
         extra = {UNNAMED: unnamed} if unnamed else {}
@@ -56,19 +60,25 @@ class Ledger(NameOwnership):
         patched = {*setup.names.reads, *setup.names.function_reads} if (setup := self.setup) else ()
         guesses = sorted({*names.queried, *cheap, *patched, *extra})
 
+        def is_withheld(name: str) -> bool:
+            return name not in local and self.unset.is_withheld(name, source)
+
         def find(look: Look) -> Followed:
-            found = follow(
-                names, guesses, given, scope, look, lambda n: self._source(n, scope, look)
-            )
+            def source_of(name: str) -> Node | Links | None:
+                return None if is_withheld(name) else self._source(name, scope, look)
+
+            found = follow(names, guesses, given, scope, look, source_of)
             found.linked += self._touched_under_code()
             return found
 
         with Sending(self.home, find) as sending:
-            found = sending.found
+            found, said = sending.found, list[str]()
+            for name in filter(is_withheld, found.uses):
+                said += self.unset.check_step(name, found.uses[name], names, name in self.holdings)
             outdated |= sending.pack(names, self.bound)
             sending.parcel.dropped = tuple(outdated - found.boxes.keys())
             sending.parcel.copies = tuple(self.copies())
-            said = [*self._notes(names, found), *self.notes_on_objects(sending)]
+            said += [*self._notes(names, found), *self.notes_on_objects(sending)]
         own = (self._owned[name].uses for name in found.uses if name in self._owned)
         classes = (name for name, box in found.boxes.items() if isinstance(box.value[0], type))
         uses = frozenset(names.function_reads.union(found.globals, classes, *own))
@@ -127,6 +137,7 @@ class Ledger(NameOwnership):
         """The cell has assigned these names, or may have."""
         for name in names:
             self.bound.pop(name, None)
+            self.unset.discard(name)
             owned = self._owned.setdefault(name, Owned(plan.scope.get(name, UNBOUND)))
             self._is_untidy |= owned.spare is not None
             owned.source, owned.uses, owned.spare = source, plan.uses, None

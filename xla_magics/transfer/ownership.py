@@ -18,8 +18,10 @@ from xla_magics.transfer.placeholders import (
     without_placeholders,
 )
 from xla_magics.transfer.setup import Setup
+from xla_magics.transfer.unset import UnsetNames
 
 _BY_RANK = "was asked for with `--out`, as a list by rank, and has changed on the cores since"
+_UNSET = "is unset, since the budget ended the step that was to assign it"
 
 
 @dataclass
@@ -72,6 +74,7 @@ class NameOwnership:
         self.home = home
         self.holdings: dict[str, Holding] = {}
         self.bound: dict[str, Node] = {}  # the boxes whose values the cores' names have
+        self.unset = UnsetNames(home.namespace)
         self.setup: Setup | None = None
         self.setup_on_cores: Setup | None = None
         self._followed: dict[str, Node] = {}  # the boxes of the notebook's own names
@@ -108,6 +111,12 @@ class NameOwnership:
         if is_awaited or was_copy:
             namespace.pop(name, None)
 
+    def withhold(self, name: str, source: str, on_kept: str) -> None:
+        """A budget kept this cell from assigning the name, so its older value cannot be read."""
+        placeholder = self.unset.add(name, source, on_kept)
+        if placeholder is not None and name in self._owned:
+            self._owned[name].placeholder = placeholder
+
     def record_restart(self, rewinds: bool = False) -> list[str]:
         """The cores are gone. Returns the names that went with them."""
         self.notice_rebinding()
@@ -143,7 +152,9 @@ class NameOwnership:
         to_ask, refused = [], {}
         for name in names:
             owned = self._owned.get(name)
-            if owned is None or (owned.is_lost and not owned.spare):
+            if name in self.unset:
+                refused[name] = _UNSET
+            elif owned is None or (owned.is_lost and not owned.spare):
                 refused[name] = Why.LOST.value
             elif owned.held_back:
                 refused[name] = owned.held_back
@@ -163,6 +174,7 @@ class NameOwnership:
 
     def notice_rebinding(self, scope: Mapping[str, Any] | None = None) -> None:
         namespace = self.home.namespace
+        self.unset.discard_assigned()
         scope = without_placeholders(namespace) if scope is None else scope
         for name, owned in list(self._owned.items()):
             if owned.is_hidden and namespace.get(name) is not owned.placeholder:

@@ -1,4 +1,4 @@
-"""What a name holds in the notebook while only the cores have its value.
+"""What a name holds in the notebook while only the cores have its value, or a budget has unset it.
 
 An ordinary cell's reads are found before it runs. A placeholder is for those that cannot be, as in
 `globals()[name]`: using it fails, where the earlier value would pass for the step's.
@@ -17,16 +17,21 @@ class NotHomeError(XlaMagicsError, AttributeError):
 
 
 class Placeholder:
-    __slots__ = ("_name", "hidden_value")
+    __slots__ = ("_name", "hidden_value", "refusal")
 
     def __init__(self, name: str, hidden_value: Any) -> None:
         """`hidden_value` is what the name held before, or UNBOUND."""
         self._name, self.hidden_value = name, hidden_value
+        self.refusal: str | None = None  # where no value is on its way
 
     def __repr__(self) -> str:
+        if self.refusal:
+            return f"<{self.refusal}>"
         return f"<`{self._name}` was assigned on the cores, and has not come home>"
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        if self.refusal:
+            raise NotHomeError(self.refusal)
         raise NotHomeError(
             f"A step assigned `{self._name}`, and this code uses it before it has come home from "
             f"the cores. Run a cell that has only `{self._name}` in it: that brings it home, or "

@@ -10,7 +10,7 @@ from typing import Any
 
 from xla_magics.transfer.cell import Cell
 from xla_magics.transfer.heap import held_by
-from xla_magics.transfer.names import callee, results_of
+from xla_magics.transfer.names import callee, outside_functions, results_of, stored_in
 
 WHOLE = object()  # in place of a key that is not a constant
 
@@ -29,6 +29,7 @@ class Skipped:
         tree = ast.parse(cell.text)
         rest = ast.Module([node for node in tree.body if (node.end_lineno or 0) >= line], [])
         self.results = results_of(rest)
+        self.awaited = _assigned_at(tree, line)  # by the very assignment that was stopped
         self.changes: dict[str, set[Any]] = {}  # the keys that it sets in each name's value
         self.saves: list[tuple[str, ast.Call]] = []  # each with its file
         waiting, seen = [(cell.filename, rest)], set[FunctionType]()
@@ -68,6 +69,16 @@ class Skipped:
             if isinstance(target, ast.Name) and target.id not in local:
                 keys = self.changes.setdefault(target.id, set())
                 keys.add(key.value if isinstance(key, ast.Constant) else WHOLE)
+
+
+def _assigned_at(tree: ast.Module, line: int) -> list[str]:
+    for node in outside_functions(tree):
+        match node:
+            case ast.Assign(targets) if node.lineno <= line <= (node.end_lineno or 0):
+                return stored_in(*targets)
+            case ast.AnnAssign(target) if node.lineno <= line <= (node.end_lineno or 0):
+                return stored_in(target)
+    return []
 
 
 def _source_of(function: FunctionType) -> Iterator[tuple[str, ast.Module]]:

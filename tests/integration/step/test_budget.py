@@ -192,3 +192,38 @@ def test_the_note_says_what_was_not_saved_and_that_no_step_ran(nb):
 
 def test_the_cell_s_locals_are_its_globals(nb):
     assert nb.step("lr = 3\neval('lr', locals())", "--budget 1h").displays[0]["text/plain"] == "3"
+
+
+@pytest.mark.parametrize("cores", [2, 0])
+def test_messages_count_the_steps_that_were_resumed(nb, tmp_path, cores):
+    cell = f"""
+        model = nn.Linear(4, 4).to(device)
+        optimizer = torch.optim.SGD(model.parameters())
+        run = xla_magics.Checkpoint({str(tmp_path)!r}, model=model, optimizer=optimizer)
+        for epoch in run.epochs(EPOCHS):
+            for x in run.batches(DataLoader(torch.ones(3, 4))):
+                model(x.to(device)).sum().backward()
+                optimizer.step()
+                if device.type == "xla":
+                    torch_xla.sync()
+        time.sleep(PAUSE)
+    """
+    nb.run("EPOCHS, PAUSE = 1, 0")
+    assert "to step" not in nb.step(cell, cores=cores).stdout
+    nb.run("EPOCHS = 2")
+    assert "3 steps, to step 6" in nb.step(cell, cores=cores).stdout
+    nb.run("EPOCHS, PAUSE = 3, 99")
+    if cores:
+        error = nb.failing_step(cell, "--timeout 2").error
+        assert "stands after step 9" in error and "cell line 11, after step 9" in error
+    else:
+        assert "after step 9." in nb.step(cell, "--budget 1s", cores).stdout
+
+
+def test_the_budget_s_note_names_the_step_that_was_saved(nb, tmp_path):
+    loop = f"for _ in run.batches(DataLoader(range(10**5))):{indented(UPDATE)}"
+    run = f"run = xla_magics.Checkpoint({str(tmp_path)!r}, model=model, optimizer=optimizer)\n"
+    for _ in range(2):
+        output = nb.step(BUILD + run + loop, "--budget 2s")
+    step = nb.value("xla_magics.last_run().step_number")
+    assert f"at step {step:,} (" in output.stderr and f"after step {step:,}," in output.stdout

@@ -97,8 +97,7 @@ class Books:
             del ledger.home.stale[node]
         if not kept:
             return Restart(lost, as_before=as_before)
-        steps = rescues[0].good_steps
-        when = f"after step {steps} of this cell" if steps else "before this cell's first step"
+        when = _after_good_steps(rescues[0])
         if len(rescues) < outcome.ranks:
             when += f" on rank {rescues[0].rank}"
         return Restart(lost, kept, when, as_before)
@@ -130,6 +129,13 @@ class Books:
         if pool.group and (forgotten or any(each.offers for each in changes)):
             pool.group.send(Settle(accepted, forgotten))
         return [name for name, key in changes[0].boxes.items() if key in self._ledger.home.nodes]
+
+
+def _after_good_steps(rescue: Finished) -> str:
+    steps, resumed = rescue.good_steps or 0, rescue.activity.resumed_steps
+    if resumed:  # a graph that updates nothing is no step of a `Checkpoint`'s
+        return f"after step {resumed + min(steps, rescue.activity.optimizer_steps):,}"
+    return f"after step {steps:,} of this cell" if steps else "before this cell's first step"
 
 
 def bring_back(session: Session, outcome: Outcome, name: str) -> Iterator[str]:

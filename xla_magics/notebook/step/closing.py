@@ -29,7 +29,8 @@ def summarise(outcome: Outcome, seconds: float, has_failed: bool) -> RunResult:
         peak_source=peak_source,
         failed_ranks=tuple(sorted(failed)),
         budget_line=cuts[0].line if cuts else None,
-        unset=tuple(outcome.unset),
+        unset=tuple(sorted({*outcome.unset, *outcome.superseded})),
+        step_number=busiest.step_number if busiest.resumed_steps else None,
     )
 
 
@@ -53,15 +54,16 @@ def closing_lines(result: RunResult) -> str:
 def describe_cut(outcome: Outcome, result: RunResult) -> str:
     cuts, who = outcome.cuts.values(), format_ranks(outcome.cuts, outcome.ranks)
     place = f" at {name_line(result.budget_line)}" if result.budget_line else ""
-    headline = f"The budget ended the cell{place}, {after_steps(result.steps)}, on {who}."
+    when = after_step(max(outcome.last_steps))
+    headline = f"The budget ended the cell{place}, {when}, on {who}."
     saves = [*min((cut.skipped_saves for cut in cuts), key=len, default=())]  # the master's
     left_out = sorted({name for cut in cuts for name in cut.left_out})
     unfinished = sorted({name for cut in cuts for name in cut.unfinished})
     return describe_skipped(headline, saves, [*result.unset], left_out, unfinished)
 
 
-def after_steps(steps: int) -> str:
-    return f"after step {steps}" if steps else "before any step had run"
+def after_step(number: int) -> str:
+    return f"after step {number:,}" if number else "before any step had run"
 
 
 def describe_skipped(
@@ -80,10 +82,10 @@ def describe_skipped(
 
 def describe_kept(outcome: Outcome) -> str | None:
     for rank, report in sorted(outcome.finished.items()):
-        if report.kept:
+        if names := " ".join(report.kept.names):
             return (
                 "The cores have kept the training state of the functions that were stopped. Bring "
-                f"it here with:\n%tpu_pull {' '.join(report.kept)}{f' --rank {rank}' * bool(rank)}"
+                f"it here with:\n%tpu_pull {names}{f' --rank {rank}' * bool(rank)}"
             )
     return None
 

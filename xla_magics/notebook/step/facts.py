@@ -34,8 +34,8 @@ def collect_facts(
     activity = outcome.activity(failure.ranks[0] if failure.ranks else 0)
     memory, kills = read_memory(), oom_kills()
     # An optimizer's step is traced before its graph is compiled.
-    step = activity.steps + (not activity.unsynced.steps)
-    step = activity.optimizer_steps if activity.model.is_evaluating else step
+    step = (activity.step_number or activity.steps) + (not activity.unsynced.steps)
+    step = activity.step_number if activity.model.is_evaluating else step
     return dataclasses.replace(
         step_facts(session, activity, outcome.layout, cell, options, failure.framework),
         failed_ranks=failure.ranks,
@@ -46,6 +46,7 @@ def collect_facts(
             for point in activity.growth
             if point.device_bytes is not None
         ),
+        resumed_steps=activity.resumed_steps,
         memory_source="measured" if outcome.layout.tpu else "rehearsal",
         host_used_bytes=session.monitor.recent_host_peak(),
         host_limit_bytes=memory.limit,

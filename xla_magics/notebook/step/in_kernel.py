@@ -5,25 +5,37 @@ import contextlib
 import time
 import traceback
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from IPython.display import display
 
 from xla_magics import runtime
 from xla_magics.base import patching
+from xla_magics.base.figures import join_names
 from xla_magics.errors import XlaMagicsError
 from xla_magics.loop.host import Host
 from xla_magics.notebook.session import Options, Session
 from xla_magics.notebook.step.alarm import Alarm
 from xla_magics.notebook.step.checks import asks_the_time
 from xla_magics.notebook.step.closing import closing_lines
-from xla_magics.notebook.step.skipping import skip_from
+from xla_magics.notebook.step.model_files import SavedModel, save_models
+from xla_magics.notebook.step.skipping import describe_ending, unset_in_the_kernel, withhold
 from xla_magics.protocol.events import Activity, Stopped
 from xla_magics.protocol.passes import Pass
 from xla_magics.results import RunResult, RunStatus, StepError
 from xla_magics.transfer import scripts
 from xla_magics.transfer.cell import Cell, gather_sources
 from xla_magics.transfer.placeholders import Placeholder
+from xla_magics.transfer.skipped import Skipped
+from xla_magics.transfer.stopped import (
+    Kept,
+    TrainedWeights,
+    keep,
+    training_locals,
+    untrained_models,
+)
+from xla_magics.transfer.weight_files import write_weights
 from xla_magics.views.run import render_findings
 from xla_magics.watch.finding import Finding, Surroundings
 from xla_magics.watch.mistakes import not_finite
@@ -41,6 +53,7 @@ class InKernel(Host, ast.NodeTransformer):
         self._cell = Cell.parse(source)[0]
         self._training = Training()
         self._weights: dict[int, Any] = {}  # one that each optimizer trains
+        self._trained = TrainedWeights()
         asks = asks_the_time(self._cell, self._names)
         self._alarm = Alarm(self, options.budget, options.timeout, asks, self._observe)
 
@@ -49,6 +62,7 @@ class InKernel(Host, ast.NodeTransformer):
         monitor, started, error = self._session.monitor, time.perf_counter(), None
         if self._options.watch:
             self._session.shell.run_line_magic("hbm_watch", "")
+        self._session.ledger.unset.uncover(self._cell.source)
         with self._given(), patching.for_a_while(), self.counting_steps(self._on_update):
             self._passes = runtime.record_passes()
             before = dict(self._names)
@@ -84,7 +98,11 @@ class InKernel(Host, ast.NodeTransformer):
 
     def visit(self, node: ast.AST) -> Any:
         """The notebook's own assignments and stale reads are found as in any other cell."""
-        return self._session.shell.transform_ast(node)
+        outer = self._session.running  # the code that goes on after this step
+        try:
+            return self._session.shell.transform_ast(node)
+        finally:
+            self._session.running = outer
 
     def _execute(self) -> None:
         __tracebackhide__ = True
@@ -114,6 +132,7 @@ class InKernel(Host, ast.NodeTransformer):
 
     def _on_update(self, optimizer: Any) -> None:
         self._passes.updates += 1
+        self._trained.note_update(optimizer)
         weights = (each for group in optimizer.param_groups for each in reversed(group["params"]))
         if (weight := next((each for each in weights if each.grad is not None), None)) is not None:
             self._weights[id(optimizer)] = weight
@@ -137,21 +156,53 @@ class InKernel(Host, ast.NodeTransformer):
         if findings := self._findings():
             display(render_findings(findings))
         session.monitor.note_run(findings, 0)
-        line, unset = None, tuple[str, ...]()
+        line, unset, saved = None, list[str](), list[SavedModel]()
+        kept = self._keep(error) if error and reason else Kept()
         if error and reason == "budget":
             stack = traceback.extract_tb(error.__traceback__)
             lines = [frame.lineno or 0 for frame in stack if frame.filename == self._cell.filename]
             line = lines[-1] if lines else None
-            unset = skip_from(session, self._cell, [*lines, 0][0], self._options.out, made, steps)
+            saved = [*save_models({0: kept}, self._write_weights, independent=False)]
+            unset = self._skip_from([*lines, 0][0], made, saved)
+        if kept.names:
+            names = join_names(kept.names)
+            print(f"The training state of the functions that were stopped is kept as {names}.")
+        for model in saved:
+            print(model)
         status: RunStatus = "failed" if error else "ok"
         status = "budget" if reason == "budget" else "stopped" if reason else status
         pace = seconds / steps if steps else None
         session.last_run = RunResult(
             *(status, 0, None, seconds, steps, pace, 0, None, None, findings),
             budget_line=line,
-            unset=unset,
+            unset=tuple(unset),
+            step_number=self.activity.step_number if self.activity.resumed_steps else None,
             metrics=self._training.metrics(),
         )
+
+    def _keep(self, stop: BaseException) -> Kept:
+        """Names what only the stopped functions had."""
+        stack = (frame for frame, _ in traceback.walk_tb(stop.__traceback__))
+        new, kept = keep(training_locals(stack), self._names, self._trained)
+        for name, value in new.items():
+            self._session.ledger.notice_assignment(name)
+            self._names[name] = value
+        return kept
+
+    def _write_weights(self, rank: int, name: str, path: Path, only_trained: bool) -> str | None:
+        return write_weights(self._names[name], path, self._trained if only_trained else None)
+
+    def _skip_from(self, line: int, made: set[str], saved: list[SavedModel]) -> list[str]:
+        """Unsets what the cell would have assigned from this line on, and says so."""
+        session, cell = self._session, self._cell
+        skipped = Skipped(cell, line, self._names)
+        results = {n for n in skipped.results - made if not self._trained.is_in(self._names.get(n))}
+        unset = unset_in_the_kernel(session, cell, results, self._options.out)
+        if saved:
+            unset = sorted({*unset, *untrained_models(skipped.awaited, self._names, self._trained)})
+        withhold(session, cell, unset, saved)
+        print(describe_ending(session, skipped, unset, self.activity.step_number))
+        return unset
 
     def _bring_out(self) -> None:
         session = self._session

@@ -6,6 +6,7 @@ import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from IPython.display import display
@@ -14,7 +15,7 @@ from xla_magics.base import hardware
 from xla_magics.base.figures import join_names
 from xla_magics.base.host_memory import oom_kills
 from xla_magics.base.targets import DEFAULT_TARGET, TARGETS, find_target
-from xla_magics.cores.failures import Failure, describe_cut_files, describe_failure
+from xla_magics.cores.failures import Failure, describe_cut_files, describe_failure, describe_loss
 from xla_magics.cores.interrupts import Presses, counting_presses
 from xla_magics.cores.outcome import Outcome
 from xla_magics.cores.relay import Relay
@@ -42,7 +43,9 @@ from xla_magics.notebook.step.closing import (
 )
 from xla_magics.notebook.step.facts import collect_facts, device_choice, step_facts
 from xla_magics.notebook.step.forecast import Forecast
-from xla_magics.protocol.messages import Run
+from xla_magics.notebook.step.model_files import SavedModel, save_models
+from xla_magics.notebook.step.skipping import withhold
+from xla_magics.protocol.messages import Run, WriteWeights
 from xla_magics.results import StepError
 from xla_magics.transfer.cell import Cell, gather_sources
 from xla_magics.transfer.following import GIVEN
@@ -127,7 +130,7 @@ class Step:
             self._are_cores_new = self._pool.layout is None
             if (setup := session.ledger.setup) and setup is not session.ledger.setup_on_cores:
                 self._set_up(setup)
-            plan = session.ledger.plan(names, self._given, self._local)
+            plan = session.ledger.plan(names, self._given, self._local, cell.source)
             copies = session.ledger.copies()
             presses = until_the_end.enter_context(counting_presses())  # a double click comes late
             with self._running(plan.sending):
@@ -136,6 +139,8 @@ class Step:
                 failure = describe_failure(outcome, options.timeout, options.independent)
                 books = Books(session, plan, outcome, presses)
                 restart = books.settle(cell.source, names, options.independent)
+                is_kept = outcome.stop_reason == "budget" and not restart
+                saved = self._save_kept_models(outcome, presses) if is_kept else []
             del plan, books
         if restart and not failure:
             failure = Failure("The cell ended, but its changes could not be brought home.")
@@ -149,6 +154,7 @@ class Step:
             if failure is None or options.independent:
                 for note in bring_back(session, outcome, name):
                     self._relay.note(note)
+        withhold(session, cell, {*outcome.unset, *outcome.superseded} - {*self._local}, saved)
         diagnosis = None
         if failure and failure.evidence:
             facts = collect_facts(session, outcome, failure, cell, restart, kills_before, options)
@@ -178,8 +184,10 @@ class Step:
         )
         if session.last_run.status == "budget" or outcome.unset:
             print(describe_cut(outcome, session.last_run))
-        if not restart and (kept := describe_kept(outcome)):
+        if self._pool.layout and not restart and (kept := describe_kept(outcome)):
             print(kept)
+        for model in saved:
+            print(model)
         if outcome.cut_files and not failure:
             self._relay.note(describe_cut_files(outcome))
         if failure:
@@ -190,6 +198,21 @@ class Step:
         print(closing_lines(session.last_run))
         if presses.count:
             raise StepError("Stopped, after the cell had run to its end.", interrupted=True)
+
+    def _save_kept_models(self, outcome: Outcome, presses: Presses) -> list[SavedModel]:
+        def write(rank: int, name: str, path: Path, only_trained: bool) -> str | None:
+            if self._pool.layout is None:
+                return "the cores have gone"
+            answer = self._pool.ask(WriteWeights(rank, name, path, only_trained), presses)
+            if isinstance(answer, str):
+                self._relay.note(f"{answer} {describe_loss(self._pool.stop_cores())}")
+                return "the cores have gone"
+            return answer.value.problem
+
+        sound = (report for report in outcome.finished.values() if not report.xla_failed)
+        kept = {report.rank: report.kept for report in sound}
+        is_each_alone = self._options.independent and outcome.ranks > 1
+        return [*save_models(kept, write, is_each_alone)]
 
     @contextlib.contextmanager
     def _running(self, sending: Sending) -> Iterator[None]:

@@ -1,33 +1,65 @@
-"""A budget that ends a cell which no core runs. No earlier run's results may pass for its own."""
+"""Unsets what a budget kept a cell from assigning, so that no older value passes for its own."""
 
 import ast
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 
+from xla_magics.base.figures import join_names
 from xla_magics.notebook.session import Options, Session
-from xla_magics.notebook.step.closing import after_steps, describe_skipped
+from xla_magics.notebook.step.closing import after_step, describe_skipped
+from xla_magics.notebook.step.model_files import SavedModel
 from xla_magics.results import RunResult
 from xla_magics.transfer.cell import Cell
+from xla_magics.transfer.following import GIVEN, IPYTHON_OWN
+from xla_magics.transfer.loop_variables import loop_variables
 from xla_magics.transfer.skipped import Skipped
 
 
 def skip(session: Session, source: str, options: Options) -> None:
-    """No time is left, and no core is started to find that out."""
-    made = set[str]() if options.cores == 0 else None
-    unset = skip_from(session, Cell.parse(source)[0], 0, options.out, made, 0)
-    session.last_run = RunResult.of_no_run("budget", unset)
+    """Skips a cell for which no time is left. No core is started to find that out."""
+    cell = Cell.parse(source)[0]
+    skipped, copies = Skipped(cell, 0, session.shell.user_ns), session.ledger.copies()
+    if options.cores == 0:
+        unset = unset_in_the_kernel(session, cell, skipped.results, options.out)
+    else:
+        unset = sorted(skipped.results)
+        for name in unset:
+            session.ledger.record_unset(name, name in options.out, name in copies)
+    withhold(session, cell, unset, ())
+    print(describe_ending(session, skipped, unset, 0))
+    session.last_run = RunResult.of_no_run("budget", tuple(unset))
 
 
-def skip_from(
-    session: Session, cell: Cell, line: int, out: Collection[str], made: set[str] | None, steps: int
-) -> tuple[str, ...]:
-    """Says so, and returns the names that it unset. `made` is None for a cell of the cores."""
-    ledger, names = session.ledger, session.shell.user_ns
-    skipped, copies = Skipped(cell, line, names), ledger.copies()
-    unset = sorted(skipped.results - (made or set()))
+def unset_in_the_kernel(
+    session: Session, cell: Cell, results: set[str], out: Collection[str]
+) -> list[str]:
+    """Removes the results of a `--cores 0` cell, whose names are the notebook's. Returns them."""
+    unset = sorted(results - _not_results(cell).difference(out))
     for name in unset:
-        ledger.record_unset(name, name in out or made is not None, name in copies)
+        session.ledger.record_unset(name, is_awaited=True, was_copy=False)
+    return unset
+
+
+def withhold(
+    session: Session, cell: Cell, names: Iterable[str], models: Sequence[SavedModel]
+) -> None:
+    """From now on, a read of one of these names fails, and tells of the models that were kept."""
+    on_kept = ""
+    if models:
+        kept = join_names(each.model.name for each in models)
+        opening = f"What the stopped function had trained by then was kept as {kept}."
+        on_kept = "\n".join([opening, *map(str, models)])
+    for name in set(names) - _not_results(cell):
+        session.ledger.withhold(name, cell.source, on_kept)
+
+
+def describe_ending(session: Session, skipped: Skipped, unset: list[str], step: int) -> str:
+    """The note for a cell that the budget has ended in the kernel, or before its first line."""
     saves = [*dict.fromkeys(ast.unparse(call) for _, call in skipped.saves)]
-    unfinished = sorted(skipped.changes.keys() & names.keys())
-    headline = f"The budget ended the cell {after_steps(steps)}."
-    print(describe_skipped(headline, saves, unset, [], unfinished))
-    return tuple(unset)
+    unfinished = sorted(skipped.changes.keys() & session.shell.user_ns.keys() - {*unset})
+    headline = f"The budget ended the cell {after_step(step)}."
+    return describe_skipped(headline, saves, unset, [], unfinished)
+
+
+def _not_results(cell: Cell) -> set[str]:
+    """The names whose value in the notebook nobody takes for this cell's result."""
+    return {"_", *GIVEN, *IPYTHON_OWN, *loop_variables(ast.parse(cell.text))}
