@@ -164,8 +164,9 @@ class Checkpoint:
 
     def _begin_loop(self, stack: contextlib.ExitStack) -> bool:
         """Restores the loop's variables, or refuses to. Returns whether the run is finished."""
-        host, saver, given = self._host, self._saver, self._given.now()
+        host, saver = self._host, self._saver
         saved = saver.read_loop()
+        given = self._given.at_the_loop(saved.get("parts", {}))
         if saver.latest:  # again, since the cell may have loaded other weights meanwhile
             saver.restore(only_models=not saved)
         else:
@@ -354,7 +355,8 @@ class Checkpoint:
         def read_loop() -> dict[str, Any]:
             self._host.logbook.read_all()
             record = resumption.record(at.passes > 0, bool(ending) or at.epoch >= self._count)
-            return record | {"logged": self._journal.record(), "ending": ending}
+            record |= {"parts": self._given.record(), "logged": self._journal.record()}
+            return record | {"ending": ending}
 
         models = resumption.carried.models()
         if problem := self._saver.save(dataclasses.asdict(at), read_loop, models):

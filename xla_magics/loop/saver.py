@@ -33,6 +33,7 @@ class Saver:
             )
         for name, part in parts.items():
             states.dumps(name, part, keep=lambda tensor: ("", None))
+        self._layouts = {name: states.layout_of(part) for name, part in parts.items()}
         self.folder = self._own_part_of(folder)
         if (place := os.path.realpath(self.folder)) in host.folders:
             raise XlaMagicsError(
@@ -177,7 +178,13 @@ class Saver:
         record["loop"] = as_tensor("the loop", loop)
         for name, part in self._parts.items():
             record["states"][name] = as_tensor(name, part)
-            record["layouts"][name] = states.layout_of(part)
+            record["layouts"][name] = layout = states.layout_of(part)
+            if self._layouts.get(name, layout) != layout:
+                del self._layouts[name]  # it is said once
+                self._host.note(
+                    f"`{name}` has gained, lost or reshaped tensors since the Checkpoint was made. "
+                    "A resume will be refused, unless the cell makes that change before it."
+                )
         return record, tensors
 
     def _make_room(self, spoiled: list[str]) -> None:

@@ -281,7 +281,8 @@ for epoch in run.epochs(4):
     if epoch == 2:
         break
 tensors = *model.state_dict().values(), *ema.parameters(), *best.values(), *losses
-answer = count, [each.tolist() for each in tensors], {each.device.type for each in tensors}
+assert all(each.is_xla for each in tensors)
+answer = [count, *(number for each in tensors for number in each.cpu().flatten().tolist())]
 """
 
 
@@ -290,7 +291,8 @@ def test_what_the_loop_carries_on_the_device_is_saved_without_being_listed(nb, t
     prepare = "xla_magics.shard(model)" if flags else "model.to(device)"
     nb.run(f"PREPARE = lambda model, device: {prepare}\nFOLDER, IS_SLOW = 'whole', False")
     assert "finishes the run" in nb.step(UNLISTED, f"{flags} --out answer").stderr
-    unbroken = nb.value("answer")
+    # Under SPMD, the order in which the tensors were made can change the last bit of a sum.
+    unbroken = [pytest.approx(own, rel=0, abs=1e-6 if flags else 0) for own in nb.value("answer")]
     nb.run("FOLDER, IS_SLOW = 'ckpt', True")
     press_stop(nb, UNLISTED, flags)
     nb.run("IS_SLOW = False")

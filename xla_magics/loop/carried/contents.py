@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_leaves
 from xla_magics.loop.carried import fields
 from xla_magics.loop.carried.fields import is_kind
 from xla_magics.loop.randomness import GENERATORS
-from xla_magics.transfer import arrays
-from xla_magics.transfer.pickling import digest_of_plain_data
+from xla_magics.transfer import arrays, buffers
+from xla_magics.transfer.pickling import digest_of, digest_of_plain_data
 from xla_magics.transfer.sorting import global_generator
 
 DeviceMark = Callable[[Any], Hashable]  # differs after any write to a tensor on the XLA device
@@ -36,7 +36,8 @@ def stamp_of(value: Any, device_mark: DeviceMark) -> Hashable:
             return None
         return _stamp_of_items(value.tolist()) if value.dtype.hasobject else arrays.digest(value)
     if is_table(value):
-        return digest_of_table(value)
+        columns = [value] if value.ndim == 1 else [column for _, column in value.items()]
+        return tuple(map(_stamp_of_column, (value.index, *columns)))
     if fields.is_bulk(value):
         return _stamp_of_items(fields.members_of(value))
     if fields.has_state_dict(value) or _is_own_generator(value):
@@ -45,15 +46,11 @@ def stamp_of(value: Any, device_mark: DeviceMark) -> Hashable:
     return None
 
 
-def digest_of_table(table: Any) -> str:
-    """Of a pandas table. It is the same in every process."""
-    from pandas.util import hash_pandas_object
-
-    try:
-        rows = hash_pandas_object(table)
-    except TypeError:  # a column of lists
-        rows = hash_pandas_object(table.index)
-    return f"{table.shape} {arrays.digest(rows.to_numpy()).hex()}"
+def _stamp_of_column(column: Any) -> Hashable:
+    if not isinstance(column.dtype, numpy.dtype):
+        return column.name, digest_of(column.array)
+    # Of objects these are the addresses, which tell of an assignment far sooner than the texts.
+    return column.name, buffers.digest(column.to_numpy().tobytes())
 
 
 def contents_of(value: Any) -> Any:
@@ -108,7 +105,8 @@ def _refill_array(array: Any, contents: Any) -> None:
     if stamp_of(array, id) == stamp_of(contents, id):  # it may be read-only
         return
     if is_kind(array, torch.Tensor):
-        array.detach().copy_(contents)
+        with torch.no_grad():
+            array.copy_(contents)
     else:
         array[...] = contents
 

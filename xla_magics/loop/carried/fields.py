@@ -130,7 +130,7 @@ def is_a_librarys(value: Any) -> bool:
 def fields_of(value: Any) -> dict[Any, Any]:
     """The parts of a value by attribute, key or index. A bar, a logger or a file has none."""
     if is_kind(value, torch.Tensor):
-        return {"requires_grad": value.requires_grad} if is_leaf(value) else {}
+        return {"requires_grad": value.requires_grad and is_leaf(value)}
     if is_sequence(value):
         return {} if is_bulk(value) else dict(enumerate(members_of(value)))
     if is_kind(value, dict):

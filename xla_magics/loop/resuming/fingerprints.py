@@ -34,7 +34,8 @@ _forking = threading.Lock()
 def summarise(array: Any) -> Summary:
     """Of a tensor, a NumPy array or a pandas table."""
     if contents.is_table(array):
-        return contents.digest_of_table(array)
+        rows = array.iloc[:: len(array) // _MOST_ELEMENTS + 1]
+        return f"{array.shape} {_digest_of_rows(rows)}"
     shape = tuple(array.shape)
     flat = (array.detach().cpu() if torch.is_tensor(array) else array).reshape(-1)
     picked = flat[:: len(flat) // _MOST_ELEMENTS + 1]
@@ -54,6 +55,16 @@ def are_alike(one: Summary, other: Summary) -> bool:
         return one == other
     gap = max(abs(one[1] - other[1]), abs(one[2] - other[2]))
     return bool(one[0] == other[0] and gap <= _TOLERANCE * one[1])
+
+
+def _digest_of_rows(table: Any) -> str:
+    from pandas.util import hash_pandas_object
+
+    try:
+        rows = hash_pandas_object(table)
+    except TypeError:  # a column of lists
+        rows = hash_pandas_object(table.index)
+    return digest(rows.to_numpy()).hex()
 
 
 @functools.cache

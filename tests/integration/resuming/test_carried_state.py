@@ -96,11 +96,15 @@ CARRIED = {
         "result": "state.step, vars(space), [*rows], history",
     },
     "arrays and tables": {
-        "before": "oof, log, marks = np.zeros(4), pd.DataFrame(), pd.DataFrame({'n': [0] * 4})",
+        "before": """
+            import pandas as pd
+            oof, log = np.zeros(4), pd.DataFrame()
+            marks = pd.DataFrame({"n": [0] * 4, "name": "a", "kind": pd.Categorical(["b"] * 4)})
+        """,
         "last": """
             oof[epoch] = loss.item()
             log = pd.concat([log, pd.DataFrame({"loss": [loss.item()], "name": ["a"]})])
-            marks.loc[epoch, "n"] = epoch + 1
+            marks.loc[epoch, "name"] = str(epoch)
         """,
         "result": "oof, log, marks",
     },
@@ -147,6 +151,11 @@ CARRIED = {
         """,
         "last": "if epoch == 0: loader.dataset.scale = 2\nloader.dataset.shifts += 0.5",
     },
+    "a sum that keeps its graph": {
+        "before": "total = torch.zeros(())",
+        "each": "total += loss",
+        "result": "total",
+    },
     "a library's objects": {
         "before": """
             import albumentations, timm.utils
@@ -172,7 +181,7 @@ CARRIED = {
         "top": "buffer.rows.append(x); x = x + random.choice(buffer)",
     },
     "enumerate, in bars": {
-        "before": "seen = []",
+        "before": "from tqdm import tqdm; seen = []",
         "first": "bar = tqdm(enumerate(tqdm(run.batches(loader)), 1))",
         "target": "number, x",
         "batches": "bar",
@@ -332,6 +341,16 @@ def test_an_iterator_that_would_start_anew_in_mid_pass_is_refused(batches, targe
     kill(cell := make_cell(batches=batches, target=target))
     with pytest.raises(XlaMagicsError, match=f"The `{name}` in the loop"):
         run_cell(cell)
+
+
+def test_a_group_that_the_loop_adds_is_named_with_the_way_on(capsys):
+    add = "optimizer.add_param_group({'params': model[1].parameters()})"
+    before = "optimizer = torch.optim.SGD(model[0].parameters(), 0.1)\n"
+    kill(cell := make_cell(before=before, first=f"if epoch == 1: {add}"))
+    assert capsys.readouterr().err.count("unless the cell makes that change before it") == 1
+    with pytest.raises(XlaMagicsError, match="its group 1 was 2 tensors"):
+        run_cell(cell)
+    assert run_cell(make_cell(before=before + add)) == unbroken(cell)
 
 
 def test_a_renamed_variable_is_refused_and_a_dropped_one_is_not():

@@ -76,6 +76,20 @@ def test_other_settings_are_applied_wherever_the_cell_gives_them(before, between
     assert run_cell(cell, N=0.9)[1] == expected
 
 
+def test_what_the_cell_assigns_after_the_checkpoint_is_no_edit(capsys):
+    cell = make_cell(
+        before="values, schedule = {'id': None}, lr_scheduler.StepLR(optimizer, 3)",
+        parts="model=model, optimizer=optimizer, schedule=schedule, values=values",
+        between="optimizer.param_groups[0]['momentum'] = 0.9\nif run.step == 0: values['id'] = N",
+        each="schedule.step()",
+        result="values",
+    )
+    kill(cell, (1, 1), N=1)
+    kill(cell, (2, 1), N=2)
+    assert run_cell(cell, N=3) == unbroken(cell, N=1)
+    assert "edits" not in capsys.readouterr().err
+
+
 def test_a_listed_dict_and_an_object_keep_their_counts_and_take_their_edits(capsys):
     cell = make_cell(
         before="values = {'count': 0, 'decay': N}; ema = types.SimpleNamespace(count=0, decay=N)",
@@ -240,6 +254,7 @@ run = Checkpoint(FOLDER, values={{"seen": answer}})
     "loop",
     [
         "for x in run.batches(range(9)):\n    if x == N: break\n    answer.append(x)",
+        "from tqdm import tqdm\n"
         "for x in tqdm(run.batches(range(9))):\n    answer.append(x)\n    if x == N - 1: break",
         "def f():\n    for x in run.batches(range(9)):\n        if x == N: return 1\n"
         "        answer.append(x)\nf()",
@@ -248,6 +263,8 @@ run = Checkpoint(FOLDER, values={{"seen": answer}})
     ],
 )
 def test_leaving_the_batches_saves(loop):
+    if "tqdm" in loop:
+        pytest.importorskip("tqdm")
     cell = ALONE.format(loop)
     assert run_cell(cell, N=3) == Checkpoint.read("ckpt")["values"]["seen"] == [0, 1, 2]
     assert run_cell(cell, N=3) == [0, 1, 2]

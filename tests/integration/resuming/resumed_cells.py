@@ -8,7 +8,6 @@ import textwrap
 import types
 
 import numpy
-import pandas
 import pytest
 import torch
 
@@ -18,11 +17,10 @@ from xla_magics.loop.resuming import resumption
 IMPORTS = """
 import argparse, collections, copy, dataclasses, functools, io, itertools, logging, pathlib
 import random, time, types
-import numpy as np, pandas as pd, torch
+import numpy as np, torch
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler, TensorDataset
-from tqdm import tqdm
 from xla_magics import Checkpoint
 """
 CELL = """
@@ -110,7 +108,7 @@ def unbroken(cell, **settings):
 def plain(value):
     if isinstance(value, torch.Tensor | numpy.ndarray):
         return str(value.dtype), value.tolist()
-    if isinstance(value, pandas.DataFrame):
+    if type(value).__name__ == "DataFrame":
         return [*map(str, value.dtypes)], value.to_dict("tight")
     if isinstance(value, dict):
         return {key: plain(part) for key, part in value.items()}
