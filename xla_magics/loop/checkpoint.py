@@ -204,9 +204,8 @@ class Checkpoint:
         if not resumption or epoch.has_failed or (self._is_resuming and self._resume.passes):
             return
         start = resumption.carried.start
-        outer = (
-            epoch.exit if self._is_over_batches else source.find_exit(start.variables.loop, start)
-        )
+        loop = start.variables.loop
+        outer = epoch.exit if self._is_over_batches else source.find_exit(loop, start)
         if outer is None:
             return
         self._count_steps()
@@ -232,10 +231,8 @@ class Checkpoint:
             return
         resumption.begin_pass(loader, at.epoch, at.passes)
         self._seed("order")
-        feed, loop = (
-            Feed(loader, Roots(*at.roots), (at.epoch, at.passes), host.rank),
-            loop_frames()[0],
-        )
+        feed = Feed(loader, Roots(*at.roots), (at.epoch, at.passes), host.rank)
+        loop = loop_frames()[0]
         self._begin_pass(feed, resumption, loop)
         has_a_limit = self._is_over_batches and wrappers.sets_a_limit(
             wrappers.find_wrappers(loop.find())

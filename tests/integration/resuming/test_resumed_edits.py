@@ -1,7 +1,9 @@
 """Between two runs the user edits a setting, the data or a `break`."""
 
+import contextlib
+
 import pytest
-from resumed_cells import kill, make_cell, new_kernel, run_cell, unbroken
+from resumed_cells import Killed, kill, make_cell, new_kernel, run_cell, unbroken
 
 from xla_magics import Checkpoint, XlaMagicsError
 
@@ -144,6 +146,7 @@ DATA = {
     "sampler": {"before": "loader = DataLoader(X, 1, sampler=SubsetRandomSampler([0, 5, FOLD]))"},
     "list": {"before": "loader = [*(X * FOLD).split(3)]"},
     "made in the loop": {"before": "data = X * FOLD", "first": "loader = DataLoader(data + 1, 3)"},
+    "without run.batches": {"before": "data = X * FOLD", "batches": "DataLoader(data, 3)"},
     "chosen in the loop": {"batches": "run.batches(DataLoader(X * FOLD, 3))"},
     "drawn for each epoch": {
         "before": "data = X * FOLD",
@@ -160,11 +163,14 @@ DATA = {
 }
 
 
-@pytest.mark.parametrize("stop", [{"dies_at": (1, 2)}, {"EPOCHS": 1}, {"EPOCHS": 2}, {"EPOCHS": 3}])
+@pytest.mark.parametrize(
+    "stop", [{"dies_at": (1, 0)}, {"dies_at": (2, 2)}, {"EPOCHS": 1}, {"EPOCHS": 3}]
+)
 @pytest.mark.parametrize("data", DATA)
 def test_other_data_is_refused_and_the_same_data_is_not(data, stop):
     cell = make_cell(**DATA[data])
-    (kill if "dies_at" in stop else run_cell)(cell, FOLD=1, **stop)
+    with contextlib.suppress(Killed):
+        run_cell(cell, **{"FOLD": 1, "EPOCHS": 3, **stop})
     with pytest.raises(XlaMagicsError, match=r"other data.*accept=\['data'\]"):
         run_cell(cell, FOLD=2, EPOCHS=3)
     assert run_cell(cell, FOLD=1, EPOCHS=3, LR=0.01)

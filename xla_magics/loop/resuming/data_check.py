@@ -39,6 +39,11 @@ class DataCheck:
         self._passes: dict[int, dict[str, Any]] = dict(saved.get("passes", {}))
         self._checked_passes: set[int] = set()
 
+    @property
+    def has_passes(self) -> bool:
+        """Whether the loop has taken any batches through `run.batches`."""
+        return bool(self._passes)
+
     def record(self) -> dict[str, Any]:
         return {"arrays": self._arrays, "sources": self._sources, "passes": self._passes}
 

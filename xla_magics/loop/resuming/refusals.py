@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 from xla_magics.errors import XlaMagicsError
 from xla_magics.loop.carried.state import Loss
 from xla_magics.loop.resuming.settings import Edit, show
-from xla_magics.loop.saver import UNTOUCHED
 
 _MOST_SHOWN = 3
+_FOR_A_NEW_RUN = (
+    "No file was changed. For a new run, name another folder, and build the model and its "
+    "optimizer again, since the saved state is in them now."
+)
 
 
 class Refusal(NamedTuple):
@@ -38,7 +41,7 @@ def refuse(folder: str, refusals: Iterable[Refusal], accepted: Collection[str]) 
         lines.append(
             f"- {each.cause}. To {each.if_accepted}, add to the Checkpoint: accept={names!r}"
         )
-    raise XlaMagicsError("\n".join([*lines, f"{UNTOUCHED}."]))
+    raise XlaMagicsError("\n".join([*lines, _FOR_A_NEW_RUN]))
 
 
 def for_a_loss(loss: Loss) -> Refusal:

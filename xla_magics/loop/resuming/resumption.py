@@ -238,19 +238,18 @@ class Resumption:
             self._data.forget_samples()
         yield from map(refusals.for_other_data, self._data.other_sources())
         inputs = self._data.inputs(only_if_varying=not is_finished)
-        if (
-            names := self._edited_inputs(inputs)
-            if is_finished
-            else self._other_arrays_under(inputs)
-        ):
-            yield refusals.for_other_data(f"its batches came from another `{names[0]}`")
+        names = self._edited_inputs(inputs) if is_finished else self._other_arrays_under(inputs)
+        if not self._data.has_passes:  # the loop takes its batches itself, from any of them
+            names = [mark.text for mark in self._other_arrays if not _is_a_weight(mark)]
+        if names:
+            yield refusals.for_other_data(f"`{names[0]}` is not what it was")
 
     def _other_weights(self) -> Iterator[Refusal]:
         """A weight that could have trained, in a model where others did, is merely unused."""
         trained = {path[0] for path in self._changed}
         for mark in self._other_arrays:
             is_unused = mark.parts.get("requires_grad") and mark.path[0] in trained
-            if issubclass(mark.kind, torch.nn.Parameter) and not is_unused:
+            if _is_a_weight(mark) and not is_unused:
                 cause = (
                     f"`{mark.text}` has other values than when the run began, and was not saved "
                     "since the loop does not change it. Seed the lines that make it, and if it is "
@@ -285,7 +284,7 @@ class Resumption:
                 )
 
     def _name_edits(self, is_finished: bool) -> None:
-        arrays = (mark for mark in self._other_arrays if mark.kind is not torch.nn.Parameter)
+        arrays = (mark for mark in self._other_arrays if not _is_a_weight(mark))
         texts = [*map(str, self._edits), *(f"`{mark.text}` has other values" for mark in arrays)]
         texts = [*dict.fromkeys(texts)]
         if not texts:
@@ -305,6 +304,10 @@ class Resumption:
         rates = [*dict.fromkeys(show(value) for key, value in settings if key[-1] == "lr")]
         shown = join_words(rates[:_MOST_EDITS_SHOWN]) if rates else ""
         return f" The learning rate goes on at {shown}." if shown else ""
+
+
+def _is_a_weight(mark: Mark) -> bool:
+    return issubclass(mark.kind, torch.nn.Parameter)
 
 
 def _is_under(path: Path, prefixes: Collection[Path]) -> bool:
