@@ -151,6 +151,18 @@ CARRIED = {
         """,
         "last": "if epoch == 0: loader.dataset.scale = 2\nloader.dataset.shifts += 0.5",
     },
+    "a sampler that keeps its last draw": {
+        "before": """
+            class Drawing:
+                def __len__(self):
+                    return 12
+                def __iter__(self):
+                    self.rows = torch.randint(12, [12]).tolist()
+                    return iter(self.rows)
+            loader = DataLoader(X, 3, sampler=Drawing())
+            loader.sampler.rows = [0]
+        """,
+    },
     "a sum that keeps its graph": {
         "before": "total = torch.zeros(())",
         "each": "total += loss",

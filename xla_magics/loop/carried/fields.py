@@ -153,6 +153,8 @@ def is_followed(holder: Any, part: Any) -> bool:
     """Whether to look inside a field. A data set's samples and caches are not the loop's state."""
     if not is_data_source(holder) or is_data_source(part):
         return True
+    if is_a(part, "pandas.core.generic", "NDFrame"):
+        return bool(part.size <= _MOST_BYTES_IN_DATA // 8)
     return is_kind(part, ARRAYS) and size_of(part) <= _MOST_BYTES_IN_DATA
 
 

@@ -31,6 +31,7 @@ class DataCheck:
     def __init__(self, host: Host, objects: Mapping[Mark, Any], saved: Mapping[str, Any]) -> None:
         self._host, self._saved = host, saved
         self._samples: dict[int, tuple[weakref.ref[Any], Samples]] = {}  # by the data set's id
+        self._indices = weakref.WeakKeyDictionary[Any, dict[str, bytes]]()  # by sampler
         self._marks = {mark.path: mark for mark in objects}
         with host.uncounted():
             self._arrays = {m.path: fingerprints.summarise(a) for m, a in _some_arrays(objects)}
@@ -119,6 +120,10 @@ class DataCheck:
         if is_kind(loader, DataLoader) and is_kind(loader.sampler, (list, range, *fields.ARRAYS)):
             sampler = loader.sampler
         indices = fingerprints.describe_indices(dataset, sampler)
+        if not is_kind(sampler, fields.ARRAYS):
+            # As first seen, since a sampler may keep the indices that it drew for its last epoch.
+            with contextlib.suppress(TypeError):  # a list has no weak reference
+                indices = self._indices.setdefault(sampler, indices)
         return {"length": fingerprints.length_of(dataset), "indices": indices, "samples": samples}
 
 
@@ -137,7 +142,7 @@ def _may_use_a_worker(source: Any) -> bool:
 def _difference(then: Description, now: Description) -> str | None:
     if None not in (then["length"], now["length"]) and then["length"] != now["length"]:
         return f"had {then['length']:,} samples, and now has {now['length']:,}"
-    if then["indices"] != now["indices"]:
+    if any(then["indices"].get(name, each) != each for name, each in now["indices"].items()):
         return "has other indices"
     for key, summary in now["samples"].items():
         if not are_alike(then["samples"].get(key, summary), summary):

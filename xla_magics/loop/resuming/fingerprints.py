@@ -72,18 +72,21 @@ def _direction() -> Any:
     return numpy.random.RandomState(0).standard_normal(_MOST_ELEMENTS + 1)
 
 
-def describe_indices(dataset: Any, sampler: Any) -> int:
-    """A digest of the row numbers that a `Subset` or a sampler was given, in any order."""
-    lists = [sampler, *attributes_of(sampler).values()]
+def describe_indices(dataset: Any, sampler: Any) -> dict[str, bytes]:
+    """Digests of the row numbers that a `Subset` or a sampler was given, in any order."""
+    lists = {"the sampler": sampler, **attributes_of(sampler)}
+    lists = {name: each for name, each in lists.items() if each is not dataset}
+    depth = 0
     while is_kind(dataset, Subset):
-        lists.append(dataset.indices)
-        dataset = dataset.dataset
-    digests = []
-    for each in (each for each in lists if is_kind(each, (list, range, *ARRAYS))):
+        lists[f"subset {depth}"] = dataset.indices
+        dataset, depth = dataset.dataset, depth + 1
+    digests = {}
+    for name, each in lists.items():
         with contextlib.suppress(TypeError, ValueError):  # it holds something else
-            if (rows := numpy.asarray(each)).dtype.kind in "iu":
-                digests.append(digest(numpy.sort(rows.astype(numpy.int64), axis=None)))
-    return mix(digests)
+            rows = numpy.asarray(each if is_kind(each, (list, range, *ARRAYS)) else [])
+            if rows.dtype.kind in "iu":
+                digests[name] = digest(numpy.sort(rows.astype(numpy.int64), axis=None))
+    return digests
 
 
 def length_of(dataset: Any) -> int | None:
