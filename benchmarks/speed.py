@@ -142,7 +142,7 @@ def release():
 
 
 CHECKPOINTED = """
-import copy, shutil, torchvision
+import shutil, torchvision
 def checkpointed(epochs, batches):
     shutil.rmtree("ckpt", ignore_errors=True)
     model = torchvision.models.resnet50().to(device)

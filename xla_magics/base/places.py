@@ -1,10 +1,12 @@
 """Tell the user's code from that of libraries, in a file name or on a thread's stack."""
 
+import ast
 import contextlib
 import ctypes
 import dis
 import functools
 import inspect
+import linecache
 import os
 import sys
 import sysconfig
@@ -25,6 +27,23 @@ def is_users_file(name: str) -> bool:
     return not (installed or name.startswith(others))
 
 
+def is_users_code(code: CodeType) -> bool:
+    return is_users_file(code.co_filename)
+
+
+def syntax_tree_of(filename: str) -> ast.Module:
+    """The parsed source of a file or a cell. It is empty where that is not plain Python."""
+    return _parse("".join(linecache.getlines(filename)))
+
+
+@functools.lru_cache(maxsize=16)
+def _parse(text: str) -> ast.Module:
+    try:
+        return ast.parse(text)
+    except SyntaxError:  # a cell with a magic
+        return ast.Module([], [])
+
+
 def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
     """Innermost first, from `frame` or else from whoever iterates."""
     frame = frame or sys._getframe(1)
@@ -35,6 +54,10 @@ def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
 
 def package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def is_generator(frame: FrameType) -> bool:
+    return bool(frame.f_code.co_flags & inspect.CO_GENERATOR)
 
 
 def notebook_frames() -> Iterator[FrameType]:

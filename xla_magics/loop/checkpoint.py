@@ -237,9 +237,9 @@ class Checkpoint:
         has_a_limit = self._is_over_batches and wrappers.sets_a_limit(
             wrappers.find_wrappers(loop.find())
         )
-        first_step, is_resumed, passes = at.step, at.batch > 0, at.passes
+        first_step, first_batch, passes = at.step, at.batch, at.passes
         epoch.was_left, epoch.has_failed, epoch.exit = True, False, None
-        first_batch, epoch.may_have_gradients = at.batch, True
+        epoch.may_have_gradients = True
         try:
             for batch in feed.after(at.batch):
                 with feed.generators:
@@ -261,7 +261,7 @@ class Checkpoint:
         finally:
             feed.close()
             self._seed("after", on_host=feed.is_seeded)
-            if (is_resumed or at.step > first_step) and epoch.may_have_gradients:  # it trains
+            if (first_batch > 0 or at.step > first_step) and epoch.may_have_gradients:  # it trains
                 epoch.open_group = at.step
 
     def _note_exit(self, loop: RunningFrame, resumption: Resumption, has_a_limit: bool) -> None:

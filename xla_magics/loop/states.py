@@ -9,7 +9,7 @@ import numpy
 import torch
 
 from xla_magics.errors import XlaMagicsError
-from xla_magics.transfer.arrays import digest
+from xla_magics.transfer.arrays import digest, size_of
 
 _PLAIN = {
     "builtins": ("bool", "complex", "dict", "float", "int", "list", "range", "set", "str"),
@@ -89,7 +89,7 @@ def loads(stream: bytes, find: Callable[[str, str | None], Any]) -> Any:
 def on_host(tensor: Any) -> Any:
     """Its values on the CPU. A view is copied, since torch would save all that it is a view of."""
     values = tensor.detach().cpu()
-    is_a_view = values.untyped_storage().nbytes() > values.numel() * values.itemsize
+    is_a_view = values.untyped_storage().nbytes() > size_of(values)
     return values.clone() if is_a_view else values
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from xla_magics.notebook.reading import Reading, Use
 from xla_magics.transfer import overlaps
-from xla_magics.transfer.arrays import MODULE_TABLES, is_a, is_optimizer, is_weight
+from xla_magics.transfer.arrays import MODULE_TABLES, is_kind, is_optimizer, is_table, is_weight
 from xla_magics.transfer.heap import Node, held_by
 from xla_magics.transfer.home import Home
 from xla_magics.transfer.kinds import WHOLE, Part
@@ -90,7 +90,7 @@ class _Judge:
             if found := self._stale_member(part):
                 wholes.setdefault(id(part), found)
         for part in parts if wholes else ():
-            columns = held_by([part]) if is_a(part, "pandas.core.generic", "NDFrame") else ()
+            columns = held_by([part]) if is_table(part) else ()
             if outdated := [wholes[id(each)] for each in columns if id(each) in wholes]:
                 wholes.setdefault(id(part), outdated[0])
         return wholes
@@ -121,10 +121,10 @@ class _Judge:
             return None
         if whole := self._wholes.get(id(value)):
             return whole
-        if not _is_a(value, (dict, *SEQUENCES)) or len(value) > MOST_ITEMS:
+        if not is_kind(value, (dict, *SEQUENCES)) or len(value) > MOST_ITEMS:
             return None
         seen = seen | {id(value)}
-        if not _is_a(value, dict):
+        if not is_kind(value, dict):
             found = (self._as_a_whole(item, seen) or self._first_key(item) for item in value)
             return next(filter(None, found), None)
         entries = {key: self._as_a_whole(part, seen) for key, part in dict.items(value)}
@@ -137,7 +137,7 @@ class _Judge:
         return next(filter(None, found), None)
 
     def _first_key(self, row: Any) -> tuple[Why, Node] | None:
-        labels = self._labels(row) if _is_a(row, dict) else {}
+        labels = self._labels(row) if is_kind(row, dict) else {}
         return (next(iter(labels.values())), self._home.by_id[id(row)]) if labels else None
 
     def _inside(self, name: str, value: Any, text: str) -> Iterator[Outdated]:
@@ -153,17 +153,17 @@ class _Judge:
             if type(part) in ATOMS or id(part) in seen:
                 continue
             seen.add(id(part))
-            is_table = place.rpartition(".")[2] in MODULE_TABLES or is_of_an_optimizer
-            if not is_table and (whole := self._as_a_whole(part, set())):
+            is_in_a_table = place.rpartition(".")[2] in MODULE_TABLES or is_of_an_optimizer
+            if not is_in_a_table and (whole := self._as_a_whole(part, set())):
                 yield Outdated(name, place, *whole, is_needed or is_weight(part))
                 continue
             if whole := self._wholes.get(id(part)):
                 yield Outdated(name, place, *whole)
-            yield from self._own_fields(name, part, place, is_table)
+            yield from self._own_fields(name, part, place, is_in_a_table)
             if not is_long(part):
                 for (_, label, inner), child in parts_of(part, place):
                     is_named = is_needed if label is None else label in self._words
-                    waiting.append((child, inner, is_table or is_named))
+                    waiting.append((child, inner, is_in_a_table or is_named))
         for part in (part for part in stale if id(part) not in seen):  # held in some other way
             if whole := self._wholes.get(id(part)):
                 yield Outdated(name, text, *whole, is_weight(part))
@@ -174,11 +174,6 @@ class _Judge:
             if why is not Why.FLAG:
                 text, node = spell_part(place, part, label), self._home.by_id[id(part)]
                 yield Outdated(name, text, why, node, is_needed or label in self._words)
-
-
-def _is_a(value: Any, kinds: type | tuple[type, ...]) -> bool:
-    """`isinstance` would wake a lazy proxy."""
-    return issubclass(type(value), kinds)
 
 
 def _still_stale(home: Home, nodes: Iterable[Node]) -> dict[Node, dict[Any, Why]]:

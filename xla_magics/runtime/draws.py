@@ -6,7 +6,6 @@ the draws that build a model, split a data set or order a loader.
 
 import contextlib
 import functools
-import inspect
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -19,6 +18,7 @@ from xla_magics.base.places import (
     MACHINERY,
     frames,
     function_locals,
+    is_generator,
     is_in_a_for_line,
     is_users_file,
     loop_ranges,
@@ -94,7 +94,7 @@ class LoopDraws:
         if batches in self._passes:
             return
         stack = [frame for frame in frames() if package_of(frame) not in MACHINERY]
-        generators = [*itertools.takewhile(_is_generator, stack)]
+        generators = [*itertools.takewhile(is_generator, stack)]
         callers = stack[len(generators) :]
         if not (own := [*filter(_is_users, callers)]):
             self._passes[batches] = None
@@ -170,10 +170,6 @@ def _loops_in(code: CodeType) -> list[_Stretch]:
 
 def _is_users(frame: FrameType) -> bool:
     return is_users_file(frame.f_code.co_filename)
-
-
-def _is_generator(frame: FrameType) -> bool:
-    return bool(frame.f_code.co_flags & inspect.CO_GENERATOR)
 
 
 def _builds_a_model(frame: FrameType) -> bool:

@@ -4,13 +4,14 @@ import ast
 import collections
 import dis
 import functools
-import linecache
 import sys
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from types import CodeType, FrameType
 from typing import Any
+
+from xla_magics.base.places import syntax_tree_of
 
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 
@@ -111,12 +112,8 @@ def is_handled_within_iteration(stack: Iterable[FrameType]) -> bool:
 @functools.lru_cache(maxsize=32)
 def _blocks(filename: str) -> list[tuple[int, int, bool]]:
     """The lines of the loops and of those `try` bodies, inner ones before the ones around them."""
-    try:
-        nodes = ast.walk(ast.parse("".join(linecache.getlines(filename))))
-    except SyntaxError:  # a cell with a magic
-        return []
     blocks = []
-    for node in nodes:
+    for node in ast.walk(syntax_tree_of(filename)):
         if isinstance(node, ast.For | ast.While):
             blocks.append((node.lineno, node.body[-1].end_lineno or 0, True))
         elif isinstance(node, ast.Try):

@@ -22,6 +22,16 @@ def is_a(value: Any, module: str, name: str) -> bool:
     return kind is not None and issubclass(type(value), kind)
 
 
+def is_kind(value: Any, kinds: Any) -> bool:
+    """`isinstance` without waking a lazy proxy."""
+    return issubclass(type(value), kinds)
+
+
+def is_table(value: Any) -> bool:
+    """Whether it is a pandas DataFrame or Series."""
+    return is_a(value, "pandas.core.generic", "NDFrame")
+
+
 def is_tensor(value: Any) -> bool:
     return is_a(value, "torch", "Tensor")
 

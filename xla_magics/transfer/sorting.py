@@ -17,7 +17,14 @@ import cloudpickle
 
 from xla_magics.base.places import is_users_file
 from xla_magics.transfer import kinds
-from xla_magics.transfer.arrays import is_a, is_dense, is_optimizer, is_tensor, is_torch_module
+from xla_magics.transfer.arrays import (
+    is_a,
+    is_dense,
+    is_optimizer,
+    is_table,
+    is_tensor,
+    is_torch_module,
+)
 from xla_magics.transfer.kinds import Kind, Part
 from xla_magics.transfer.memmaps import reduce_memmap
 
@@ -200,7 +207,7 @@ def _instance_kind(value: Any) -> Kind | None:
         return None
     packages = {base.__module__.partition(".")[0] for base in cls.__mro__}
     if "pandas" in packages:
-        return FRAME if is_a(value, "pandas.core.generic", "NDFrame") else None
+        return FRAME if is_table(value) else None
     if "albumentations" in packages and hasattr(cls, "set_random_state"):
         return AUGMENTATION
     own = [base for base in cls.__mro__ if base not in _STANDARD]

@@ -11,12 +11,6 @@ from resumed_cells import kill, make_cell, new_kernel, run_cell, unbroken
 from xla_magics import XlaMagicsError
 from xla_magics.loop.carried.encoding import Classes, Decoder
 
-
-@pytest.fixture(autouse=True)
-def in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 PLATEAU = "plateau = lr_scheduler.ReduceLROnPlateau(optimizer, 'max', 0.5, 0)"
 METER = """
 class Meter:

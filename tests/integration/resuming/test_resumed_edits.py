@@ -7,12 +7,6 @@ from resumed_cells import Killed, kill, make_cell, new_kernel, run_cell, unbroke
 
 from xla_magics import Checkpoint, XlaMagicsError
 
-
-@pytest.fixture(autouse=True)
-def in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 RATES = {"top": "rates.append(optimizer.param_groups[0]['lr'])", "result": "rates"}
 SCHEDULES = {
     "none": "types.SimpleNamespace(step=int)",

@@ -10,8 +10,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from xla_magics.loop.carried import contents, fields
-from xla_magics.loop.carried.fields import Path, is_constant, is_kind
-from xla_magics.transfer.arrays import is_torch_module
+from xla_magics.loop.carried.fields import Path, is_constant
+from xla_magics.transfer.arrays import is_kind, is_torch_module
 from xla_magics.transfer.departure import is_training_state
 from xla_magics.transfer.placeholders import UNBOUND
 

@@ -10,17 +10,13 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from xla_magics.loop.carried import fields
-from xla_magics.loop.carried.fields import is_kind
 from xla_magics.loop.randomness import GENERATORS
 from xla_magics.transfer import arrays, buffers
+from xla_magics.transfer.arrays import is_kind, is_table
 from xla_magics.transfer.pickling import digest_of, digest_of_plain_data
 from xla_magics.transfer.sorting import global_generator
 
 DeviceMark = Callable[[Any], Hashable]  # differs after any write to a tensor on the XLA device
-
-
-def is_table(value: Any) -> bool:
-    return arrays.is_a(value, "pandas.core.generic", "NDFrame")
 
 
 def stamp_of(value: Any, device_mark: DeviceMark) -> Hashable:

@@ -14,8 +14,8 @@ import numpy
 import torch
 
 from xla_magics.loop.carried import contents, fields
-from xla_magics.loop.carried.fields import Path, is_kind
-from xla_magics.transfer.arrays import is_dense, is_leaf, is_torch_module
+from xla_magics.loop.carried.fields import Path
+from xla_magics.transfer.arrays import is_dense, is_kind, is_leaf, is_table, is_torch_module
 from xla_magics.transfer.departure import is_training_state
 from xla_magics.transfer.sorting import ATOMS, is_users_class
 
@@ -114,7 +114,7 @@ class Encoder:
             if value.dtype.hasobject:
                 return "objects", value.shape, self._encode_all(value.flat)
             return "array", numpy.asarray(value)
-        if contents.is_table(value):
+        if is_table(value):
             return self._encode_table(value)
         if type(value) in _CONTAINERS.values():
             members = self._encode_all(fields.members_of(value))
@@ -220,7 +220,7 @@ class Decoder:
     def _decode_new(self, tree: Any, number: int | None) -> Any:
         match tree:
             case "tensor", (on_host, placement), is_parameter, trains:
-                tensor = on_host.clone() if placement is None else self._place(on_host, placement)
+                tensor = on_host if placement is None else self._place(on_host, placement)
                 tensor = tensor.clone() if tensor is on_host else tensor
                 if is_parameter:
                     return torch.nn.Parameter(tensor, trains)

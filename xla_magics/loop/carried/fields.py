@@ -16,9 +16,16 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from xla_magics.base.figures import MIB
-from xla_magics.base.places import is_users_file
 from xla_magics.loop.randomness import GENERATORS
-from xla_magics.transfer.arrays import MODULE_TABLES, is_a, is_leaf, is_torch_module, size_of
+from xla_magics.transfer.arrays import (
+    MODULE_TABLES,
+    is_a,
+    is_kind,
+    is_leaf,
+    is_table,
+    is_torch_module,
+    size_of,
+)
 from xla_magics.transfer.departure import is_training_state
 from xla_magics.transfer.pickling import digest_of_plain_data
 from xla_magics.transfer.sorting import ATOMS, MOST_ITEMS, is_flat, is_users_class, is_users_module
@@ -40,15 +47,6 @@ _LINKS = {  # the attributes through which a function leads to code and to data
 _MOST_PLAIN_ITEMS = 100  # a longer list of plain values is compared as a whole
 _MOST_BYTES_IN_DATA = 32 * MIB  # a larger array in a data set holds its samples, not their labels
 _CLOCK_SECONDS = 2 * 24 * 3600
-
-
-def is_kind(value: Any, kinds: Any) -> bool:
-    """`isinstance` without waking a lazy proxy."""
-    return issubclass(type(value), kinds)
-
-
-def is_users_code(code: types.CodeType) -> bool:
-    return is_users_file(code.co_filename)
 
 
 def is_constant(value: Any) -> bool:
@@ -153,7 +151,7 @@ def is_followed(holder: Any, part: Any) -> bool:
     """Whether to look inside a field. A data set's samples and caches are not the loop's state."""
     if not is_data_source(holder) or is_data_source(part):
         return True
-    if is_a(part, "pandas.core.generic", "NDFrame"):
+    if is_table(part):
         return bool(part.size <= _MOST_BYTES_IN_DATA // 8)
     return is_kind(part, ARRAYS) and size_of(part) <= _MOST_BYTES_IN_DATA
 

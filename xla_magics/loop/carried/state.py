@@ -16,11 +16,11 @@ from xla_magics.base.figures import MIB
 from xla_magics.loop.carried import contents, fields
 from xla_magics.loop.carried.baseline import PART, Baseline, Change, Mark
 from xla_magics.loop.carried.encoding import Classes, Decoder, Encoder, NotDataError
-from xla_magics.loop.carried.fields import Path, is_clock_reading, is_constant, is_kind
+from xla_magics.loop.carried.fields import Path, is_clock_reading, is_constant
 from xla_magics.loop.carried.variables import LoopVariables
 from xla_magics.loop.host import Host
 from xla_magics.loop.randomness import GENERATORS
-from xla_magics.transfer.arrays import is_optimizer, is_torch_module, size_of
+from xla_magics.transfer.arrays import is_kind, is_optimizer, is_torch_module, size_of
 from xla_magics.transfer.departure import is_training_state
 from xla_magics.transfer.heap import held_by
 from xla_magics.transfer.placeholders import UNBOUND
@@ -203,7 +203,7 @@ def _is_state(change: Change, objects: Mapping[Mark, Any]) -> bool:
     if change.action != "assign":
         return True
     before = change.holder.parts.get(change.label)
-    if is_clock_reading(change.value) and (before is None or not _is_a_plain_number(before)):
+    if is_clock_reading(change.value) and not _is_a_plain_number(before):
         return False
     is_in_data = fields.is_data_source(objects[change.holder])
     is_first_use = is_in_data and before is None

@@ -10,11 +10,13 @@ from typing import Any
 
 from xla_magics.base.places import (
     frames,
+    is_generator,
+    is_users_code,
     package_of,
     read_local,
     write_local,
 )
-from xla_magics.loop.carried.fields import descendants, is_users_code
+from xla_magics.loop.carried.fields import descendants
 from xla_magics.loop.carried.flow import LoopFlow, flow_at
 from xla_magics.transfer.accesses import usage_of
 from xla_magics.transfer.names import nested_code
@@ -30,7 +32,7 @@ class RunningFrame:
     def __init__(self, frame: FrameType) -> None:
         self.code, self.namespace, self._address = frame.f_code, frame.f_globals, id(frame)
         self.flow, self.line = flow_at(frame.f_code, frame.f_lasti), frame.f_lineno
-        self._generator = frame if _is_generator(frame) else None  # it is off the stack at times
+        self._generator = frame if is_generator(frame) else None  # it is off the stack at times
 
     def find(self) -> FrameType | None:
         same = (each for each in frames() if id(each) == self._address and each.f_code is self.code)
@@ -112,7 +114,7 @@ class _Enclosed(Variable):
 def loop_frames() -> list[RunningFrame]:
     """The frame whose loop is taking an item now, and then the user's generators in between."""
     outside = [each for each in frames() if package_of(each) not in ("xla_magics", "contextlib")]
-    callers = [each for each in outside if not _is_generator(each)]
+    callers = [each for each in outside if not is_generator(each)]
     in_loops = (each for each in callers if flow_at(each.f_code, each.f_lasti).is_in_a_loop)
     own = (each for each in in_loops if each is callers[0] or is_users_code(each.f_code))
     return frames_inside(next(own, callers[0]))
@@ -244,7 +246,3 @@ def _variables_of(function: FunctionType, frame: RunningFrame) -> Iterator[Varia
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         is_the_frames = name in frame.code.co_cellvars and code in nested_code(frame.code)
         yield frame.variable(name) if is_the_frames else _Enclosed(name, cell, function)
-
-
-def _is_generator(frame: FrameType) -> bool:
-    return bool(frame.f_code.co_flags & inspect.CO_GENERATOR)

@@ -1,6 +1,7 @@
 """Compares the data and the unsaved weights that a cell gives with those that a run began with."""
 
 import contextlib
+import math
 import weakref
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -9,14 +10,14 @@ import torch
 from torch.utils.data import DataLoader, Sampler
 
 from xla_magics.base.figures import MIB
-from xla_magics.loop.carried import contents, fields
+from xla_magics.loop.carried import fields
 from xla_magics.loop.carried.baseline import PART, Mark
-from xla_magics.loop.carried.fields import Path, is_kind
+from xla_magics.loop.carried.fields import Path
 from xla_magics.loop.host import Host
 from xla_magics.loop.resuming import fingerprints
 from xla_magics.loop.resuming.fingerprints import Samples, Summary, are_alike
 from xla_magics.protocol.passes import sampler_of
-from xla_magics.transfer.arrays import is_dense, is_on_device, size_of
+from xla_magics.transfer.arrays import is_dense, is_kind, is_on_device, is_table, size_of
 from xla_magics.transfer.heap import held_by
 
 Description = dict[str, Any]  # a data set's `length`, `indices` and `samples`
@@ -164,17 +165,13 @@ def _some_arrays(objects: Mapping[Mark, Any]) -> Iterator[tuple[Mark, Any]]:
         if mark.stamp is not None and not mark.path[0].endswith(PART) and _is_readable(value):
             by_variable.setdefault(mark.path[0], []).append((mark, value))
     for arrays in by_variable.values():
-        arrays.sort(key=lambda each: (each[1].ndim < 2, _elements(each[1]), each[0].text))
+        arrays.sort(key=lambda each: (each[1].ndim < 2, math.prod(each[1].shape), each[0].text))
         yield from arrays[:_ARRAYS_OF_A_VARIABLE]
-
-
-def _elements(array: Any) -> int:
-    return int(array.numel() if torch.is_tensor(array) else array.size)
 
 
 def _is_readable(value: Any) -> bool:
     if not is_kind(value, torch.Tensor):
-        return is_kind(value, fields.ARRAYS) or contents.is_table(value)
+        return is_kind(value, fields.ARRAYS) or is_table(value)
     if value.is_cuda or is_on_device(value):
         return size_of(value) <= _MOST_BYTES_FROM_A_DEVICE
     return is_dense(value)

@@ -14,9 +14,9 @@ import torch
 from torch.utils.data import IterableDataset, Subset
 
 from xla_magics.loop.carried import contents
-from xla_magics.loop.carried.fields import ARRAYS, attributes_of, is_kind
+from xla_magics.loop.carried.fields import ARRAYS, attributes_of
 from xla_magics.loop.randomness import Roots, generators_in, reseed
-from xla_magics.transfer.arrays import digest, is_a
+from xla_magics.transfer.arrays import digest, is_a, is_kind, is_table
 from xla_magics.transfer.random_state import RandomState, mix
 
 Summary = str | tuple[Any, ...]  # exact, or a shape with a norm and a projection
@@ -33,7 +33,7 @@ _forking = threading.Lock()
 
 def summarise(array: Any) -> Summary:
     """Of a tensor, a NumPy array or a pandas table."""
-    if contents.is_table(array):
+    if is_table(array):
         rows = array.iloc[:: len(array) // _MOST_ELEMENTS + 1]
         return f"{array.shape} {_digest_of_rows(rows)}"
     shape = tuple(array.shape)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from xla_magics.base.figures import join_names, join_words, plural
+from xla_magics.base.places import is_users_code
 from xla_magics.loop.carried import fields
 from xla_magics.loop.carried.baseline import PART, Mark
 from xla_magics.loop.carried.fields import Path
@@ -157,7 +158,7 @@ class Resumption:
     def _conditions(self) -> set[str]:
         """Those of the loop's file, and of the files of the functions that it uses."""
         functions = (each for each in self._start.objects().values() if type(each) is FunctionType)
-        codes = filter(fields.is_users_code, (each.__code__ for each in functions))
+        codes = filter(is_users_code, (each.__code__ for each in functions))
         loop = self._start.variables.loop.code
         return source.conditions_in({code.co_filename for code in (loop, *codes)})
 

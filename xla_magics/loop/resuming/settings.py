@@ -7,10 +7,9 @@ import numpy
 import torch
 
 from xla_magics.loop import states
-from xla_magics.loop.carried import fields
 from xla_magics.loop.carried.baseline import Baseline, Mark
-from xla_magics.loop.carried.fields import Path, is_clock_reading, is_kind
-from xla_magics.transfer.arrays import is_optimizer
+from xla_magics.loop.carried.fields import Path, is_clock_reading
+from xla_magics.transfer.arrays import is_kind, is_optimizer
 from xla_magics.transfer.sorting import MOST_ITEMS
 
 Settings = dict[Path, Any]
@@ -122,7 +121,7 @@ def _plain_copy(value: Any) -> Any:
         return _plain_copy(value.item())
     if type(value) in (list, tuple) and len(value) <= MOST_ITEMS:
         return type(value)(map(_plain_copy, value))
-    is_a_dict = fields.is_kind(value, dict) and type(value).__module__ in (
+    is_a_dict = is_kind(value, dict) and type(value).__module__ in (
         "builtins",
         "collections",
     )

@@ -1,12 +1,11 @@
 """Reads a running loop's own lines: what makes its batches, and what its `break` depends on."""
 
 import ast
-import functools
 import itertools
-import linecache
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
+from xla_magics.base.places import syntax_tree_of
 from xla_magics.loop.carried.baseline import Mark
 from xla_magics.loop.carried.fields import Path, is_clock_reading
 from xla_magics.loop.carried.state import Stage
@@ -71,7 +70,7 @@ def exit_at_a_limit(loop: RunningFrame, stage: Stage) -> Exit:
 
 def conditions_in(filenames: Iterable[str]) -> set[str]:
     """The texts that an `Exit` in these files could have."""
-    nodes = [node for name in filenames for node in ast.walk(_tree_of(name))]
+    nodes = [node for name in filenames for node in ast.walk(syntax_tree_of(name))]
     tests = (node.test for node in nodes if isinstance(node, ast.If))
     iterables = (node.iter for node in nodes if isinstance(node, ast.For))
     return {*map(ast.unparse, (*tests, *iterables))}
@@ -101,21 +100,9 @@ def recipe_of_the_batches(stage: Stage) -> tuple[list[Path], str]:
 def _statement_at(loop: RunningFrame, line: int | None = None) -> ast.stmt | None:
     """The statement that begins nearest before this line, or before the loop's own."""
     number = line or loop.line
-    nodes = ast.walk(_tree_of(loop.code.co_filename))
+    nodes = ast.walk(syntax_tree_of(loop.code.co_filename))
     around = [node for node in nodes if isinstance(node, ast.stmt) and _has(node, number)]
     return max(around, key=lambda node: (node.lineno, isinstance(node, ast.For)), default=None)
-
-
-def _tree_of(filename: str) -> ast.Module:
-    return _parse("".join(linecache.getlines(filename)))
-
-
-@functools.lru_cache(maxsize=16)
-def _parse(text: str) -> ast.Module:
-    try:
-        return ast.parse(text)
-    except SyntaxError:  # a cell with a magic
-        return ast.Module([], [])
 
 
 def _has(node: ast.stmt | ast.ExceptHandler, line: int) -> bool:

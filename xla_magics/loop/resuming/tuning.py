@@ -49,8 +49,7 @@ class Tunable:
                 if name == "lr" and (*group, "initial_lr") in self.new:
                     continue
                 shown = "lr" if name == "initial_lr" else name
-                text = f"{self.text}.param_groups[{group[1]}][{shown!r}]"
-                yield Edit(text, self.old[key], self.new[key])
+                yield Edit(self.spell((*group, shown)), self.old[key], self.new[key])
             elif not (_is_scheduler(self.value) and key[0] in _RATES):
                 for edit in differences(self.spell(key), self.old[key], self.new[key]):
                     if not edit.text.endswith(tuple(f"[{name!r}]" for name in _RATES)):
