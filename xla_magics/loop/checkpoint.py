@@ -146,6 +146,8 @@ class Checkpoint:
             while self._at.epoch < count and not (self.is_finished or host.cues.is_up):
                 self._epoch = epoch = EpochSoFar(self._at.step)
                 self._seed("epoch")
+                if self._resumption:
+                    self._resumption.carried.begin_epoch()
                 try:
                     yield self._at.epoch
                 except GeneratorExit:
@@ -183,6 +185,7 @@ class Checkpoint:
         if saved:
             resumption.resume(is_finished)
         stack.callback(resumption.close)
+        stack.enter_context(carried.gradients.watching())
         first_step = host.activity.step_number - self._at.step
         with host.uncounted():
             logged = host.logbook.keeping(first_step, saved.get("logged", {}))
@@ -248,6 +251,7 @@ class Checkpoint:
                     epoch.is_after_an_update = has_updated or at.batch == first_batch
                     self._seed("step", on_host=feed.is_seeded)
                     host.note_batch(feed, batch)
+                    resumption.carried.gradients.begin_batch()
                     yield batch
                 at.batch += 1
             epoch.was_left = False

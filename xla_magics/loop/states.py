@@ -9,6 +9,7 @@ import numpy
 import torch
 
 from xla_magics.errors import XlaMagicsError
+from xla_magics.loop import optimizers
 from xla_magics.transfer.arrays import digest, size_of
 
 _PLAIN = {
@@ -30,7 +31,7 @@ def load_into(
     part: Any, stream: bytes, tensors: Mapping[str, Any], place: Callable[[Any, str], Any]
 ) -> None:
     """The device may have no room for a second copy of a model, or of an optimizer's state."""
-    if isinstance(part, torch.optim.Optimizer):
+    if isinstance(part, torch.optim.Optimizer) and optimizers.saves_its_state(part):
         part.state.clear()
 
     def find(key: str, placement: str | None) -> Any:
@@ -43,7 +44,7 @@ def load_into(
 
 def load_state(part: Any, state: Any) -> None:
     if hasattr(part, "load_state_dict"):
-        part.load_state_dict(state)
+        optimizers.load_state_dict(part, state)
     else:
         part.update({key: _in_place(part.get(key), value) for key, value in state.items()})
 

@@ -105,6 +105,17 @@ def unbroken(cell, **settings):
     return run_cell(cell, FOLDER=f"unbroken{next(_numbers)}", **settings)
 
 
+def assert_resumes_exactly(cell):
+    """After two kills, when it is finished, and when it is given more epochs."""
+    kill(cell, (1, 2))
+    kill(cell, (3, 1))
+    expected = unbroken(cell)
+    assert run_cell(cell) == expected
+    assert run_cell(cell) == expected
+    run_cell(cell, FOLDER="short", EPOCHS=2)
+    assert run_cell(cell, FOLDER="short") == expected
+
+
 def plain(value):
     if isinstance(value, torch.Tensor | numpy.ndarray):
         return str(value.dtype), value.tolist()

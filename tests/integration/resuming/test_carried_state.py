@@ -6,7 +6,7 @@ import weakref
 from pathlib import Path
 
 import pytest
-from resumed_cells import kill, make_cell, new_kernel, run_cell, unbroken
+from resumed_cells import assert_resumes_exactly, kill, make_cell, new_kernel, run_cell, unbroken
 
 from xla_magics import XlaMagicsError
 from xla_magics.loop.carried.encoding import Classes, Decoder
@@ -201,6 +201,22 @@ CARRIED = {
         "each": "seen.append(number)",
         "result": "seen",
     },
+    "a field on each weight": {
+        "each": """
+            for w in model.parameters():
+                w.slow = getattr(w, "slow", w.data).lerp(w.data, 0.5)
+                w.data.copy_(w.slow)
+        """,
+    },
+    "a list behind its method": {
+        "before": "losses = []; keep = losses.append",
+        "each": "keep(loss.item())",
+        "result": "losses",
+    },
+    "a hook for each epoch": {
+        "first": "hook = model[0].register_forward_hook(lambda _, x, y: y / 2)",
+        "last": "hook.remove()",
+    },
     "a file and a logger": {
         "before": "file, logger = io.StringIO(), logging.getLogger('train')",
         "each": "file.write('a'); logger.debug('a')",
@@ -212,14 +228,7 @@ CARRIED = {
 @pytest.mark.parametrize("in_a_function", [False, True])
 @pytest.mark.parametrize("lines", CARRIED)
 def test_a_run_that_is_killed_twice_equals_the_unbroken_one(lines, in_a_function, capsys):
-    cell = make_cell(in_a_function, **CARRIED[lines])
-    kill(cell, (1, 2))
-    kill(cell, (3, 1))
-    expected = unbroken(cell)
-    assert run_cell(cell) == expected
-    assert run_cell(cell) == expected  # it is finished
-    run_cell(cell, FOLDER="short", EPOCHS=2)
-    assert run_cell(cell, FOLDER="short") == expected
+    assert_resumes_exactly(make_cell(in_a_function, **CARRIED[lines]))
     assert "dits" not in capsys.readouterr().err
 
 
@@ -323,6 +332,18 @@ def test_an_earlier_kernel_s_clock_is_not_put_back():
         ({"last": "if epoch == 0: loader = DataLoader(X, 3)"}, "loader"),
         ({"before": "others = itertools.cycle([1, 2, 3])", "weight": "next(others)"}, "others"),
         ({"before": "f = abs", "last": "f = lambda n: 2", "weight": "f(1)"}, "f"),
+        (
+            {"last": "if epoch == 0: model[0].weight.register_hook(lambda g: g / 2)"},
+            "model[0].weight",
+        ),
+        ({"first": "if epoch == 1: model.register_forward_hook(lambda _, x, y: y / 2)"}, "model"),
+        (
+            {
+                "before": "hook = model.register_forward_pre_hook(lambda _, x: x[0] / 2)",
+                "each": "if (epoch, run.batch) == (2, 0): hook.remove()",
+            },
+            "model",
+        ),
     ],
 )
 def test_what_bears_on_the_updates_and_cannot_be_put_back_is_refused(lines, name, capsys):
@@ -330,10 +351,13 @@ def test_what_bears_on_the_updates_and_cannot_be_put_back_is_refused(lines, name
     kill(cell)
     assert capsys.readouterr().err.count(f"ckpt cannot keep `{name}`") == 1
     before = {path: path.read_bytes() for path in Path().glob("ckpt/*/*")}
-    with pytest.raises(XlaMagicsError, match=rf"(?s)`{name}` cannot be put.*accept=\['{name}'\]"):
+    variable = name.partition("[")[0]
+    with pytest.raises(XlaMagicsError) as refusal:
         run_cell(cell)
+    assert f"`{name}` cannot be put back" in str(refusal.value)
+    assert f"accept=[{variable!r}]" in str(refusal.value)
     assert before == {path: path.read_bytes() for path in Path().glob("ckpt/*/*")}
-    assert run_cell(cell, ACCEPT=name)
+    assert run_cell(cell, ACCEPT=variable)
 
 
 @pytest.mark.parametrize(

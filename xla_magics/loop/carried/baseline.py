@@ -5,11 +5,14 @@ import contextlib
 import weakref
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
+from types import FunctionType
 from typing import Any, Literal, NamedTuple
 
 import torch
 
+from xla_magics.base.places import is_users_code
 from xla_magics.loop.carried import contents, fields
+from xla_magics.loop.carried.attributes import attributes_in, with_those_of_methods
 from xla_magics.loop.carried.fields import Path, is_constant
 from xla_magics.transfer.arrays import is_kind, is_torch_module
 from xla_magics.transfer.departure import is_training_state
@@ -45,6 +48,15 @@ class Mark:
             return _has_same_members(self, value)
         return is_same
 
+    def descendants(self) -> set["Mark"]:
+        """This mark, and all that its parts lead to."""
+        waiting, found = [self], {self}
+        for mark in waiting:
+            new = {part for part in mark.parts.values() if type(part) is Mark} - found
+            waiting += new
+            found |= new
+        return found
+
     def spell(self, label: Any) -> str:
         """How the user would write one of its fields."""
         if not self.path:
@@ -76,8 +88,13 @@ class Baseline:
     """The listed parts and a loop's variables, with all that they hold, as they are now."""
 
     def __init__(
-        self, parts: Mapping[str, Any], values: Mapping[str, Any], device_mark: contents.DeviceMark
+        self,
+        parts: Mapping[str, Any],
+        values: Mapping[str, Any],
+        attributes: Collection[str],
+        device_mark: contents.DeviceMark,
     ) -> None:
+        """`attributes` are those that the loop's own lines name."""
         self._device_mark = device_mark
         self._parts = {name + PART: part for name, part in parts.items()}
         self._listed = {id(part) for part in parts.values()}
@@ -86,7 +103,8 @@ class Baseline:
         self.marks: list[Mark] = []
         seen: dict[int, tuple[Mark, Any]] = {}
         for roots in (self._parts, values):  # the parts first, whose names change least
-            self._describe(roots, seen)
+            self._describe(self.root, roots, seen)
+        self._describe_named_tools(attributes, seen)
 
     def objects(self, values: Mapping[str, Any]) -> dict[Mark, Any]:
         """The objects that are still there, given the variables' present values."""
@@ -140,14 +158,33 @@ class Baseline:
             found = found.parts.get(label, UNBOUND) if type(found) is Mark else UNBOUND
         return found
 
-    def _describe(self, roots: Mapping[str, Any], seen: dict[int, tuple[Mark, Any]]) -> None:
-        waiting = [(self.root, roots)]
+    def _describe_named_tools(
+        self, attributes: Collection[str], seen: dict[int, tuple[Mark, Any]]
+    ) -> None:
+        """A data set's transform is followed only where the loop's code can get at it by name."""
+        sources = [(m, v) for m, v in seen.values() if m.is_followed and fields.is_data_source(v)]
+        codes = [value.__code__ for _, value in seen.values() if type(value) is FunctionType]
+        running = (code for code in codes if is_users_code(code) and code.co_name != "__init__")
+        names = {*attributes}.union(*map(attributes_in, running))
+        for mark, source in sources:
+            self._describe(mark, source, seen, with_those_of_methods(type(source), names))
+
+    def _describe(
+        self,
+        first: Mark,
+        start: Any,
+        seen: dict[int, tuple[Mark, Any]],
+        tools: Collection[str] = (),
+    ) -> None:
+        """Marks all that `start` leads to. `tools` are names of a data set's fields to follow."""
+        waiting = [(first, start)]
         for holder, value in waiting:
             for label, part in self._fields_of(holder, value).items():
                 if is_constant(part):
                     holder.parts[label] = part
                     continue
                 is_followed = fields.is_followed(value, part)
+                is_followed = is_followed or (label in tools and fields.is_a_tool(part))
                 mark = seen[id(part)][0] if id(part) in seen else self._add(holder, label, part)
                 if is_followed and not mark.is_followed:
                     mark.is_followed, mark.is_a_cache = True, False
@@ -180,7 +217,8 @@ class Baseline:
         if mark is self.root:
             return dict(value)
         found = fields.fields_of(value)
-        if id(value) not in self._listed or is_kind(value, (dict, torch.nn.Module)):
+        has_all_fields = is_kind(value, (dict, torch.nn.Module, torch.optim.Optimizer))
+        if has_all_fields or id(value) not in self._listed:
             return found
         # Its `state_dict` has its tensors and lists, and may well leave out a counter.
         return {n: p for n, p in found.items() if is_constant(p) or is_training_state(p)}

@@ -9,6 +9,7 @@ import numpy
 import torch
 from torch.utils._pytree import tree_leaves
 
+from xla_magics.loop import optimizers
 from xla_magics.loop.carried import fields
 from xla_magics.loop.randomness import GENERATORS
 from xla_magics.transfer import arrays, buffers
@@ -75,7 +76,7 @@ def refill(value: Any, contents: Any) -> None:
     elif is_kind(value, (dict, list, collections.deque, set)):
         refill_container(value, contents)
     elif fields.has_state_dict(value):
-        value.load_state_dict(contents)
+        optimizers.load_state_dict(value, contents)
     elif is_kind(value, numpy.random.Generator):
         value.bit_generator.state = contents
     elif is_kind(value, random.Random):

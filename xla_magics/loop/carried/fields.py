@@ -16,12 +16,14 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from xla_magics.base.figures import MIB
+from xla_magics.loop.optimizers import optimizers_in, saves_its_state
 from xla_magics.loop.randomness import GENERATORS
 from xla_magics.transfer.arrays import (
     MODULE_TABLES,
     is_a,
     is_kind,
     is_leaf,
+    is_optimizer,
     is_table,
     is_torch_module,
     size_of,
@@ -39,6 +41,7 @@ MODULE_INTERNALS = vars(torch.nn.Module()).keys() - {"training"}
 _LINKS = {  # the attributes through which a function leads to code and to data
     types.FunctionType: ("__wrapped__", "__defaults__", "__kwdefaults__"),
     types.MethodType: ("__self__", "__func__"),
+    types.BuiltinMethodType: ("__self__",),
     functools.partial: ("func", "args", "keywords"),
     property: ("fget", "fset"),
     classmethod: ("__func__",),
@@ -128,7 +131,8 @@ def is_a_librarys(value: Any) -> bool:
 def fields_of(value: Any) -> dict[Any, Any]:
     """The parts of a value by attribute, key or index. A bar, a logger or a file has none."""
     if is_kind(value, torch.Tensor):
-        return {"requires_grad": value.requires_grad and is_leaf(value)}
+        own = _public(vars(value)) if type(value) in (torch.Tensor, torch.nn.Parameter) else {}
+        return own | {"requires_grad": value.requires_grad and is_leaf(value)}
     if is_sequence(value):
         return {} if is_bulk(value) else dict(enumerate(members_of(value)))
     if is_kind(value, dict):
@@ -136,7 +140,7 @@ def fields_of(value: Any) -> dict[Any, Any]:
     if type(value) in _LINKS:
         links = {name: getattr(value, name, None) for name in _LINKS[type(value)]}
         own = _without_dunders(attributes_of(value))
-        return own | {name: link for name, link in links.items() if link}
+        return own | {name: link for name, link in links.items() if link is not None}
     if is_kind(value, type):
         return {**_class_attributes(value), "__bases__": value.__bases__} if _is_own(value) else {}
     if is_kind(value, types.ModuleType):
@@ -154,6 +158,15 @@ def is_followed(holder: Any, part: Any) -> bool:
     if is_table(part):
         return bool(part.size <= _MOST_BYTES_IN_DATA // 8)
     return is_kind(part, ARRAYS) and size_of(part) <= _MOST_BYTES_IN_DATA
+
+
+def is_a_tool(part: Any) -> bool:
+    """Whether a data set's field is a transform or a table of settings, and holds no samples."""
+    if is_kind(part, dict):
+        return len(part) <= MOST_ITEMS and all(is_constant(v) or callable(v) for v in part.values())
+    if is_kind(part, _SEQUENCES):
+        return bool(part) and all(map(callable, part))
+    return not (is_kind(part, (set, *ARRAYS)) or is_table(part))
 
 
 def descendants(values: Iterable[Any]) -> Iterator[Any]:
@@ -211,10 +224,14 @@ def _without_dunders(attributes: Any) -> dict[str, Any]:
     return {name: value for name, value in attributes.items() if not str(name).startswith("__")}
 
 
+def _public(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in attributes.items() if not name.startswith("_")}
+
+
 def _data_fields(source: Any) -> dict[str, Any]:
     attributes = attributes_of(source)
     if is_kind(source, DataLoader) or "_loader" in attributes:
-        return {name: part for name, part in attributes.items() if is_data_source(part)}
+        return {n: p for n, p in attributes.items() if is_data_source(p) or n == "collate_fn"}
     return attributes
 
 
@@ -228,16 +245,29 @@ def _object_fields(value: Any) -> dict[str, Any]:
             return dict(value.named_parameters()) | dict(value.named_buffers())
         own = {name: part for name, part in attributes.items() if name not in MODULE_INTERNALS}
         if is_a_librarys(value):
-            own = {name: part for name, part in own.items() if not name.startswith("_")}
+            own = _public(own)
         for table in MODULE_TABLES:
             own.update(attributes[table].items())
         return own
     if has_state_dict(value):
         inner = {name: part for name, part in attributes.items() if name != "step"}  # torch's patch
-        return {n: part for n, part in inner.items() if is_training_state(part) or callable(part)}
+        links = {n: part for n, part in inner.items() if is_training_state(part) or callable(part)}
+        return links | (_optimizer_fields(value, inner) if is_optimizer(value) else {})
     if is_a_librarys(value) and not all(map(_is_data, attributes.values())):
         return {name: part for name, part in attributes.items() if _trains_or_draws(part)}
     return attributes
+
+
+def _optimizer_fields(optimizer: Any, attributes: dict[str, Any]) -> dict[str, Any]:
+    """What its `state_dict` may leave out, such as a Lookahead's counter and slow weights."""
+    tables = ("param_groups", "defaults", "state")
+    inner = (vars(each) for each in optimizers_in(optimizer))
+    saved_ids = [id(each[name]) for each in inner for name in tables if name in each]
+    own = attributes if is_users_class(type(optimizer)) else _public(attributes)
+    own = {n: part for n, part in own.items() if not n.startswith("_optimizer_")}  # torch's hooks
+    if "state" in own and not saves_its_state(optimizer):
+        saved_ids.remove(id(own["state"]))  # it stays in the list if an inner optimizer shares it
+    return {name: part for name, part in own.items() if id(part) not in saved_ids}
 
 
 def _is_data(value: Any) -> bool:

@@ -9,6 +9,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from xla_magics.base.places import loop_ranges
+from xla_magics.loop.carried.attributes import ATTRIBUTE_OPERATIONS, attributes_in
 from xla_magics.transfer.names import globals_read
 
 _ALWAYS_JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD_NO_INTERRUPT")
@@ -22,6 +23,7 @@ class _Instruction(NamedTuple):
     line: int
     reads: frozenset[str]
     stores: frozenset[str]
+    attributes: frozenset[str]
     following: tuple[int, ...]  # by index; of a `for`, its body and then its exit
 
 
@@ -38,6 +40,7 @@ class LoopFlow:
         inside = self._between(self._first, self._last)
         self.reads = frozenset(name for each in inside for name in each.reads)
         self.stores = frozenset(name for each in inside for name in each.stores)
+        self.attributes = frozenset(name for each in inside for name in each.attributes)
 
     @property
     def opname(self) -> str:
@@ -130,9 +133,23 @@ def _instructions_of(code: CodeType) -> list[_Instruction]:
         reads, stores = _variables_used(each, bool(code.co_flags & inspect.CO_OPTIMIZED))
         following = [each for each in following if each < len(listed)]
         instructions.append(
-            _Instruction(each.opname, each.offset, line, reads, stores, tuple(following))
+            _Instruction(
+                each.opname,
+                each.offset,
+                line,
+                reads,
+                stores,
+                _attributes_of(each),
+                tuple(following),
+            )
         )
     return instructions
+
+
+def _attributes_of(instruction: dis.Instruction) -> frozenset[str]:
+    if isinstance(instruction.argval, CodeType):
+        return attributes_in(instruction.argval)
+    return frozenset([instruction.argval] if instruction.opname in ATTRIBUTE_OPERATIONS else ())
 
 
 def _past_the_first_test(listed: list[dis.Instruction], start: int) -> int:

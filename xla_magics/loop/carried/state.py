@@ -14,9 +14,12 @@ import torch
 
 from xla_magics.base.figures import MIB
 from xla_magics.loop.carried import contents, fields
+from xla_magics.loop.carried.attributes import is_assigned_by_loading
 from xla_magics.loop.carried.baseline import PART, Baseline, Change, Mark
 from xla_magics.loop.carried.encoding import Classes, Decoder, Encoder, NotDataError
 from xla_magics.loop.carried.fields import Path, is_clock_reading, is_constant
+from xla_magics.loop.carried.gradients import PendingGradients
+from xla_magics.loop.carried.hooks import HookCounts
 from xla_magics.loop.carried.variables import LoopVariables
 from xla_magics.loop.host import Host
 from xla_magics.loop.randomness import GENERATORS
@@ -42,19 +45,25 @@ class Stage:
 
     def __init__(self, host: Host, parts: Mapping[str, Any], variables: LoopVariables) -> None:
         self._host, self.variables = host, variables
-        self.baseline = Baseline(parts, variables.read(), host.mark)
+        self.baseline = Baseline(parts, variables.read(), variables.loop.flow.attributes, host.mark)
         self._classes = Classes({mark.kind for mark in self.baseline.marks})
 
     def objects(self) -> dict[Mark, Any]:
         return self.baseline.objects(self.variables.read())
 
-    def encode(self, objects: Mapping[Mark, Any], results: Mapping[str, Any]) -> "_Encoded":
-        """The changes to these objects, and these results of the loop's."""
+    def encode(
+        self, objects: Mapping[Mark, Any], results: Mapping[str, Any], pending: list[Any]
+    ) -> "_Encoded":
+        """The changes to these objects, these results, and the gradients of these weights."""
         given = {mark.path: value for mark, value in objects.items() if mark.path}
         encoder, root = Encoder(given, self._classes), self.baseline.root
         encoded = _Encoded([], [], [], encoder.numbers)
         encoded.losses.extend(_losses_of_iterators(objects))
         changes = [each for each in self.baseline.changes(objects) if _is_state(each, objects)]
+        waiting = {*map(id, pending)}
+        changes += (
+            Change("assign", m, "grad", v.grad) for m, v in objects.items() if id(v) in waiting
+        )
         for change in (*changes, *(Change("assign", root, *each) for each in results.items())):
             try:
                 with encoder.attempt():
@@ -135,8 +144,14 @@ class CarriedState:
         self.start = Stage(host, parts, LoopVariables.at_the_start(is_over_batches))
         self._this_pass: Stage | None = None
         self.has_optimizer = _has_optimizer(self.start)
+        self.gradients = PendingGradients(self.start.objects().values())
+        self._hooks = HookCounts(self.start.baseline.marks)
+
+    def begin_epoch(self) -> None:
+        self._hooks.begin_epoch()
 
     def begin_pass(self) -> Stage:
+        self._hooks.begin_pass()
         self._this_pass = Stage(self._host, self._parts, self.start.variables.at_a_pass())
         self.has_optimizer |= _has_optimizer(self._this_pass)
         return self._this_pass
@@ -145,14 +160,24 @@ class CarriedState:
         values = self.start.variables.read()
         return {key: value for key, value in values.items() if is_torch_module(value)}
 
+    def changed_data(self) -> list[Any]:
+        """The data sets and loaders in which the loop has changed something. It reads no tensor."""
+        objects, baseline = self.start.objects(), self.start.baseline
+        changes = (c for mark, each in objects.items() for c in baseline.changed_fields(mark, each))
+        changed = {change.holder for change in changes if _is_state(change, objects)}
+        changed |= {mark for mark in objects if mark.was_refilled}
+        sources = ((m, value) for m, value in objects.items() if fields.is_data_source(value))
+        return [value for mark, value in sources if changed & mark.descendants()]
+
     def kinds(self) -> dict[str, str]:
         """The class of each variable's value when the loop began."""
         return {key: _kind_of(part) for key, part in self.start.baseline.root.parts.items()}
 
     def record(self, is_in_a_pass: bool, has_ended: bool) -> dict[str, Any]:
         """Plain data, with the loop's own tensors in it."""
-        objects = self.start.objects()
-        first = self.start.encode(objects, self.start.variables.read_results(has_ended))
+        objects, pending = self.start.objects(), self.gradients.weights()
+        first = self.start.encode(objects, self.start.variables.read_results(has_ended), pending)
+        first.losses.extend(map(_loss_of_a_hook, self._hooks.changed(is_in_a_pass)))
         record: dict[str, Any] = {
             "changes": first.stored,
             "losses": [*map(tuple, first.losses)],
@@ -161,7 +186,7 @@ class CarriedState:
         if is_in_a_pass and (stage := self._this_pass):
             in_pass = stage.objects()
             _include_earlier_changes(stage.baseline, in_pass, first, objects)
-            second = stage.encode(in_pass, {})
+            second = stage.encode(in_pass, {}, pending)
             record["changes in the pass"] = second.stored
             record["losses"] += [tuple(each) for each in second.losses if each not in first.losses]
             record["constants of the pass"] = self._constants_of(stage)
@@ -205,8 +230,8 @@ def _is_state(change: Change, objects: Mapping[Mark, Any]) -> bool:
     before = change.holder.parts.get(change.label)
     if is_clock_reading(change.value) and not _is_a_plain_number(before):
         return False
-    is_in_data = fields.is_data_source(objects[change.holder])
-    is_first_use = is_in_data and before is None
+    is_new_in_data = before is None and fields.is_data_source(objects[change.holder])
+    is_first_use = is_new_in_data and is_assigned_by_loading(change.holder.kind, change.label)
     return not is_first_use or is_constant(change.value) or _is_small_array(change.value)
 
 
@@ -234,6 +259,11 @@ def _losses_of(
         why = f"it holds an {kind}, which only code can make"
     bears = not is_result and (_bears_on_updates(part) or is_training_state(change.value))
     yield Loss(name, change.text, why, bears)
+
+
+def _loss_of_a_hook(mark: Mark) -> Loss:
+    why = "the loop has added or removed one of its hooks. Register each hook before the loop"
+    return Loss(mark.path[0].removesuffix(PART), mark.text, why)
 
 
 def _losses_of_iterators(objects: Mapping[Mark, Any]) -> Iterator[Loss]:

@@ -7,6 +7,7 @@ from types import FunctionType
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from xla_magics.base.figures import join_names, join_words, plural
 from xla_magics.base.places import is_users_code
@@ -15,6 +16,7 @@ from xla_magics.loop.carried.baseline import PART, Mark
 from xla_magics.loop.carried.fields import Path
 from xla_magics.loop.carried.state import CarriedState, Loss, Stage
 from xla_magics.loop.host import Host
+from xla_magics.loop.optimizers import have_the_same_groups
 from xla_magics.loop.resuming import refusals, source, tuning
 from xla_magics.loop.resuming.data_check import DataCheck
 from xla_magics.loop.resuming.refusals import Refusal
@@ -34,6 +36,7 @@ from xla_magics.transfer.arrays import is_optimizer, is_torch_module
 _MOST_EDITS_SHOWN = 5
 # What each folder's last loop in this process had changed: in its variables, and in its states.
 _left_behind: dict[str, tuple[Settings, Settings]] = {}
+_changed_data = WeakIdKeyDictionary()  # the data sets and loaders that such a loop has changed
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,8 @@ class Resumption:
                 self._variables.changed_in(self._settings_changed(objects)),
                 self._states.changed_in(in_states),
             )
+            for each in self.carried.changed_data():
+                _changed_data[each] = True
 
     def stays_ended(self, epochs: int) -> bool:
         """Whether a `break` has finished the run, with no more epochs and no other `if` now."""
@@ -176,9 +181,13 @@ class Resumption:
         self.folder.refuse(found)
 
     def _states_among(self, objects: Mapping[Mark, Any]) -> Iterator[tuple[Mark, Any]]:
+        """Optimizers that share their groups count once, so that an edit is applied once."""
+        found: list[Any] = []
         for mark, value in objects.items():
             is_listed = len(mark.path) == 1 and mark.path[0].endswith(PART)
-            if fields.has_state_dict(value) or (is_listed and not is_torch_module(value)):
+            is_a_state = fields.has_state_dict(value) or (is_listed and not is_torch_module(value))
+            if is_a_state and not any(have_the_same_groups(value, each) for each in found):
+                found.append(value)
                 yield mark, value
 
     def _settings_of_states(
@@ -234,8 +243,7 @@ class Resumption:
 
     def _other_data(self, is_finished: bool) -> Iterator[Refusal]:
         """A pass compares its own data too, unless none will run or each has other data."""
-        holders = (self._start.baseline.find(path[:-1]) for path in self._variables.leftovers)
-        if any(issubclass(each.kind, torch.utils.data.Dataset) for each in holders):
+        if self._has_data_that_a_loop_has_changed():
             self._data.forget_samples()
         yield from map(refusals.for_other_data, self._data.other_sources())
         inputs = self._data.inputs(only_if_varying=not is_finished)
@@ -244,6 +252,21 @@ class Resumption:
             names = [mark.text for mark in self._other_arrays if not _is_a_weight(mark)]
         if names:
             yield refusals.for_other_data(f"`{names[0]}` is not what it was")
+
+    def _has_data_that_a_loop_has_changed(self) -> bool:
+        """Whether a data set is as an earlier loop has left it, and not edited besides."""
+        find = self._start.baseline.find
+        left = {find(path[:-1]) for path in self._variables.leftovers}
+        edited = {find(path[:-1]) for path in self._variables.edited if path not in self._changed}
+        edited.update(self._other_arrays)
+        has_changed = False
+        for mark, value in self._start.objects().items():
+            if fields.is_data_source(value):
+                inside = mark.descendants()
+                if edited & inside:
+                    return False
+                has_changed |= value in _changed_data or bool(left & inside)
+        return has_changed
 
     def _other_weights(self) -> Iterator[Refusal]:
         """A weight that could have trained, in a model where others did, is merely unused."""

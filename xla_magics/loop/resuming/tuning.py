@@ -10,6 +10,7 @@ import torch
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from xla_magics.loop.carried.fields import Path
+from xla_magics.loop.optimizers import have_the_same_groups
 from xla_magics.loop.resuming.refusals import Refusal, for_a_changed_setting
 from xla_magics.loop.resuming.settings import (
     Edit,
@@ -65,7 +66,7 @@ def apply_edits(tunables: Sequence[Tunable]) -> list[Refusal]:
     """Call it once they have their saved states. Returns the edits that cannot be applied."""
     refusals, others = [], [each for each in tunables if not is_optimizer(each.value)]
     for optimizer in (each for each in tunables if is_optimizer(each.value)):
-        own = [each for each in others if getattr(each.value, "optimizer", 0) is optimizer.value]
+        own = [each for each in others if _sets_rates_of(each.value, optimizer.value)]
         others = [each for each in others if not any(each is scheduler for scheduler in own)]
         if any(each.edited for each in (optimizer, *own)):
             refusals += _retune(optimizer, own)
@@ -155,6 +156,10 @@ def _steps_of(settings: Settings) -> int:
 def _schedulers_in(scheduler: Any) -> list[Any]:
     own = [part for name, part in vars(scheduler).items() if name != "optimizer"]
     return [part for part in held_by(own) if part is not scheduler and _is_scheduler(part)]
+
+
+def _sets_rates_of(scheduler: Any, optimizer: Any) -> bool:
+    return have_the_same_groups(getattr(scheduler, "optimizer", None), optimizer)
 
 
 def _is_scheduler(value: Any) -> bool:
