@@ -303,6 +303,42 @@ def test_what_the_loop_carries_on_the_device_is_saved_without_being_listed(nb, t
     assert max(path.stat().st_size for path in tmp_path.glob("ckpt/*/*.pt")) < 8 * 9999 * 4
 
 
+WRAPPED = """
+import timm.optim
+torch.manual_seed(0), np.random.seed(0), random.seed(0)
+model, gain = nn.Linear(8, 3).to(device), nn.Parameter(torch.ones(3, device=device))
+optimizer = timm.optim.Lookahead(torch.optim.SGD(model.parameters(), 0.1, momentum=0.5), k=3)
+decay = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+once_an_epoch = torch.optim.SGD([gain], 0.1)
+data = Noisy()
+loader = DataLoader(data, 12, sampler=DistributedSampler(data, world_size, rank))
+run = xla_magics.Checkpoint(FOLDER, model=model, optimizer=optimizer, decay=decay)
+for epoch in run.epochs(3):
+    for x, y in run.batches(pl.MpDeviceLoader(loader, device)):
+        if (epoch, run.batch) == (1, 1) and IS_SLOW:
+            print("is slow", flush=True)
+            time.sleep(1)
+        optimizer.zero_grad()
+        F.cross_entropy(model(x) * gain, y).backward()
+        xm.optimizer_step(optimizer)
+        decay.step()
+    xm.optimizer_step(once_an_epoch, barrier=True)
+    once_an_epoch.zero_grad()
+answer = [each.tolist() for each in (*model.parameters(), gain)]
+"""
+
+
+def test_a_wrapped_optimizer_and_each_core_s_pending_gradients_go_on(nb):
+    nb.run("FOLDER, IS_SLOW = 'whole', False")
+    nb.step(WRAPPED, "--out answer")
+    unbroken = nb.value("answer")
+    nb.run("FOLDER, IS_SLOW = 'ckpt', True")
+    press_stop(nb, WRAPPED)
+    nb.run("IS_SLOW = False")
+    assert "(epoch 1, batch 2)" in nb.step(WRAPPED, "--fresh --out answer").stderr
+    assert nb.value("answer") == unbroken
+
+
 def test_a_budget_counts_steps_as_the_checkpoint_does(nb):
     nb.step("train('ckpt', each_step=slow_from(2))", "--budget 5")
     output = nb.step("train('ckpt', each_step=slow_from(2))", "--budget 3")
