@@ -75,7 +75,8 @@ def dumps(name: str, part: Any, keep: Keep) -> bytes:
     except (pickle.PickleError, AttributeError, TypeError, ValueError) as error:
         raise XlaMagicsError(
             f"Checkpoint cannot keep `{name}`: {error}. It keeps tensors, arrays, numbers and "
-            "text, in lists and dicts."
+            f"text, in lists and dicts. Take `{name}` out of the Checkpoint's line: what the loop "
+            "changes in it is then saved field by field."
         ) from None
     return stream.getvalue()
 

@@ -213,6 +213,26 @@ CARRIED = {
         "each": "keep(loss.item())",
         "result": "losses",
     },
+    "an object that is dropped": {
+        "before": METER + "mixup = Meter(); tools = types.SimpleNamespace(noise=Meter())",
+        "last": "if epoch == 0: mixup = tools.noise = None",
+        "weight": "(1 + bool(mixup) + bool(tools.noise))",
+    },
+    "a scheduler inside a scheduler": {
+        "before": """
+            class Warm(lr_scheduler.LinearLR):
+                def step(self):
+                    super().step() if self.last_epoch < 5 else self.after.step()
+            warm = Warm(optimizer)
+            warm.after = lr_scheduler.ExponentialLR(optimizer, 0.9)
+        """,
+        "each": "warm.step()",
+    },
+    "a library's object that stops being plain data": {
+        "before": "from sklearn.ensemble import BaggingRegressor; probe = BaggingRegressor()",
+        "last": "probe.fit(X.numpy(), X[:, 0].numpy())",
+        "result": "probe.n_estimators",
+    },
     "a hook for each epoch": {
         "first": "hook = model[0].register_forward_hook(lambda _, x, y: y / 2)",
         "last": "hook.remove()",

@@ -43,6 +43,7 @@ CHANGES = [
     "if epoch == 0: rows.late = halve",
     "if epoch == 0: rows.transform = halve",
     "if epoch == 0: rows.labels = {index: index / 9 for index in range(12)}",
+    "if epoch == 0: rows.late = Scale(2.0)\nif epoch == 1: rows.late = None",
     "rows.shifts[epoch] += 1",
     "rows.transform.factor *= 0.5",
     "rows.weaken()",
@@ -84,6 +85,11 @@ def test_a_transform_that_only_the_loop_can_make_is_refused():
     kill(cell := make_cell(before=DATA, last="if epoch == 0: rows.late = lambda x: x / 2"))
     with pytest.raises(XlaMagicsError, match=r"\.late` cannot be put back"):
         run_cell(cell)
+
+
+def test_a_setting_of_the_data_set_s_class_is_put_back():
+    data = DATA.replace("return X[index]", "return X[index] * self.gain") + "Rows.gain = 1.0"
+    assert_resumes_exactly(make_cell(before=data, last="Rows.gain *= 0.5"))
 
 
 def test_a_library_s_transform_is_followed():

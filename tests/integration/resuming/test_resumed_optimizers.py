@@ -65,7 +65,7 @@ class Complete(torch.optim.SGD):
 optimizer = Complete(model.parameters(), LR, momentum=0.5)
 optimizer.sums = [torch.zeros(())]
 """,
-    "timm's": "import timm.optim\noptimizer = timm.optim.Lookahead(optimizer, k=3)\n",
+    "a library's": "import timm.optim\noptimizer = timm.optim.Lookahead(optimizer, k=3)\n",
 }
 PARTS = ["model=model, optimizer=optimizer", "model=model"]
 RATES = {"top": "rates.append(optimizer.param_groups[0]['lr'])", "result": "rates"}

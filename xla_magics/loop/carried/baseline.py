@@ -42,7 +42,7 @@ class Mark:
 
     def is_of(self, value: Any) -> bool:
         if self.reference:
-            return self.reference() is value
+            return value is not None and self.reference() is value  # a dead reference gives None
         is_same = id(value) == self.address and type(value) is self.kind
         if is_same and self.parts and is_kind(value, tuple):  # an address is used again
             return _has_same_members(self, value)
@@ -149,7 +149,8 @@ class Baseline:
                 mark.assigned.add(label)
                 yield Change("assign", mark, label, part)
         for label in mark.parts.keys() - now.keys():
-            yield Change("remove", mark, label, None)
+            if label not in fields.attributes_of(value):  # else it is only no longer followed
+                yield Change("remove", mark, label, None)
 
     def find(self, path: Path) -> Any:
         """The mark or the constant that was at this path, or UNBOUND."""

@@ -142,7 +142,7 @@ def fields_of(value: Any) -> dict[Any, Any]:
         own = _without_dunders(attributes_of(value))
         return own | {name: link for name, link in links.items() if link is not None}
     if is_kind(value, type):
-        return {**_class_attributes(value), "__bases__": value.__bases__} if _is_own(value) else {}
+        return _class_fields(value)
     if is_kind(value, types.ModuleType):
         return _without_dunders(vars(value)) if is_users_module(value) else {}
     if is_data_source(value):
@@ -210,14 +210,15 @@ def attributes_of(value: Any) -> dict[str, Any]:
     return attributes
 
 
-def _is_own(kind: type) -> bool:
-    return is_users_class(kind) and not issubclass(kind, (Dataset, Sampler, enum.Enum))
-
-
-def _class_attributes(kind: type) -> dict[str, Any]:
+def _class_fields(kind: type) -> dict[str, Any]:
     """With its special methods, such as `__call__`, and without Python's own records."""
+    if not is_users_class(kind) or issubclass(kind, enum.Enum):
+        return {}
+    attributes = _without_dunders(vars(kind))
+    if issubclass(kind, (Dataset, Sampler)):  # the rest may be a cache that its instances share
+        return {name: value for name, value in attributes.items() if is_constant(value)}
     methods = {n: each for n, each in vars(kind).items() if type(each) is types.FunctionType}
-    return _without_dunders(vars(kind)) | methods
+    return attributes | methods | {"__bases__": kind.__bases__}
 
 
 def _without_dunders(attributes: Any) -> dict[str, Any]:
