@@ -20,7 +20,7 @@ from xla_magics.diagnose.snippets import accumulating_loop
 from xla_magics.errors import XlaMagicsError
 from xla_magics.runtime.mean_loss import Kind, counted_targets, terms_of
 from xla_magics.runtime.probes.batches import tensors_in
-from xla_magics.runtime.weights import optimizer_weights
+from xla_magics.transfer.arrays import optimizer_weights
 
 _SEVERAL_PASSES = (
     "this loop runs several backward passes for one optimizer step, as a loop does that already "

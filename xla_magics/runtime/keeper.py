@@ -15,8 +15,8 @@ from xla_magics.runtime import memory, moves
 from xla_magics.runtime.device import XlaDevice
 from xla_magics.runtime.probes import counters
 from xla_magics.runtime.rescue import Checkpoint, training_state
-from xla_magics.runtime.weights import Weights, optimizer_state, optimizer_weights
-from xla_magics.transfer.arrays import is_tensor, is_weight, swap
+from xla_magics.runtime.weights import Weights, optimizer_state
+from xla_magics.transfer.arrays import is_tensor, is_weight, optimizer_weights, swap
 from xla_magics.transfer.departure import Departures
 from xla_magics.transfer.heap import held_by
 from xla_magics.transfer.offers import Changes

@@ -13,8 +13,8 @@ from torch_xla import _XLAC
 from xla_magics.base.places import function_locals
 from xla_magics.runtime.device import XlaDevice
 from xla_magics.runtime.memory import Meter, live_tensors
-from xla_magics.runtime.weights import optimizer_state, optimizer_weights
-from xla_magics.transfer.arrays import is_leaf, swap
+from xla_magics.runtime.weights import optimizer_state
+from xla_magics.transfer.arrays import is_leaf, optimizer_weights, swap
 from xla_magics.transfer.heap import held_by
 from xla_magics.transfer.stopped import is_worth_keeping
 

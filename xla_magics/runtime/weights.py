@@ -9,7 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from xla_magics.base.figures import GIB
 from xla_magics.runtime.memory import tensor_bytes
-from xla_magics.transfer.arrays import is_tensor, is_weight, version
+from xla_magics.transfer.arrays import is_tensor, is_weight, optimizer_weights, version
 from xla_magics.transfer.following import GIVEN
 from xla_magics.transfer.heap import held_by
 from xla_magics.transfer.inventory import Holding
@@ -18,10 +18,6 @@ from xla_magics.transfer.replica import Device
 
 def has_weights_on_device(module: Any) -> bool:
     return any(weight.is_xla for weight in module.parameters())
-
-
-def optimizer_weights(optimizer: Any) -> list[Any]:
-    return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
 class Weights:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 _GLOBAL_LOADS = ("LOAD_NAME", "LOAD_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS")
 _LOCAL_LOADS = ("LOAD_FAST", "LOAD_DEREF", "STORE_FAST_LOAD_FAST")
-_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
+ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 _IDLE = ("EXTENDED_ARG", "NOP", "PUSH_NULL")
 
 
@@ -45,7 +45,7 @@ def usage_of(code: CodeType) -> Usage:
     for index, instruction in enumerate(instructions):
         accesses += _accesses_at(instructions, index, lines.get(instruction.offset) or 0)
         constant: Any = instruction.argval if instruction.opcode in dis.hasconst else None
-        if instruction.opname in _ATTRIBUTE_LOADS:
+        if instruction.opname in ATTRIBUTE_LOADS:
             words.add(instruction.argval)
         elif _is_definition(constant, code):
             definitions.append(constant)

@@ -44,6 +44,10 @@ def is_optimizer(value: Any) -> bool:
     return is_a(value, "torch.optim", "Optimizer")
 
 
+def optimizer_weights(optimizer: Any) -> list[Any]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
 def is_weight(value: Any) -> bool:
     return is_a(value, "torch.nn", "Parameter") or (
         is_tensor(value) and value.requires_grad and is_leaf(value)

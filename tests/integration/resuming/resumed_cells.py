@@ -48,6 +48,7 @@ answer = model.state_dict(), {result}
 DEFAULTS = {"parts": "model=model, optimizer=optimizer", "target": "x", "weight": "1"}
 DEFAULTS |= {"batches": "run.batches(loader)", "result": "None"}
 DEFAULTS |= dict.fromkeys(["before", "between", "first", "top", "each", "last"], "pass")
+RATES = {"top": "rates.append(optimizer.param_groups[0]['lr'])", "result": "rates"}
 _numbers = itertools.count()
 
 

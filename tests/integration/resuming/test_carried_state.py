@@ -1,6 +1,7 @@
 """Whatever a loop carries is saved under its variable's name, or the resume is refused."""
 
 import gc
+import re
 import time
 import weakref
 from pathlib import Path
@@ -372,10 +373,9 @@ def test_what_bears_on_the_updates_and_cannot_be_put_back_is_refused(lines, name
     assert capsys.readouterr().err.count(f"ckpt cannot keep `{name}`") == 1
     before = {path: path.read_bytes() for path in Path().glob("ckpt/*/*")}
     variable = name.partition("[")[0]
-    with pytest.raises(XlaMagicsError) as refusal:
+    refusal = rf"(?s)`{re.escape(name)}` cannot be put back.*accept=\['{variable}'\]"
+    with pytest.raises(XlaMagicsError, match=refusal):
         run_cell(cell)
-    assert f"`{name}` cannot be put back" in str(refusal.value)
-    assert f"accept=[{variable!r}]" in str(refusal.value)
     assert before == {path: path.read_bytes() for path in Path().glob("ckpt/*/*")}
     assert run_cell(cell, ACCEPT=variable)
 

@@ -3,11 +3,10 @@
 import contextlib
 
 import pytest
-from resumed_cells import Killed, kill, make_cell, new_kernel, run_cell, unbroken
+from resumed_cells import RATES, Killed, kill, make_cell, new_kernel, run_cell, unbroken
 
 from xla_magics import Checkpoint, XlaMagicsError
 
-RATES = {"top": "rates.append(optimizer.param_groups[0]['lr'])", "result": "rates"}
 SCHEDULES = {
     "none": "types.SimpleNamespace(step=int)",
     "cosine": "lr_scheduler.CosineAnnealingLR(optimizer, N, eta_min=1e-4)",

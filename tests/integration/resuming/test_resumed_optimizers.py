@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from resumed_cells import assert_resumes_exactly, kill, make_cell, run_cell, unbroken
+from resumed_cells import RATES, assert_resumes_exactly, kill, make_cell, run_cell, unbroken
 
 WRAPPERS = {
     "shares its groups": """
@@ -68,7 +68,6 @@ optimizer.sums = [torch.zeros(())]
     "a library's": "import timm.optim\noptimizer = timm.optim.Lookahead(optimizer, k=3)\n",
 }
 PARTS = ["model=model, optimizer=optimizer", "model=model"]
-RATES = {"top": "rates.append(optimizer.param_groups[0]['lr'])", "result": "rates"}
 
 
 def scheduled(wrapper, parts):

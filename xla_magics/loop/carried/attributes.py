@@ -6,9 +6,10 @@ from collections.abc import Collection, Iterable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
+from xla_magics.transfer.accesses import ATTRIBUTE_LOADS
 from xla_magics.transfer.names import nested_code
 
-ATTRIBUTE_OPERATIONS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "STORE_ATTR")
+ATTRIBUTE_OPERATIONS = (*ATTRIBUTE_LOADS, "STORE_ATTR")
 _LOADING_METHODS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__len__")
 
 

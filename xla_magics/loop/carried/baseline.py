@@ -125,9 +125,8 @@ class Baseline:
         return found
 
     def changes(self, objects: Mapping[Mark, Any]) -> list[Change]:
-        changes: list[Change] = []
+        changes = self.changed_fields(objects)
         for mark, value in objects.items():
-            changes += self.changed_fields(mark, value)
             if mark.stamp is not None and not mark.was_refilled:
                 mark.was_refilled = mark.stamp != self._stamp_of(mark, value)
         for mark, value in objects.items():
@@ -136,8 +135,11 @@ class Baseline:
         refilled = ((mark, value) for mark, value in objects.items() if mark.was_refilled)
         return changes + [Change("refill", mark, None, value) for mark, value in refilled]
 
-    def changed_fields(self, mark: Mark, value: Any) -> Iterator[Change]:
-        """It reads no tensor."""
+    def changed_fields(self, objects: Mapping[Mark, Any]) -> list[Change]:
+        """The fields that were assigned or removed. It reads no tensor."""
+        return [each for pair in objects.items() for each in self._changed_fields_of(*pair)]
+
+    def _changed_fields_of(self, mark: Mark, value: Any) -> Iterator[Change]:
         if not mark.is_followed or (mark.is_in_a_part and is_kind(value, (dict, list, tuple))):
             return
         if mark is not self.root and fields.is_sequence(value):

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from xla_magics.transfer.arrays import is_optimizer
+from xla_magics.transfer.arrays import is_optimizer, optimizer_weights
 
 
 class PendingGradients:
@@ -48,5 +48,4 @@ def _takes_hooks(value: Any) -> bool:
 
 
 def _weights_of(optimizers: Iterable[Any]) -> list[Any]:
-    groups = (group for each in optimizers for group in each.param_groups)
-    return [weight for group in groups for weight in group["params"]]
+    return [weight for each in optimizers for weight in optimizer_weights(each)]

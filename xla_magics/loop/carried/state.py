@@ -160,15 +160,6 @@ class CarriedState:
         values = self.start.variables.read()
         return {key: value for key, value in values.items() if is_torch_module(value)}
 
-    def changed_data(self) -> list[Any]:
-        """The data sets and loaders in which the loop has changed something. It reads no tensor."""
-        objects, baseline = self.start.objects(), self.start.baseline
-        changes = (c for mark, each in objects.items() for c in baseline.changed_fields(mark, each))
-        changed = {change.holder for change in changes if _is_state(change, objects)}
-        changed |= {mark for mark in objects if mark.was_refilled}
-        sources = ((m, value) for m, value in objects.items() if fields.is_data_source(value))
-        return [value for mark, value in sources if changed & mark.descendants()]
-
     def kinds(self) -> dict[str, str]:
         """The class of each variable's value when the loop began."""
         return {key: _kind_of(part) for key, part in self.start.baseline.root.parts.items()}
@@ -201,6 +192,14 @@ class CarriedState:
             if type(value) in (bool, int, float, str)
             and not (key in earlier or key in root.assigned or is_clock_reading(value))
         }
+
+
+def changed_data(objects: Mapping[Mark, Any], changes: list[Change]) -> list[Any]:
+    """The data sets and loaders in which the loop has changed something."""
+    changed = {change.holder for change in changes if _is_state(change, objects)}
+    changed |= {mark for mark in objects if mark.was_refilled}
+    sources = ((mark, value) for mark, value in objects.items() if fields.is_data_source(value))
+    return [value for mark, value in sources if changed & mark.descendants()]
 
 
 def _has_optimizer(stage: Stage) -> bool:

@@ -12,9 +12,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from xla_magics.base.figures import join_names, join_words, plural
 from xla_magics.base.places import is_users_code
 from xla_magics.loop.carried import fields
-from xla_magics.loop.carried.baseline import PART, Mark
+from xla_magics.loop.carried.baseline import PART, Change, Mark
 from xla_magics.loop.carried.fields import Path
-from xla_magics.loop.carried.state import CarriedState, Loss, Stage
+from xla_magics.loop.carried.state import CarriedState, Loss, Stage, changed_data
 from xla_magics.loop.host import Host
 from xla_magics.loop.optimizers import have_the_same_groups
 from xla_magics.loop.resuming import refusals, source, tuning
@@ -86,8 +86,9 @@ class Resumption:
         objects = self._start.objects()
         rates = {mark.path: tuning.rates_by_formula(each) for mark, each in objects.items()}
         self._name_losses(map(Loss._make, record["losses"]))
+        changes = self._start.baseline.changed_fields(objects)
         return record | {
-            "variables": self._variables.record(self._settings_changed(objects)),
+            "variables": self._variables.record(_settings_among(changes)),
             "states": self._states.record(self._settings_of_states(objects)),
             "rates": {path: each for path, each in rates.items() if each},
             "data": self._data.record(),
@@ -98,11 +99,12 @@ class Resumption:
         with contextlib.suppress(Exception):  # the error that has ended the loop matters more
             objects = self._start.objects()
             in_states = self._settings_of_states(objects, may_read_the_device=False)
+            changes = self._start.baseline.changed_fields(objects)
             _left_behind[self.folder.key] = (
-                self._variables.changed_in(self._settings_changed(objects)),
+                self._variables.changed_in(_settings_among(changes)),
                 self._states.changed_in(in_states),
             )
-            for each in self.carried.changed_data():
+            for each in changed_data(objects, changes):
                 _changed_data[each] = True
 
     def stays_ended(self, epochs: int) -> bool:
@@ -199,11 +201,6 @@ class Resumption:
             for mark, value in self._states_among(objects)
             for key, setting in settings_of(value, may_read_the_device).items()
         }
-
-    def _settings_changed(self, objects: Mapping[Mark, Any]) -> Settings:
-        baseline = self._start.baseline
-        changes = (c for mark, each in objects.items() for c in baseline.changed_fields(mark, each))
-        return plain_among({change.path: change.value for change in changes})
 
     def _tunables(self, objects: Mapping[Mark, Any]) -> list[Tunable]:
         def own(settings: Settings, mark: Mark) -> Settings:
@@ -328,6 +325,10 @@ class Resumption:
         rates = [*dict.fromkeys(show(value) for key, value in settings if key[-1] == "lr")]
         shown = join_words(rates[:_MOST_EDITS_SHOWN]) if rates else ""
         return f" The learning rate goes on at {shown}." if shown else ""
+
+
+def _settings_among(changes: Iterable[Change]) -> Settings:
+    return plain_among({change.path: change.value for change in changes})
 
 
 def _is_a_weight(mark: Mark) -> bool:

@@ -13,7 +13,8 @@ from xla_magics.runtime.memory import tensor_bytes
 from xla_magics.runtime.probes import counters
 from xla_magics.runtime.probes.batches import tensors_in
 from xla_magics.runtime.probes.finite import FiniteProbe
-from xla_magics.runtime.weights import optimizer_state, optimizer_weights
+from xla_magics.runtime.weights import optimizer_state
+from xla_magics.transfer.arrays import optimizer_weights
 
 _SAMPLED_WEIGHTS = 4
 _SAMPLED_VALUES = 64

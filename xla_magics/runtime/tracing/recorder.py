@@ -48,7 +48,7 @@ from xla_magics.runtime.tracing.rewriting import HOOK
 from xla_magics.runtime.tracing.steps import Step, worth_judging
 from xla_magics.runtime.tracing.stopwatch import Stopwatch
 from xla_magics.runtime.tracing.values import Reads
-from xla_magics.runtime.weights import optimizer_weights
+from xla_magics.transfer.arrays import optimizer_weights
 
 _MOST_UNSTEERED_STEPS = 24  # in a loop that neither the user wrote nor a loader feeds
 _ENDLESS = "a library loops there, and cannot be cut short"
