@@ -193,8 +193,11 @@ def test_the_chart_moves_while_a_cell_runs_and_is_there_after_a_restart(tmp_path
         photograph(page, page.locator(".jp-CodeCell").first, "hbm_watch", tmp_path)
         (tmp_path / "enough").touch()
         expect(step).to_contain_text("8 cores (CPU rehearsal)", timeout=60_000)
-        assert step.locator(".jp-OutputArea-child").count() == 1
         wait_for_new_charts(page, 1)
+        # The watch draws nothing here. It may rightly warn that the host's RAM is rising.
+        printed = step.locator(".jp-OutputArea-output.jp-RenderedText").all_inner_texts()
+        assert printed and step.locator(".jp-OutputArea-output").count() == len(printed)
+        assert "core 7" not in "".join(printed)
 
         page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
         page.evaluate("jupyterapp.shell.currentWidget.context.save()")

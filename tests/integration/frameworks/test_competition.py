@@ -91,8 +91,9 @@ def test_spmd_runs_once_over_all_cores_and_matches_plain_torch(nb):
         torch.testing.assert_close(model.weight, alone.weight)
     """)
     assert "8 CPU devices" in output.stdout
-    # XLA's own log, in torch_xla 2.9, announces the end of its partitioner.
-    assert [line for line in output.stderr.splitlines() if "GSPMD" not in line] == []
+    # torch_xla 2.9 announces the end of its partitioner, and other tests may fill the host's RAM.
+    lines = output.stderr.splitlines()
+    assert [line for line in lines if "GSPMD" not in line and "Host RAM" not in line] == []
     assert len(used) == 8 and 2**19 <= used[0] < 2**22
     nb.run("%tpu_fit --out fit")
     assert nb.value("fit.spmd, fit.fits, fit.split.weights") == (True, True, 2**19 + 2048 * 4)
