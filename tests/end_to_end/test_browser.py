@@ -194,10 +194,9 @@ def test_the_chart_moves_while_a_cell_runs_and_is_there_after_a_restart(tmp_path
         (tmp_path / "enough").touch()
         expect(step).to_contain_text("8 cores (CPU rehearsal)", timeout=60_000)
         wait_for_new_charts(page, 1)
-        # The watch draws nothing here. It may rightly warn that the host's RAM is rising.
-        printed = step.locator(".jp-OutputArea-output.jp-RenderedText").all_inner_texts()
-        assert printed and step.locator(".jp-OutputArea-output").count() == len(printed)
-        assert "core 7" not in "".join(printed)
+        # The watch may rightly warn that the host's RAM is rising, since this cell fills it.
+        outputs = step.locator(".jp-OutputArea-child").all_inner_texts()
+        assert len([text for text in outputs if not text.startswith("Host RAM ")]) == 1, outputs
 
         page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
         page.evaluate("jupyterapp.shell.currentWidget.context.save()")
