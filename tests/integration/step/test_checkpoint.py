@@ -11,9 +11,12 @@ from pathlib import Path
 import pytest
 from kernel import IMPORTS, Kernel, step_cell
 
+from xla_magics.protocol.cues import TO_A_SAVE
+
 SAMPLE_LOADS = 24  # by which a resume recognises its data
 NOTEBOOK = """
 import hashlib
+from pathlib import Path
 import torch_xla.distributed.xla_multiprocessing as xmp
 
 class Noisy(Dataset):
@@ -59,8 +62,21 @@ def train(folder, workers=0, on_device=True, each_step=lambda run: None, prepare
 def slow_from(step):
     def each_step(run):
         if run.step >= step:
-            print("is slow", flush=True)
             time.sleep(0.4)
+    return each_step
+
+def wait_for_the_stop():
+    Path(f"waiting{rank}").touch()
+    while len([*Path().glob("waiting*")]) < world_size:  # independent cores come one by one
+        time.sleep(0.01)
+    print("All cores are waiting.", flush=True)
+    while not Path("released").exists():
+        time.sleep(0.01)
+
+def waits_at(step):
+    def each_step(run):
+        if run.step == step:
+            wait_for_the_stop()
     return each_step
 """
 
@@ -72,9 +88,13 @@ def nb(nb, tmp_path):
 
 
 def press_stop(nb, code, flags="", cores=2):
+    """The output of a cell that is stopped while every core stands in `wait_for_the_stop`."""
+    released = Path(nb.value("os.getcwd()"), "released")
     nb.start(step_cell(code, flags, cores))
-    nb.read(until="is slow")
+    nb.read(until="All cores are waiting.")
     nb.interrupt()
+    nb.read(until=TO_A_SAVE)
+    released.touch()
     return nb.read()
 
 
@@ -96,8 +116,9 @@ def saved_step(output):
 def test_a_stopped_run_goes_on_bit_for_bit(nb, tmp_path, how, flags, cores):
     unbroken = nb.on_cores(f"train('whole', {how})", flags, cores)
     metrics = nb.value("xla_magics.last_run().metrics")
-    first = 7 if "accumulate" in flags else 13
-    output = press_stop(nb, f"train('ckpt', {how}, each_step=slow_from({first}))", flags, cores)
+    batches_per_step = 2 if "accumulate" in flags else 1
+    waited = 12 // batches_per_step + 1  # the second step of the second epoch
+    output = press_stop(nb, f"train('ckpt', {how}, each_step=waits_at({waited}))", flags, cores)
     assert "Stopped." in output.error and "may not equal" not in output.text
     (tmp_path / "loads0").unlink()
     output = nb.step(
@@ -105,11 +126,10 @@ def test_a_stopped_run_goes_on_bit_for_bit(nb, tmp_path, how, flags, cores):
     )
     assert nb.value("answer") == unbroken
     assert nb.value("xla_magics.last_run().metrics") == metrics != {}
-    step, batch = map(
-        int,
-        re.search(r"Resumed ckpt\S* from step (\d+) .epoch 1, batch (\d+)", output.text).groups(),
-    )
-    assert step >= first - 1 and batch > 0
+    batch = 2 * batches_per_step
+    places = re.findall(r"Resumed ckpt\S* from (.*)\.", output.text)
+    runs = 2 if "independent" in flags else 1
+    assert places == [f"step {waited + 1} (epoch 1, batch {batch})"] * runs
     if "independent" not in flags:
         loads = len((tmp_path / "loads0").read_text()) - SAMPLE_LOADS
         assert loads == (24 - batch) * 8 // len(unbroken)
@@ -160,7 +180,7 @@ def test_a_stop_in_validation_waits_for_the_epochs_end(nb):
                 model(x).sum().backward()
                 xm.optimizer_step(optimizer)
             for x in pl.MpDeviceLoader(DataLoader(torch.ones(8, 1)), device):
-                print("is slow", time.sleep(0.2))
+                wait_for_the_stop()
             best["score"] = np.float64(0.5)
     """
     assert "Saved ckpt at step 4 (epoch 1, batch 0)" in press_stop(nb, code).stderr
@@ -202,7 +222,7 @@ def test_a_loop_that_breaks_when_time_is_up_has_been_saved(nb, cores):
 def test_threads_say_that_they_may_not_be_exact(tmp_path):
     with Kernel(tmp_path, XLA_MAGICS_THREADS="1") as nb:
         nb.run(IMPORTS + NOTEBOOK)
-        code = "train('ckpt', workers=1, each_step=slow_from(3))"
+        code = "train('ckpt', workers=1, each_step=waits_at(3))"
         assert "share NumPy's" in press_stop(nb, code, "--independent").stderr
         assert nb.step("train('ckpt', workers=1)", "--independent").stderr.count("Resumed") == 2
 
@@ -229,7 +249,7 @@ def test_shards_that_differ_by_rank_are_each_kept(nb):
     nb.run("from torch_xla.distributed.fsdp import XlaFullyShardedDataParallel as FSDP")
     how = "prepare=lambda model: FSDP(model.to(device))"
     unbroken = nb.on_cores(f"train('whole', {how})")
-    press_stop(nb, f"train('ckpt', {how}, each_step=slow_from(13))")
+    press_stop(nb, f"train('ckpt', {how}, each_step=waits_at(13))")
     assert nb.on_cores(f"train('ckpt', {how})") == unbroken and unbroken[0][0] != unbroken[1][0]
 
 
@@ -264,9 +284,8 @@ for epoch in run.epochs(4):
     loader = pl.MpDeviceLoader(DataLoader(data, 32 // world_size, sampler=sampler), device)
     total = torch.zeros((), device=device)
     for number, (x, y) in enumerate(tqdm(run.batches(loader))):
-        if (epoch, number) == (1, 0) and IS_SLOW:
-            print("is slow", flush=True)
-            time.sleep(1)
+        if (epoch, number) == (1, 0) and IS_STOPPED:
+            wait_for_the_stop()
         optimizer.zero_grad()
         loss = F.cross_entropy(model(x + base(x).mean()), y)
         loss.backward()
@@ -289,13 +308,13 @@ answer = [count, *(number for each in tensors for number in each.cpu().flatten()
 @pytest.mark.parametrize("flags", ["", "--spmd"])
 def test_what_the_loop_carries_on_the_device_is_saved_without_being_listed(nb, tmp_path, flags):
     prepare = "xla_magics.shard(model)" if flags else "model.to(device)"
-    nb.run(f"PREPARE = lambda model, device: {prepare}\nFOLDER, IS_SLOW = 'whole', False")
+    nb.run(f"PREPARE = lambda model, device: {prepare}\nFOLDER, IS_STOPPED = 'whole', False")
     assert "finishes the run" in nb.step(UNLISTED, f"{flags} --out answer").stderr
     # Under SPMD, the order in which the tensors were made can change the last bit of a sum.
     unbroken = [pytest.approx(own, rel=0, abs=1e-6 if flags else 0) for own in nb.value("answer")]
-    nb.run("FOLDER, IS_SLOW = 'ckpt', True")
+    nb.run("FOLDER, IS_STOPPED = 'ckpt', True")
     press_stop(nb, UNLISTED, flags)
-    nb.run("IS_SLOW = False")
+    nb.run("IS_STOPPED = False")
     for flag, phrase in (("--fresh", "(epoch 1, batch 1)"), ("", "already finished")):
         output = nb.step(UNLISTED, f"{flags} {flag} --out answer")
         assert phrase in output.stderr and "cannot keep" not in output.stderr
@@ -315,9 +334,8 @@ loader = DataLoader(data, 12, sampler=DistributedSampler(data, world_size, rank)
 run = xla_magics.Checkpoint(FOLDER, model=model, optimizer=optimizer, decay=decay)
 for epoch in run.epochs(3):
     for x, y in run.batches(pl.MpDeviceLoader(loader, device)):
-        if (epoch, run.batch) == (1, 1) and IS_SLOW:
-            print("is slow", flush=True)
-            time.sleep(1)
+        if (epoch, run.batch) == (1, 1) and IS_STOPPED:
+            wait_for_the_stop()
         optimizer.zero_grad()
         F.cross_entropy(model(x) * gain, y).backward()
         xm.optimizer_step(optimizer)
@@ -329,12 +347,12 @@ answer = [each.tolist() for each in (*model.parameters(), gain)]
 
 
 def test_a_wrapped_optimizer_and_each_core_s_pending_gradients_go_on(nb):
-    nb.run("FOLDER, IS_SLOW = 'whole', False")
+    nb.run("FOLDER, IS_STOPPED = 'whole', False")
     nb.step(WRAPPED, "--out answer")
     unbroken = nb.value("answer")
-    nb.run("FOLDER, IS_SLOW = 'ckpt', True")
+    nb.run("FOLDER, IS_STOPPED = 'ckpt', True")
     press_stop(nb, WRAPPED)
-    nb.run("IS_SLOW = False")
+    nb.run("IS_STOPPED = False")
     assert "(epoch 1, batch 2)" in nb.step(WRAPPED, "--fresh --out answer").stderr
     assert nb.value("answer") == unbroken
 
