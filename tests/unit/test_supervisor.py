@@ -86,6 +86,36 @@ def test_a_hang_inside_a_save_is_not_waited_for(cores):
     assert cores.killed_at == 3 and cores.notes == []
 
 
+def park_rank_1_while_rank_0_waits_in_a_save(cores, is_busy):
+    cores.launch(0, 2, is_waiting=True)
+    cores.launch(1, 1, is_busy=is_busy)
+    cores.stand(0, phase="saving", saving="/best.pt", progress=Progress(1, 1, 0))
+    cores.stand(1, progress=Progress(1, 1, 0))
+    cores.at(1, cores.stand, 1, phase="parked", progress=Progress(1, 1, 1))
+
+
+def first_stop(cores):
+    return min(seconds for seconds, order in cores.orders if order.now)
+
+
+def test_a_save_that_hangs_on_a_parked_core_is_not_waited_for(cores):
+    park_rank_1_while_rank_0_waits_in_a_save(cores, is_busy=False)
+    cores.at(4, cores.stand, 1, was_stopped=True)
+    cores.at(4, cores.finish, 1, cut=Cut(4, frozenset()))
+    assert "would hang a TPU" in cores.supervise(budget=0.5)
+    assert first_stop(cores) == 3 and cores.killed_at == 6 and cores.notes == []
+
+
+def test_a_save_may_wait_for_a_parked_core_whose_step_still_runs(cores):
+    park_rank_1_while_rank_0_waits_in_a_save(cores, is_busy=True)
+    for rank in range(2):
+        cores.at(60, cores.launch, rank, 2)
+        cores.at(60, cores.stand, rank, phase="parked", saving=None, progress=Progress(1, 1, 1))
+        cores.at(61, cores.finish, rank, cut=Cut(4, frozenset()))
+    assert cores.supervise(budget=0.5) is None
+    assert first_stop(cores) == 60 and not cores.outcome.was_forced
+
+
 @pytest.mark.parametrize(("ends", "is_cut"), [(500, False), (700, True)])
 def test_a_wrap_up_whose_steps_complete_has_ten_minutes(cores, ends, is_cut):
     for rank in range(2):

@@ -259,9 +259,17 @@ class Stopping:
     def _rests_at(self, level: Progress, rank: int) -> bool:
         outcome = self._outcome
         phase = status.phase if (status := outcome.statuses.get(rank)) else None
-        if phase == "waiting" or rank in waits.waiting_on_host(outcome):
+        if phase == "waiting" or rank in waits.waiting_on_host(outcome) or self._cannot_park(rank):
             return outcome.progress(rank)[:2] >= level[:2]
         return phase == "parked" and outcome.progress(rank) >= level
+
+    def _cannot_park(self, rank: int) -> bool:
+        """Whether it waits in a collective that the parked cores ended their step without.
+
+        That is the cell's own hang, which is named once those cores have been stopped.
+        """
+        has_lasted = self._stalls.still_for("device") >= _DEADLOCK_GRACE
+        return has_lasted and rank in waits.waiting_for_parked(self._outcome)
 
     def _give(self, order: StopOrder) -> None:
         self.order = dataclasses.replace(order, is_budget=self._outcome.stop_reason == "budget")

@@ -45,6 +45,16 @@ def waiting_on_host(outcome: Outcome) -> set[int]:
     return {rank for rank, last in lasts.items() if last and last.on_host}
 
 
+def waiting_for_parked(outcome: Outcome) -> set[int]:
+    """The ranks that wait only for parked cores whose devices have nothing left to run."""
+    idle = {
+        rank
+        for rank, status in outcome.statuses.items()
+        if status.phase == "parked" and not status.launched.is_busy
+    }
+    return {rank for rank, peers in awaited(outcome).items() if peers <= idle}
+
+
 def stuck_ranks(outcome: Outcome) -> set[int]:
     """Those that wait for a core that has finished, or that waits for ever itself."""
     waits = awaited(outcome)

@@ -34,3 +34,4 @@ class Launched:
     early_reads: int = 0  # graphs that reads launched while a collective was pending
     graphs_done: int = 0
     is_compiling: bool = False
+    is_busy: bool = False  # its device is running a graph

@@ -73,6 +73,7 @@ class Launches:
             early_reads=self._early_reads + (0 if opened is None else graphs - opened),
             graphs_done=done,
             is_compiling=is_compiling,
+            is_busy=is_busy,
         )
 
     def _assumed(self) -> list[Collective]:

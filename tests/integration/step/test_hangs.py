@@ -123,10 +123,13 @@ def test_what_came_of_a_mismatch_is_not_saved(nb):
     assert (nb.folder / "best.pt").read_text() == "earlier"
 
 
-@pytest.mark.parametrize("when", ["step == 0", "step == 2"])
-def test_torch_save_on_one_rank_before_the_sync_keeps_the_old_file(nb, when):
+@pytest.mark.parametrize("steps", [3, 1])
+@pytest.mark.parametrize("pause", [0, 2], ids=["the hang is first", "the budget is first"])
+def test_torch_save_on_one_rank_before_the_sync_keeps_the_old_file(nb, steps, pause):
     (nb.folder / "best.pt").write_text("earlier")
-    cell = loop(f"if rank == 0 and {when}: torch.save(model.state_dict(), 'best.pt')")
+    nb.step("pass")  # so that the budget is not spent on the cores' start
+    cell = loop("if rank == 0: torch.save(model.state_dict(), 'best.pt')")
+    cell = f"time.sleep({pause})" + cell.replace("range(3)", f"range({steps})")
     output = nb.failing_step(cell, "--budget 1s")
     assert "would hang a TPU" in output.error and "Press stop" not in output.text
     assert (nb.folder / "best.pt").read_text() == "earlier"
