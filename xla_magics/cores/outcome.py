@@ -55,6 +55,10 @@ class Outcome:
         return {rank for rank, status in self.statuses.items() if status.was_stopped}
 
     @property
+    def parked(self) -> set[int]:
+        return {rank for rank, status in self.statuses.items() if status.phase == "parked"}
+
+    @property
     def done_launching(self) -> set[int]:
         """The cores that have finished, or that only wait for rank 0 to."""
         waiting = (rank for rank, status in self.statuses.items() if status.phase == "waiting")

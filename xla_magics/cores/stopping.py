@@ -141,12 +141,11 @@ class Stopping:
         if self._together and outcome.errors:
             return State.FAILING
         cueing.give_once("stop")
-        parked = {rank for rank, status in outcome.statuses.items() if status.phase == "parked"}
-        if outcome.in_cell <= parked:
+        if outcome.in_cell <= outcome.parked:
             return State.LEVELLING
         is_working = self._stalls.still_for("host", "device", "python") < _IDLE_GRACE
         work = self._compile() or (_TO_A_SAVE if is_working else None)
-        is_over = cueing.looping <= parked or self._is_overdue(_STEP_GRACE, work)
+        is_over = cueing.looping <= outcome.parked or self._is_overdue(_STEP_GRACE, work)
         return State.PARKING if is_over else None
 
     def _when_parking(self) -> State | None:

@@ -47,11 +47,7 @@ def waiting_on_host(outcome: Outcome) -> set[int]:
 
 def waiting_for_parked(outcome: Outcome) -> set[int]:
     """The ranks that wait only for parked cores whose devices have nothing left to run."""
-    idle = {
-        rank
-        for rank, status in outcome.statuses.items()
-        if status.phase == "parked" and not status.launched.is_busy
-    }
+    idle = {rank for rank in outcome.parked if not outcome.launched(rank).is_busy}
     return {rank for rank, peers in awaited(outcome).items() if peers <= idle}
 
 
