@@ -135,6 +135,14 @@ def test_torch_save_on_one_rank_before_the_sync_keeps_the_old_file(nb, steps, pa
     assert (nb.folder / "best.pt").read_text() == "earlier"
 
 
+def test_such_a_save_after_steps_that_went_well_keeps_the_old_file(nb):
+    (nb.folder / "best.pt").write_text("earlier")
+    cell = loop("if rank == 0 and step == 2: torch.save(model.state_dict(), 'best.pt')")
+    output = nb.failing_step(cell)  # a short budget could rightly end the cell before the save
+    assert "would hang a TPU" in output.error and "Press stop" not in output.text
+    assert (nb.folder / "best.pt").read_text() == "earlier"
+
+
 def test_a_hang_in_a_function_names_its_lines(nb):
     body = loop(after="if rank == 0: xm.all_gather(model.bias).cpu()").replace("\n", "\n    ")
     nb.run(f"def train():{body}")
