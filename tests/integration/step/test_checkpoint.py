@@ -65,6 +65,12 @@ def slow_from(step):
             time.sleep(0.4)
     return each_step
 
+def outlasts(budget, step):  # so that the budget ends within this epoch, on any machine
+    def each_step(run):
+        if run.step == step:
+            time.sleep(budget + 1)
+    return each_step
+
 def wait_for_the_stop():
     Path(f"waiting{rank}").touch()
     while len([*Path().glob("waiting*")]) < world_size:  # independent cores come one by one
@@ -155,7 +161,7 @@ def test_a_killed_run_goes_on_in_a_new_kernel_from_a_read_only_folder(nb, tmp_pa
 
 def test_a_budget_saves_and_shared_state_is_written_once(nb, tmp_path):
     wide = "prepare=lambda model: model.append(nn.Linear(3, 9999)).to(device)"
-    output = nb.step(f"train('ckpt', each_step=slow_from(2), {wide})", "--budget 8")
+    output = nb.step(f"train('ckpt', each_step=outlasts(8, step=2), {wide})", "--budget 8")
     assert nb.value("xla_magics.last_run().status") == "budget"
     assert saved_step(output) == nb.value("xla_magics.last_run().steps") > 0
     first, second = (
@@ -185,6 +191,23 @@ def test_a_stop_in_validation_waits_for_the_epochs_end(nb):
     """
     assert "Saved ckpt at step 4 (epoch 1, batch 0)" in press_stop(nb, code).stderr
     assert nb.value("float(xla_magics.Checkpoint.read('ckpt')['best']['score'])") == 0.5
+
+
+def test_a_stop_between_two_epochs_names_the_save_that_stands(nb):
+    code = """
+        model = nn.Linear(1, 1).to(device)
+        optimizer = torch.optim.SGD(model.parameters())
+        run = xla_magics.Checkpoint("ckpt", model=model, optimizer=optimizer)
+        for epoch in run.epochs(2):
+            if epoch == 1:
+                wait_for_the_stop()
+            for x in run.batches(pl.MpDeviceLoader(DataLoader(torch.ones(4, 1)), device)):
+                model(x).sum().backward()
+                xm.optimizer_step(optimizer)
+    """
+    output = press_stop(nb, code)
+    assert "Stopped." in output.error and "since the save of step 4." in output.stderr
+    assert "from step 4 (epoch 1, batch 0)" in nb.step(code).stderr
 
 
 @pytest.mark.parametrize("cores", [2, 0])
@@ -358,7 +381,7 @@ def test_a_wrapped_optimizer_and_each_core_s_pending_gradients_go_on(nb):
 
 
 def test_a_budget_counts_steps_as_the_checkpoint_does(nb):
-    nb.step("train('ckpt', each_step=slow_from(2))", "--budget 5")
-    output = nb.step("train('ckpt', each_step=slow_from(2))", "--budget 3")
+    assert saved_step(press_stop(nb, "train('ckpt', each_step=waits_at(2))")) == 3
+    output = nb.step("train('ckpt', each_step=outlasts(4, step=5))", "--budget 4")
     assert f"after step {saved_step(output)}," in output.stdout
-    assert saved_step(output) > nb.value("xla_magics.last_run().steps")
+    assert saved_step(output) == 3 + nb.value("xla_magics.last_run().steps")
