@@ -14,14 +14,14 @@ from dataclasses import dataclass
 from advice_cases import HELD_OUT, PRELUDE, TUNE, Case
 from IPython.core.interactiveshell import InteractiveShell
 
+from xla_magics.advice.explain import explain
 from xla_magics.base.figures import GIB
 from xla_magics.base.targets import TARGETS
-from xla_magics.diagnose import explain
-from xla_magics.fit.budget import Budget
-from xla_magics.fit.compiler import Compiler
+from xla_magics.fit.hlo.libtpu.compiler import Compiler
+from xla_magics.fit.process_limits import Budget
 from xla_magics.fit.request import Request
 from xla_magics.fit.run import open_judge
-from xla_magics.protocol.variables import Variable
+from xla_magics.source.named_variable import Variable
 
 SPLITS = {"tune": TUNE, "held-out": HELD_OUT}
 RULES = ("advice", "halve it")

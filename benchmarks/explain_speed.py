@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from xla_magics.diagnose import explain
+from xla_magics.advice.explain import explain
 
 ERROR = "Ran out of memory in memory space hbm. Used 20.74G of 15.75G hbm.\n"
 PROGRESS = "81.5s 204 \x1b[32mEpoch 3\x1b[0m: 41%|████▏     | 410/1000, loss=0.693, memory 7.1G\n"

@@ -12,12 +12,12 @@ from advice_cases import PRELUDE, Case
 from harness import row
 from IPython.core.interactiveshell import InteractiveShell
 
-from xla_magics import sizing
 from xla_magics.base.figures import GIB
 from xla_magics.base.installation import has_libtpu
 from xla_magics.base.targets import TARGETS
-from xla_magics.fit.budget import Budget
-from xla_magics.fit.compiler import Compiler
+from xla_magics.fit.hlo import estimate
+from xla_magics.fit.hlo.libtpu.compiler import Compiler
+from xla_magics.fit.process_limits import Budget
 from xla_magics.fit.request import Request
 from xla_magics.fit.run import open_judge
 
@@ -54,7 +54,7 @@ def main():
         with open_judge(shell, Request(case.cell, target), budget) as judge:
             judge.start()
             graph = max(judge.written.graphs, key=lambda graph: graph.unfused_bytes)
-        ours, compiled = sizing.estimate(graph.hlo).memory.total / GIB, ["", ""]
+        ours, compiled = estimate.estimate(graph.hlo).memory.total / GIB, ["", ""]
         if has_libtpu():
             compiler = Compiler(target, target.cores, False, budget)
             sizes = (compiler.compile(graph.hlo, finish).memory.total for finish in (False, True))

@@ -12,8 +12,8 @@ import timeit
 import psutil
 from harness import IMPORTS, fit_cell, notebook, row, seconds
 
-from xla_magics import sizing
 from xla_magics.base.figures import GIB
+from xla_magics.fit.hlo import estimate
 
 CELL = """
 model = {model}.to(device).train()
@@ -127,7 +127,7 @@ def growth():
         f"\n{few:,} and {many:,} instructions: n log n grows {many * math.log(many, few) / few:.1f}"
     )
     for collector in ("gc.enable()", "gc.disable()"):
-        calls = (functools.partial(sizing.estimate, graph.hlo) for graph in graphs)
+        calls = (functools.partial(estimate.estimate, graph.hlo) for graph in graphs)
         short, long = (min(timeit.repeat(call, collector, number=1)) for call in calls)
         print(f"After {collector}: {short:.2f} s and {long:.2f} s, {long / short:.1f} times")
 

@@ -17,9 +17,9 @@ from pathlib import Path
 from harness import IMPORTS, SESSION, notebook, row, seconds, step_cell
 
 from xla_magics.base.figures import GIB, MIB, format_bytes, format_seconds
-from xla_magics.protocol.events import DeviceMemory
-from xla_magics.views.chart import Chart
+from xla_magics.training.events import DeviceMemory
 from xla_magics.watch.timeline import Sample, Timeline
+from xla_magics.watch.views.chart import Chart
 
 ENGINES = """
 import ipyparallel

@@ -3,14 +3,15 @@
 import sys
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from xla_magics.advice.explain import explain
 from xla_magics.base.installation import __version__ as __version__
-from xla_magics.diagnose import Diagnosis, explain
+from xla_magics.diagnose.model import Diagnosis
 from xla_magics.errors import XlaMagicsError
-from xla_magics.gathering import gather
+from xla_magics.training.gathering.gather import gather
 
 if TYPE_CHECKING:
-    from xla_magics.loop.checkpoint import Checkpoint
-    from xla_magics.results import RunResult
+    from xla_magics.notebook.step.result import RunResult
+    from xla_magics.training.checkpoint.checkpoint import Checkpoint
     from xla_magics.watch.timeline import Sample
 
 __all__ = [
@@ -50,26 +51,28 @@ def log(*, step: int | None = None, **values: Any) -> None:
     `%hbm_watch` plots them, and `last_run().metrics` has them, averaged over the ranks that gave
     them. `step` is the number of updates so far, unless you give one.
     """
-    from xla_magics.loop import host, logbook
+    from xla_magics.training import context, logged_values
 
-    logbook.check(values, step)
-    if (here := host.nearest()) and not here.is_trace:
-        here.logbook.add(values, step, may_wait=here is not host.current())
+    logged_values.check(values, step)
+    if (here := context.nearest()) and not here.is_trace:
+        here.logbook.add(values, step, may_wait=here is not context.current())
 
 
 def time_is_up() -> bool:
     """Whether `--budget` or `--until` has run out. It turns at the same call on every core."""
-    from xla_magics.loop.host import current
+    from xla_magics.training.context import current
 
     caller = sys._getframe(1)
     place = caller.f_code, caller.f_lasti
-    return bool((host := current()) and host.cues.time_is_up(place, host.activity.optimizer_steps))
+    return bool(
+        (context := current()) and context.cues.time_is_up(place, context.activity.optimizer_steps)
+    )
 
 
 def __getattr__(name: str) -> Any:
     if name != "Checkpoint":
         raise AttributeError(f"module 'xla_magics' has no attribute {name!r}")
-    from xla_magics.loop.checkpoint import Checkpoint  # which imports torch
+    from xla_magics.training.checkpoint.checkpoint import Checkpoint  # which imports torch
 
     return Checkpoint
 
@@ -79,11 +82,11 @@ def shard(model: _Model) -> _Model:
 
     Its optimizer's state follows, and from then on `MpDeviceLoader` splits each batch.
     """
-    from xla_magics import runtime
+    from xla_magics import xla
 
     if not hasattr(model, "named_parameters"):
         raise XlaMagicsError(f"shard takes a torch.nn.Module, not a {type(model).__name__}.")
-    if (said := runtime.shard(model)) is None:
+    if (said := xla.shard(model)) is None:
         raise XlaMagicsError("shard works only in a cell that starts with `%%tpu_step --spmd`.")
     print(said)
     return model

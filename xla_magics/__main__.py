@@ -7,8 +7,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from xla_magics.diagnose import MAX_BYTES, UnreadableInput, explain
-from xla_magics.diagnose.source import check_size
+from xla_magics.advice.explain import explain
+from xla_magics.diagnose.input_text import MAX_BYTES, UnreadableInput, check_size
 
 DIAGNOSED, NO_OOM_FOUND, BAD_INPUT = 0, 1, 2
 

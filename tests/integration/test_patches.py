@@ -15,7 +15,7 @@ list(pl.MpDeviceLoader(DataLoader([1]), device))
 """
 TARGETS = "sorted(sys.modules['xla_magics.base.patching'].targets)"
 ON_A_CORE = """
-from xla_magics.runtime.probes import counters
+from xla_magics.xla.probes import counters
 counters.check(device)
 if importlib.util.find_spec("lightning"):
     lightning.Trainer(accelerator="tpu", logger=False).strategy.teardown()

@@ -6,14 +6,14 @@ import math
 import pickle
 import textwrap
 
-from xla_magics.notebook.homecoming import bring_home
-from xla_magics.notebook.reading import Reading
-from xla_magics.transfer.departure import Departures
-from xla_magics.transfer.inventory import Holding, Inventory
-from xla_magics.transfer.ledger import Ledger
-from xla_magics.transfer.names import analyse
-from xla_magics.transfer.own_names import CopyWatch, with_their_wholes
-from xla_magics.transfer.replica import Replica
+from xla_magics.sharing.changes.inventory import Holding, Inventory
+from xla_magics.sharing.core.core_heap import Replica
+from xla_magics.sharing.core.outgoing_changes import Departures
+from xla_magics.sharing.core.own_names import CopyWatch, with_their_wholes
+from xla_magics.sharing.kernel.bring_home import bring_home
+from xla_magics.sharing.kernel.ordinary_reads import Reading
+from xla_magics.sharing.kernel.shared_state import Ledger
+from xla_magics.source.names import analyse
 
 START = """
 import collections, copy, dataclasses, functools, types, threading

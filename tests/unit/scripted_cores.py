@@ -5,14 +5,14 @@ from types import SimpleNamespace
 from clock import Clock
 
 from xla_magics.base.hardware import Layout
-from xla_magics.cores.failures import describe_failure
-from xla_magics.cores.group import Process
-from xla_magics.cores.interrupts import Presses
-from xla_magics.cores.supervisor import Supervisor
+from xla_magics.cluster.kernel.core_processes import Process
+from xla_magics.cluster.kernel.failures import describe_failure
+from xla_magics.cluster.kernel.interrupts import Presses
+from xla_magics.cluster.kernel.supervisor import Supervisor
+from xla_magics.cluster.messages import Finished, Left, Poll, Raised, Status
 from xla_magics.diagnose.model import Report
-from xla_magics.protocol.events import Activity, Progress, StopOrder
-from xla_magics.protocol.launches import Collective, Launched
-from xla_magics.protocol.messages import Finished, Left, Poll, Raised, Status
+from xla_magics.training.events import Activity, Progress, StopOrder
+from xla_magics.xla.launch_records import Collective, Launched
 
 NO_PID = 2**22 + 1  # above any that Linux gives
 ERROR = Raised("KeyError", "'x'", "KeyError: 'x'", (("cell", 3),), 3, Report("none", "none"), None)

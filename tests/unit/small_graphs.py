@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 
-from xla_magics import sizing
 from xla_magics.base import wire
+from xla_magics.fit.hlo import estimate
 
 TYPES = {"pred": 1, "u32": 8, "f32": 11, "bf16": 16}
 SQUARE, ROW = (1024, 1024), (1024,)
@@ -62,7 +62,7 @@ class Computation:
         return b"".join(parts) + wire.number(6, self.id) + given
 
     def size(self, *results, **options):
-        return sizing.estimate(self.module(*results, **options))
+        return estimate.estimate(self.module(*results, **options))
 
     def squares(self, *results, **options):
         return pytest.approx(self.size(*results, **options).memory.temporaries / ONE, abs=0.02)

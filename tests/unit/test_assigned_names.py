@@ -4,7 +4,7 @@ import pytest
 from in_process import Notebook
 
 from xla_magics.errors import XlaMagicsError
-from xla_magics.notebook.homecoming import OutdatedError
+from xla_magics.sharing.kernel.bring_home import OutdatedError
 
 
 @pytest.fixture

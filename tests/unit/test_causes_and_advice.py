@@ -3,8 +3,9 @@ from dataclasses import replace
 import oom_messages as messages
 import pytest
 
+from xla_magics.advice.explain import explain, revise
 from xla_magics.base.figures import GIB
-from xla_magics.diagnose import CompiledCandidate, RunFacts, explain, revise
+from xla_magics.diagnose.facts import CompiledCandidate, RunFacts
 
 STEP = RunFacts(
     batch=32,

@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, Sampler
 
 from xla_magics import Checkpoint, XlaMagicsError
-from xla_magics.loop import checkpoint, store
+from xla_magics.training.checkpoint import checkpoint, store
 
 DATA = torch.arange(48.0).reshape(12, 4).cos()
 FLIP = albumentations.Compose([albumentations.HorizontalFlip()])

@@ -15,8 +15,9 @@ from IPython.utils.capture import capture_output
 from traitlets.config import Config
 
 from xla_magics.__main__ import main
+from xla_magics.advice.explain import explain
 from xla_magics.base.figures import GIB
-from xla_magics.diagnose import CompiledCandidate, RunFacts, explain
+from xla_magics.diagnose.facts import CompiledCandidate, RunFacts
 from xla_magics.errors import XlaMagicsError
 from xla_magics.notebook.magics.explain import ExplainMagics
 

@@ -10,14 +10,14 @@ from PIL import Image
 from xla_magics.base.figures import GIB, format_bytes, format_gap
 from xla_magics.base.targets import TARGETS
 from xla_magics.fit.result import Candidate
+from xla_magics.fit.views.charts import chart_png
+from xla_magics.fit.views.table import make_table
 from xla_magics.notebook.step.closing import closing_lines
-from xla_magics.protocol.events import DeviceMemory
-from xla_magics.results import RunResult
-from xla_magics.views.chart import Chart
-from xla_magics.views.fit_chart import chart_png
-from xla_magics.views.fit_table import make_table
-from xla_magics.views.gauges import render_gauges
+from xla_magics.notebook.step.result import RunResult
+from xla_magics.training.events import DeviceMemory
 from xla_magics.watch.timeline import Sample
+from xla_magics.watch.views.chart import Chart
+from xla_magics.watch.views.gauges import render_gauges
 
 
 @pytest.mark.parametrize("name", TARGETS)

@@ -5,8 +5,8 @@ import threading
 import pytest
 from clock import Clock
 
-from xla_magics.protocol.events import Progress, StopOrder, Stopped
-from xla_magics.runtime.gate import Gate
+from xla_magics.cluster.worker.gate import Gate
+from xla_magics.training.events import Progress, StopOrder, Stopped
 
 
 @pytest.fixture

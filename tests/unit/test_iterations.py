@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 
-from xla_magics.runtime.iterations import LoopWatch
+from xla_magics.cluster.worker.iterations import LoopWatch
 
 
 def swallowing(body):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from xla_magics.notebook.library_statements import LibraryStatements
+from xla_magics.sharing.kernel.library_statements import LibraryStatements
 
 IMPORTS = """
 import logging, os, random, sys, warnings, matplotlib.pyplot as plt, numpy as np, pandas as pd

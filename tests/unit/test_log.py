@@ -7,7 +7,7 @@ import math
 import pytest
 
 from xla_magics import XlaMagicsError
-from xla_magics.protocol.events import DeviceMemory
+from xla_magics.training.events import DeviceMemory
 from xla_magics.watch.host_load import HostShares
 from xla_magics.watch.log import Log, read_log
 from xla_magics.watch.timeline import Sample, Timeline

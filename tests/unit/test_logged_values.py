@@ -4,12 +4,12 @@ import math
 
 import pytest
 
-from xla_magics.loop.cues import Cues
-from xla_magics.protocol.cues import Cue
-from xla_magics.protocol.events import Point
-from xla_magics.views.chart import HEIGHT, Chart
+from xla_magics.training.cue_records import Cue
+from xla_magics.training.cues import Cues
+from xla_magics.training.events import Point
 from xla_magics.watch.timeline import Sample, Timeline
 from xla_magics.watch.training import Training
+from xla_magics.watch.views.chart import HEIGHT, Chart
 
 
 def test_ranks_are_averaged_step_by_step_whoever_sends_first():

@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 
-from xla_magics.transfer.pickling import Pickler, load
+from xla_magics.sharing.values.pickling import Pickler, load
 
 VALUES = np.arange(200_000.0).reshape(500, 400)
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule
 from in_process import Notebook, new_namespace
 
-from xla_magics.transfer.sorting import MOST_ITEMS
+from xla_magics.sharing.values.identity import MOST_ITEMS
 
 SETUP = """
 class CFG:

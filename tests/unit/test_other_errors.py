@@ -5,7 +5,8 @@ import json
 import oom_messages as messages
 import pytest
 
-from xla_magics.diagnose import RunFacts, explain
+from xla_magics.advice.explain import explain
+from xla_magics.diagnose.facts import RunFacts
 from xla_magics.diagnose.setup_errors import SETUP_ERRORS
 
 POOL = "BrokenProcessPool: A process in the process pool was terminated abruptly while running."

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from xla_magics.diagnose import explain
+from xla_magics.advice.explain import explain
 
 SHARED = Path(__file__).parents[3] / "shared"
 if not (SHARED / "oom").is_dir():

@@ -9,8 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from xla_magics.advice.explain import explain
 from xla_magics.base.figures import GIB
-from xla_magics.diagnose import MAX_BYTES, Allocation, UnreadableInput, explain
+from xla_magics.diagnose.input_text import MAX_BYTES, UnreadableInput
+from xla_magics.diagnose.model import Allocation
 
 FIGURES = ("used", "capacity", "exceeded", "requested", "free")
 NOISE = "step 12 loss 0.693 memory 41% ███\n"

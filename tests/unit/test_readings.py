@@ -11,12 +11,12 @@ from tpu_info.proto import tpu_metric_service_pb2 as messages
 from tpu_info.proto import tpu_metric_service_pb2_grpc as service
 
 from xla_magics.base import hardware, host_memory
-from xla_magics.protocol.events import DeviceMemory
-from xla_magics.views.live import current_gauges
+from xla_magics.training.events import DeviceMemory
 from xla_magics.watch import devices
 from xla_magics.watch.metrics_service import MetricsService
 from xla_magics.watch.monitor import Monitor
 from xla_magics.watch.timeline import Sample, Timeline, host_warning
+from xla_magics.watch.views.live import current_gauges
 
 CGROUPS = {
     "v2": (

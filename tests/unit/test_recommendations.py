@@ -4,12 +4,12 @@ import pytest
 
 from xla_magics.base.figures import GIB
 from xla_magics.base.targets import TARGETS
-from xla_magics.diagnose.sizing import keep_global_batch
+from xla_magics.diagnose.batch_memory import keep_global_batch
 from xla_magics.fit.conclusions import Conclusions
 from xla_magics.fit.request import Request
 from xla_magics.fit.result import Candidate
-from xla_magics.protocol.graphs import AUTOCAST, FLOAT32, Capture, Graph
-from xla_magics.protocol.variables import Variable
+from xla_magics.fit.trace_records import AUTOCAST, FLOAT32, Capture, Graph
+from xla_magics.source.named_variable import Variable
 
 FLAGS = "# and after %%tpu_step: "
 NEEDS = {(FLOAT32, 64): 40, (FLOAT32, 24): 17, (FLOAT32, 16): 10, (AUTOCAST, 32): 11}

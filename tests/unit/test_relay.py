@@ -3,10 +3,10 @@
 import pytest
 from clock import Clock
 
-from xla_magics.cores import bar_panel
-from xla_magics.cores import relay as relay_module
-from xla_magics.cores.relay import Relay
-from xla_magics.protocol.messages import Bar, Display, Text
+from xla_magics.cluster.kernel import bar_panel
+from xla_magics.cluster.kernel import relay as relay_module
+from xla_magics.cluster.kernel.relay import Relay
+from xla_magics.cluster.messages import Bar, Display, Text
 
 
 @pytest.fixture

@@ -1,23 +1,19 @@
-"""What a release let users import stays where it was."""
-
-import importlib
+"""The names that the user docs show stay where they are. No other import path is released."""
 
 import pytest
 
-RELEASED = {
-    "xla_magics": "Diagnosis XlaMagicsError explain gather last_run timeline __version__ "
-    "load_ipython_extension unload_ipython_extension",
-    "xla_magics.errors": "XlaMagicsError",
-    "xla_magics.results": "RunResult StepError",
-    "xla_magics.gathering": "gather",
-    "xla_magics.diagnose": "MAX_BYTES Advice Allocation CompiledCandidate Diagnosis RunFacts "
-    "UnreadableInput explain revise",
-    "xla_magics.watch.timeline": "Sample",
-    "xla_magics.watch.findings": "Finding",
-    "xla_magics.fit.result": "Candidate FitResult Recommendation Split",
-}
+import xla_magics
+
+DOCUMENTED = (
+    "Checkpoint Diagnosis XlaMagicsError explain gather last_run log shard time_is_up timeline"
+)
+FOR_IPYTHON = "load_ipython_extension unload_ipython_extension"
 
 
-@pytest.mark.parametrize("module", RELEASED)
-def test_released_names(module):
-    assert set(RELEASED[module].split()) <= set(vars(importlib.import_module(module)))
+@pytest.mark.parametrize("name", [*DOCUMENTED.split(), *FOR_IPYTHON.split()])
+def test_a_released_name_is_there(name):
+    assert callable(getattr(xla_magics, name))
+
+
+def test_only_documented_names_are_exported():
+    assert sorted(xla_magics.__all__) == DOCUMENTED.split()

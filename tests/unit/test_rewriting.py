@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import xla_magics
-from xla_magics.runtime.tracing.rewriting import HOOK, Rewriter
+from xla_magics.source.loop_rewriting import HOOK, Rewriter
 
 
 class Bystander:
@@ -62,7 +62,7 @@ def test_the_values_are_the_same():
 
 def test_any_module_can_be_rewritten():
     rewriter = Rewriter()
-    for path in Path(xla_magics.__file__).parent.glob("transfer/*.py"):
+    for path in Path(xla_magics.__file__).parent.glob("sharing/*/*.py"):
         rewriter.compile(ast.parse(path.read_bytes()), str(path))
     assert len(rewriter.sites) > 100
 

@@ -7,7 +7,7 @@ from small_graphs import ONE, Computation
 
 from xla_magics.base import wire
 from xla_magics.base.targets import TARGETS
-from xla_magics.sizing.roofline import roofline
+from xla_magics.fit.hlo.roofline import roofline
 
 V5E = TARGETS["v5e-8"]
 MATRICES = wire.nested(30, wire.packed(1, [1]), wire.packed(2, [0]))

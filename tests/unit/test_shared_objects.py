@@ -8,9 +8,9 @@ import pytest
 from in_process import Notebook
 
 from xla_magics.errors import XlaMagicsError
-from xla_magics.notebook.homecoming import OutdatedError
-from xla_magics.transfer.buffers import Segment
-from xla_magics.transfer.look import Why
+from xla_magics.sharing.changes.change_scan import Why
+from xla_magics.sharing.kernel.bring_home import OutdatedError
+from xla_magics.sharing.values.buffers import Segment
 
 MODEL = """
 model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.BatchNorm1d(1, affine=False))

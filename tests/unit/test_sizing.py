@@ -4,8 +4,8 @@ import pytest
 from small_graphs import ONE, ROW, SQUARE, SWAP, Computation
 
 from xla_magics.base import wire
-from xla_magics.sizing.layout import padded_bytes
-from xla_magics.sizing.module import Array
+from xla_magics.fit.hlo.layout import padded_bytes
+from xla_magics.fit.hlo.module import Array
 
 
 @pytest.fixture

@@ -3,9 +3,9 @@
 import oom_messages as messages
 import pytest
 
-from xla_magics.diagnose import RunFacts, explain
-from xla_magics.diagnose.facts import lines_to_paste
-from xla_magics.notebook.step.spelling import BATCH, SIZE, Speller
+from xla_magics.advice.explain import explain
+from xla_magics.diagnose.facts import RunFacts, lines_to_paste
+from xla_magics.source.setting_finder import BATCH, SIZE, Speller
 
 NOTEBOOK = """
 class CFG:

@@ -9,10 +9,10 @@ from clock import Clock
 
 from xla_magics import XlaMagicsError
 from xla_magics.base.hardware import Layout
-from xla_magics.cores.group import Process
-from xla_magics.cores.interrupts import Presses
-from xla_magics.cores.starting import start_cores
-from xla_magics.protocol.messages import StartFailed
+from xla_magics.cluster.kernel.core_processes import Process
+from xla_magics.cluster.kernel.interrupts import Presses
+from xla_magics.cluster.kernel.starting import start_cores
+from xla_magics.cluster.messages import StartFailed
 
 BUSY = "RuntimeError: TPU initialization failed: open(/dev/vfio/0): Device or resource busy"
 

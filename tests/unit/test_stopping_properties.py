@@ -7,10 +7,10 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from scripted_cores import ScriptedCores
 
-from xla_magics.protocol.events import StopOrder, Stopped
-from xla_magics.protocol.launches import Collective, Launched
-from xla_magics.protocol.messages import Cut, Poll
-from xla_magics.runtime.gate import Gate
+from xla_magics.cluster.messages import Cut, Poll
+from xla_magics.cluster.worker.gate import Gate
+from xla_magics.training.events import StopOrder, Stopped
+from xla_magics.xla.launch_records import Collective, Launched
 
 TICK = 0.25
 LONG_TICK = 2.5  # when there has been no new order for a while

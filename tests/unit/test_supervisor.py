@@ -3,10 +3,10 @@
 import pytest
 from scripted_cores import ERROR, ScriptedCores
 
-from xla_magics.cores.group import Died
-from xla_magics.protocol.cues import Standing
-from xla_magics.protocol.events import Progress, StopOrder
-from xla_magics.protocol.messages import Cut, Text
+from xla_magics.cluster.kernel.core_processes import Died
+from xla_magics.cluster.messages import Cut, Text
+from xla_magics.training.cue_records import Standing
+from xla_magics.training.events import Progress, StopOrder
 
 
 @pytest.fixture

@@ -18,10 +18,10 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 def start_child(
     module: str, argument: object, environment: Mapping[str, str], **options: Any
 ) -> subprocess.Popen[bytes]:
-    """Run ``main(parent's id, argument)`` of a module in `children`, on the notebook's path."""
+    """Run ``main(parent's id, argument)`` of one of our modules, on the notebook's path."""
     code = (
         "import sys; argument, *sys.path[:] = sys.argv[1:]; del sys.argv[1:]\n"
-        f"from xla_magics.children.{module} import main; main({os.getpid()}, argument)"
+        f"from {module} import main; main({os.getpid()}, argument)"
     )
     return subprocess.Popen(
         [sys.executable, "-u", "-c", code, str(argument), *map(str, sys.path)],

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from xla_magics.base.figures import GIB, format_bytes
-from xla_magics.diagnose import sizing
+from xla_magics.diagnose import batch_memory
 from xla_magics.diagnose.case import Case
 from xla_magics.diagnose.model import Allocation, Cause
 from xla_magics.diagnose.shapes import Shape, shape_of
@@ -101,7 +101,7 @@ def _fixed_part(case: Case) -> str:
 
 
 def _weights_alone(case: Case) -> Cause | None:
-    if not sizing.no_batch_fits(case.report, case.facts):
+    if not batch_memory.no_batch_fits(case.report, case.facts):
         return None
     return Cause(
         "weights",
@@ -111,7 +111,7 @@ def _weights_alone(case: Case) -> Cause | None:
 
 
 def _mostly_weights(case: Case) -> Cause | None:
-    fixed, capacity = sizing.fixed_bytes(case.report, case.facts), case.report.capacity_bytes
+    fixed, capacity = batch_memory.fixed_bytes(case.report, case.facts), case.report.capacity_bytes
     # Training adds a gradient for each weight.
     if not fixed or fixed + (case.facts.parameter_bytes or 0) < 0.7 * (capacity or _USUAL_CAPACITY):
         return None

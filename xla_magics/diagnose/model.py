@@ -4,8 +4,8 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal
 
 from xla_magics.base.figures import Source
-from xla_magics.base.frameworks import Framework
 from xla_magics.diagnose.facts import RunFacts
+from xla_magics.integrations.registry import Framework
 
 Kind = Literal["hbm_compile", "hbm_runtime", "vmem", "host_ram", "gpu", "setup", "none"]
 
@@ -138,11 +138,11 @@ class Diagnosis:
 
     # The views are imported late, so that this package needs only the standard library.
     def __repr__(self) -> str:
-        from xla_magics.views.diagnosis import diagnosis_text
+        from xla_magics.diagnose.view import diagnosis_text
 
         return diagnosis_text(self)
 
     def _repr_html_(self) -> str:
-        from xla_magics.views.diagnosis import diagnosis_html
+        from xla_magics.diagnose.view import diagnosis_html
 
         return diagnosis_html(self)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
-from xla_magics.diagnose import clean, frames
+from xla_magics.diagnose import clean, traceback_facts
 from xla_magics.diagnose.allocations import (
     listed_allocations,
     refused_allocation,
@@ -30,7 +30,9 @@ def parse(text: str, traceback: str = "") -> Report:
     signature, start, end, has_others = _choose(errors, len(folded))
     message = folded[start:end]
     kind = _settle_kind(signature, message)
-    if signature.form in ("died", "worker_died") and (cause := frames.earlier_error(written)):
+    if signature.form in ("died", "worker_died") and (
+        cause := traceback_facts.earlier_error(written)
+    ):
         return Report("none", "none", earlier_error=cause)
     report = Report(kind, signature.form, ambiguous=signature.form in _UNPROVEN_FORMS)
     if signature.form == "removed":
@@ -48,10 +50,12 @@ def parse(text: str, traceback: str = "") -> Report:
     if has_others:
         gap = "The text holds more than one out-of-memory error. This is the last."
         report = replace(report, gaps=(*report.gaps, gap))
-    evaluates, gathers = frames.phase_of(traceback or written)
+    evaluates, gathers = traceback_facts.phase_of(traceback or written)
     return replace(
         report,
-        dialect=frames.dialect_of(report, clean.fold_case(clean.compact(lines + traceback))),
+        dialect=traceback_facts.dialect_of(
+            report, clean.fold_case(clean.compact(lines + traceback))
+        ),
         in_evaluation=evaluates,
         gathers_predictions=gathers,
     )

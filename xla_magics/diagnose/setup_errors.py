@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from xla_magics.advice import snippets
 from xla_magics.base.installation import COLAB_RUNTIME
-from xla_magics.diagnose import snippets
 from xla_magics.diagnose.model import Advice
 
 

@@ -1,1 +1,1 @@
-"""The kernel's side of `%%tpu_fit`: have a cell traced and compiled, and search for what fits."""
+"""`%%tpu_fit`: have a cell traced and sized, and search for what fits."""

@@ -4,17 +4,17 @@ from dataclasses import replace
 from typing import Any
 
 from xla_magics.base.figures import format_bytes
+from xla_magics.diagnose.batch_memory import keep_global_batch, temporaries_in
 from xla_magics.diagnose.facts import RunFacts, Sized, SizedChange, Spelling
 from xla_magics.diagnose.model import Report
-from xla_magics.diagnose.sizing import keep_global_batch, temporaries_in
 from xla_magics.errors import XlaMagicsError
 from xla_magics.fit import search
 from xla_magics.fit.judge import Judge
 from xla_magics.fit.request import Request, Trial
 from xla_magics.fit.result import Candidate
-from xla_magics.protocol.graphs import FLOAT32
-from xla_magics.protocol.jobs import LONGEST_GROUP
-from xla_magics.protocol.variables import Variable
+from xla_magics.fit.trace_jobs import LONGEST_GROUP
+from xla_magics.fit.trace_records import FLOAT32
+from xla_magics.source.named_variable import Variable
 
 _FLAG = "`--accumulate`"
 _LEAST_SAVING = 0.1  # that is worth a change which does not fit alone

@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 
+from xla_magics.advice import snippets
+from xla_magics.advice.explain import diagnose
 from xla_magics.base.figures import format_bytes, join_names
-from xla_magics.base.frameworks import FRAMEWORKS
-from xla_magics.diagnose import CompiledCandidate, Diagnosis, RunFacts, snippets
-from xla_magics.diagnose.diagnosis import diagnose
+from xla_magics.diagnose.facts import CompiledCandidate, RunFacts
+from xla_magics.diagnose.model import Diagnosis
 from xla_magics.fit import search
 from xla_magics.fit.confirmation import CLOSE
 from xla_magics.fit.estimator import MAY_RECOMPUTE, may_be_recomputed
 from xla_magics.fit.request import Request
 from xla_magics.fit.result import Candidate, Recommendation
-from xla_magics.protocol.graphs import AUTOCAST, Capture
+from xla_magics.fit.trace_records import AUTOCAST, Capture
+from xla_magics.integrations.registry import FRAMEWORKS
 
 _AUTOCAST_LINE = """\
 with torch.autocast("xla", dtype=torch.bfloat16):

@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import Mapping
 from dataclasses import replace
 
-from xla_magics.fit.compiler import Compiler, CompilerOutOfRam
+from xla_magics.fit.hlo.libtpu.compiler import Compiler, CompilerOutOfRam
 from xla_magics.fit.need import with_need, with_refusal
 from xla_magics.fit.request import Request
 from xla_magics.fit.result import Candidate
-from xla_magics.protocol.graphs import Graph
+from xla_magics.fit.trace_records import Graph
 
 CLOSE = 0.03  # of the capacity: how far an early figure may be from the final one
 

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from xla_magics import sizing
+from xla_magics.fit.hlo import estimate
 from xla_magics.fit.need import with_need
 from xla_magics.fit.partitioner import Partitioner
 from xla_magics.fit.result import Candidate
-from xla_magics.protocol.graphs import Graph
+from xla_magics.fit.trace_records import Graph
 
 MAY_RECOMPUTE = (
     "The compiler may still fit it, by recomputing values at a cost in speed. It has done so at "
@@ -23,13 +23,13 @@ def with_estimate(
     partitioner: Partitioner | None,
 ) -> Candidate:
     """`partitioner` is for a graph under SPMD."""
-    found = sizing.estimate(partitioner.one_core(graph.hlo)) if partitioner else graph.estimate
+    found = estimate.estimate(partitioner.one_core(graph.hlo)) if partitioner else graph.estimate
     candidate = replace(candidate, source="estimate", unknown_operations=found.unknown)
     judged = with_need(candidate, graph, found.memory, found, capacity, labels)
     assert judged.needed_bytes is not None
-    at_worst = judged.needed_bytes / (1 - sizing.WORST_UNDERESTIMATE)
+    at_worst = judged.needed_bytes / (1 - estimate.WORST_UNDERESTIMATE)
     if partitioner:
-        missed = found.memory.temporaries * (sizing.WORST_SHARDED_RATIO - 1)
+        missed = found.memory.temporaries * (estimate.WORST_SHARDED_RATIO - 1)
         at_worst = max(at_worst, judged.needed_bytes + missed)
     judged = replace(judged, at_worst_bytes=round(at_worst))
     if judged.fits and at_worst > capacity:

@@ -8,19 +8,19 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from xla_magics.base.figures import MIB
-from xla_magics.diagnose.sizing import keep_global_batch
+from xla_magics.diagnose.batch_memory import keep_global_batch
 from xla_magics.errors import XlaMagicsError
-from xla_magics.fit.budget import NoAnswer
-from xla_magics.fit.compiler import Compiler
 from xla_magics.fit.confirmation import with_compile
 from xla_magics.fit.estimator import with_estimate
+from xla_magics.fit.hlo.libtpu.compiler import Compiler
 from xla_magics.fit.partitioner import Partitioner
+from xla_magics.fit.process_limits import NoAnswer
 from xla_magics.fit.request import Request
 from xla_magics.fit.result import Candidate, Phase, Timing
 from xla_magics.fit.timing import forecast
+from xla_magics.fit.trace_jobs import Remedy, Setting, Subject
+from xla_magics.fit.trace_records import AUTOCAST, OTHER_WORK, TRAINING, Capture, Graph
 from xla_magics.fit.tracer import Tracer
-from xla_magics.protocol.graphs import AUTOCAST, OTHER_WORK, TRAINING, Capture, Graph
-from xla_magics.protocol.jobs import Remedy, Setting, Subject
 
 Sizer = Callable[[Candidate, Graph], Candidate]
 

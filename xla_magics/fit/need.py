@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from xla_magics.diagnose.diagnosis import read_error
+from xla_magics.advice.explain import read_error
 from xla_magics.diagnose.model import Allocation, Report
 from xla_magics.diagnose.shapes import Shape
+from xla_magics.fit.hlo import traced_module
+from xla_magics.fit.hlo.live_ranges import Assignment, Buffer, Memory
 from xla_magics.fit.picture import make_picture
 from xla_magics.fit.result import Candidate, Split
-from xla_magics.protocol import hlo
-from xla_magics.protocol.graphs import Graph
-from xla_magics.sizing.lives import Assignment, Buffer, Memory
+from xla_magics.fit.trace_records import Graph
 
 _MOST_BUFFERS = 100
 _NO_ERROR = "The compiler gave no error: this step compiles, and would fail when it runs."
@@ -50,7 +50,7 @@ def with_refusal(
 ) -> Candidate:
     """The compiler ran out of memory."""
     held = graph.holdings
-    report, message = read_error(hlo.name_origins(error, graph.origins, labels))
+    report, message = read_error(traced_module.name_origins(error, graph.origins, labels))
     candidate = replace(
         candidate, fits=False, report=report, message=message, is_lower_bound=True, is_final=True
     )

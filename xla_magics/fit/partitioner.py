@@ -10,7 +10,7 @@ from xla_magics.base.environment import core_environment
 from xla_magics.base.figures import GIB, format_bytes
 from xla_magics.base.hardware import Layout
 from xla_magics.base.processes import describe_exit, end_child, end_forks, start_child
-from xla_magics.fit.budget import Budget, NoAnswer, OutOfRam
+from xla_magics.fit.process_limits import Budget, NoAnswer, OutOfRam
 
 _MOST_BYTES = 4 * GIB  # a 9B model takes a quarter of it, so more is a runaway
 
@@ -25,7 +25,13 @@ class Partitioner:
         environment = core_environment(Layout(1, 1), os.environ) | {"CPU_NUM_DEVICES": str(cores)}
         with theirs, open(os.devnull, "wb") as log:
             end = theirs.fileno()
-            self._process = start_child("partitioner", end, environment, pass_fds=[end], stderr=log)
+            self._process = start_child(
+                "xla_magics.fit.trace.partitioner_process",
+                end,
+                environment,
+                pass_fds=[end],
+                stderr=log,
+            )
 
     def one_core(self, graph: bytes) -> bytes:
         with self._lock:

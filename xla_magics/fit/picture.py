@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from xla_magics.base.figures import Source
 from xla_magics.diagnose.shapes import Shape
-from xla_magics.protocol.graphs import FORWARD, Graph, Origin
-from xla_magics.sizing.lives import Assignment, Buffer
+from xla_magics.fit.hlo.live_ranges import Assignment, Buffer
+from xla_magics.fit.trace_records import FORWARD, Graph, Origin
 
 _INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)")
 

@@ -12,12 +12,12 @@ from xla_magics.base.hardware import attached_tpu
 from xla_magics.base.targets import DEFAULT_TARGET, Target, find_target
 from xla_magics.diagnose.facts import Spelling, respell
 from xla_magics.errors import XlaMagicsError
-from xla_magics.protocol.jobs import Subject
-from xla_magics.protocol.variables import Variable
-from xla_magics.transfer.cell import Cell
-from xla_magics.transfer.ledger import Ledger
-from xla_magics.transfer.placeholders import without_placeholders
-from xla_magics.transfer.snapshot import Snapshot
+from xla_magics.fit.trace_jobs import Subject
+from xla_magics.sharing.kernel.shared_state import Ledger
+from xla_magics.sharing.kernel.snapshot import Snapshot
+from xla_magics.sharing.values.placeholders import without_placeholders
+from xla_magics.source.cell import Cell
+from xla_magics.source.named_variable import Variable
 
 DEFAULT_MARGIN = 0.05
 

@@ -4,10 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from xla_magics.base.figures import Source
-from xla_magics.diagnose import Diagnosis
-from xla_magics.diagnose.model import Report
+from xla_magics.diagnose.model import Diagnosis, Report
 from xla_magics.fit.picture import Picture
-from xla_magics.protocol.graphs import TRAINING
+from xla_magics.fit.trace_records import TRAINING
 
 
 @dataclass(frozen=True)
@@ -173,11 +172,11 @@ class FitResult:
 
     # The views import this module, so they are imported late.
     def __repr__(self) -> str:
-        from xla_magics.views.fit import fit_text
+        from xla_magics.fit.views.report import fit_text
 
         return fit_text(self)
 
     def _repr_html_(self) -> str:
-        from xla_magics.views.fit import fit_html
+        from xla_magics.fit.views.report import fit_html
 
         return fit_html(self)

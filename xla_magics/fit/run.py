@@ -12,16 +12,16 @@ from typing import Any
 from xla_magics.base.installation import check_installation, has_libtpu
 from xla_magics.errors import XlaMagicsError
 from xla_magics.fit import search
-from xla_magics.fit.budget import Budget, NoAnswer
-from xla_magics.fit.compiler import Compiler
 from xla_magics.fit.conclusions import Conclusions
+from xla_magics.fit.hlo.libtpu.compiler import Compiler
 from xla_magics.fit.judge import Judge
 from xla_magics.fit.partitioner import Partitioner
+from xla_magics.fit.process_limits import Budget, NoAnswer
 from xla_magics.fit.request import OnCores, Request, make_subject
 from xla_magics.fit.result import Candidate, FitResult, Timing
+from xla_magics.fit.trace_records import FLOAT32
 from xla_magics.fit.tracer import Tracer
-from xla_magics.protocol.graphs import FLOAT32
-from xla_magics.transfer.ledger import Ledger
+from xla_magics.sharing.kernel.shared_state import Ledger
 
 _PROGRESS_SECONDS = 0.5
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from xla_magics.errors import XlaMagicsError
+from xla_magics.fit.hlo.roofline import Roofline, roofline
 from xla_magics.fit.partitioner import Partitioner
 from xla_magics.fit.picture import folded
 from xla_magics.fit.request import Request
 from xla_magics.fit.result import Timing
-from xla_magics.protocol.graphs import UPDATE, Capture, Graph, Lap
-from xla_magics.sizing.roofline import Roofline, roofline
+from xla_magics.fit.trace_records import UPDATE, Capture, Graph, Lap
 
 
 class _Turn(NamedTuple):

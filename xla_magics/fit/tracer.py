@@ -13,11 +13,11 @@ from xla_magics.base.figures import format_bytes
 from xla_magics.base.hardware import Layout
 from xla_magics.base.processes import describe_exit, end_child, end_forks, start_child
 from xla_magics.errors import XlaMagicsError
-from xla_magics.fit.budget import Budget, NoAnswer, OutOfRam
+from xla_magics.fit.hlo import traced_module
 from xla_magics.fit.partitioner import Partitioner
-from xla_magics.protocol import hlo
-from xla_magics.protocol.graphs import Capture
-from xla_magics.protocol.jobs import Question, Setting, Subject
+from xla_magics.fit.process_limits import Budget, NoAnswer, OutOfRam
+from xla_magics.fit.trace_jobs import Question, Setting, Subject
+from xla_magics.fit.trace_records import Capture
 
 
 class Tracer:
@@ -31,7 +31,9 @@ class Tracer:
         self._connection, theirs = multiprocessing.Pipe()
         with theirs, open(self._folder / "log", "wb") as log:
             end, environment = theirs.fileno(), _environment(cores if partitioner else 1)
-            self._process = start_child("scratch", end, environment, pass_fds=[end], stderr=log)
+            self._process = start_child(
+                "xla_magics.fit.trace.scratch", end, environment, pass_fds=[end], stderr=log
+            )
 
     def trace(self, subject: Subject, setting: Setting) -> Capture:
         files = self._folder / "files"  # all that the cell writes
@@ -74,7 +76,7 @@ class Tracer:
             shardings: tuple[str, ...] = ()
             assert self._partitioner
             with contextlib.suppress(NoAnswer):  # the verdict will say so, if it matters
-                shardings = hlo.result_shardings(self._partitioner.one_core(message.hlo))
+                shardings = traced_module.result_shardings(self._partitioner.one_core(message.hlo))
             self._connection.send(shardings)
 
 

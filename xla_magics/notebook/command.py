@@ -9,8 +9,8 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 from xla_magics.errors import XlaMagicsError
-from xla_magics.results import StepError
-from xla_magics.transfer.scripts import RUNNER
+from xla_magics.notebook.step.result import StepError
+from xla_magics.source.scripts import RUNNER
 
 _FAILED, _BAD_INPUT, _STOPPED = 1, 2, 130
 

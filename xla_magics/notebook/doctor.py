@@ -17,13 +17,13 @@ from IPython.utils.capture import capture_output
 from xla_magics.base.environment import LAUNCH_BARRIER
 from xla_magics.base.figures import MIB, format_bytes
 from xla_magics.errors import XlaMagicsError
-from xla_magics.fit.budget import Budget
+from xla_magics.fit.process_limits import Budget
 from xla_magics.fit.request import Request, choose_target
 from xla_magics.fit.result import FitResult
 from xla_magics.fit.run import run
 from xla_magics.notebook.session import Options, Session
+from xla_magics.notebook.step.result import StepError
 from xla_magics.notebook.step.run import Step
-from xla_magics.results import StepError
 from xla_magics.watch.devices import Devices
 
 _CELL_SECONDS = 60
@@ -31,7 +31,7 @@ _ALLOCATION = 256 * MIB
 _PATH = re.compile(r"(?<![\w.])/[^\s'\":,]+")
 
 _IMPORTS = "import os, torch, torch_xla\nimport torch_xla.core.xla_model as xm\n"
-_READ = "from xla_magics.runtime import current_core\nread = current_core().meter.read\n"
+_READ = "from xla_magics.xla import current_core\nread = current_core().meter.read\n"
 _REDUCE = "answer = xm.all_reduce('sum', torch.tensor(rank + 1.0).to(device)).item()"
 _ALLOCATE = f"""{_READ}
 before = read().used

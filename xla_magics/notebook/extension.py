@@ -9,7 +9,7 @@ from typing import Any
 from IPython.core.getipython import get_ipython
 
 from xla_magics.base.installation import unsupported_image
-from xla_magics.cores.interrupts import counting_presses
+from xla_magics.cluster.kernel.interrupts import counting_presses
 from xla_magics.errors import XlaMagicsError
 from xla_magics.notebook.hooks import CellHooks
 from xla_magics.notebook.magics.doctor import DoctorMagics
@@ -19,7 +19,7 @@ from xla_magics.notebook.magics.setup import SetupMagics
 from xla_magics.notebook.magics.step import StepMagics
 from xla_magics.notebook.magics.watch import WatchMagics
 from xla_magics.notebook.session import Session
-from xla_magics.transfer import assignments
+from xla_magics.sharing.kernel import assignments
 
 
 class Extension:

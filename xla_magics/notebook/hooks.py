@@ -6,13 +6,13 @@ from typing import Any
 
 from IPython.display import display
 
-from xla_magics import runtime
+from xla_magics import xla
 from xla_magics.base import hardware
 from xla_magics.base.hardware import KERNEL_HOLDS_TPU
 from xla_magics.notebook.session import Session
-from xla_magics.results import StepError
-from xla_magics.transfer.assignments import Marking, PartMarking
-from xla_magics.views.run import render_variables
+from xla_magics.notebook.step.result import StepError
+from xla_magics.notebook.step.view import render_variables
+from xla_magics.sharing.kernel.assignments import Marking, PartMarking
 
 
 class CellHooks(ast.NodeTransformer):
@@ -63,7 +63,7 @@ class CellHooks(ast.NodeTransformer):
     def _warn_if_device_taken(self) -> None:
         if self._has_tpu and hardware.kernel_holds_tpu():
             _warn(f"This cell took the TPU, so %%tpu_step cannot start. {KERNEL_HOLDS_TPU}")
-        elif not self._has_tpu and runtime.is_started():
+        elif not self._has_tpu and xla.is_started():
             _warn(
                 "This cell started XLA in the notebook's own process. A rehearsal still runs, but "
                 "on a TPU this takes the chip and %%tpu_step is refused until the kernel restarts. "

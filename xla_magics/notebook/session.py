@@ -11,19 +11,19 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from xla_magics.base.figures import did_you_mean
-from xla_magics.base.places import frames
-from xla_magics.cores.pool import Pool
+from xla_magics.base.frames import frames
+from xla_magics.cluster.kernel.pool import Pool
 from xla_magics.errors import XlaMagicsError
 from xla_magics.fit.request import OnCores
-from xla_magics.notebook.homecoming import OutdatedError, bring_home, warnings_on_gradients
-from xla_magics.notebook.library_statements import LibraryStatements
-from xla_magics.notebook.reading import Reading
+from xla_magics.notebook.step.result import RunResult
 from xla_magics.notebook.survey import survey
-from xla_magics.protocol.passes import Pass
-from xla_magics.results import RunResult
-from xla_magics.transfer.ledger import Ledger
-from xla_magics.transfer.pickling import stands_alone
-from xla_magics.transfer.placeholders import without_placeholders
+from xla_magics.sharing.kernel.bring_home import OutdatedError, bring_home, warnings_on_gradients
+from xla_magics.sharing.kernel.library_statements import LibraryStatements
+from xla_magics.sharing.kernel.ordinary_reads import Reading
+from xla_magics.sharing.kernel.shared_state import Ledger
+from xla_magics.sharing.values.pickling import stands_alone
+from xla_magics.sharing.values.placeholders import without_placeholders
+from xla_magics.training.gathering.sampler_pass import Pass
 from xla_magics.watch.monitor import Monitor
 
 _PLAIN_KINDS = {"bool", "dtype", "float", "float64", "int", "int64", "NoneType", "str"}

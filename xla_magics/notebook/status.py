@@ -7,8 +7,8 @@ from xla_magics.base import hardware
 from xla_magics.base.figures import format_bytes, format_ranks
 from xla_magics.base.installation import __version__, installed_version
 from xla_magics.base.processes import describe_exit
-from xla_magics.cores.pool import Pool
-from xla_magics.transfer.ledger import Ledger
+from xla_magics.cluster.kernel.pool import Pool
+from xla_magics.sharing.kernel.shared_state import Ledger
 
 _COLUMNS = 76  # beside the titles, in Kaggle's width
 

@@ -3,16 +3,16 @@
 import sys
 from collections.abc import Collection
 
-from xla_magics.cores.failures import describe_loss
-from xla_magics.cores.interrupts import Presses, counting_presses
-from xla_magics.cores.pool import Pool
-from xla_magics.protocol.messages import Settle, Survey
-from xla_magics.transfer.heap import Node
-from xla_magics.transfer.ledger import Ledger
-from xla_magics.transfer.look import Why
-from xla_magics.transfer.offers import Place
-from xla_magics.transfer.settings import Settings
-from xla_magics.transfer.shipment import Shipment
+from xla_magics.cluster.kernel.failures import describe_loss
+from xla_magics.cluster.kernel.interrupts import Presses, counting_presses
+from xla_magics.cluster.kernel.pool import Pool
+from xla_magics.cluster.messages import Settle, Survey
+from xla_magics.sharing.changes.change_scan import Why
+from xla_magics.sharing.changes.heap import Node
+from xla_magics.sharing.changes.offers import Place
+from xla_magics.sharing.changes.shipment import Shipment
+from xla_magics.sharing.kernel.shared_state import Ledger
+from xla_magics.sharing.values.settings import Settings
 
 _DAMAGED = "cannot be compared across the cores, since one of them has failed"
 

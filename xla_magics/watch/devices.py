@@ -3,10 +3,10 @@
 import contextlib
 import threading
 
-from xla_magics import runtime
+from xla_magics import xla
 from xla_magics.base import hardware
-from xla_magics.cores.pool import Pool
-from xla_magics.protocol.events import DeviceMemory
+from xla_magics.cluster.kernel.pool import Pool
+from xla_magics.training.events import DeviceMemory
 from xla_magics.watch.metrics_service import MetricsService, libtpu_addresses
 
 
@@ -46,9 +46,9 @@ class Devices:
             self._service.close()
 
     def _in_kernel(self) -> dict[int, DeviceMemory]:
-        if not runtime.is_started():  # asking for a reading would start it
+        if not xla.is_started():  # asking for a reading would start it
             return {}
         # On the main thread, no cell is using the tensors.
-        readings = runtime.read_own_memory(threading.current_thread() is threading.main_thread())
+        readings = xla.read_own_memory(threading.current_thread() is threading.main_thread())
         self._own = self._own if readings is None else readings
         return self._own

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from xla_magics.base.figures import Source
-from xla_magics.base.places import name_line
+from xla_magics.base.frames import name_line
 
 
 @dataclass(frozen=True)

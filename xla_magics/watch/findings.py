@@ -5,15 +5,8 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 
-from xla_magics.base.figures import (
-    KIB,
-    MIB,
-    format_bytes,
-    format_seconds,
-    join_names,
-    plural,
-)
-from xla_magics.protocol.events import Activity, Growth, Shapes
+from xla_magics.base.figures import KIB, MIB, format_bytes, format_seconds, join_names, plural
+from xla_magics.training.events import Activity, Growth, Shapes
 from xla_magics.watch import mistakes
 from xla_magics.watch.finding import Finding as Finding
 from xla_magics.watch.finding import Surroundings as Surroundings

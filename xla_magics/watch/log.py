@@ -14,7 +14,7 @@ from datetime import datetime, timezone
 from typing import Any, Literal, get_args
 
 from xla_magics.errors import XlaMagicsError
-from xla_magics.protocol.events import DeviceMemory
+from xla_magics.training.events import DeviceMemory
 from xla_magics.watch.host_load import HostShares
 from xla_magics.watch.timeline import Event, Sample, Timeline
 from xla_magics.watch.training import Pace, Series

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from xla_magics.protocol.events import DeviceMemory
+from xla_magics.training.events import DeviceMemory
 
 _DEFAULT_PORT = "8431"
 _USED, _TOTAL = "tpu.runtime.hbm.memory.usage.bytes", "tpu.runtime.hbm.memory.total.bytes"

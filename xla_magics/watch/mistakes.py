@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 from xla_magics.base.figures import format_ranks, join_names
-from xla_magics.protocol.events import Activity
+from xla_magics.training.events import Activity
 from xla_magics.watch.finding import Finding, Surroundings
 
 _GPU_CODE = {

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 
 from xla_magics.base.host_memory import read_memory
-from xla_magics.cores.pool import Pool
-from xla_magics.protocol.events import DeviceMemory
+from xla_magics.cluster.kernel.pool import Pool
+from xla_magics.training.events import DeviceMemory
 from xla_magics.watch.devices import Devices
 from xla_magics.watch.findings import Finding, Surroundings
 from xla_magics.watch.host_load import CpuMeter, HostShares, read_shares

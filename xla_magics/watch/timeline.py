@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from xla_magics.protocol.events import DeviceMemory
+from xla_magics.training.events import DeviceMemory
 from xla_magics.watch.curves import Curves
 from xla_magics.watch.host_load import HostShares
 from xla_magics.watch.training import Pace, Series

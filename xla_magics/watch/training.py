@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from xla_magics.protocol.events import Activity, Point
+from xla_magics.training.events import Activity, Point
 
 Series = list[tuple[int, float]]
 Key = tuple[int, int]  # a step, and how often the name was logged at it before

@@ -11,7 +11,9 @@ from concurrent.futures import ProcessPoolExecutor
 import oom_messages as messages
 import pytest
 
-from xla_magics.diagnose import RunFacts, explain, snippets
+from xla_magics.advice import snippets
+from xla_magics.advice.explain import explain
+from xla_magics.diagnose.facts import RunFacts
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch_xla"), reason="needs torch_xla")
 

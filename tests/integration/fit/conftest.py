@@ -5,7 +5,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from kernel import IMPORTS
 
 from xla_magics.base.targets import TARGETS
-from xla_magics.fit.budget import Budget
+from xla_magics.fit.process_limits import Budget
 from xla_magics.fit.request import Request
 from xla_magics.fit.run import open_judge, run
 

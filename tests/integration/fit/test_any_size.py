@@ -3,8 +3,8 @@
 import pytest
 from kernel import most_held
 
-from xla_magics.fit.budget import Budget
-from xla_magics.protocol.variables import Variable
+from xla_magics.fit.process_limits import Budget
+from xla_magics.source.named_variable import Variable
 
 GIB = 2**30
 LITTLE_RAM = 1.5 * GIB

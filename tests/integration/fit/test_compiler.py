@@ -11,9 +11,9 @@ from kernel import NO_COMPILER
 
 from xla_magics import XlaMagicsError, explain
 from xla_magics.base.targets import TARGETS
-from xla_magics.fit.budget import Budget
-from xla_magics.fit.compiler import Compiler
-from xla_magics.protocol import hlo
+from xla_magics.fit.hlo import traced_module
+from xla_magics.fit.hlo.libtpu.compiler import Compiler
+from xla_magics.fit.process_limits import Budget
 
 TRACE = """
 import sys, torch, torch_xla
@@ -32,7 +32,7 @@ save("huge", sum(parts).sum())
 def graphs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("graphs")
     subprocess.run([sys.executable, "-c", TRACE, folder], check=True)
-    return {path.name: hlo.prepare(path.read_bytes()).hlo for path in folder.iterdir()}
+    return {path.name: traced_module.prepare(path.read_bytes()).hlo for path in folder.iterdir()}
 
 
 @pytest.fixture(autouse=True)
@@ -64,7 +64,9 @@ def test_a_damaged_cache_is_only_a_miss(graphs):
 
 def test_a_compile_is_stopped_before_it_takes_too_much_ram(graphs, monkeypatch):
     monkeypatch.setenv("TPU_LIBRARY_PATH", NO_COMPILER)
-    monkeypatch.setattr("xla_magics.fit.budget._POLL_SECONDS", 0.001)  # before the child can fail
+    monkeypatch.setattr(
+        "xla_magics.fit.process_limits._POLL_SECONDS", 0.001
+    )  # before the child can fail
     before = psutil.Process().children()
     with pytest.raises(XlaMagicsError, match=r"stopped at .* of host RAM"):
         compiler(budget=Budget(ram_limit=2**20)).compile(graphs["small"])

@@ -6,14 +6,14 @@ import threading
 import pytest
 from kernel import NO_COMPILER
 
-from xla_magics import sizing
 from xla_magics.base.targets import TARGETS
 from xla_magics.fit import run
-from xla_magics.fit.budget import Budget, NoAnswer
-from xla_magics.fit.compiler import Compiled
+from xla_magics.fit.hlo import estimate
+from xla_magics.fit.hlo.libtpu.compiler import Compiled
+from xla_magics.fit.process_limits import Budget, NoAnswer
 from xla_magics.fit.request import Request
-from xla_magics.protocol.variables import Variable
-from xla_magics.views.fit_progress import ProgressDisplay
+from xla_magics.fit.views.progress import ProgressDisplay
+from xla_magics.source.named_variable import Variable
 
 GIB = 2**30
 CELL = """
@@ -29,7 +29,7 @@ class Doubling:
         self.seconds = []
 
     def compile(self, hlo, finish=False):
-        found = sizing.estimate(hlo)
+        found = estimate.estimate(hlo)
         memory = dataclasses.replace(found.memory, temporaries=2 * found.memory.temporaries)
         self.seconds.append(1.0)
         return Compiled(memory, "", dataclasses.replace(found, memory=memory), 1.0, False)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from xla_magics.base.figures import MIB
-from xla_magics.fit import assignment
+from xla_magics.fit.hlo.libtpu import assignment
 from xla_magics.fit.picture import make_picture
 
 SETUP = """

@@ -4,10 +4,10 @@ import os
 
 import pytest
 
-from xla_magics import sizing
-from xla_magics.protocol.graphs import AUTOCAST, INFERENCE
-from xla_magics.protocol.jobs import Setting
-from xla_magics.protocol.variables import Variable
+from xla_magics.fit.hlo import estimate
+from xla_magics.fit.trace_jobs import Setting
+from xla_magics.fit.trace_records import AUTOCAST, INFERENCE
+from xla_magics.source.named_variable import Variable
 
 LOOP = """
 import timm, transformers
@@ -64,7 +64,7 @@ UPSAMPLING = LOOP.format(
 def test_upsampling_is_traced_as_on_a_tpu(ask):
     capture = ask.trace(UPSAMPLING, target="v3-8")
     assert capture.caveats == () and b"ResizeBilinearGrad" in capture.graphs[0].hlo
-    assert sizing.estimate(capture.graphs[0].hlo).unknown == ()
+    assert estimate.estimate(capture.graphs[0].hlo).unknown == ()
 
 
 def test_a_branch_on_a_value_is_noted_and_no_checkpoint_is_overwritten(ask, tmp_path):

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from xla_magics import sizing
 from xla_magics.base.figures import GIB
+from xla_magics.fit.hlo import estimate
 
 SHARED = Path(__file__).parents[4] / "shared/memory"
 pytestmark = pytest.mark.skipif(not SHARED.exists(), reason="needs the shared recorded steps")
@@ -30,5 +30,5 @@ def test_the_largest_recorded_step_of_each_kind_is_within_our_stated_error(ask, 
         ours = fit.needed_bytes if "total_gib" in case else fit.split.temporaries
         errors.append(ours / GIB / (case.get("total_gib") or case["temporaries_gib"]) - 1)
         assert fit.fits == case["fits"] and not fit.candidates[0].unknown_operations, case
-    assert min(errors) >= -sizing.WORST_UNDERESTIMATE and max(errors) <= 0.1, errors
+    assert min(errors) >= -estimate.WORST_UNDERESTIMATE and max(errors) <= 0.1, errors
     assert statistics.median(map(abs, errors)) <= 0.06, errors

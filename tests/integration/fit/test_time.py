@@ -6,7 +6,7 @@ import pytest
 from kernel import fit_cell
 
 from xla_magics.base.targets import TARGETS
-from xla_magics.sizing import merging, module, products
+from xla_magics.fit.hlo import merging, module, products
 
 SETUP = """
 class Net(nn.Module):

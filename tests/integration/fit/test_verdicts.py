@@ -3,7 +3,7 @@
 import pytest
 from kernel import most_held
 
-from xla_magics.protocol.variables import Variable
+from xla_magics.source.named_variable import Variable
 
 GIB = 2**30
 WIDE = """

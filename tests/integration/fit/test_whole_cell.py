@@ -4,8 +4,8 @@ import dataclasses
 
 import pytest
 
-from xla_magics.fit import stages
-from xla_magics.protocol.variables import Variable
+from xla_magics.fit.hlo.libtpu import stages
+from xla_magics.source.named_variable import Variable
 
 GIB = 2**30
 NOTEBOOK = """

@@ -11,8 +11,8 @@ import numpy
 import pytest
 import torch
 
-from xla_magics.loop import checkpoint
-from xla_magics.loop.resuming import resumption
+from xla_magics.training.checkpoint import checkpoint
+from xla_magics.training.checkpoint.resuming import resumption
 
 IMPORTS = """
 import argparse, collections, copy, dataclasses, functools, io, itertools, logging, pathlib

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from kernel import IMPORTS, Kernel, step_cell
 
-from xla_magics.protocol.cues import TO_A_SAVE
+from xla_magics.training.cue_records import TO_A_SAVE
 
 SAMPLE_LOADS = 24  # by which a resume recognises its data
 NOTEBOOK = """

@@ -94,13 +94,16 @@ def test_a_start_that_hangs_shows_progress_and_ends(new_kernel, where, seconds, 
     site.mkdir()
     (site / "sitecustomize.py").write_text(HANGING + where)
     nb.run(f"""
-        import os, xla_magics.cores.starting
-        xla_magics.cores.starting._DEADLINE_SECONDS, os.environ["PYTHONPATH"] = {seconds}, "site"
+        import os, xla_magics.cluster.kernel.starting
+        xla_magics.cluster.kernel.starting._DEADLINE_SECONDS = {seconds}
+        os.environ["PYTHONPATH"] = "site"
     """)
     output = nb.failing_step(STEP)
     assert re.search(rf"Starting: .* after \d+ s of up to {seconds} s", output.stdout)
     assert f" s ({state}), and were ended" in output.error
     assert last_words in output.error and "\n    waiting for the slice" in output.error
     assert output.error.count("old") < 5 and not nb.descendants()
-    nb.run("xla_magics.cores.starting._DEADLINE_SECONDS = 300; del os.environ['PYTHONPATH']")
+    nb.run(
+        "xla_magics.cluster.kernel.starting._DEADLINE_SECONDS = 300; del os.environ['PYTHONPATH']"
+    )
     assert "ran" in nb.step(STEP).stdout

@@ -84,7 +84,7 @@ def test_a_short_group_is_applied_when_a_plain_loader_ends(nb):
 
 
 def test_replicas_reduce_once_an_update(nb):
-    count = "\nreduced = sys.modules['xla_magics.runtime'].current_core().gate.progress.collectives"
+    count = "\nreduced = sys.modules['xla_magics.xla'].current_core().gate.progress.collectives"
     nb.step(loop(BODIES["cleared first"], 8) + count, "--accumulate 4 --out reduced")
     assert nb.value("reduced") == [4, 4]  # 6 batches an epoch
 
@@ -159,7 +159,7 @@ def test_what_would_differ_is_refused_before_any_update(nb):
 
 
 LOSS_PARTS = """
-from xla_magics.runtime.mean_loss import terms_of
+from xla_magics.training.accumulation.mean_loss import terms_of
 model = make().to(device)
 x, y = (tensor[:16].to(device) for tensor in data.tensors)
 w, hidden, errors = model[0].weight, model[0](x), (model(x) - y).square()

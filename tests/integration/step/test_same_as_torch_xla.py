@@ -56,9 +56,9 @@ print(results)
 # One core would use torch_xla's own collectives.
 REHEARSED = f"""
 import torch, torch_xla, torch_xla.core.xla_model as xm
-from xla_magics.runtime import collectives
-from xla_magics.runtime.rehearsal.carrier import Carrier
-from xla_magics.runtime.rehearsal.operations import Operations
+from xla_magics.xla import collectives
+from xla_magics.xla.rehearsal.gloo_transport import Carrier
+from xla_magics.xla.rehearsal.operations import Operations
 Operations(0, 1, Carrier(0, torch.distributed.HashStore())).install(xm)
 collectives.install()
 {EVALUATE}

@@ -124,7 +124,7 @@ def test_a_terminal_gets_text():
 def test_tensors_are_only_counted_at_a_sync_and_never_in_the_middle_of_the_cell(nb):
     nb.run("%hbm_watch --interval 0.1")
     nb.step("""
-        from xla_magics.runtime import memory
+        from xla_magics.xla import memory
         counts, original = [], memory.live_tensors
         memory.live_tensors = lambda: counts.append(1) or original()
         time.sleep(2)
@@ -140,7 +140,7 @@ def test_counting_leaves_alone_the_tensors_that_another_thread_frees(nb):
     output = nb.step(
         """
         import threading
-        from xla_magics.runtime.memory import live_tensors
+        from xla_magics.xla.memory import live_tensors
         def churn():
             while threading.current_thread() is thread:
                 views = [torch.ones(2, 2)[0] for _ in range(99)]  # only C++ holds their bases
@@ -176,7 +176,7 @@ def test_a_widget_gives_way_to_a_still_when_the_watch_stops(nb):
 def test_a_press_of_stop_inside_our_own_code_prints_nothing_and_breaks_nothing(new_kernel, inside):
     new_kernel.run(f"""
         import signal, threading
-        from xla_magics.views.chart import Chart
+        from xla_magics.watch.views.chart import Chart
         from xla_magics.watch.monitor import Monitor
         def pressed(*args, original={inside}, **kwargs):
             if threading.current_thread() is threading.main_thread():

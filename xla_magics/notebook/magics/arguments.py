@@ -8,7 +8,7 @@ from typing import Any
 from IPython.core.magic_arguments import parse_argstring
 
 from xla_magics.base.figures import read_duration
-from xla_magics.base.places import frames, package_of
+from xla_magics.base.frames import frames, package_of
 
 _QUOTED_OR_COMMENT = re.compile(r"""(?<!\w)("[^"]*"|'[^']*')|(?<!\S)#.*""")
 _BETWEEN_USER_AND_MAGIC = ("xla_magics", "IPython", "decorator")

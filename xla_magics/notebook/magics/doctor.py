@@ -13,7 +13,7 @@ from xla_magics.notebook.doctor import Doctor, preset_names
 from xla_magics.notebook.magics.arguments import parse_line
 from xla_magics.notebook.session import Session
 from xla_magics.notebook.status import describe_hardware, describe_versions
-from xla_magics.transfer.random_state import RandomState
+from xla_magics.sharing.values.random_state import RandomState
 
 
 @magics_class

@@ -10,7 +10,10 @@ from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_exp
 from IPython.core.magic_arguments import argument, magic_arguments
 from IPython.display import display
 
-from xla_magics.diagnose import CompiledCandidate, Diagnosis, UnreadableInput, explain, revise
+from xla_magics.advice.explain import explain, revise
+from xla_magics.diagnose.facts import CompiledCandidate
+from xla_magics.diagnose.input_text import UnreadableInput
+from xla_magics.diagnose.model import Diagnosis
 from xla_magics.errors import XlaMagicsError
 from xla_magics.notebook.magics.arguments import parse_line, unquoted
 from xla_magics.watch.timeline import Event

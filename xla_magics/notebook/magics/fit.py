@@ -9,18 +9,19 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_expand
 from IPython.core.magic_arguments import argument, magic_arguments
 
+from xla_magics.advice.explain import diagnose
+from xla_magics.advice.snippets import step_line
 from xla_magics.base.figures import GIB
 from xla_magics.base.hardware import attached_tpu
 from xla_magics.base.installation import has_libtpu
 from xla_magics.base.targets import TARGETS
-from xla_magics.diagnose.diagnosis import diagnose
-from xla_magics.diagnose.snippets import step_line
 from xla_magics.errors import XlaMagicsError
-from xla_magics.fit.budget import Budget
 from xla_magics.fit.conclusions import compiled_candidates
+from xla_magics.fit.process_limits import Budget
 from xla_magics.fit.request import DEFAULT_MARGIN, Request, Trial, choose_target
 from xla_magics.fit.result import FitResult
 from xla_magics.fit.run import run
+from xla_magics.fit.views.progress import ProgressDisplay
 from xla_magics.notebook.magics.arguments import (
     parse_line,
     positive_count,
@@ -30,9 +31,8 @@ from xla_magics.notebook.magics.arguments import (
 from xla_magics.notebook.magics.explain import ExplainMagics
 from xla_magics.notebook.session import Session
 from xla_magics.notebook.step.facts import in_users_names
-from xla_magics.protocol.variables import Variable
-from xla_magics.transfer.cell import Cell
-from xla_magics.views.fit_progress import ProgressDisplay
+from xla_magics.source.cell import Cell
+from xla_magics.source.named_variable import Variable
 
 _MARGIN = "the share of the core that a recommended batch leaves free (default: %(default)g)"
 

@@ -7,15 +7,15 @@ from typing import Any
 from IPython.core.magic import Magics, cell_magic, magics_class, no_var_expand
 from IPython.core.magic_arguments import magic_arguments
 
-from xla_magics import runtime
+from xla_magics import xla
 from xla_magics.base.figures import join_names
 from xla_magics.errors import XlaMagicsError
 from xla_magics.notebook.magics.arguments import parse_line
 from xla_magics.notebook.session import Session
-from xla_magics.transfer.cell import Cell, gather_sources
-from xla_magics.transfer.following import GIVEN
-from xla_magics.transfer.settings import Settings
-from xla_magics.transfer.setup import Setup
+from xla_magics.sharing.changes.following import GIVEN
+from xla_magics.sharing.kernel.setup import Setup
+from xla_magics.sharing.values.settings import Settings
+from xla_magics.source.cell import Cell, gather_sources
 
 
 @magics_class
@@ -59,7 +59,7 @@ class SetupMagics(Magics):
         __tracebackhide__ = True
         gather_sources(self.shell, cell, ())[0].install()
         try:
-            line = runtime.run_without_device(cell.compile(), self._session.shell.user_ns, GIVEN)
+            line = xla.run_without_device(cell.compile(), self._session.shell.user_ns, GIVEN)
         except BaseException:
             print("This `%%tpu_setup` did not finish, so the cores do not get it.", file=sys.stderr)
             raise

@@ -18,7 +18,7 @@ from IPython.core.magic import (
 from IPython.core.magic_arguments import argument, magic_arguments
 
 from xla_magics.base.figures import GIB, join_names
-from xla_magics.base.places import frames, function_locals
+from xla_magics.base.frames import frames, function_locals
 from xla_magics.errors import XlaMagicsError
 from xla_magics.notebook.magics.arguments import (
     NAME_LIST,

@@ -9,9 +9,9 @@ from IPython.core.magic import Magics, line_magic, magics_class, no_var_expand
 from IPython.core.magic_arguments import argument, magic_arguments
 from IPython.display import Image, display
 
-from xla_magics import runtime
+from xla_magics import xla
 from xla_magics.base.figures import plural
-from xla_magics.cores.interrupts import counting_presses
+from xla_magics.cluster.kernel.interrupts import counting_presses
 from xla_magics.errors import XlaMagicsError
 from xla_magics.notebook.magics.arguments import parse_line, positive_number, unquoted
 from xla_magics.notebook.session import Session
@@ -19,7 +19,7 @@ from xla_magics.watch.log import Log, read_log, write_csv
 from xla_magics.watch.timeline import Timeline, host_warning
 
 if TYPE_CHECKING:
-    from xla_magics.views.live import LiveView
+    from xla_magics.watch.views.live import LiveView
 
 _SHORTEST_INTERVAL = 0.1
 
@@ -88,7 +88,7 @@ class WatchMagics(Magics):
             return
         ran_cores = self._session.last_run is not self._seen_run
         self._seen_run = self._session.last_run
-        if ran_cores or runtime.is_started():
+        if ran_cores or xla.is_started():
             self._monitor.sample()
         if self._view:
             self._view.save_still()
@@ -111,7 +111,7 @@ class WatchMagics(Magics):
         if not self._has_front_end:
             self._print_gauges()
             return
-        from xla_magics.views.live import LiveView
+        from xla_magics.watch.views.live import LiveView
 
         self._view = self._view or LiveView(monitor, window)
         self._view.window = window or self._view.window
@@ -119,7 +119,7 @@ class WatchMagics(Magics):
         monitor.after_each_sample(self._view.refresh)
 
     def _print_gauges(self) -> None:
-        from xla_magics.views.live import current_gauges
+        from xla_magics.watch.views.live import current_gauges
 
         print(current_gauges(self._monitor).text)
 
@@ -132,7 +132,7 @@ class WatchMagics(Magics):
         if suffix == ".csv":
             write_csv(samples, path)
         else:
-            from xla_magics.views.chart import Chart
+            from xla_magics.watch.views.chart import Chart
 
             image = Chart().draw(
                 samples, window, self._monitor.temporaries, self._monitor.timeline.curves()
@@ -142,9 +142,9 @@ class WatchMagics(Magics):
         print(f"Saved {plural(len(samples), 'sample')} to {path}.")
 
     def _show_log(self, path: str, window: float | None) -> None:
-        from xla_magics.views.chart import Chart
-        from xla_magics.views.gauges import render_gauges
-        from xla_magics.views.style import WIDTH
+        from xla_magics.base.display.chart_style import WIDTH
+        from xla_magics.watch.views.chart import Chart
+        from xla_magics.watch.views.gauges import render_gauges
 
         if not (samples := read_log(path, timeline := Timeline())):
             raise XlaMagicsError(f"{path} holds no samples.")

@@ -8,10 +8,10 @@ from dataclasses import replace
 
 from IPython.display import display
 
-from xla_magics.diagnose import Diagnosis
-from xla_magics.diagnose.diagnosis import diagnose
+from xla_magics.advice.explain import diagnose
+from xla_magics.diagnose.model import Diagnosis
 from xla_magics.fit.adviser import Adviser, with_spellings
-from xla_magics.fit.budget import Budget
+from xla_magics.fit.process_limits import Budget
 from xla_magics.fit.request import Request
 from xla_magics.fit.run import open_judge
 from xla_magics.notebook.session import Session

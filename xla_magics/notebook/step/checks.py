@@ -10,13 +10,13 @@ from typing import Any
 from xla_magics.base.environment import BFLOAT16_SWITCHES
 from xla_magics.base.figures import did_you_mean, join_names
 from xla_magics.base.hardware import Layout
-from xla_magics.cores.failures import describe_loss
+from xla_magics.cluster.kernel.failures import describe_loss
 from xla_magics.errors import XlaMagicsError
 from xla_magics.notebook.session import Session
-from xla_magics.transfer.cell import Cell
-from xla_magics.transfer.ledger import Plan
-from xla_magics.transfer.names import Names, Read, globals_read, nested_code
-from xla_magics.transfer.scripts import RUNNER
+from xla_magics.sharing.kernel.shared_state import Plan
+from xla_magics.source.cell import Cell
+from xla_magics.source.names import Names, Read, globals_read, nested_code
+from xla_magics.source.scripts import RUNNER
 
 
 def check_out_name(

@@ -1,12 +1,12 @@
 """How a run ends for the user: its closing line, or its error."""
 
 from xla_magics.base.figures import format_ranks, join_names
-from xla_magics.base.places import name_line
-from xla_magics.cores.failures import Failure
-from xla_magics.cores.outcome import Outcome
-from xla_magics.diagnose import Diagnosis
-from xla_magics.notebook.step.books import Restart
-from xla_magics.results import RunResult, RunStatus, StepError
+from xla_magics.base.frames import name_line
+from xla_magics.cluster.kernel.failures import Failure
+from xla_magics.cluster.kernel.outcome import Outcome
+from xla_magics.diagnose.model import Diagnosis
+from xla_magics.notebook.step.collecting import Restart
+from xla_magics.notebook.step.result import RunResult, RunStatus, StepError
 
 _WIDTH = 78
 

@@ -6,18 +6,18 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from xla_magics.base.frameworks import Framework
 from xla_magics.base.hardware import Layout
 from xla_magics.base.host_memory import oom_kills, read_memory
-from xla_magics.cores.failures import Failure
-from xla_magics.cores.outcome import Outcome
-from xla_magics.diagnose import RunFacts
+from xla_magics.cluster.kernel.failures import Failure
+from xla_magics.cluster.kernel.outcome import Outcome
+from xla_magics.diagnose.facts import RunFacts
+from xla_magics.integrations.registry import Framework
 from xla_magics.notebook.session import Options, Session
-from xla_magics.notebook.step import spelling
-from xla_magics.notebook.step.books import Restart
-from xla_magics.protocol.events import Activity, Shapes
-from xla_magics.transfer.cell import Cell
-from xla_magics.transfer.placeholders import without_placeholders
+from xla_magics.notebook.step.collecting import Restart
+from xla_magics.sharing.values.placeholders import without_placeholders
+from xla_magics.source import setting_finder
+from xla_magics.source.cell import Cell
+from xla_magics.training.events import Activity, Shapes
 
 _DEVICE_CHOICE = re.compile(r"""(?i)([^#=]*dev(?:ice)?\b)[^#=]*=[^#]*(?:cuda|["']cpu["'])""")
 
@@ -93,15 +93,15 @@ def step_facts(
 def in_users_names(facts: RunFacts, shell: Any, cell: Cell) -> RunFacts:
     namespace = without_placeholders(shell.user_ns)
     namespace["world_size"] = 1 if facts.spmd else facts.world_size
-    speller = spelling.Speller([(cell.text, "cell"), *_notebook_cells(shell)], namespace)
-    batch = speller.find(spelling.BATCH, facts.batch, facts.trains) if facts.batch else None
+    speller = setting_finder.Speller([(cell.text, "cell"), *_notebook_cells(shell)], namespace)
+    batch = speller.find(setting_finder.BATCH, facts.batch, facts.trains) if facts.batch else None
     size = _size_of(facts.input_shapes)
     in_cell = (node for node in ast.walk(ast.parse(cell.source)) if isinstance(node, ast.Name))
     return dataclasses.replace(
         facts,
         batch_name=batch.name if batch else facts.batch_name,
         batch_spelling=batch,
-        size_spelling=speller.find(spelling.SIZE, size) if size else None,
+        size_spelling=speller.find(setting_finder.SIZE, size) if size else None,
         accumulation_spelling=speller.find_accumulation(facts.framework, facts.accumulation),
         names=frozenset({*namespace, *(node.id for node in in_cell)}),
     )

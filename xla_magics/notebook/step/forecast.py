@@ -9,13 +9,13 @@ from typing import NamedTuple
 from xla_magics.base.figures import format_bytes
 from xla_magics.base.hardware import Layout
 from xla_magics.base.targets import Target
-from xla_magics.fit.budget import Budget
+from xla_magics.cluster.messages import NoGraph, TracedGraph
 from xla_magics.fit.estimator import MAY_RECOMPUTE, may_be_recomputed, with_estimate
+from xla_magics.fit.hlo import traced_module
 from xla_magics.fit.partitioner import Partitioner
+from xla_magics.fit.process_limits import Budget
 from xla_magics.fit.result import Candidate
-from xla_magics.protocol import hlo
-from xla_magics.protocol.messages import NoGraph, TracedGraph
-from xla_magics.results import Estimate
+from xla_magics.notebook.step.result import Estimate
 from xla_magics.watch.findings import WOULD_NOT_FIT, Finding
 
 _POLL_SECONDS = 0.1
@@ -110,7 +110,7 @@ class Forecast:
             return NoGraph(f"sizing failed with {type(error).__name__}")
 
     def _judge(self, traced: TracedGraph) -> Sized | NoGraph:
-        graph = replace(hlo.prepare(traced.hlo, traced.donors), holdings=traced.holdings)
+        graph = replace(traced_module.prepare(traced.hlo, traced.donors), holdings=traced.holdings)
         layout, capacity = self._layout, self.target.capacity_bytes
         whole = with_estimate(Candidate(""), graph, capacity, {}, None)
         # Partitioning takes a process and seconds, so a rehearsal does it only where that matters.

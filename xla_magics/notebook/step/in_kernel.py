@@ -10,33 +10,33 @@ from typing import Any
 
 from IPython.display import display
 
-from xla_magics import runtime
+from xla_magics import xla
 from xla_magics.base import patching
 from xla_magics.base.figures import join_names
 from xla_magics.errors import XlaMagicsError
-from xla_magics.loop.host import Host
 from xla_magics.notebook.session import Options, Session
-from xla_magics.notebook.step.alarm import Alarm
 from xla_magics.notebook.step.checks import asks_the_time
 from xla_magics.notebook.step.closing import closing_lines
+from xla_magics.notebook.step.kernel_supervisor import Alarm
 from xla_magics.notebook.step.model_files import SavedModel, save_models
+from xla_magics.notebook.step.result import RunResult, RunStatus, StepError
 from xla_magics.notebook.step.skipping import describe_ending, unset_in_the_kernel, withhold
-from xla_magics.protocol.events import Activity, Stopped
-from xla_magics.protocol.passes import Pass
-from xla_magics.results import RunResult, RunStatus, StepError
-from xla_magics.transfer import scripts
-from xla_magics.transfer.cell import Cell, gather_sources
-from xla_magics.transfer.placeholders import Placeholder
-from xla_magics.transfer.skipped import Skipped
-from xla_magics.transfer.stopped import (
+from xla_magics.notebook.step.view import render_findings
+from xla_magics.sharing.values.placeholders import Placeholder
+from xla_magics.source import scripts
+from xla_magics.source.cell import Cell, gather_sources
+from xla_magics.training.budget.skipped_code import Skipped
+from xla_magics.training.budget.stopped_state import (
     Kept,
     TrainedWeights,
     keep,
     training_locals,
     untrained_models,
 )
-from xla_magics.transfer.weight_files import write_weights
-from xla_magics.views.run import render_findings
+from xla_magics.training.budget.weight_files import write_weights
+from xla_magics.training.context import Host
+from xla_magics.training.events import Activity, Stopped
+from xla_magics.training.gathering.sampler_pass import Pass
 from xla_magics.watch.finding import Finding, Surroundings
 from xla_magics.watch.mistakes import not_finite
 from xla_magics.watch.training import Training
@@ -64,7 +64,7 @@ class InKernel(Host, ast.NodeTransformer):
             self._session.shell.run_line_magic("hbm_watch", "")
         self._session.ledger.unset.uncover(self._cell.source)
         with self._given(), patching.for_a_while(), self.counting_steps(self._on_update):
-            self._passes = runtime.record_passes()
+            self._passes = xla.record_passes()
             before = dict(self._names)
             monitor.begin_run(self._training)
             try:

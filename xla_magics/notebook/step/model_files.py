@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from xla_magics.base.figures import format_bytes, join_words
-from xla_magics.transfer.stopped import Kept, KeptModel
+from xla_magics.training.budget.stopped_state import Kept, KeptModel
 
 # Takes a rank, a model's name, a file, and whether to write only the weights that trained.
 # Returns the problem, if there was one.

@@ -11,22 +11,27 @@ from typing import Any
 
 from IPython.display import display
 
+from xla_magics.advice.explain import diagnose
 from xla_magics.base import hardware
 from xla_magics.base.figures import join_names
 from xla_magics.base.host_memory import oom_kills
 from xla_magics.base.targets import DEFAULT_TARGET, TARGETS, find_target
-from xla_magics.cores.failures import Failure, describe_cut_files, describe_failure, describe_loss
-from xla_magics.cores.interrupts import Presses, counting_presses
-from xla_magics.cores.outcome import Outcome
-from xla_magics.cores.relay import Relay
-from xla_magics.cores.supervisor import Supervisor
-from xla_magics.diagnose import Diagnosis
-from xla_magics.diagnose.diagnosis import diagnose
+from xla_magics.cluster.kernel.failures import (
+    Failure,
+    describe_cut_files,
+    describe_failure,
+    describe_loss,
+)
+from xla_magics.cluster.kernel.interrupts import Presses, counting_presses
+from xla_magics.cluster.kernel.outcome import Outcome
+from xla_magics.cluster.kernel.relay import Relay
+from xla_magics.cluster.kernel.supervisor import Supervisor
+from xla_magics.cluster.messages import Run, WriteWeights
+from xla_magics.diagnose.model import Diagnosis
 from xla_magics.errors import XlaMagicsError
 from xla_magics.fit.request import Request
 from xla_magics.notebook.session import Options, Session
 from xla_magics.notebook.step.advising import show_sized
-from xla_magics.notebook.step.books import Books, bring_back
 from xla_magics.notebook.step.checks import (
     asks_the_time,
     check_out_name,
@@ -41,23 +46,23 @@ from xla_magics.notebook.step.closing import (
     step_error,
     summarise,
 )
+from xla_magics.notebook.step.collecting import Books, bring_back
 from xla_magics.notebook.step.facts import collect_facts, device_choice, step_facts
 from xla_magics.notebook.step.forecast import Forecast
 from xla_magics.notebook.step.model_files import SavedModel, save_models
+from xla_magics.notebook.step.result import StepError
 from xla_magics.notebook.step.skipping import withhold
-from xla_magics.protocol.messages import Run, WriteWeights
-from xla_magics.results import StepError
-from xla_magics.transfer.cell import Cell, gather_sources
-from xla_magics.transfer.following import GIVEN
-from xla_magics.transfer.kinds import place_of
-from xla_magics.transfer.ledger import Plan
-from xla_magics.transfer.names import Read
-from xla_magics.transfer.random_state import RandomState
-from xla_magics.transfer.sending import Sending
-from xla_magics.transfer.settings import Settings
-from xla_magics.transfer.setup import Setup
-from xla_magics.transfer.sorting import is_code
-from xla_magics.views.run import render_findings, render_other_ranks
+from xla_magics.notebook.step.view import render_findings, render_other_ranks
+from xla_magics.sharing.changes.following import GIVEN
+from xla_magics.sharing.kernel.sending import Sending
+from xla_magics.sharing.kernel.setup import Setup
+from xla_magics.sharing.kernel.shared_state import Plan
+from xla_magics.sharing.values.identity import is_code
+from xla_magics.sharing.values.kinds import place_of
+from xla_magics.sharing.values.random_state import RandomState
+from xla_magics.sharing.values.settings import Settings
+from xla_magics.source.cell import Cell, gather_sources
+from xla_magics.source.names import Read
 from xla_magics.watch.findings import REPLICA_KINDS, WOULD_NOT_FIT, Finding, find
 from xla_magics.watch.training import Training
 

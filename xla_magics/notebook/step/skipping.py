@@ -7,11 +7,11 @@ from xla_magics.base.figures import join_names
 from xla_magics.notebook.session import Options, Session
 from xla_magics.notebook.step.closing import after_step, describe_skipped
 from xla_magics.notebook.step.model_files import SavedModel
-from xla_magics.results import RunResult
-from xla_magics.transfer.cell import Cell
-from xla_magics.transfer.following import GIVEN, IPYTHON_OWN
-from xla_magics.transfer.loop_variables import loop_variables
-from xla_magics.transfer.skipped import Skipped
+from xla_magics.notebook.step.result import RunResult
+from xla_magics.sharing.changes.following import GIVEN, IPYTHON_OWN
+from xla_magics.source.cell import Cell
+from xla_magics.source.loop_variables import loop_variables
+from xla_magics.training.budget.skipped_code import Skipped
 
 
 def skip(session: Session, source: str, options: Options) -> None:

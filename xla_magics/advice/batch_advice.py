@@ -1,0 +1,115 @@
+"""A smaller batch, and the accumulation that keeps the global one."""
+
+from dataclasses import replace
+
+from xla_magics.advice import snippets
+from xla_magics.base.figures import format_bytes
+from xla_magics.diagnose import batch_memory
+from xla_magics.diagnose.case import Case
+from xla_magics.diagnose.causes import attention_scores
+from xla_magics.diagnose.facts import lines_to_paste
+from xla_magics.diagnose.model import Advice
+from xla_magics.integrations.registry import FRAMEWORKS
+
+
+def smaller_batch(case: Case) -> Advice | None:
+    """With its accumulation, where that takes no change to the loop."""
+    if not (size := batch_memory.size_batch(case.report, case.facts, case.batch)):
+        return None
+    advice = _batch_alone(case, size)
+    if not (found := _accumulation(case, size)) or _needs_a_new_loop(case):
+        return advice
+    steps, effect = found
+    advice = replace(
+        advice,
+        text=f"{advice.text.removesuffix('.')}, and update once in {steps} batches.",
+        effect=f"{advice.effect} {effect}",
+        accumulation=steps,
+    )
+    if not (setting := case.facts.accumulation_setting):
+        plain = snippets.accumulate(case, size.batch, steps)
+        line = snippets.step_line(case.facts.step_line, f"--accumulate {steps}")
+        return replace(advice, step_line=line, plain_code=plain)
+    if case.facts.batch_spelling and size.batch:
+        changes = {setting: steps, case.facts.batch_spelling: size.batch}
+        return replace(advice, code=lines_to_paste(changes))
+    return replace(advice, code=f"{advice.code}\n{setting.set_to(steps)}")
+
+
+def accumulating_loop(case: Case) -> Advice | None:
+    size = batch_memory.size_batch(case.report, case.facts, case.batch)
+    if not (size and (found := _accumulation(case, size)) and _needs_a_new_loop(case)):
+        return None
+    steps, effect = found
+    settings = (terms.accumulation for name, terms in FRAMEWORKS.items() if name == case.dialect)
+    setting = next((f": `{name}={steps}`" for name in settings), "")
+    return Advice(
+        "accumulation",
+        f"With that batch, accumulate gradients over {steps} steps{setting}.",
+        effect,
+        snippets.accumulate(case, size.batch, steps),
+        batch=size.batch,
+        accumulation=steps,
+    )
+
+
+def _batch_alone(case: Case, size: batch_memory.Sizing) -> Advice:
+    if size.batch is None:
+        text = f"Divide the {case.batch_noun} by {size.divisor}."
+        effect = "For the exact number, pass your batch: `%tpu_explain --batch N`."
+    else:
+        name = case.facts.batch_name
+        name = name or (case.trainers_batch_name if case.dialect == "transformers" else None)
+        subject = f"`{name}`, the {case.batch_noun}," if name else f"the {case.batch_noun}"
+        text, effect = f"Set {subject} to {size.batch}.", _need(case, size)
+    code = snippets.set_batch(case, size.batch, size.divisor)
+    return Advice("batch", text, effect, code, size.source, size.batch, None, size.needed_bytes)
+
+
+def _need(case: Case, size: batch_memory.Sizing) -> str:
+    if change := case.sized("batch"):
+        return case.describe_need(change)
+    if size.needed_bytes is None:
+        text = "A rule of thumb: the message gives no total to work from."
+    elif size.is_judged:
+        text = f"Fits: needs {format_bytes(size.needed_bytes)} ({size.source})."
+    else:
+        text = f"Needs about {format_bytes(size.needed_bytes)} (estimate)."
+        if size.needed_bytes > (case.report.capacity_bytes or size.needed_bytes):
+            text += " That is still too much: add the changes below."
+    if size.is_padded:
+        text += " A smaller cut saves little: these tensors' batch is padded to 128."
+    return text
+
+
+def _needs_a_new_loop(case: Case) -> bool:
+    if change := case.sized("batch"):
+        return not change.accumulates
+    is_plain = case.takes_flags and (case.facts.has_flag or (case.facts.accumulation or 1) == 1)
+    return not (is_plain or case.facts.accumulation_setting)
+
+
+def _accumulation(case: Case, size: batch_memory.Sizing) -> tuple[int, str] | None:
+    """The batches for each update, and what they do."""
+    facts, setting = case.facts, case.facts.accumulation_setting
+    before = facts.accumulation or (setting.value if setting else 1)
+    steps = size.divisor * before
+    effect = "Keeps the global batch, so the learning rate can stay."
+    if case.batch and size.batch:
+        cores = 1 if facts.spmd else facts.world_size
+        steps, new = batch_memory.keep_global_batch(case.batch, before, size.batch, cores or 1)
+        old = case.batch * before * (cores or 1)
+        if old != new:
+            noun = "global batch" if cores else "batch of an update"
+            effect = f"The {noun} goes from {old:,} to {new:,}."
+        elif cores:
+            effect = f"Keeps the global batch of {old:,}, so the learning rate can stay."
+    if steps == before or not case.trains:
+        return None
+    if size.is_judged and before == 1 and facts.parameter_bytes:
+        effect += f" Its sums add up to {format_bytes(facts.parameter_bytes)} (estimate)."
+    if facts.has_batch_norm:
+        effect += " Batch normalisation will see only the smaller batch."
+    elif facts.has_batch_norm is None and not attention_scores(case.report.allocations):
+        effect += " Batch normalisation, if you use it, sees only the smaller batch."
+    return steps, effect

@@ -1,1 +1,0 @@
-"""The mains of the child processes. The kernel runs none of this."""

@@ -1,0 +1,152 @@
+"""What the kernel has heard from the cores during one run."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Literal
+
+from xla_magics.base.hardware import Layout
+from xla_magics.cluster.kernel.core_processes import Process
+from xla_magics.cluster.messages import (
+    Cut,
+    Finished,
+    Left,
+    Logged,
+    NoGraph,
+    Raised,
+    Status,
+    TracedGraph,
+)
+from xla_magics.training.events import Activity, Progress
+from xla_magics.xla.launch_records import Launched
+
+
+@dataclass
+class Outcome:
+    layout: Layout
+    filename: str
+    statuses: dict[int, Status] = field(default_factory=dict)
+    left: dict[int, Left] = field(default_factory=dict)  # in the order of leaving
+    finished: dict[int, Finished] = field(default_factory=dict)
+    dead: list[Process] = field(default_factory=list)
+    stop_reason: Literal["button", "timeout", "budget"] | None = None
+    was_forced: bool = False  # stopped away from a step boundary
+    wrap_up_was_cut: bool = False  # the cell had caught the stop, and was interrupted again
+    was_killed: bool = False
+    hang: str | None = None  # why the cores could never have gone on
+    positions: list[str] = field(default_factory=list)  # when it was stopped or killed
+    killed_writing: list[str] = field(default_factory=list)
+    graphs: list[TracedGraph | NoGraph] = field(default_factory=list)  # not yet taken to be sized
+    logged: list[Logged] = field(default_factory=list)  # not yet taken either
+
+    @property
+    def ranks(self) -> int:
+        return self.layout.ranks
+
+    @property
+    def over(self) -> set[int]:
+        return {*self.finished, *(rank for process in self.dead for rank in process.ranks)}
+
+    @property
+    def in_cell(self) -> set[int]:
+        return set(range(self.ranks)) - self.left.keys() - self.over
+
+    @property
+    def stopped(self) -> set[int]:
+        return {rank for rank, status in self.statuses.items() if status.was_stopped}
+
+    @property
+    def parked(self) -> set[int]:
+        return {rank for rank, status in self.statuses.items() if status.phase == "parked"}
+
+    @property
+    def done_launching(self) -> set[int]:
+        """The cores that have finished, or that only wait for rank 0 to."""
+        waiting = (rank for rank, status in self.statuses.items() if status.phase == "waiting")
+        return {*self.finished, *(self.left.keys() & waiting)}
+
+    @property
+    def cut_files(self) -> list[str]:
+        dead = (self.statuses.get(rank) for process in self.dead for rank in process.ranks)
+        saves = (status.saving for status in dead if status and status.saving)
+        stopped = (path for report in self.finished.values() for path in report.cut_files)
+        return sorted({*self.killed_writing, *saves, *stopped})
+
+    @property
+    def _reports(self) -> list[Left | Finished]:
+        return [*self.left.values(), *self.finished.values()]
+
+    @property
+    def errors(self) -> dict[int, Raised]:
+        """The earliest first."""
+        return {r.rank: r.raised for r in self._reports if r.raised}
+
+    @property
+    def xla_failed(self) -> list[int]:
+        return sorted({report.rank for report in self._reports if report.xla_failed})
+
+    @property
+    def survivors(self) -> list[Finished]:
+        """The cores that can give up the training state: those whose XLA failed, or else one."""
+        if self.dead or self.is_spoiled:
+            return []
+        reports = [report for _, report in sorted(self.finished.items()) if report.changes]
+        failed = [report for report in reports if report.xla_failed]
+        failed = [report for report in failed if report.good_steps == failed[0].good_steps]
+        are_replicas = self.furthest().collectives and self.furthest().updates
+        return failed or reports[: bool(are_replicas)]
+
+    def progress(self, rank: int) -> Progress:
+        report = self.left.get(rank) or self.statuses.get(rank)
+        return report.progress if report else Progress()
+
+    def furthest(self) -> Progress:
+        return max(map(self.progress, range(self.ranks)))
+
+    def activity(self, rank: int) -> Activity:
+        report = self.finished.get(rank) or self.left.get(rank) or self.statuses.get(rank)
+        return report.activity if report else Activity()
+
+    @property
+    def activities(self) -> list[Activity]:
+        return [self.activity(rank) for rank in range(self.ranks)]
+
+    @property
+    def last_steps(self) -> list[int]:
+        """By rank, the number of the latest step, counting those that a `Checkpoint` resumed."""
+        return [activity.step_number or activity.steps for activity in self.activities]
+
+    def is_saving(self, rank: int) -> bool:
+        return bool((status := self.statuses.get(rank)) and status.saving)
+
+    def launched(self, rank: int) -> Launched:
+        report = self.finished.get(rank) or self.statuses.get(rank)
+        return report.launched if report else Launched()
+
+    @property
+    def launches(self) -> list[Launched]:
+        return [self.launched(rank) for rank in range(self.ranks)]
+
+    @property
+    def is_spoiled(self) -> bool:
+        """Whether what came of mismatched collectives may have reached the weights."""
+        mismatched = [each for each in self.launches if each.is_mismatched]
+        return any(each.is_spoiled or self.furthest().updates for each in mismatched)
+
+    @property
+    def cuts(self) -> dict[int, Cut]:
+        return {rank: report.cut for rank, report in sorted(self.finished.items()) if report.cut}
+
+    @property
+    def unset(self) -> list[str]:
+        """The names that a cut has taken from every core."""
+        each = [set(cut.unset) for cut in self.cuts.values()]
+        return sorted(set.intersection(*each)) if len(each) == self.ranks else []
+
+    @property
+    def superseded(self) -> list[str]:
+        """The names whose untrained model a kept one was to replace, on any core."""
+        return sorted({name for cut in self.cuts.values() for name in cut.superseded})
+
+    def dumped_line(self, process: Process) -> int | None:
+        found = re.search(rf'File "{re.escape(self.filename)}", line (\d+)', process.stacks)
+        return int(found[1]) if found else None

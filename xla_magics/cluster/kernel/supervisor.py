@@ -1,0 +1,217 @@
+"""Sees one run through: relays what the cores say, and ends it when they cannot."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable
+
+import psutil
+
+from xla_magics.cluster.kernel import waits
+from xla_magics.cluster.kernel.core_processes import Died, Group
+from xla_magics.cluster.kernel.cue_scheduler import Cueing
+from xla_magics.cluster.kernel.interrupts import Presses
+from xla_magics.cluster.kernel.outcome import Outcome
+from xla_magics.cluster.kernel.relay import Relay
+from xla_magics.cluster.kernel.stalls import Stalls
+from xla_magics.cluster.kernel.stopping import State, Stopping
+from xla_magics.cluster.messages import (
+    Bar,
+    Display,
+    Finished,
+    Left,
+    Logged,
+    NoGraph,
+    Note,
+    Poll,
+    Run,
+    Status,
+    Text,
+    TracedGraph,
+)
+from xla_magics.training.cue_records import TIME_IS_UP, WRAP_UP_SECONDS
+from xla_magics.training.events import StopOrder
+
+_POLL_SECONDS = 0.5
+_POLL_SECONDS_WHILE_STOPPING = 0.1
+_ANSWER_SECONDS = 1.0
+_WRITE_PAUSE = 3.0  # a file that has not grown for this long is merely open
+
+
+class Supervisor:
+    def __init__(
+        self,
+        group: Group,
+        run: Run,
+        relay: Relay,
+        presses: Presses,
+        timeout: float | None,
+        observe: Callable[[Outcome], bool],
+        budget: float | None = None,
+        clock: Callable[[], float] = time.monotonic,
+        asks_the_time: bool = False,
+    ) -> None:
+        """`observe` sees the run after each poll, and answers whether it wants memory readings."""
+        assert group.layout
+        self._group, self._run, self._relay = group, run, relay
+        self._presses, self._observe, self._clock = presses, observe, clock
+        self._asks_the_time = asks_the_time
+        self.outcome = Outcome(group.layout, run.cell.filename)
+        now = self._clock()
+        self._deadline = now + timeout if timeout else math.inf
+        self._budget_ends = math.inf if budget is None else now + budget
+        self._polled = now - _POLL_SECONDS / 2
+        self._said: set[str] = set()
+        self._open_files: dict[tuple[int, str], tuple[int, float]] = {}  # position, and since when
+        self._stalls = Stalls(self.outcome, clock)
+        self.cueing = Cueing(
+            self.outcome, lambda: self._refresh(hold=True), group.send, run.independent
+        )
+        self._stopping = Stopping(self, self.outcome, self._stalls, run.independent, clock)
+
+    def supervise(self) -> Outcome:
+        outcome, stopping = self.outcome, self._stopping
+        self._group.send(self._run)
+        while len(outcome.over) < outcome.ranks:
+            self._notice_stop()
+            stopping.advance(self._presses.count)
+            if stopping.state is State.GIVEN_UP:
+                self._kill()
+                break
+            self._poll()
+            self._listen(0.05)
+        for _ in range(4):  # what C++ wrote last comes through pipes of its own
+            self._listen(0)
+        if any(own.is_mismatched for own in outcome.launches):
+            outcome.hang = waits.describe_hang(outcome, set())
+        if outcome.stop_reason == "budget" and not (outcome.cuts or outcome.was_killed):
+            outcome.stop_reason = None  # the cell got to its end first
+        return outcome
+
+    def order(self, order: StopOrder) -> None:
+        self._group.send(order)
+
+    def hold(self) -> None:
+        """Keeps the cores' counts still until the next order."""
+        self._refresh(hold=True)
+        outcome = self.outcome
+        if outcome.wrap_up_was_cut or not outcome.positions:
+            outcome.positions = waits.describe_positions(outcome, self._group)
+
+    def say(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._relay.note(text)
+
+    def files_being_written(self) -> list[str]:
+        """A save that waits for ever in a collective is not writing."""
+        outcome, now = self.outcome, self._clock()
+        writers = outcome.in_cell - waits.stuck_ranks(outcome)
+        saves = (status.saving for rank, status in outcome.statuses.items() if rank in writers)
+        grown = (path for (_, path), (_, at) in self._open_files.items() if now - at < _WRITE_PAUSE)
+        return sorted({*filter(None, saves), *grown})
+
+    def _listen(self, seconds: float) -> None:
+        outcome = self.outcome
+        for event in self._group.receive(seconds):
+            if isinstance(event, Text | Display | Bar):
+                self._relay.add(event)
+                self._stalls.output_events += 1
+            elif isinstance(event, Note):
+                self.say(event.text)
+            elif isinstance(event, Status):
+                outcome.statuses[event.rank] = event
+            elif isinstance(event, Left):
+                outcome.left[event.rank] = event
+            elif isinstance(event, Finished):
+                outcome.finished[event.rank] = event
+            elif isinstance(event, TracedGraph | NoGraph):
+                outcome.graphs.append(event)
+            elif isinstance(event, Logged):
+                outcome.logged.append(event)
+            elif isinstance(event, Died):
+                outcome.dead.append(event.process)
+        self._relay.tick()
+
+    def _poll(self) -> None:
+        is_running = self._stopping.state is State.RUNNING
+        interval = _POLL_SECONDS if is_running else _POLL_SECONDS_WHILE_STOPPING
+        if self._clock() < self._polled + interval:
+            return
+        self._polled = self._clock()
+        if self._stopping.state in (State.LEVELLING, State.INTERRUPTING):
+            # Again, for a core that could not be interrupted just then.
+            self._group.send(self._stopping.order, only_if_answering=True)
+        self._group.send(Poll(memory=self._observe(self.outcome)), only_if_answering=True)
+        self._stalls.look()
+        if not is_running:
+            self._look_at_files()
+            return
+        self.cueing.save_if_due()
+        if warning := self._stalls.warning(self._fresh_positions):
+            self.say(warning)
+
+    def _notice_stop(self) -> None:
+        outcome = self.outcome
+        if outcome.stop_reason not in (None, "budget"):
+            return
+        if self._presses.count:
+            outcome.stop_reason = "button"
+        elif self._clock() > self._deadline:
+            outcome.stop_reason = "timeout"
+        elif self._clock() > self._budget_ends and not self._may_wrap_up():
+            outcome.stop_reason = "budget"
+
+    def _may_wrap_up(self) -> bool:
+        """A cell that calls `time_is_up` is told so, and left to end by itself."""
+        standings = (status.standing for status in self.outcome.statuses.values())
+        asks = self._asks_the_time or any(each.has_asked for each in standings)
+        is_late = self._clock() > self._budget_ends + WRAP_UP_SECONDS
+        if not asks or is_late or self._stopping.state is not State.RUNNING:
+            return False
+        self.say(TIME_IS_UP)
+        self.cueing.give_once("time")
+        return True
+
+    def _look_at_files(self) -> None:
+        """From outside, since a writer may hold the GIL. A memmap's position never moves."""
+        before, self._open_files = self._open_files, {}
+        for process in self._group.living:
+            with contextlib.suppress(psutil.Error):
+                for file in psutil.Process(process.pid).open_files():
+                    if file.mode in ("w", "r+"):
+                        key = process.pid, file.path
+                        position, since = before.get(key, (file.position, -math.inf))
+                        since = since if position == file.position else self._clock()
+                        self._open_files[key] = file.position, since
+
+    def _refresh(self, hold: bool = False) -> bool:
+        """Whether all gave a fresh status. From a process that did not, it takes the stack."""
+        self._group.send(Poll(hold=hold))
+        self._listen_until(lambda: not any(p.unanswered for p in self._group.living))
+        silent = [process for process in self._group.living if process.unanswered]
+        for process in silent:
+            self._group.dump_stacks(process)
+        self._listen_until(lambda: all(map(self.outcome.dumped_line, silent)), 0.3)
+        return not silent
+
+    def _listen_until(self, is_done: Callable[[], bool], seconds: float = _ANSWER_SECONDS) -> None:
+        deadline = self._clock() + seconds
+        while not is_done() and self._clock() < deadline:
+            self._listen(0.02)
+
+    def _kill(self) -> None:
+        outcome = self.outcome
+        if not outcome.dead:
+            self._refresh()
+        if len(outcome.finished) == outcome.ranks:  # at the last moment
+            return
+        outcome.positions = waits.describe_positions(outcome, self._group)
+        outcome.killed_writing = self.files_being_written()
+        outcome.was_killed = True
+        if not outcome.survivors:  # else after the rescue: on a TPU, one core's death ends them all
+            self._group.kill_cores()
+
+    def _fresh_positions(self) -> list[str]:
+        self._refresh()
+        return waits.describe_positions(self.outcome, self._group)

@@ -1,0 +1,81 @@
+"""`display` and figures on a core, which has no IPython shell."""
+
+import builtins
+import functools
+import os
+import sys
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import wrapt
+
+from xla_magics.base.patching import replace
+
+_WIDGET = "application/vnd.jupyter.widget-view+json"  # a core's widgets reach no browser
+_publishers: list[Callable[..., None]] = []  # each takes a Display's fields, but for its rank
+
+
+def install(publish: Callable[..., None]) -> None:
+    _publishers.append(publish)
+    builtins.display = display  # type: ignore[attr-defined]
+    os.environ["MPLBACKEND"] = "module://xla_magics.cluster.worker.matplotlib_backend"
+    if "matplotlib" in sys.modules:
+        sys.modules["matplotlib"].use(os.environ["MPLBACKEND"])
+    for module in ("IPython.display", "IPython.core.display_functions", "IPython.core.display"):
+        wrapt.register_post_import_hook(_redirect_ipython, module)
+
+
+def display(*values: Any, display_id: Any = None, update: bool = False, **options: Any) -> Any:
+    display_id = uuid.uuid4().hex if display_id is True else display_id
+    for value in values:
+        data, metadata = (value, {}) if options.get("raw") else _formatter().format(value)
+        if data := {kind: content for kind, content in data.items() if kind != _WIDGET}:
+            _publishers[-1](data, display_id, update, metadata)
+    if display_id and not update:
+        from IPython.display import DisplayHandle
+
+        return DisplayHandle(display_id)
+    return None
+
+
+def clear_output(wait: bool = False) -> None:
+    _publishers[-1](None)
+
+
+@functools.cache
+def _formatter() -> Any:
+    from IPython.core.formatters import DisplayFormatter
+    from IPython.core.pylabtools import print_figure
+
+    formatter: Any = DisplayFormatter()
+    draw = functools.partial(print_figure, base64=True)
+    formatter.formatters["image/png"].for_type_by_name("matplotlib.figure", "Figure", draw)
+    return formatter
+
+
+def show_result(result: Any) -> None:
+    """A cell's last expression, and then the figures that it left open."""
+    if result is not None:
+        display(result)
+    if (pyplot := sys.modules.get("matplotlib.pyplot")) and isinstance(result, pyplot.Figure):
+        pyplot.close(result)
+    show()
+
+
+def show(*_: Any, **__: Any) -> None:
+    """pyplot's `show`: display each open figure and close it."""
+    if pyplot := sys.modules.get("matplotlib.pyplot"):
+        for number in pyplot.get_fignums():
+            display(pyplot.figure(number))
+    close_figures()
+
+
+def close_figures() -> None:
+    if pyplot := sys.modules.get("matplotlib.pyplot"):
+        pyplot.close("all")
+
+
+def _redirect_ipython(module: Any) -> None:
+    if "display" in vars(module):  # each version of IPython has it in two of the three
+        replace(module, display=display, clear_output=clear_output)

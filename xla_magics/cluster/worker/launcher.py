@@ -1,0 +1,137 @@
+"""The clean parent of the cores: it imports, forks and reaps, and runs none of the user's code.
+
+Forking the kernel instead would inherit its autograd and OpenMP threads, and hang.
+"""
+
+import contextlib
+import gc
+import os
+import shutil
+import signal
+import tempfile
+import traceback
+from multiprocessing.connection import Connection, wait
+from multiprocessing.reduction import recv_handle
+
+import psutil
+
+from xla_magics import xla
+from xla_magics.base.processes import adopt_orphans, die_with_parent, kill_group
+from xla_magics.cluster.messages import Exited, Fork, Forked, Kill, StartFailed
+from xla_magics.cluster.worker import core_process
+from xla_magics.integrations.preload import preload
+
+DESCRIPTORS_PER_PROCESS = 4
+_PARENT_CHECK_SECONDS = 0.5
+
+
+def main(kernel_pid: int, descriptor: str) -> None:
+    adopt_orphans()  # a dead core's DataLoader workers are ours to reap
+    launcher = Launcher(Connection(int(descriptor)))
+    try:
+        # End of file is not enough: the kernel's own forks inherit its end of the channel.
+        while os.getppid() == kernel_pid:
+            launcher.serve()
+    except (EOFError, ConnectionError):
+        pass
+    finally:
+        launcher.close()
+        os._exit(0)
+
+
+class Launcher:
+    def __init__(self, kernel: Connection) -> None:
+        self._kernel = kernel
+        self._cores: set[int] = set()
+        self._folder = ""
+        self._woken, self._wake = os.pipe2(os.O_NONBLOCK)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
+
+    def serve(self) -> None:
+        ready = wait([self._kernel, self._woken], _PARENT_CHECK_SECONDS)
+        if self._woken in ready:
+            os.read(self._woken, 4096)
+        self._reap()
+        if self._kernel in ready:
+            message = self._kernel.recv()
+            if isinstance(message, Kill):
+                self._kill()
+            else:
+                self._fork(message)
+
+    def close(self) -> None:
+        self._kill()
+        with contextlib.suppress(ChildProcessError):
+            while self._cores:
+                self._cores.discard(os.wait()[0])
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _fork(self, request: Fork) -> None:
+        descriptors = [
+            [recv_handle(self._kernel) for _ in range(DESCRIPTORS_PER_PROCESS)]
+            for _ in range(request.layout.processes)
+        ]
+        gc.disable()  # it would only slow the imports, by a tenth
+        try:
+            _import_shared(request.preload)
+        except Exception as error:
+            self._kernel.send(StartFailed("".join(traceback.format_exception_only(error))))
+            raise EOFError from None
+        shutil.rmtree(self._folder, ignore_errors=True)
+        self._folder = tempfile.mkdtemp(prefix="xla_magics-")
+        gc.freeze()  # the collector would otherwise write to, and so copy, every shared page
+        gc.enable()
+        pids = [self._fork_one(request, index, descriptors) for index in range(len(descriptors))]
+        for descriptor in (fd for own in descriptors for fd in own):
+            os.close(descriptor)
+        self._cores.update(pids)
+        self._kernel.send(Forked(tuple(pids)))
+
+    def _fork_one(self, request: Fork, index: int, descriptors: list[list[int]]) -> int:
+        launcher_pid = os.getpid()
+        if pid := os.fork():
+            with contextlib.suppress(OSError):
+                os.setpgid(pid, pid)  # so that one signal ends a core with its workers
+            return pid
+        try:
+            os.setpgid(0, 0)
+            die_with_parent(launcher_pid)
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            self._kernel.close()
+            others = [fd for own in descriptors if own is not descriptors[index] for fd in own]
+            for descriptor in (*others, self._woken, self._wake):
+                os.close(descriptor)
+            core_process.main(request.layout, index, self._folder, *descriptors[index])
+        finally:
+            os._exit(1)
+
+    def _kill(self) -> None:
+        for pid in self._cores:
+            kill_group(pid)
+        # One that a cell started in a session of its own can hold the chips too.
+        for process in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                pid = ended.si_pid
+                if pid in self._cores:
+                    kill_group(pid)  # before reaping, while its id cannot be reused
+                code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+                if pid in self._cores:
+                    self._cores.remove(pid)
+                    self._kernel.send(Exited(pid, code))
+
+
+def _import_shared(modules: tuple[str, ...]) -> None:
+    xla.load()
+    imported = preload(modules)
+    xla.prepare()
+    if xla.is_started():
+        raise RuntimeError(
+            f"importing {', '.join(imported)} took the device before the cores could"
+        )

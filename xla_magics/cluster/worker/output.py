@@ -1,0 +1,132 @@
+"""A core's prints and displays, on their way to the kernel."""
+
+import builtins
+import getpass
+import io
+import logging
+import os
+import sys
+import threading
+import time
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
+
+from xla_magics.base.figures import KIB
+from xla_magics.cluster.messages import Bar, Display, Text
+from xla_magics.cluster.worker import displays
+from xla_magics.errors import XlaMagicsError
+from xla_magics.integrations import tqdm
+from xla_magics.xla import current_core
+
+# Lines go at once, so that a crash cannot swallow the last ones; only a flood is batched.
+_DIRECT_LINES_PER_SECOND = 200
+_MOST_BATCHED = 256 * KIB
+
+
+class Outbox:
+    """One channel for text and messages, so that they keep their order."""
+
+    def __init__(self, kernel: Connection) -> None:
+        self._kernel, self._pid = kernel, os.getpid()
+        self._lock = threading.RLock()
+        self._rank = -1
+        self._waiting: list[tuple[int, str, list[str]]] = []
+        self._size = self._lines = self._second = 0
+
+    def adopt(self, rank: int) -> None:
+        """Threads that are no core's own write as the process's first rank."""
+        self._rank = rank if self._rank < 0 else min(rank, self._rank)
+
+    def rank(self) -> int:
+        return core.rank if (core := current_core()) else self._rank
+
+    def send(self, message: Any = None) -> None:
+        # Kept, because the kernel may answer with the next run, and its new gate, at once.
+        gate = core.gate if (core := current_core()) else None
+        if gate:
+            gate.protection += 1  # half a message would garble the channel
+        try:
+            with self._lock:
+                waiting, self._waiting, self._size = self._waiting, [], 0
+                for rank, stream, parts in waiting:
+                    self._kernel.send(Text(rank, stream, "".join(parts)))
+                if message is not None:
+                    self._kernel.send(message)
+        finally:
+            if gate:
+                gate.protection -= 1
+
+    def flush(self) -> None:
+        if self._waiting:
+            self.send()
+
+    def write(self, stream: str, text: str) -> None:
+        if os.getpid() != self._pid:  # a DataLoader worker has only the descriptors
+            os.write(1 if stream == "stdout" else 2, text.encode(errors="replace"))
+            return
+        with self._lock:
+            rank = self.rank()
+            if not self._waiting or self._waiting[-1][:2] != (rank, stream):
+                self._waiting.append((rank, stream, []))
+            self._waiting[-1][2].append(text)
+            self._size += len(text)
+            if self._size > _MOST_BATCHED or ("\n" in text and self._may_send_directly()):
+                self.send()
+
+    def display(self, *fields: Any) -> None:
+        if os.getpid() == self._pid:
+            self.send(Display(self.rank(), *fields))
+
+    def bar(self, key: int, text: str | None) -> bool:
+        if is_own := os.getpid() == self._pid:
+            self.send(Bar(self.rank(), key, text))
+        return is_own
+
+    def _may_send_directly(self) -> bool:
+        second = int(time.monotonic())
+        self._lines = self._lines + 1 if second == self._second else 0
+        self._second = second
+        return self._lines < _DIRECT_LINES_PER_SECOND
+
+
+class _Stream(io.TextIOBase):
+    encoding = "utf-8"
+
+    def __init__(self, outbox: Outbox, name: str, original: Any) -> None:
+        self._outbox, self._name, self.buffer = outbox, name, original.buffer
+
+    def write(self, text: str) -> int:
+        if not isinstance(text, str):
+            raise TypeError(f"write() argument must be str, not {type(text).__name__}")
+        self._outbox.write(self._name, text)
+        return len(text)
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return int(self.buffer.fileno())
+
+
+def install(kernel: Connection) -> Outbox:
+    outbox = Outbox(kernel)
+    replaced = {
+        sys.stdout: _Stream(outbox, "stdout", sys.stdout),
+        sys.stderr: _Stream(outbox, "stderr", sys.stderr),
+    }
+    sys.stdout, sys.stderr = replaced.values()
+    # These took the streams when the launcher imported them.
+    for logger in (logging.root, *logging.root.manager.loggerDict.values()):
+        for handler in getattr(logger, "handlers", ()):
+            if type(handler) is logging.StreamHandler and handler.stream in replaced:
+                handler.setStream(replaced[handler.stream])
+    builtins.input = getpass.getpass = _refuse_input
+    displays.install(outbox.display)
+    tqdm.install(outbox.bar)
+    return outbox
+
+
+def _refuse_input(*_: Any, **__: Any) -> NoReturn:
+    raise XlaMagicsError(
+        "The cores cannot read input. Ask in an ordinary cell, and use the variable here."
+    )

@@ -1,0 +1,1 @@
+"""The TPU compiler's second opinion on a graph. Nothing else needs libtpu."""

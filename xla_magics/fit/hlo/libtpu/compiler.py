@@ -1,0 +1,193 @@
+"""The kernel's side of the compiler process: a graph in, its memory or its OOM out."""
+
+import contextlib
+import importlib.metadata
+import json
+import os
+import re
+import signal
+import subprocess
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from xla_magics.base.environment import compiler_flags
+from xla_magics.base.figures import format_bytes
+from xla_magics.base.installation import packaged_libtpu
+from xla_magics.base.processes import describe_exit, end_child, start_child
+from xla_magics.base.targets import Target
+from xla_magics.fit.hlo.libtpu import stages
+from xla_magics.fit.hlo.libtpu.cache import Cache
+from xla_magics.fit.hlo.libtpu.stages import Stage
+from xla_magics.fit.hlo.live_ranges import Assignment, Buffer, Memory, Moment
+from xla_magics.fit.process_limits import Budget, NoAnswer, OutOfRam
+
+_ANSWER_FORMAT = 2  # part of the cache key, so that an answer with other fields is a miss
+_IF_SHARDED = (
+    " If the graph is a validation loss over a sharded vocabulary, a TPU's compile may run away "
+    "too: add `--xla_jf_spmd_threshold_for_windowed_einsum_mib=1000000` to `LIBTPU_INIT_ARGS`."
+)
+_OUT_OF_MEMORY = re.compile(
+    r"Ran out of memory|would exceed memory|exceeds available HBM|RESOURCE_EXHAUSTED|Hbm ?Oom"
+)
+
+
+class CompilerOutOfRam(NoAnswer):
+    pass
+
+
+@dataclass(frozen=True)
+class Compiled:
+    memory: Memory | None  # None when the compiler ran out of it
+    report: str  # its error
+    assignment: Assignment | None  # where the compile was stopped at that point
+    seconds: float  # of the compile, whenever that was
+    cached: bool
+
+
+class Compiler:
+    def __init__(self, target: Target, cores: int, sharded: bool, budget: Budget) -> None:
+        self._library, self.version = _find_libtpu()
+        self._target = target
+        self._budget = budget
+        self._cache = Cache()
+        self._job = {"target": target.name, "cores": cores, "sharded": sharded}
+        self.seconds: list[float] = []  # of each compile that the cache did not spare
+        self._flags = compiler_flags(target.generation, os.environ)
+
+    def compile(self, hlo: bytes, finish: bool = False) -> Compiled:
+        """It stops once the buffers are assigned, unless asked to `finish`."""
+        answer, cached = self._ask(hlo, stages.FINISHED if finish else stages.ASSIGNED)
+        if not cached:
+            self.seconds.append(answer["seconds"])
+        memory = Memory(**answer["memory"]) if "memory" in answer else None
+        early = None
+        if memory and "peak" in answer:
+            peak = tuple(Buffer(**buffer) for buffer in answer["peak"])
+            course = tuple(Moment(**moment) for moment in answer["course"])
+            early = Assignment(memory, peak, course, answer["summary"])
+        return Compiled(memory, answer.get("error", ""), early, answer["seconds"], cached)
+
+    def _ask(self, hlo: bytes, stage: Stage) -> tuple[dict[str, Any], bool]:
+        """Also whether the answer came from the cache."""
+        flags = self._flags, os.environ.get("XLA_FLAGS"), stage.flags, _ANSWER_FORMAT
+        key = xxhash.xxh3_128_hexdigest(json.dumps([self._job, self.version, flags]).encode() + hlo)
+        if (answer := self._cache.get(key)) is not None:
+            return answer, True
+        answer = self._run_within_ram(hlo, stage)
+        if "error" in answer and not _OUT_OF_MEMORY.search(answer["error"]):
+            raise NoAnswer(f"The TPU compiler rejected the step: {answer['error'][:1500]}")
+        self._cache.put(key, answer)
+        return answer, False
+
+    def _run_within_ram(self, hlo: bytes, stage: Stage, alone: bool = False) -> dict[str, Any]:
+        try:
+            with self._budget.slot(alone):
+                return self._run(hlo, stage)
+        except OutOfRam as error:
+            used, try_alone = error.used_bytes, error.had_company and not alone
+        if try_alone:
+            return self._run_within_ram(hlo, stage, alone=True)
+        given = self._budget.ram_limit
+        why = "before the machine ran out"
+        cure = (
+            "Free some RAM (`%tpu_reset` stops the cores), or ask about a model with fewer layers."
+        )
+        if given and used > given:
+            why = "over `--max-ram`"
+        elif not given and used > (stage.ram_limit or used):
+            why, cure = "far more than is usual", "`--max-ram` allows more."
+        if self._job["sharded"]:
+            cure += _IF_SHARDED
+        raise CompilerOutOfRam(
+            f"The compiler was stopped at {format_bytes(used)} of host RAM, {why}. That says "
+            f"nothing about the TPU's memory. {cure}"
+        )
+
+    def _run(self, hlo: bytes, stage: Stage) -> dict[str, Any]:
+        started = time.monotonic()
+        with tempfile.TemporaryDirectory(prefix="tpu_fit-") as name:
+            folder = Path(name)
+            (folder / "graph.pb").write_bytes(hlo)
+            job = self._job | {"library": self._library}
+            (folder / "job.json").write_text(json.dumps(job))
+            with open(folder / "log", "wb") as log:
+                process = start_child(
+                    "xla_magics.fit.hlo.libtpu.pjrt",
+                    folder,
+                    self._environment(folder, stage),
+                    stderr=log,
+                )
+            try:
+                if (answer := self._wait_for(stage, process, folder / stages.DUMPS)) is None:
+                    self._budget.watch(process.pid, lambda timeout: _has_ended(process, timeout))
+            finally:
+                end_child(process)
+            if answer is None:
+                if not (folder / "answer.json").exists():
+                    raise NoAnswer(self._describe_crash(process.returncode, folder / "log"))
+                answer = dict(json.loads((folder / "answer.json").read_text()))
+        return answer | {"seconds": time.monotonic() - started}
+
+    def _wait_for(
+        self, stage: Stage, process: subprocess.Popen[bytes], dumps: Path
+    ) -> dict[str, Any] | None:
+        self._budget.watch(
+            process.pid,
+            lambda timeout: _has_ended(process, timeout) or stage.is_reached(dumps),
+            stage.ram_limit,
+        )
+        process.send_signal(signal.SIGSTOP)  # generating code would take gigabytes while we read
+        try:
+            return stage.read(dumps)
+        finally:
+            process.send_signal(signal.SIGCONT)
+
+    def _environment(self, folder: Path, stage: Stage) -> dict[str, str]:
+        # The host's own TPU_* variables describe its chips, not the target's.
+        inherited = {key: value for key, value in os.environ.items() if not key.startswith("TPU_")}
+        inherited["XLA_FLAGS"] = f"{inherited.get('XLA_FLAGS', '')} {stage.flags}".strip()
+        return inherited | {
+            "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+            "LIBTPU_INIT_ARGS": self._flags,
+            "TPU_ACCELERATOR_TYPE": self._target.accelerator_type,
+            "TPU_LOG_DIR": str(folder),
+            "TPU_SKIP_MDS_QUERY": "1",
+            "TPU_WORKER_HOSTNAMES": "localhost",
+            "TPU_WORKER_ID": "0",
+        }
+
+    def _describe_crash(self, code: int, log: Path) -> str:
+        lines = log.read_text(errors="replace").splitlines()
+        fatal = [line for line in lines if re.match(r"F\d{4} |ERROR", line)]
+        return "\n".join(
+            [
+                f"The TPU compiler (libtpu {self.version}) crashed: it {describe_exit(code)}, "
+                "so the step was not judged.",
+                *(line[:400] for line in fatal[:2] or lines[-3:]),
+            ]
+        )
+
+
+def _has_ended(process: subprocess.Popen[bytes], timeout: float) -> bool:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(timeout)
+    return process.returncode is not None
+
+
+def _find_libtpu() -> tuple[str, str]:
+    """The library that torch_xla would load, and its version."""
+    packaged = packaged_libtpu()
+    path = os.environ.get("TPU_LIBRARY_PATH") or packaged
+    assert path, "ask `has_libtpu` first"
+    if not os.path.isfile(path):
+        cure = "Reinstall it" if path == packaged else "Correct or unset `TPU_LIBRARY_PATH`"
+        raise NoAnswer(f"The TPU compiler, libtpu, is not at {path}. {cure}.")
+    if path == packaged:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            return path, importlib.metadata.version("libtpu")
+    return path, f"of {os.path.getsize(path)} bytes at {path}"

@@ -1,0 +1,40 @@
+"""Make one CPU process trace what rank 0 of a TPU would, collectives included."""
+
+from typing import Any
+
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.runtime as xr
+
+from xla_magics.base.patching import replace
+from xla_magics.integrations import hugging_face
+from xla_magics.xla.fixes import gradient_checkpointing, started_process
+from xla_magics.xla.given_names import given_names
+
+
+def become_rank_zero(cores: int, spmd: bool, independent: bool) -> dict[str, Any]:
+    """Returns the names that `%%tpu_step` gives to a cell."""
+    replace(xm, xla_device_hw=lambda device: "TPU")  # or torch_xla.amp.autocast switches itself off
+    started_process.install(1 if spmd else cores, spmd, lambda: independent)
+    hugging_face.hook_safetensors()
+    gradient_checkpointing.install()
+    if spmd:
+        xr.use_spmd()
+        return given_names(0, 1, with_mesh=True)
+    replace(xr, _WORLD_SIZE=cores, _ORDINAL=0)
+    if independent:
+        replace(xm, reduce_gradients=lambda *args, **kwargs: None)
+
+    def rendezvous(payload: bytes = b"", ordinals: Any = None, tag: Any = None) -> list[bytes]:
+        torch_xla.sync()
+        return [payload] * cores
+
+    def mesh_reduce(tag: Any, data: Any, reduce_fn: Any) -> Any:
+        on_host = xm._maybe_convert_to_cpu(data)
+        torch_xla.sync()
+        return reduce_fn([on_host] * cores)
+
+    replace(xm, mesh_reduce=mesh_reduce)
+    # After a broadcast, its callers read the real values back.
+    replace(xm, xla_rendezvous=rendezvous, collective_broadcast=lambda *args, **kwargs: None)
+    return given_names(0, cores, with_mesh=False)

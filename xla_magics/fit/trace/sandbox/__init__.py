@@ -1,0 +1,1 @@
+"""Keeps a traced cell from changing the user's files."""

@@ -1,0 +1,183 @@
+"""The scratch process: it imports torch_xla once, then forks a child for each run of the cell."""
+
+import ast
+import dataclasses
+import gc
+import importlib
+import numbers
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from xla_magics.base.frames import is_users_file
+from xla_magics.base.processes import die_with_parent
+from xla_magics.errors import XlaMagicsError
+from xla_magics.fit.trace.sandbox.guard import Guard
+from xla_magics.fit.trace_jobs import Outside, Question, Setting, Subject
+from xla_magics.fit.trace_records import Capture
+from xla_magics.integrations.preload import preload
+from xla_magics.source.cell import Cell, SourceFile
+from xla_magics.source.overrides import Overrides
+from xla_magics.training.context import TraceHost
+from xla_magics.training.events import Activity
+
+if TYPE_CHECKING:
+    from xla_magics.fit.trace.recorder import Recorder
+
+_EARLIER = "An earlier `%%tpu_step` cell"
+
+
+def main(parent: int, descriptor: str) -> None:
+    die_with_parent(parent)
+    importlib.import_module("xla_magics.fit.trace.recorder")  # slow, so before any fork
+    connection, server = Connection(int(descriptor)), os.getpid()
+    while True:
+        folder, modules, subject, setting = connection.recv()
+        if (folder / "modules").exists():  # what one run has needed, the later ones inherit
+            modules = (folder / "modules").read_text().split()
+        preload(modules)
+        # Each step boundary searches the collector's objects, of which imports make a million.
+        gc.freeze()
+        child = os.fork()
+        if child == 0:
+            try:
+                die_with_parent(server)
+                _answer(connection, pickle.loads(subject), pickle.loads(setting), folder)
+            except BaseException:
+                traceback.print_exc()
+                os._exit(1)
+            os._exit(0)
+        connection.send(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+
+
+def _answer(connection: Connection, subject: Subject, setting: Setting, folder: Path) -> None:
+    def ask(question: Question) -> tuple[str, ...]:
+        connection.send(question)
+        return tuple(connection.recv())
+
+    with open(folder / "answer", "wb") as answer, open(folder / "modules", "w") as modules:
+        subject.snapshot.hold()
+        tempfile.tempdir = str(folder / "files")
+        guard = Guard(tempfile.tempdir)
+        guard.install()
+        try:
+            pickle.dump(_run(subject, setting, Outside(ask, guard.close_off)), answer)
+        except XlaMagicsError as error:
+            pickle.dump(str(error), answer)
+        print(*sys.modules, file=modules)
+
+
+def _run(subject: Subject, setting: Setting, outside: Outside) -> Capture:
+    from xla_magics.fit.trace.recorder import Recorder
+
+    recorder = Recorder(subject, outside)
+    recorder.install()
+    namespace = subject.snapshot.restore(recorder.device)
+    namespace.update(recorder.given)
+    recorder.loops.rewriter.rewrite_functions(
+        each.filename for each in subject.snapshot.sources[1:]
+    )
+    # Stand-in losses belong in nobody's dashboard.
+    os.environ.update(WANDB_MODE="disabled", TMPDIR=tempfile.gettempdir())
+    overrides, resized = Overrides(dict(setting.values), subject.variables), False
+    for cell in (*subject.earlier_cells, subject.cell):
+        is_judged = cell is subject.cell
+        if is_judged or cell is subject.earlier_cells[0]:
+            namespace.update({n: pickle.loads(value) for n, value in subject.from_cores.items()})
+            overrides.start(namespace, again=subject.from_cores)
+        if subject.batch in overrides.originals and cell is (*subject.earlier_cells, cell)[0]:
+            old = overrides.originals[subject.batch]
+            resized = recorder.loaders.resize(old, dict(setting.values).get(subject.batch, old))
+        recorder.begin_cell(explores=setting.explores and is_judged)
+        if is_judged:
+            recorder.apply_flags(subject, setting)
+        _execute(cell, "The cell" if is_judged else _EARLIER, namespace, overrides, recorder)
+    for variable in subject.variables:
+        if variable not in overrides.originals:
+            raise XlaMagicsError(
+                f"`{variable.spelling}` did not exist when the step ran. Assign it in the "
+                "notebook, or in the cell: before the loop, and outside any function."
+            )
+    values = {variable.spelling: _plain(value) for variable, value in overrides.originals.items()}
+    return dataclasses.replace(recorder.finish(), values=values, resized_loader=resized)
+
+
+def _execute(
+    cell: Cell, title: str, namespace: dict[str, Any], overrides: Overrides, recorder: "Recorder"
+) -> None:
+    SourceFile(cell.filename, "", cell.text).install()
+    tree = ast.parse(cell.text, cell.filename)
+    overrides.rewrite(tree)
+    is_refused = False  # its pending graph is then an endless one
+    try:
+        with TraceHost(Activity()).running():
+            exec(recorder.loops.rewriter.compile(tree, cell.filename), namespace)
+    except BaseException as error:
+        is_refused, ending = isinstance(error, XlaMagicsError), recorder.ending
+        ending.stop_timing()
+        if isinstance(error, SystemExit) and not error.code:
+            pass
+        elif recorder.has_an_answer(counts_pending=not is_refused) or (
+            ending.remark and title is _EARLIER
+        ):
+            ending.remark = ending.remark or _as_gap(error, recorder)
+        elif ending.remark:
+            raise XlaMagicsError(
+                f"{title} was not traced as far as its step. {ending.remark}"
+            ) from None
+        elif is_refused:
+            raise
+        else:
+            raise XlaMagicsError(_describe(error, title, recorder.is_pretending)) from None
+    recorder.end_cell(records=not is_refused)
+
+
+def _as_gap(error: BaseException, recorder: "Recorder") -> str:
+    shown = _users_frames(error)
+    place = recorder.places.name(shown[0].filename, shown[0].lineno or 0) if shown else "there"
+    if isinstance(error, XlaMagicsError):
+        return f"All from {place} on. {error}"
+    message = str(error).strip().partition("\n")[0][:300].rstrip(".")
+    return (
+        f"All from {place} on: it raised {type(error).__name__}: {message}. The cause may be "
+        "stand-in values, shortened loops or discarded files, or a fault of the cell's own."
+    )
+
+
+def _users_frames(error: BaseException) -> list[traceback.FrameSummary]:
+    frames = traceback.extract_tb(error.__traceback__)
+    return [frame for frame in frames if is_users_file(frame.filename)]
+
+
+def _plain(value: Any) -> Any:
+    """A value that the kernel can unpickle without importing anything."""
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        return int(value)
+    try:
+        return ast.literal_eval(repr(value))
+    except (ValueError, SyntaxError):
+        return f"<{type(value).__name__}>"
+
+
+def _describe(error: BaseException, title: str, is_pretending: bool) -> str:
+    shown = _users_frames(error)
+    lines = [f"{title} failed before its step could be judged:"]
+    lines += [f"  line {frame.lineno}, in {frame.name}: {frame.line}" for frame in shown[-4:]]
+    lines.append(f"{type(error).__name__}: {str(error)[:1500]}")
+    if isinstance(error, OSError | subprocess.CalledProcessError):
+        lines.append(
+            "No file is changed here, and what the cell writes is seen only by its own Python "
+            "code. Download, unpack and convert data in an ordinary cell."
+        )
+    elif is_pretending:
+        lines.append(
+            "No step is executed here, so losses and predictions are stand-in values. "
+            "If that line needs real ones, skip it while you ask."
+        )
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""A fit's result as text, HTML and charts."""

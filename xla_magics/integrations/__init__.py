@@ -1,0 +1,1 @@
+"""What we know about other libraries: one file for each, behind `registry`."""

@@ -1,0 +1,48 @@
+"""Changes to shared objects, as they travel from one side to the other."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from xla_magics.sharing.values.arrays import Elements, Layout
+from xla_magics.sharing.values.buffers import Extent, Segments
+from xla_magics.sharing.values.overlaps import View
+
+Pickled = tuple[bytes, tuple[Extent, ...]]
+# A data set's key, a place among its members or None for them all, and whether they are those of
+# its version in this shipment.
+Member = tuple[int, int | None, bool]
+
+
+class Record(NamedTuple):
+    kind: int
+    shell: Pickled | Elements | type | None  # None for an object that the other side has
+    fields: Pickled
+
+
+@dataclass
+class Shipment:
+    records: dict[int, Record] = field(default_factory=dict)
+    patches: dict[int, Elements] = field(default_factory=dict)
+    segments: Segments = field(default_factory=Segments)
+    # The rest tells where the other side has a new object already. An import or the setup cell
+    # has left it a copy, a data set holds it, or it lies inside another array.
+    addresses: dict[int, tuple[str, str]] = field(default_factory=dict)
+    members: dict[int, tuple[Member, bool]] = field(default_factory=dict)  # and whether to write
+    views: dict[int, tuple[View, Layout]] = field(default_factory=dict)
+
+
+@dataclass
+class Parcel:
+    """All that the cores need from the notebook's objects before a run."""
+
+    salt: int = 0
+    shipment: Shipment = field(default_factory=Shipment)
+    names: dict[str, int] = field(default_factory=dict)  # each with the key of its box
+    is_for_setup: bool = False  # then the names hold only while that cell runs
+    dropped: tuple[str, ...] = ()  # outdated, and not needed
+    forgotten: tuple[int, ...] = ()  # the notebook no longer has them
+    submodules: tuple[str, ...] = ()
+    placements: dict[int, str | tuple[Any, ...]] = field(default_factory=dict)  # of new objects
+    reached: tuple[int, ...] = ()  # the objects to look at afterwards
+    used: tuple[str, ...] = ()  # the names that the cell may read or assign
+    copies: tuple[str, ...] = ()  # the names of which the notebook has a detached copy

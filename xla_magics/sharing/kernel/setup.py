@@ -1,0 +1,77 @@
+"""The `%%tpu_setup` cell, which each side runs for itself: libraries' state does not travel."""
+
+import ast
+import types
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from xla_magics.sharing.changes.change_scan import Look
+from xla_magics.sharing.changes.following import Followed, follow
+from xla_magics.sharing.changes.heap import Node, reach
+from xla_magics.sharing.kernel.kernel_heap import Home
+from xla_magics.sharing.kernel.sending import Sending
+from xla_magics.sharing.values.identity import ATOMS, FROM_SETUP, is_code, is_importable, kind_of
+from xla_magics.sharing.values.kinds import Part
+from xla_magics.sharing.values.pickling import digest_of
+from xla_magics.sharing.values.placeholders import without_placeholders
+from xla_magics.sharing.values.settings import Settings
+from xla_magics.source.cell import Cell
+from xla_magics.source.names import Names
+
+
+@dataclass(eq=False)
+class Setup:
+    cell: Cell
+    names: Names
+    # As it found them in the notebook, so that it does the same on the cores.
+    inputs: dict[str, Any]
+    settings: Settings
+    made: dict[str, Any]  # what it assigned there
+
+    def is_like(self, other: "Setup") -> bool:
+        return ast.dump(ast.parse(self.cell.source)) == ast.dump(ast.parse(other.cell.source))
+
+    def held_by_libraries(self) -> tuple[Any, ...]:
+        """The code that it may have registered, and so what any cell may use without naming it."""
+        return tuple(filter(is_code, (*self.inputs.values(), *self.made.values())))
+
+    def plan(self, home: Home, given: Collection[str]) -> Sending:
+        """What the cores need in order to run it."""
+        home.forget([node for node in home.nodes.values() if node.kind is FROM_SETUP])
+        home.setup_names, home.from_setup = {}, set()
+        values = without_placeholders(home.namespace)
+        scope = {n: v for n, v in values.items() if n not in self.made} | self.inputs
+
+        def find(look: Look) -> Followed:
+            def box_of(name: str) -> Node | None:
+                return look.box(name, scope[name]) if name in scope else None
+
+            return follow(self.names, (), given, scope, look, box_of)
+
+        with Sending(home, find) as sending:
+            sending.pack(self.names)
+            sending.parcel.is_for_setup = True
+        return sending
+
+    def record_run(self, home: Home, sending: Sending) -> None:
+        """What it changes in the notebook's objects counts once: the cores get them again."""
+        sending.commit()
+        boxes = sending.found.boxes.values()
+        for node in reach(boxes):
+            if node.is_shared and node.marks and node not in home.stale:
+                node.send_again(node.marks.keys() - {Part.SHELL})
+        home.forget(boxes)
+        made = {n: v for n, v in self.made.items() if type(v) not in ATOMS}
+        home.unshare(home.nodes_of(made.values()))
+        home.setup_names = {id(value): name for name, value in made.items()}
+        home.from_setup = {id(v) for v in made.values() if _cannot_be_copied(v, home.namespace)}
+
+
+def _cannot_be_copied(value: Any, namespace: Mapping[str, Any]) -> bool:
+    """As `old` in `old = A.f; A.f = new`, which its name no longer finds."""
+    if isinstance(value, types.ModuleType) or (is_code(value) and is_importable(value)):
+        return False
+    if callable(value) and kind_of(value, namespace) is None:
+        return True
+    return type(value).__module__ not in ("builtins", "__main__") and digest_of(value) is None

@@ -1,0 +1,280 @@
+"""The elements of tensors and NumPy arrays. Nothing here imports either before a value needs it."""
+
+import ctypes
+import math
+import sys
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from xla_magics.base.figures import MIB
+from xla_magics.sharing.values import buffers, empty_weights
+from xla_magics.sharing.values.buffers import Address, Extent, Loan, Mappings, Segments
+
+Span = tuple[int, int]  # an address and a size
+TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+_ROWS_BYTES = 16 * MIB
+
+
+def is_a(value: Any, module: str, name: str) -> bool:
+    """`isinstance` would need the import, and would wake lazy proxies through `__class__`."""
+    kind = getattr(sys.modules.get(module), name, None)
+    return kind is not None and issubclass(type(value), kind)
+
+
+def is_kind(value: Any, kinds: Any) -> bool:
+    """`isinstance` without waking a lazy proxy."""
+    return issubclass(type(value), kinds)
+
+
+def is_table(value: Any) -> bool:
+    """Whether it is a pandas DataFrame or Series."""
+    return is_a(value, "pandas.core.generic", "NDFrame")
+
+
+def is_tensor(value: Any) -> bool:
+    return is_a(value, "torch", "Tensor")
+
+
+def is_torch_module(value: Any) -> bool:
+    return is_a(value, "torch.nn", "Module")
+
+
+def is_optimizer(value: Any) -> bool:
+    return is_a(value, "torch.optim", "Optimizer")
+
+
+def optimizer_weights(optimizer: Any) -> list[Any]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def is_weight(value: Any) -> bool:
+    return is_a(value, "torch.nn", "Parameter") or (
+        is_tensor(value) and value.requires_grad and is_leaf(value)
+    )
+
+
+def is_leaf(tensor: Any) -> bool:
+    try:
+        return bool(tensor.is_leaf)
+    except RuntimeError:  # a view that was taken under no_grad, of a weight that has since changed
+        return False
+
+
+def is_dense(tensor: Any) -> bool:
+    """Whether a tensor's elements lie plainly in memory, on the host or on the device."""
+    torch = sys.modules["torch"]
+    return (
+        type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and not torch.nn.parameter.is_lazy(tensor)
+        and (tensor.is_cpu or tensor.is_xla)
+        and tensor.layout == torch.strided
+        and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def is_on_device(value: Any) -> bool:
+    return is_tensor(value) and value.is_xla
+
+
+def version(value: Any) -> int:
+    return 0 if not is_tensor(value) or value.is_inference() else int(value._version)
+
+
+def size_of(value: Any) -> int:
+    return int(math.prod(value.shape) * value.itemsize)
+
+
+def digest(value: Any) -> bytes:
+    """Of a value on the host."""
+    elements = raw(value)
+    in_order = elements if is_tensor(value) or not elements.flags.f_contiguous else elements.T
+    return buffers.digest(_bytes_of(in_order)) + f"{value.dtype}{tuple(value.shape)}".encode()
+
+
+def raw(value: Any) -> Any:
+    """The elements as NumPy's unsigned numbers, in the same memory: any dtype, and NaN equal."""
+    import numpy
+
+    if not is_tensor(value):
+        return numpy.asarray(value).view(_unsigned(value.itemsize))
+    (address, size), layout = span_of(value), Layout.of(value)
+    return layout.raw(memory_at(address, size, value))
+
+
+def span_of(value: Any) -> Span:
+    """The memory that it is a view of. For an array with no such owner, the size is 0."""
+    if is_tensor(value):
+        storage = value.untyped_storage()
+        return storage.data_ptr(), storage.nbytes()
+    while is_a(value.base, "numpy", "ndarray"):
+        value = value.base
+    return value.ctypes.data, value.nbytes * value.flags.forc
+
+
+def overwrite(tensor: Any, new: Any) -> None:
+    """Give a tensor other memory. It stays the object that its module and optimizer hold."""
+    if is_leaf(tensor) and (tensor.dtype, tensor.size()) != (new.dtype, new.size()):
+        tensor.grad = None
+    if tensor.device == new.device and tensor.layout == new.layout:
+        tensor.data = new
+    else:
+        swap(tensor, new)
+
+
+def swap(tensor: Any, new: Any) -> None:
+    """`tensor` gets all of `new`, its gradient too: `.data =` cannot change devices."""
+    if new.requires_grad != tensor.requires_grad:
+        new.requires_grad_(tensor.requires_grad)
+    sys.modules["torch"]._C._swap_tensor_impl(tensor, new)
+    for name in TENSOR_HOOKS:  # autograd's link to them went with the swap
+        if (table := getattr(tensor, name)) is not None:
+            setattr(tensor, name, table)
+
+
+def are_equal(these: Any, those: Any) -> bool:
+    return buffers.digest(_bytes_of(these)) == buffers.digest(_bytes_of(those))
+
+
+def copy_elements(source: Any, target: Any) -> None:
+    """Between raw views. An equal element is not written, so that its page stays shared."""
+    import numpy
+
+    source, target = numpy.atleast_1d(source, target)
+    step = max(1, _ROWS_BYTES * len(target) // max(1, target.nbytes))
+    for rows in (slice(start, start + step) for start in range(0, len(target), step)):
+        where = source[rows] != target[rows]
+        if where.any():
+            target[rows][where] = source[rows][where]
+
+
+@dataclass(frozen=True)
+class Layout:
+    dtype: Any
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes, as is the offset
+    offset: int
+
+    @classmethod
+    def of(cls, value: Any) -> "Layout":
+        if not is_tensor(value):
+            offset = value.ctypes.data - span_of(value)[0]
+            return cls(value.dtype, value.shape, value.strides, offset)
+        offset, *strides = (n * value.itemsize for n in (value.storage_offset(), *value.stride()))
+        return cls(value.dtype, tuple(value.shape), tuple(strides), offset)
+
+    def raw(self, memory: memoryview, dtype: Any = None) -> Any:
+        import numpy
+
+        dtype = _unsigned(self.dtype.itemsize) if dtype is None else dtype
+        if not math.prod(self.shape):
+            return numpy.empty(self.shape, dtype)
+        return numpy.ndarray(self.shape, dtype, memory, self.offset, self.strides)
+
+    def open(self, memory: memoryview) -> Any:
+        """A tensor or an array that lies in this memory."""
+        if is_a(self.dtype, "numpy", "dtype"):
+            return self.raw(memory, self.dtype)
+        import torch
+
+        if not math.prod(self.shape):
+            return torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        storage = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
+        offset, *strides = (n // self.dtype.itemsize for n in (self.offset, *self.strides))
+        tensor = torch.empty(0, dtype=self.dtype, device="cpu")
+        return tensor.set_(storage, offset, self.shape, strides)
+
+
+@dataclass(frozen=True)
+class Elements:
+    """A tensor's or an array's, in shared memory."""
+
+    extent: Extent
+    layout: Layout
+    digest: bytes
+    span: Span | None = field(default=None, compare=False)  # the memory that the extent repeats
+
+    @classmethod
+    def compact(cls, value: Any, digest: bytes, segments: Segments | None) -> "Elements":
+        """Without `segments` they are lent."""
+        elements = raw(value)
+        elements = elements if elements.flags.c_contiguous else elements.copy()
+        layout = Layout(value.dtype, elements.shape, elements.strides, 0)
+        if segments is None:
+            return cls(
+                Extent(Loan(elements), elements.ctypes.data, elements.nbytes), layout, digest
+            )
+        return cls(segments.put(_bytes_of(elements)), layout, digest)
+
+    @classmethod
+    def share(
+        cls,
+        value: Any,
+        digest: bytes,
+        segments: Segments,
+        shared: dict[Span, Extent],
+        has_overlap: bool = False,
+    ) -> "Elements":
+        """With all the memory that it is a view of, unless it is a small part on its own."""
+        span = address, size = span_of(value)
+        is_small = size > max(MIB, 4 * size_of(value))
+        if not size or (is_small and not (span in shared or has_overlap)):
+            return cls.compact(value, digest, segments)
+        if span not in shared:
+            shared[span] = segments.put(memory_at(address, size, value))
+        return cls(shared[span], Layout.of(value), digest, span)
+
+    def fits(self, value: Any) -> bool:
+        """Whether the value's elements can be written over these."""
+        if self.span:
+            return (self.span, self.layout) == (span_of(value), Layout.of(value))
+        return (self.layout.dtype, self.layout.shape) == (value.dtype, tuple(value.shape))
+
+    def at(self, value: Any) -> "Elements":
+        """For the side that has opened them as `value`."""
+        return replace(self, span=span_of(value), layout=Layout.of(value))
+
+    def raw(self, mappings: Mappings) -> Any:
+        return self.layout.raw(mappings.view(self.extent))
+
+    def open(self, mappings: Mappings) -> Any:
+        """A tensor or an array that lies in the mapping."""
+        return self.layout.open(mappings.view(self.extent))
+
+    def copy_to(self, value: Any, mappings: Mappings) -> None:
+        """Into its own memory, which views may share."""
+        if self.span is None and raw(value).flags.c_contiguous:
+            self.extent.read_into(_bytes_of(raw(value)))
+        else:
+            raw(value)[...] = self.raw(mappings)
+
+    def rewritten(self, value: Any, digest: bytes, mappings: Mappings) -> "Elements":
+        copy_elements(raw(value), self.raw(mappings))
+        return replace(self, digest=digest)
+
+
+@dataclass(frozen=True)
+class NoElements(Elements):
+    """They stay behind, and the other side makes a blank."""
+
+    @classmethod
+    def of(cls, tensor: Any) -> "NoElements":
+        return cls(Extent(Address("", ""), 0, 0), Layout.of(tensor), b"")
+
+    def open(self, mappings: Mappings) -> Any:
+        return empty_weights.make(self.layout.shape, self.layout.dtype)
+
+
+def _unsigned(size: int) -> str:
+    return f"u{size}" if size in (1, 2, 4, 8) else f"V{size}"
+
+
+def memory_at(address: int, size: int, owner: Any) -> memoryview:
+    memory = (ctypes.c_ubyte * size).from_address(address) if size else (ctypes.c_ubyte * 0)()
+    memory.owner = owner  # type: ignore[attr-defined]
+    return memoryview(memory).cast("B")
+
+
+def _bytes_of(elements: Any) -> memoryview:
+    whole = elements if elements.flags.c_contiguous else elements.copy()
+    return memoryview(whole.reshape(-1).view("u1"))

@@ -1,0 +1,222 @@
+"""Which objects can be changed in place, and so have an identity that both sides share."""
+
+import collections
+import contextlib
+import datetime
+import enum
+import functools
+import itertools
+import logging
+import pathlib
+import re
+import sys
+import types
+from typing import Any
+
+import cloudpickle
+
+from xla_magics.base.frames import is_users_file
+from xla_magics.sharing.values import kinds
+from xla_magics.sharing.values.arrays import (
+    is_a,
+    is_dense,
+    is_optimizer,
+    is_table,
+    is_tensor,
+    is_torch_module,
+)
+from xla_magics.sharing.values.kinds import Kind, Part
+from xla_magics.sharing.values.memmaps import reduce_memmap
+
+ATOMS = frozenset({str, bytes, int, float, complex, bool, type(None), Part})
+MOST_ITEMS = 10_000  # a longer list or dict is taken for a data set
+
+SEQUENCE, MAPPING, INSTANCE = kinds.Sequence(), kinds.Mapping(), kinds.Instance()
+FUNCTION, CLASS, IMPORTED = kinds.Function(), kinds.Class(), kinds.Imported()
+TENSOR, ARRAY, OBJECT_ARRAY = kinds.Tensor(), kinds.Array(), kinds.ObjectArray()
+FRAME, AUGMENTATION, CLOSURE_CELL = kinds.Frame(), kinds.Augmentation(), kinds.ClosureCell()
+HOLLOW, DATA_SET, FROM_SETUP = kinds.Hollow(), kinds.DataSet(), kinds.FromSetup()
+KINDS = (
+    *(SEQUENCE, MAPPING, DATA_SET, INSTANCE, FUNCTION, CLASS, IMPORTED, FROM_SETUP),
+    *(TENSOR, HOLLOW, ARRAY, OBJECT_ARRAY, FRAME, AUGMENTATION, CLOSURE_CELL),
+)
+
+_MOST_FILES = 100
+_CONSTANTS = (
+    *(enum.Enum, logging.Logger, pathlib.PurePath, re.Pattern, range, types.CodeType),
+    *(datetime.date, datetime.time, datetime.timedelta, types.EllipsisType),
+)
+_LIBRARY_CONSTANTS = (
+    *(("numpy", name) for name in ("number", "bool_", "character", "dtype", "ufunc")),
+    *(("torch", name) for name in ("dtype", "device", "layout", "memory_format")),
+)
+_GENERATORS = {
+    "Random": ("random", "_inst"),
+    "RandomState": ("numpy.random.mtrand", "_rand"),
+    "Generator": ("torch", "default_generator"),
+}
+_REPLACED_WHOLE = (str, bytes, int, float, tuple, frozenset, BaseException, types.ModuleType)
+_STANDARD = (object, collections.defaultdict, collections.Counter, *kinds.CONTAINERS)
+_PROTOCOL = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__slots__")
+
+
+def kind_of(value: Any, namespace: object) -> Kind | None:
+    """None for a value that can only be replaced."""
+    cls = type(value)
+    if cls is dict or cls is list:
+        if len(value) > MOST_ITEMS and _is_data_set(value):
+            return DATA_SET
+        return MAPPING if cls is dict else SEQUENCE
+    if cls is types.FunctionType:
+        return FUNCTION if value.__globals__ is namespace else None
+    if issubclass(cls, type):
+        if value.__module__ == "__main__":
+            return CLASS
+        is_plain = not issubclass(value, enum.Enum) and is_importable(value)
+        return IMPORTED if is_plain and is_users_module(sys.modules[value.__module__]) else None
+    if issubclass(cls, types.ModuleType):
+        return IMPORTED if is_users_module(value) else None
+    if is_tensor(value):
+        return (
+            TENSOR if is_dense(value) else HOLLOW if is_a(value, "torch.nn", "Parameter") else None
+        )
+    if is_a(value, "numpy", "ndarray"):
+        return _array_kind(value)
+    return _instance_kind(value)
+
+
+def may_change_kind(value: Any, kind: Kind) -> bool:
+    """A lazy parameter gets its elements, and a list or a dict grows into a data set."""
+    return kind is HOLLOW or is_long(value)
+
+
+def is_long(value: Any) -> bool:
+    return type(value) in (list, dict) and len(value) > MOST_ITEMS
+
+
+def is_flat(value: Any) -> bool:
+    return type(value) in (tuple, frozenset) and ATOMS.issuperset(map(type, value))
+
+
+def parts_of(value: Any) -> tuple[Any, ...] | frozenset[Any] | None:
+    """All that an immutable value holds. None if it may change by itself."""
+    cls = type(value)
+    if cls is tuple or cls is frozenset:
+        return value  # type: ignore[no-any-return]
+    if issubclass(cls, tuple) and not hasattr(value, "__dict__"):
+        return cls, *value
+    if cls is types.MethodType:
+        return value.__self__, value.__func__
+    if cls is types.BuiltinFunctionType:
+        return (value.__self__,)
+    if cls is functools.partial:
+        return value.func, value.args, value.keywords, *vars(value).values()
+    if cls is property:
+        return value.fget, value.fset, value.fdel
+    if cls is classmethod or cls is staticmethod:
+        return (value.__func__,)
+    if cls is types.FunctionType or issubclass(cls, type):
+        return (sys.modules[value.__module__],) if is_importable(value) else None
+    if issubclass(cls, types.ModuleType) or global_generator(value):
+        return ()
+    if is_a(value, "numpy.random", "Generator"):
+        return (value.bit_generator,)
+    is_constant = issubclass(cls, _CONSTANTS) or any(is_a(value, *c) for c in _LIBRARY_CONSTANTS)
+    return (cls,) if is_constant else None
+
+
+def is_lasting(value: Any) -> bool:
+    """Never made for the occasion, so it keeps its identity even inside an opaque value."""
+    cls = type(value)
+    if cls in ATOMS or cls is tuple or cls is list or cls is dict:
+        return False
+    if is_tensor(value):
+        return bool(value.is_xla) or is_a(value, "torch.nn", "Parameter")
+    return (
+        is_code(value)
+        or cls.__module__ == "__main__"
+        or is_torch_module(value)
+        or is_optimizer(value)
+        or is_a(value, "numpy.random", "BitGenerator")
+    )
+
+
+def global_generator(value: Any) -> tuple[str, str] | None:
+    """Where every process has its own, as behind `from random import shuffle`."""
+    if (place := _GENERATORS.get(type(value).__name__)) and place[0] in sys.modules:
+        return place if getattr(sys.modules[place[0]], place[1]) is value else None
+    return None
+
+
+def is_code(value: Any) -> bool:
+    return issubclass(type(value), type | types.FunctionType | types.ModuleType)
+
+
+def is_users_module(module: Any) -> bool:
+    own = object.__getattribute__(module, "__dict__") if is_code(module) else {}
+    path, name = own.get("__file__"), own.get("__name__", "")
+    is_source = isinstance(path, str) and path.endswith(".py") and is_users_file(path)
+    is_loaded = name != "__main__" and sys.modules.get(name) is module
+    return is_source and is_loaded and not _is_library(name.partition(".")[0])
+
+
+def is_users_class(cls: type) -> bool:
+    return cls.__module__ == "__main__" or is_users_module(sys.modules.get(cls.__module__))
+
+
+@functools.cache
+def _is_library(package: str) -> bool:
+    """As a copy of timm in a Kaggle data set is: to follow all its globals would take seconds."""
+    folders = getattr(sys.modules.get(package), "__path__", ())
+    files = (path for folder in folders for path in pathlib.Path(folder).rglob("*.py"))
+    return len(list(itertools.islice(files, _MOST_FILES + 1))) > _MOST_FILES
+
+
+def is_importable(value: Any) -> bool:
+    found = None if value.__module__ == "__main__" else sys.modules.get(value.__module__)
+    for name in value.__qualname__.split(".") if found else ():
+        found = getattr(found, name, None)
+    return found is value
+
+
+def _is_data_set(container: Any) -> bool:
+    """By its first items. A model is none."""
+    first = itertools.islice(container.values() if type(container) is dict else container, 99)
+    return not any(is_lasting(item) and type(item).__module__ != "__main__" for item in first)
+
+
+def _array_kind(array: Any) -> Kind | None:
+    numpy = sys.modules["numpy"]
+    if type(array) not in (numpy.ndarray, numpy.memmap) or not array.itemsize:
+        return None
+    if array.dtype.hasobject:
+        return OBJECT_ARRAY if array.dtype == object else None
+    return ARRAY if reduce_memmap(array) is NotImplemented else None
+
+
+def _instance_kind(value: Any) -> Kind | None:
+    cls = type(value)
+    if cls is types.CellType:
+        return CLOSURE_CELL
+    if (
+        issubclass(cls, _REPLACED_WHOLE)
+        or cls in cloudpickle.Pickler.dispatch_table  # which includes copyreg's
+        or type(cls).__name__ == "pybind11_type"  # it ignores a second `__setstate__`
+        or parts_of(value) is not None
+    ):
+        return None
+    packages = {base.__module__.partition(".")[0] for base in cls.__mro__}
+    if "pandas" in packages:
+        return FRAME if is_table(value) else None
+    if "albumentations" in packages and hasattr(cls, "set_random_state"):
+        return AUGMENTATION
+    own = [base for base in cls.__mro__ if base not in _STANDARD]
+    special = {name for base in own for name in _PROTOCOL if name in vars(base)}
+    if issubclass(cls, kinds.CONTAINERS) and not special:
+        return MAPPING if issubclass(cls, dict) else SEQUENCE
+    if special.isdisjoint(_PROTOCOL[:2]):
+        return INSTANCE
+    with contextlib.suppress(Exception):  # pickling it will say why not
+        if any(part is not None for part in kinds.reduce(value)[2:]):
+            return INSTANCE
+    return None

@@ -1,0 +1,452 @@
+"""How each kind of mutable object is read as labelled fields, and changed in place by them."""
+
+import collections
+import contextlib
+import contextvars
+import enum
+import functools
+import importlib
+import io
+import os
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from xla_magics.sharing.values.arrays import TENSOR_HOOKS
+from xla_magics.sharing.values.reductions import NEW, new_instance, whole_state
+
+Fields = dict[Any, Any]
+Shell = tuple[Any, tuple[Any, ...]]  # a call that makes the object, without its fields
+
+# The namespace and the folder of the side that is loading.
+arriving_at: contextvars.ContextVar[tuple[dict[str, Any], str]] = contextvars.ContextVar("side")
+made_by_setup: dict[str, Any] = {}  # on a core: what its own run of `%%tpu_setup` assigned
+
+_FUNCTION_ATTRIBUTES = (*functools.WRAPPER_ASSIGNMENTS, "__defaults__", "__kwdefaults__")
+_LOCK_HOLDERS = ("MpModelWrapper", "MpSerialExecutor")
+_FROZEN: dict[type, Any] = {set: frozenset, bytearray: bytes}
+
+
+class Part(enum.Enum):
+    """The labels that are neither an attribute's name nor a key, a missing value, and marks."""
+
+    ALL, SHELL, CLASS, ITEMS, ORDER, STATE, ELEMENTS, REQUIRES_GRAD = range(8)
+    GONE, AGAIN, ASSIGNED = range(8, 11)
+
+    __hash__ = object.__hash__  # Enum's is written in Python
+
+
+WHOLE = frozenset({Part.ELEMENTS, Part.ITEMS, Part.STATE})  # these fields are the value itself
+
+
+@dataclass(frozen=True)
+class Inline:
+    """Made for the occasion, as by `__getstate__`: it travels whole, and has no identity."""
+
+    value: Any
+
+    def __reduce__(self) -> Any:
+        return _itself, (self.value,)
+
+
+class Kind:
+    is_sealed = False  # its parts are its own, whoever else may hold them
+    is_watched = True  # a core's changes to it count
+    is_imported = False  # each side has it already
+
+    def read(self, value: Any) -> Fields:
+        raise NotImplementedError
+
+    def shell(self, value: Any, fields: Fields) -> Shell | Inline:
+        shell: Shell = fields.get(Part.SHELL) or (new_instance, (type(value),))
+        return shell
+
+    def write(self, value: Any, fields: Fields, is_new: bool = False) -> None:
+        for name, part in fields.items():
+            if part is Part.GONE:
+                with contextlib.suppress(AttributeError):
+                    delattr(value, name)
+            elif isinstance(name, str):
+                setattr(value, name, part)
+
+
+class Sequence(Kind):
+    """A list, a set, a deque or a bytearray. Its items are one field."""
+
+    def read(self, value: Any) -> Fields:
+        if type(value) is list:
+            return {Part.ITEMS: tuple(value)}
+        freeze = _FROZEN.get(container_type(value), tuple)
+        return {Part.ITEMS: freeze(value)} | _container_attributes(value)
+
+    def shell(self, value: Any, fields: Fields) -> Shell:
+        if isinstance(value, collections.deque):
+            return _deque, (type(value), value.maxlen)
+        return NEW, (type(value),)
+
+    def write(self, value: Any, fields: Fields, is_new: bool = False) -> None:
+        if Part.ITEMS in fields:
+            base: Any = container_type(value)
+            base.clear(value)
+            (base.update if base is set else base.extend)(value, fields[Part.ITEMS])
+        _write_container_attributes(value, fields)
+
+
+class Mapping(Kind):
+    """A field for each key."""
+
+    def read(self, value: Any) -> Fields:
+        if type(value) is dict:
+            return value.copy()
+        base: Any = container_type(value)
+        fields = dict(base.items(value)) | _container_attributes(value)
+        if isinstance(value, collections.defaultdict):
+            fields[Part.STATE, "default_factory"] = value.default_factory
+        return fields
+
+    def shell(self, value: Any, fields: Fields) -> Shell:
+        return _own_attributes if getattr(value, "__dict__", None) is value else NEW, (type(value),)
+
+    def write(self, value: Any, fields: Fields, is_new: bool = False) -> None:
+        base: Any = container_type(value)
+        for key, part in fields.items():
+            if type(key) is Part or _is_attribute(key):
+                continue
+            if part is not Part.GONE:
+                base.__setitem__(value, key, part)
+            elif key in value:
+                base.__delitem__(value, key)
+        for key in fields.get(Part.ORDER, ()):
+            if key in value:
+                base.__setitem__(value, key, base.pop(value, key))
+        _write_container_attributes(value, fields)
+
+
+class States(NamedTuple):
+    """Objects of one sort, each with a state that `write` puts into it."""
+
+    write: Callable[[Any, Any], None]
+    objects: list[Any]
+    states: list[Any]
+
+
+@dataclass(frozen=True)
+class Contents:
+    """A data set as it travels: see `members`."""
+
+    items: Any  # a list or a dict
+    members: list[Any]
+    states: list[States]  # of those members that the other side has already
+
+
+class DataSet(Mapping):
+    """A long list or dict. A key for each item would cost minutes."""
+
+    is_sealed = True
+
+    def read(self, value: Any) -> Fields:
+        return {Part.ITEMS: Inline(value)}
+
+    def write(self, value: Any, fields: Fields, is_new: bool = False) -> None:
+        if type(items := fields.get(Part.ITEMS)) is Contents:
+            for write, objects, states in items.states:
+                for member, state in zip(objects, states, strict=True):
+                    write(member, state)
+            items = items.items
+        if items is not None:
+            replace_items(value, items)
+        super().write(value, fields)  # the keys that were noted while it was short
+
+
+def replace_items(container: Any, items: Any) -> None:
+    container.clear()
+    (container.update if isinstance(container, dict) else container.extend)(items)
+
+
+class Instance(Kind):
+    """By the pickle protocol, so that what `__getstate__` leaves out stays where it is."""
+
+    def read(self, value: Any) -> Fields:
+        make, arguments, state, items, entries = reduce(value)
+        is_bare = make is NEW and len(arguments) == 1
+        fields: Fields = (
+            {Part.CLASS: type(value)} if is_bare else {Part.SHELL: Inline((make, arguments))}
+        )
+        if (attributes := self._attributes(value, state)) is None:
+            fields[Part.STATE] = Inline(state)
+        else:
+            own = getattr(value, "__dict__", {})
+            for name, part in attributes.items():
+                is_own = own.get(name) is part or _is_slot(value, name)
+                fields[name] = part if is_own else Inline(part)
+        if items is not None or entries is not None:
+            fields[Part.ITEMS] = tuple(items or ()), tuple(entries or ())
+        return fields
+
+    def write(self, value: Any, fields: Fields, is_new: bool = False) -> None:
+        if fields.get(Part.CLASS, type(value)) is not type(value):
+            object.__setattr__(value, "__class__", fields[Part.CLASS])
+        changed = {name: part for name, part in fields.items() if isinstance(name, str)}
+        state = fields.get(Part.STATE, Part.GONE)
+        if not hasattr(type(value), "__setstate__"):
+            _set_attributes(value, changed if state is Part.GONE else state)
+        elif state is not Part.GONE:
+            value.__setstate__(state)
+        elif changed:
+            present = {} if is_new else self._attributes(value, reduce(value)[2]) or {}
+            merged = present | changed
+            _set_attributes(value, {n: part for n, part in changed.items() if part is Part.GONE})
+            value.__setstate__({n: part for n, part in merged.items() if part is not Part.GONE})
+        if Part.ITEMS in fields:
+            items, entries = fields[Part.ITEMS]
+            if not is_new:
+                value.clear()
+            for item in items:
+                value.append(item)
+            for key, item in entries:
+                value[key] = item
+
+    def _attributes(self, value: Any, state: Any) -> Fields | None:
+        """None for a state that only `__setstate__` can read."""
+        if type(state) is tuple and not hasattr(type(value), "__setstate__"):
+            state = {**(state[0] or {}), **state[1]}  # the second has the slots
+        if state is None or (type(state) is dict and all(type(name) is str for name in state)):
+            return None if self.is_sealed else state or {}
+        return None
+
+
+class Frame(Instance):
+    """pandas keeps books on which frames share memory."""
+
+    is_sealed = True
+
+
+class Augmentation(Instance):
+    """An albumentations pipeline notes each call in itself, and each core seeds its own."""
+
+    is_sealed, is_watched = True, False
+
+
+class Function(Kind):
+    """A function of the notebook uses the namespace that it arrives in."""
+
+    def read(self, value: Any) -> Fields:
+        attributes = {name: getattr(value, name) for name in _FUNCTION_ATTRIBUTES}
+        shell = _function, (value.__code__, value.__closure__)
+        return {Part.SHELL: shell, **attributes, **vars(value)}
+
+
+class ClosureCell(Kind):
+    def read(self, value: Any) -> Fields:
+        try:
+            return {"cell_contents": value.cell_contents}
+        except ValueError:
+            return {}
+
+    def shell(self, value: Any, fields: Fields) -> Shell:
+        return _cell, ()
+
+
+class Class(Kind):
+    def read(self, value: Any) -> Fields:
+        make, arguments, (attributes, _), *_ = _CLASS_REDUCER.reducer_override(value)
+        for cache in ("__slotnames__", "_abc_impl"):
+            attributes.pop(cache, None)
+        # Untracked by cloudpickle, each thread of a process gets a class bound to its own names.
+        return {Part.SHELL: Inline((make, (*arguments[:-2], None, arguments[-1]))), **attributes}
+
+
+class Imported(Kind):
+    """A module of the user's, or a class in one. Its code comes from its file, unless replaced."""
+
+    is_imported = True
+
+    def __init__(self) -> None:
+        self._replaced: dict[tuple[Any, str], Any] = {}
+
+    def read(self, value: Any) -> Fields:
+        fields = {Part.CLASS: value.__bases__ if isinstance(value, type) else ()}
+        return fields | {n: p for n, p in vars(value).items() if not _is_from_file(value, n, p)}
+
+    def shell(self, value: Any, fields: Fields) -> Shell:
+        return find, place_of(value)
+
+    def write(self, value: Any, fields: Fields, is_new: bool = False) -> None:
+        for name, part in fields.items():
+            if name in vars(value) and _is_from_file(value, name, vars(value)[name]):
+                self._replaced[value, name] = vars(value)[name]
+            undone = self._replaced.get((value, name), part)
+            super().write(value, {name: undone if part is Part.GONE else part})
+
+
+class FromSetup(Kind):
+    """What only each side's own run of `%%tpu_setup` can give it, as the function it replaced."""
+
+    def read(self, value: Any) -> Fields:
+        return {}
+
+    def shell(self, value: Any, fields: Fields) -> Shell:
+        return _made_by_setup, (fields[Part.SHELL],)
+
+
+class Tensor(Kind):
+    """The elements are read and written apart: only their side knows where they lie."""
+
+    def read(self, value: Any) -> Fields:
+        fields = {Part.CLASS: type(value), Part.ELEMENTS: None}
+        hooks = {
+            name: table for name in TENSOR_HOOKS if (table := getattr(value, name)) is not None
+        }
+        return {**fields, Part.REQUIRES_GRAD: value.requires_grad, **hooks, **vars(value)}
+
+    def write(self, value: Any, fields: Fields, is_new: bool = False) -> None:
+        if fields.get(Part.CLASS, type(value)) is not type(value):
+            value.__class__ = fields[Part.CLASS]
+        if fields.get(Part.REQUIRES_GRAD, value.requires_grad) != value.requires_grad:
+            value.requires_grad_(fields[Part.REQUIRES_GRAD])
+        attributes = {name: part for name, part in fields.items() if isinstance(name, str)}
+        for name in TENSOR_HOOKS:
+            if (table := attributes.pop(name, Part.GONE)) is not Part.GONE:
+                table.update(getattr(value, name) or ())  # this side's own go on running
+                setattr(value, name, table)
+        _set_attributes(value, attributes)
+
+
+class Hollow(Tensor):
+    """A parameter that is lazy, sparse or on the meta device. It may turn into a plain one."""
+
+    def read(self, value: Any) -> Fields:
+        return {Part.SHELL: Inline(reduce(value)[:2])}
+
+
+class Array(Kind):
+    def read(self, value: Any) -> Fields:
+        return {Part.SHELL: (*value.shape, value.dtype.str), Part.ELEMENTS: None}
+
+
+class ObjectArray(Kind):
+    def read(self, value: Any) -> Fields:
+        shell = importlib.import_module("numpy").empty, (value.shape, "O")
+        return {Part.SHELL: shell, Part.ITEMS: tuple(value.flat)}
+
+    def write(self, value: Any, fields: Fields, is_new: bool = False) -> None:
+        for index, item in enumerate(fields.get(Part.ITEMS, ())):
+            value.flat[index : index + 1] = _boxed(item)
+
+
+CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque, bytearray)
+_CLASS_REDUCER = cloudpickle.Pickler(io.BytesIO())
+
+
+def container_type(value: Any) -> type:
+    """Whose methods to use: a subclass's may be frozen, or do more."""
+    return next(base for base in CONTAINERS if issubclass(type(value), base))
+
+
+def find(module: str, path: str) -> Any:
+    return functools.reduce(getattr, filter(None, path.split(".")), importlib.import_module(module))
+
+
+def place_of(code: Any) -> tuple[str, str]:
+    """For `find`."""
+    is_module = isinstance(code, types.ModuleType)
+    return (code.__name__, "") if is_module else (code.__module__, code.__qualname__)
+
+
+def reduce(value: Any) -> tuple[Any, ...]:
+    kind = type(value)
+    if kind.__name__ in _LOCK_HOLDERS and kind.__module__.startswith("torch_xla"):
+        state = {name: part for name, part in vars(value).items() if name != "_lock"}
+        return _lock_holder, (kind, str(id(value))), state, None, None
+    if (whole := whole_state(value)) is not None:
+        return NEW, (kind,), whole, None, None
+    reduction = value.__reduce_ex__(5)
+    return (None,) * 5 if isinstance(reduction, str) else (*reduction, None, None, None)[:5]
+
+
+def _is_from_file(owner: Any, name: str, part: Any) -> bool:
+    function = part.__func__ if type(part) in (classmethod, staticmethod) else part
+    function = part.fget if type(part) is property else function
+    is_special = name.startswith(("__", "_abc_"))
+    if type(function) is not types.FunctionType:
+        return is_special or (isinstance(owner, type) and hasattr(type(part), "__get__"))
+    module, path = place_of(owner)
+    is_at_home = place_of(function) == (module, f"{path}.{name}".lstrip("."))
+    return (is_special or is_at_home) and function.__globals__.get("__name__") != "__main__"
+
+
+def _made_by_setup(name: str) -> Any:
+    return made_by_setup[name]
+
+
+def _is_slot(value: Any, name: str) -> bool:
+    return type(getattr(type(value), name, None)) is types.MemberDescriptorType
+
+
+def _set_attributes(value: Any, attributes: Fields) -> None:
+    for name, part in attributes.items():
+        if _is_slot(value, name):
+            if part is not Part.GONE:
+                object.__setattr__(value, name, part)
+            elif hasattr(value, name):
+                object.__delattr__(value, name)
+        elif part is Part.GONE:
+            getattr(value, "__dict__", {}).pop(name, None)
+        else:
+            vars(value)[name] = part
+
+
+def _is_attribute(label: Any) -> bool:
+    return type(label) is tuple and len(label) == 2 and label[0] is Part.STATE
+
+
+def _container_attributes(value: Any) -> Fields:
+    own = getattr(value, "__dict__", value)
+    return {} if own is value else {(Part.STATE, name): part for name, part in own.items()}
+
+
+def _write_container_attributes(value: Any, fields: Fields) -> None:
+    if type(value) not in (list, dict):
+        _set_attributes(value, {key[1]: fields[key] for key in filter(_is_attribute, fields)})
+
+
+def _itself(value: Any) -> Any:
+    return value
+
+
+def _boxed(item: Any) -> Any:
+    """NumPy would spread a list over the elements."""
+    box = importlib.import_module("numpy").empty(1, "O")
+    box[0] = item
+    return box
+
+
+def _deque(kind: Any, most: int | None) -> Any:
+    collections.deque.__init__(made := kind.__new__(kind), (), most)
+    return made
+
+
+def _own_attributes(kind: Any) -> Any:
+    made = kind.__new__(kind)
+    object.__setattr__(made, "__dict__", made)
+    return made
+
+
+def _cell() -> types.CellType:
+    return types.CellType()
+
+
+def _function(code: types.CodeType, closure: Any) -> types.FunctionType:
+    return types.FunctionType(code, arriving_at.get()[0], closure=closure)
+
+
+def _lock_holder(kind: Any, key: str) -> Any:
+    """A multiprocessing lock only passes to forks; a file lock reaches every core."""
+    import filelock
+
+    holder = kind.__new__(kind)
+    holder._lock = filelock.FileLock(os.path.join(arriving_at.get()[1], f"{key}.lock"))
+    return holder

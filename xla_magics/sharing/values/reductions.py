@@ -1,0 +1,93 @@
+"""The objects of libraries that pickle would refuse, or rebuild with something missing."""
+
+import contextlib
+import copyreg
+import functools
+import importlib
+import sys
+import types
+from typing import Any
+
+from xla_magics.sharing.values.arrays import is_a, is_optimizer
+
+Reduction = tuple[Any, ...]
+
+NEW = vars(copyreg)["__newobj__"]
+_PARAMETRIZE, _OPTIMIZERS = "torch.nn.utils.parametrize", "torch.optim.optimizer"
+_MODELS = "transformers.modeling_utils"
+_FUNCTION_SLOTS = (*functools.WRAPPER_ASSIGNMENTS, "__defaults__", "__kwdefaults__", "__dict__")
+
+
+def whole_state(value: Any) -> Any:
+    """None where the object's own `__getstate__` will do."""
+    kind = type(value)
+    if _is_parametrized(kind):  # as in wav2vec2; torch refuses to pickle it
+        return super(kind, value).__getstate__()
+    if is_optimizer(value) and kind.__getstate__.__module__ == _OPTIMIZERS:
+        state = vars(value).copy()  # torch leaves out the hooks, and what SAM or Lookahead keep
+        if hasattr(state.get("step"), "_wrapped_by_lr_sched"):  # it only serves a warning
+            del state["step"]
+        return state
+    if is_a(value, "torch.utils.data", "DataLoader") and vars(value).get("_iterator") is not None:
+        return vars(value) | {"_iterator": None}  # each side has its own persistent workers
+    return None
+
+
+def new_instance(kind: Any) -> Any:
+    """transformers returns hidden states only for a class that a constructor has registered."""
+    made = kind.__new__(kind)
+    if is_a(made, _MODELS, "PreTrainedModel"):
+        registry = getattr(sys.modules[_MODELS], "_CAN_RECORD_REGISTRY", {})
+        registry.setdefault(str(kind), getattr(kind, "_can_record_outputs", None))
+    return made
+
+
+def reduce_for_copy(value: Any) -> Reduction | None:
+    kind = type(value)
+    if _is_parametrized(kind):
+        return new_instance, (kind,), whole_state(value)
+    if is_a(value, _MODELS, "PreTrainedModel") and (own := value.__reduce_ex__(5))[0] is NEW:
+        return new_instance, *own[1:]
+    if issubclass(kind, type) and _is_parametrized(value):
+        names = tuple(name for name, part in vars(value).items() if isinstance(part, property))
+        return _parametrized_class, (value.__bases__[0], names)
+    return None
+
+
+def reduce_closure(function: Any) -> Reduction | None:
+    """A module's nested function must share that module's globals, which cloudpickle copies."""
+    name = function.__globals__.get("__name__", "__main__")
+    module = None if name == "__main__" else sys.modules.get(name)
+    if getattr(module, "__dict__", None) is not function.__globals__:
+        return None
+    contents = {}
+    for place, cell in enumerate(function.__closure__ or ()):
+        with contextlib.suppress(ValueError):  # it is empty
+            contents[place] = cell.cell_contents
+    slots = [getattr(function, slot) for slot in _FUNCTION_SLOTS]
+    return _closure, (module, function.__code__), (contents, slots), None, None, _fill_closure
+
+
+def _closure(module: types.ModuleType, code: types.CodeType) -> types.FunctionType:
+    cells = tuple(types.CellType() for _ in code.co_freevars)
+    return types.FunctionType(code, vars(module), closure=cells)
+
+
+def _fill_closure(function: Any, state: tuple[dict[int, Any], list[Any]]) -> None:
+    for place, value in state[0].items():
+        function.__closure__[place].cell_contents = value
+    for slot, value in zip(_FUNCTION_SLOTS, state[1], strict=True):
+        setattr(function, slot, value)
+
+
+def _is_parametrized(kind: type) -> bool:
+    """Each such module has a class of its own, with a property for each parametrized weight."""
+    return getattr(vars(kind).get("__getstate__"), "__module__", None) == _PARAMETRIZE
+
+
+def _parametrized_class(base: Any, names: tuple[str, ...]) -> type:
+    parametrize, blank = importlib.import_module(_PARAMETRIZE), base.__new__(base)
+    parametrize._inject_new_class(blank)
+    for name in names:
+        parametrize._inject_property(blank, name)
+    return type(blank)

@@ -1,0 +1,1 @@
+"""Reading and rewriting the user's code. Nothing here runs it."""

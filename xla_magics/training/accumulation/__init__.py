@@ -1,0 +1,1 @@
+"""`--accumulate N`: one update for every N batches of an unchanged loop."""

@@ -1,0 +1,270 @@
+"""`--accumulate N`: the cell's own loop updates once in N batches, as one large batch would.
+
+Each `optimizer.step()` hands its gradients over, so the loop may clear them wherever it does.
+What it asked for between `backward()` and the step is done at the update, in the same order.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NoReturn
+
+import torch
+import torch_xla
+from torch.optim import Optimizer
+from torch_xla import _XLAC
+
+from xla_magics.advice.snippets import accumulating_loop
+from xla_magics.base.figures import plural
+from xla_magics.base.frames import frames, function_locals, package_of
+from xla_magics.errors import XlaMagicsError
+from xla_magics.integrations.registry import BY_PACKAGE, FRAMEWORKS
+from xla_magics.sharing.values.arrays import optimizer_weights
+from xla_magics.training.accumulation.mean_loss import Kind, counted_targets, terms_of
+from xla_magics.xla.probes.batches import tensors_in
+
+_SEVERAL_PASSES = (
+    "this loop runs several backward passes for one optimizer step, as a loop does that already "
+    "accumulates, or that uses SAM, AWP or FGM"
+)
+_SEVERAL_OPTIMIZERS = "this loop steps several optimizers, or one twice for a backward pass"
+_NOT_A_MEAN = (
+    "this loss is not shown to be a mean over the batch. It has a term such as a sum divided by a "
+    "tensor, a root of a mean, or a Dice score of the whole batch"
+)
+
+
+class Accumulator:
+    """Lives for one run of a cell, on one core."""
+
+    def __init__(self, batches: int, spmd: bool, group: int | None = None) -> None:
+        """A trace may set a shorter `group`, which has the same graphs."""
+        self._batches, self._spmd, self._group = batches, spmd, group or batches
+        self._optimizer: Optimizer | None = None
+        self._earlier: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._is_inside = False  # a call of ours, whose own calls are none of the loop's
+        self._unused = self._targets_in_a_batch = 0
+        self._counted: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
+        # Since the last step:
+        self._passes = 0
+        self._taken: weakref.WeakKeyDictionary[Any, list[float]] = weakref.WeakKeyDictionary()
+        self._has_new_batch = False
+        self._kinds: set[Kind] = set()  # of the loss's terms
+        self._targets: torch.Tensor | None = None  # that it averages over, as a share of a batch's
+        self._rows: set[int] = set()  # the leading sizes in the latest batch
+        self._is_full = True
+        self._deferred: list[Callable[[], Any]] = []
+        self._clipped: set[torch.Tensor] = set()
+        self._marks: list[object] = []
+        self._uncleared: tuple[torch.Tensor, object] | None = None
+        # Of the group:
+        self._sums: dict[torch.Tensor, torch.Tensor] = {}
+        self._shares: list[Any] = []  # numbers or device tensors: 1 for a full batch
+        self._update: list[Callable[[], Any]] = []
+        self._feeder: Callable[[], Any] = lambda: None
+
+    def backward(self, run: Callable[[], None], losses: Iterable[torch.Tensor]) -> None:
+        if self._is_inside:
+            return run()
+        self._read(losses)
+        if self._optimizer is None:
+            self._check_first_passes()
+        elif self._has_new_batch and all(weight.grad is None for weight in self._weights()):
+            self._passes, self._deferred = 0, []  # the loop threw a batch away, as after a NaN
+        was_uncleared = self._is_uncleared()
+        self._inside(run)
+        if was_uncleared and not self._is_uncleared():  # the next fold's pass leaves it alone
+            self._refuse("this loop does not call `zero_grad()` for each step")
+        self._passes, self._has_new_batch = self._passes + 1, False
+        self._marks = [_mark(weight.grad) for weight in self._weights()]
+
+    def defer(self, call: Callable[[], Any], clipped: Iterable[torch.Tensor] = ()) -> bool:
+        """False where the call is not for the gradients of a step."""
+        if is_deferred := bool(self._passes) and not self._is_inside:
+            self._deferred.append(call)
+            self._clipped.update(weight for weight in clipped if weight.grad is not None)
+        return is_deferred
+
+    def step(self, optimizer: Optimizer, run: Callable[[], Any], has_closure: bool) -> Any:
+        if self._is_inside or not any(weight.is_xla for weight in optimizer_weights(optimizer)):
+            return run()
+        if has_closure:
+            self._refuse_framework()
+            self._refuse("this loop passes a closure to `optimizer.step`")
+        if self._passes != 1:
+            self._refuse(_SEVERAL_PASSES if self._passes else _SEVERAL_OPTIMIZERS)
+        if optimizer is not self._optimizer:
+            self._adopt(optimizer)
+        elif self._marks != [_mark(weight.grad) for weight in self._weights()]:
+            self._refuse(
+                "this loop changes the gradients between `backward()` and the step, other than "
+                "by `clip_grad_norm_`, `clip_grad_value_` or `xm.reduce_gradients`"
+            )
+        if any(weight._backward_hooks for weight in self._weights()):
+            self._refuse("a hook on a weight may change each small batch's gradient")
+        if "sum" in self._kinds:
+            raise XlaMagicsError(
+                "`--accumulate` takes the mean of the batches' gradients, and this loss is a sum "
+                f"over its batch: each update would be {self._batches} times too small. Make it a "
+                "mean, and multiply that by the large batch's size to keep its scale."
+            )
+        if "unknown" in self._kinds:
+            self._refuse(_NOT_A_MEAN)
+        if self._clipped.difference(self._weights()):
+            self._refuse("this loop clips gradients of weights that the optimizer does not hold")
+        self._clipped.clear()
+        self._add_batch()
+        self._update, self._deferred, self._passes = [*self._deferred, run], [], 0
+        result = self._apply() if len(self._shares) == self._group else None
+        self._take_gradients_away()
+        return result
+
+    def take(self, batches: Iterator[Any], fetch: Callable[[], Any], full_size: int | None) -> Any:
+        """A loader's next batch. When the training loader has none, a short group is applied."""
+        if self._is_inside:
+            return fetch()
+        try:
+            batch = self._inside(fetch)
+        except StopIteration:
+            self._taken.pop(batches, None)
+            if batches is self._feeder() and self._shares and not self._passes:
+                self._apply()
+                self._take_gradients_away(expects_clearing=False)
+                torch_xla.sync()
+            raise
+        share = self._share_of(batch, batches, full_size)
+        self._taken.setdefault(batches, []).append(share)
+        self._has_new_batch, self._is_full = True, share == 1
+        return batch
+
+    def check_update(self, optimizer: Optimizer) -> None:
+        """Any optimizer's step begins. One that we could not hold back must not go on."""
+        if not self._is_inside and any(weight.is_xla for weight in optimizer_weights(optimizer)):
+            self._refuse(f"the step of `{type(optimizer).__name__}` cannot be held back")
+
+    def drop_group(self) -> None:
+        self._unused += len(self._shares)
+        self._sums, self._shares, self._update = {}, [], []
+        if self._uncleared and self._is_uncleared():
+            self._uncleared[0].grad = None
+
+    def close(self) -> str | None:
+        """Returns what the user should know. An update here would come after their last line."""
+        self.drop_group()
+        if self._optimizer is None:
+            return "`--accumulate` did nothing: no optimizer stepped weights on `device`."
+        if not self._unused:
+            return None
+        return (
+            f"The gradients of {plural(self._unused, 'step')} were not applied: the loop ended "
+            f"within a group of {self._batches}, and not at the end of a loader."
+        )
+
+    def _read(self, losses: Iterable[torch.Tensor]) -> None:
+        terms = [term for loss in losses for term in terms_of(loss.grad_fn, self._rows)]
+        # A short last batch may be divided by the full size, or match another size by chance.
+        self._kinds = ({term.kind for term in terms} or {"unknown"}) if self._is_full else set()
+        self._targets = None
+        if counted := counted_targets(terms):
+            self._targets_in_a_batch = self._targets_in_a_batch or counted[1]
+            self._targets = counted[0] / self._targets_in_a_batch
+
+    def _share_of(self, batch: Any, batches: Iterator[Any], full_size: int | None) -> float:
+        """A short last batch counts for less, as its samples would in the large one."""
+        sizes = [len(tensor) for tensor in tensors_in(batch) if tensor.dim()]
+        self._rows = set(sizes)
+        # Only tensors that have led with the loader's batch size can tell: others may be ragged.
+        places = self._counted.setdefault(
+            batches, [n for n, s in enumerate(sizes) if s == full_size]
+        )
+        told = {sizes[place] for place in places if place < len(sizes)}
+        return min(1.0, max(told) / full_size) if told and full_size else 1.0
+
+    def _add_batch(self) -> None:
+        # A validation loader that was left early has given several batches.
+        feeders = [(each, shares[0]) for each, shares in self._taken.items() if len(shares) == 1]
+        feeder, share = feeders[0] if feeders else (None, 1.0)
+        if feeder is not None:
+            self._feeder = weakref.ref(feeder)
+        self._taken.clear()
+        self._shares.append(share if self._targets is None else self._targets)
+        for weight in self._weights():
+            if weight.grad is not None:
+                # A copy: the loop may clear its own in place.
+                part = weight.grad.detach() * self._shares[-1]
+                self._sums[weight] = self._sums[weight].add_(part) if weight in self._sums else part
+
+    def _apply(self) -> Any:
+        whole = sum(self._shares)
+        whole = whole + (whole == 0)  # where every target was ignored
+        for weight in self._weights():
+            total = self._sums.get(weight)
+            weight.grad = None if total is None else total.div_(whole)
+        update, self._sums, self._shares, self._update = self._update, {}, [], []
+        return [self._inside(call) for call in update][-1]
+
+    def _take_gradients_away(self, expects_clearing: bool = True) -> None:
+        """They would be a second copy on the device. Zeros stay on one, to see them cleared."""
+        weights = [weight for weight in self._weights() if weight.grad is not None]
+        for weight in weights:
+            weight.grad = None
+        self._uncleared = None
+        if weights and expects_clearing:
+            smallest = min(weights, key=torch.numel)
+            smallest.grad = torch.zeros_like(smallest)
+            self._uncleared = smallest, _mark(smallest.grad)
+
+    def _is_uncleared(self) -> bool:
+        return self._uncleared is not None and _mark(self._uncleared[0].grad) == self._uncleared[1]
+
+    def _adopt(self, optimizer: Optimizer) -> None:
+        """The next fold's or stage's may follow the first."""
+        if optimizer in self._earlier:
+            self._refuse(_SEVERAL_OPTIMIZERS)
+        for frame in frames():
+            is_step = frame.f_code.co_name == "step" and package_of(frame) != "xla_magics"
+            caller = dict(function_locals(frame)).get("self") if is_step else None
+            if caller is not optimizer and hasattr(caller, "param_groups"):
+                self._refuse_framework()
+                self._refuse(f"`{type(caller).__name__}` wraps the optimizer, and counts its steps")
+        self.drop_group()
+        self._earlier.add(optimizer)
+        self._optimizer = optimizer
+
+    def _check_first_passes(self) -> None:
+        self._refuse_framework()
+        if self._passes:
+            self._refuse(_SEVERAL_PASSES)
+
+    def _refuse_framework(self) -> None:
+        names = [
+            BY_PACKAGE[package] for package in map(package_of, frames()) if package in BY_PACKAGE
+        ]
+        if names:
+            terms = FRAMEWORKS[names[-1]]
+            raise XlaMagicsError(
+                f"`{terms.driver}` accumulates by itself. In place of `--accumulate`, pass "
+                f"`{terms.accumulation}={self._batches}` to `{terms.settings}`."
+            )
+
+    def _refuse(self, reason: str) -> NoReturn:
+        raise XlaMagicsError(
+            f"`--accumulate` cannot give the large batch's update: {reason}. Leave the flag out, "
+            f"and accumulate in the loop:\n\n{accumulating_loop(self._batches, self._spmd)}"
+        )
+
+    def _weights(self) -> list[torch.Tensor]:
+        return optimizer_weights(self._optimizer) if self._optimizer else []
+
+    def _inside(self, call: Callable[[], Any]) -> Any:
+        self._is_inside = True
+        try:
+            return call()
+        finally:
+            self._is_inside = False
+
+
+def _mark(gradient: torch.Tensor | None) -> object:
+    """Every write gives a device tensor a new id, also one through `.data`."""
+    if gradient is None:
+        return None
+    return _XLAC._xla_get_tensor_id(gradient) if gradient.is_xla else gradient._version

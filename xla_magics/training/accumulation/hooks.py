@@ -1,0 +1,98 @@
+"""The calls of a training loop that an `Accumulator` takes over. Without one, they pass."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch_xla.core.xla_model as xm
+from torch.optim import Optimizer
+
+from xla_magics.base.patching import replace, require, wrap, wrap_everywhere
+from xla_magics.training.accumulation.accumulator import Accumulator
+from xla_magics.training.observer import Listener, Run
+
+Current = Callable[[], Accumulator | None]
+
+
+class AccumulationListener(Listener):
+    def __init__(self, current: Current) -> None:
+        self._current = current
+
+    def batch(self, run: Run, batches: Any, source: Any) -> Any:
+        if (accumulator := self._current()) is None:
+            return run()
+        sampler = getattr(source, "batch_sampler", source)
+        return accumulator.take(batches, run, getattr(sampler, "batch_size", None))
+
+    def backward(self, run: Run, roots: list[torch.Tensor]) -> None:
+        accumulator = self._current()
+        if accumulator and any(root.is_xla for root in roots):
+            accumulator.backward(run, roots)
+        else:
+            run()
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        if accumulator := self._current():
+            accumulator.check_update(optimizer)
+
+
+def install(current: Current) -> None:
+    _hook_steps(current)
+    _hook_reduction(current)
+
+
+def _hook_steps(current: Current) -> None:
+    add_hooks = require(Optimizer, "profile_hook_step")
+
+    # torch puts this around each class's step, and a hook could not skip the step.
+    def hold_back(step: Callable[..., Any]) -> Callable[..., Any]:
+        original = add_hooks(step)
+
+        @functools.wraps(step)
+        def held(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            if (accumulator := current()) is None:
+                return original(optimizer, *args, **kwargs)
+            run = functools.partial(original, optimizer, *args, **kwargs)
+            return accumulator.step(optimizer, run, any(map(callable, (*args, *kwargs.values()))))
+
+        return held
+
+    replace(Optimizer, profile_hook_step=staticmethod(hold_back))
+
+
+def _hook_reduction(current: Current) -> None:
+    @wrap(xm, "reduce_gradients")
+    def reduce(original: Any, *args: Any, **kwargs: Any) -> None:
+        call, accumulator = functools.partial(original, *args, **kwargs), current()
+        if not (accumulator and accumulator.defer(call)):
+            call()
+
+
+def hook_clipping(current: Current) -> None:
+    def clip(original: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        if (accumulator := current()) is None:
+            return original(parameters, *args, **kwargs)
+        weights = _listed(parameters)
+        call = functools.partial(original, weights, *args, **kwargs)
+        if not (any(weight.is_xla for weight in weights) and accumulator.defer(call, weights)):
+            return call()
+        if original.__name__ == "clip_grad_value_":
+            return None
+        order = args[1] if args[1:] else kwargs.get("norm_type", 2.0)
+        norms = [torch.norm(w.grad.detach(), float(order)) for w in weights if w.grad is not None]
+        return torch.norm(torch.stack(norms or [weights[0].new_zeros(())]), float(order))
+
+    # torch_xla has put a `clip_grad_norm_` of its own in one of the two places.
+    utilities = torch.nn.utils
+    wrap_everywhere(
+        [
+            (utilities, "clip_grad_norm_", clip),
+            (utilities.clip_grad, "clip_grad_norm_", clip),
+            (utilities, "clip_grad_value_", clip),
+        ]
+    )
+
+
+def _listed(tensors: Any) -> list[torch.Tensor]:
+    return [tensors] if torch.is_tensor(tensors) else list(tensors)

@@ -1,0 +1,118 @@
+"""Values that change in place and have no fields to follow: how to tell, read and refill them."""
+
+import collections
+import random
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy
+import torch
+from torch.utils._pytree import tree_leaves
+
+from xla_magics.sharing.values import arrays, buffers
+from xla_magics.sharing.values.arrays import is_kind, is_table
+from xla_magics.sharing.values.identity import global_generator
+from xla_magics.sharing.values.pickling import digest_of, digest_of_plain_data
+from xla_magics.training.checkpoint import optimizers
+from xla_magics.training.checkpoint.carried import fields
+from xla_magics.training.checkpoint.randomness import GENERATORS
+
+DeviceMark = Callable[[Any], Hashable]  # differs after any write to a tensor on the XLA device
+
+
+def stamp_of(value: Any, device_mark: DeviceMark) -> Hashable:
+    """Something that differs once the contents have changed. None for a value that has none."""
+    if is_kind(value, torch.Tensor):
+        if value.is_xla:
+            return device_mark(value)
+        on_host = value.detach() if value.is_meta else value.detach().cpu()
+        # A write through `.data`, as an EMA's often is, leaves the version as it was.
+        return arrays.digest(on_host) if arrays.is_dense(on_host) else arrays.version(value)
+    if is_kind(value, numpy.ndarray):
+        if is_kind(value, numpy.memmap):  # its file keeps it
+            return None
+        return _stamp_of_items(value.tolist()) if value.dtype.hasobject else arrays.digest(value)
+    if is_table(value):
+        columns = [value] if value.ndim == 1 else [column for _, column in value.items()]
+        return tuple(map(_stamp_of_column, (value.index, *columns)))
+    if fields.is_bulk(value):
+        return _stamp_of_items(fields.members_of(value))
+    if fields.has_state_dict(value) or _is_own_generator(value):
+        leaves = tree_leaves(contents_of(value))
+        return tuple(stamp_of(leaf, device_mark) or repr(leaf) for leaf in leaves)
+    return None
+
+
+def _stamp_of_column(column: Any) -> Hashable:
+    if not isinstance(column.dtype, numpy.dtype):
+        return column.name, digest_of(column.array)
+    # Of objects these are the addresses, which tell of an assignment far sooner than the texts.
+    return column.name, buffers.digest(column.to_numpy().tobytes())
+
+
+def contents_of(value: Any) -> Any:
+    """What `refill` needs to give another value of this kind the same contents."""
+    if fields.is_sequence(value):
+        return fields.members_of(value)
+    if fields.has_state_dict(value):
+        return value.state_dict()
+    if is_kind(value, numpy.random.Generator):
+        return value.bit_generator.state
+    if is_kind(value, random.Random):
+        return [*value.getstate()]
+    if is_kind(value, numpy.random.RandomState):
+        return value.get_state(legacy=False)
+    if is_kind(value, torch.Generator):
+        return value.get_state()
+    return value
+
+
+def refill(value: Any, contents: Any) -> None:
+    """Raises ValueError if the contents do not fit the value."""
+    if is_kind(value, fields.ARRAYS):
+        _refill_array(value, contents)
+    elif is_table(value):
+        value._update_inplace(contents)
+    elif is_kind(value, (dict, list, collections.deque, set)):
+        refill_container(value, contents)
+    elif fields.has_state_dict(value):
+        optimizers.load_state_dict(value, contents)
+    elif is_kind(value, numpy.random.Generator):
+        value.bit_generator.state = contents
+    elif is_kind(value, random.Random):
+        value.setstate(tuple(contents))
+    else:
+        value.set_state(contents.clone() if torch.is_tensor(contents) else contents)
+
+
+def refill_container(container: Any, members: list[Any]) -> None:
+    container.clear()
+    if is_kind(container, dict):
+        for key, member in zip(members[::2], members[1::2], strict=True):
+            container[key] = member
+    elif is_kind(container, set):
+        container.update(members)
+    else:
+        container.extend(members)
+
+
+def _refill_array(array: Any, contents: Any) -> None:
+    if tuple(array.shape) != tuple(contents.shape):
+        raise ValueError(f"its shape was {list(contents.shape)}, and is now {list(array.shape)}")
+    if stamp_of(array, id) == stamp_of(contents, id):  # it may be read-only
+        return
+    if is_kind(array, torch.Tensor):
+        with torch.no_grad():
+            array.copy_(contents)
+    else:
+        array[...] = contents
+
+
+def _is_own_generator(value: Any) -> bool:
+    is_stateless = is_kind(value, random.SystemRandom)
+    return is_kind(value, GENERATORS) and not (is_stateless or global_generator(value))
+
+
+def _stamp_of_items(items: Any) -> Hashable:
+    items = items if type(items) is list else [items]
+    return digest_of_plain_data(items) or hash(tuple(map(id, items)))

@@ -1,0 +1,281 @@
+"""A loop's values as plain data, and back. Loading calls no function that the data names."""
+
+import argparse
+import collections
+import contextlib
+import enum
+import pathlib
+import sys
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy
+import torch
+
+from xla_magics.sharing.core.outgoing_changes import is_training_state
+from xla_magics.sharing.values.arrays import is_dense, is_kind, is_leaf, is_table, is_torch_module
+from xla_magics.sharing.values.identity import ATOMS, is_users_class
+from xla_magics.training.checkpoint.carried import contents, fields
+from xla_magics.training.checkpoint.carried.fields import Path
+
+_CONTAINERS: dict[str, Any] = {
+    kind.__name__: kind
+    for kind in (
+        *(list, set, dict, collections.deque),
+        *(collections.OrderedDict, collections.defaultdict, collections.Counter),
+    )
+}
+_FACTORIES = _CONTAINERS | {"int": int, "float": float}  # of a defaultdict
+_AS_THEY_ARE = (numpy.generic, torch.device, torch.Size, range)
+_RECORDS = (torch.nn.Module, types.SimpleNamespace, argparse.Namespace)
+
+
+class NotDataError(Exception):
+    """A value holds something that only code could make."""
+
+    def __init__(self, part: Any) -> None:
+        super().__init__(type(part).__name__)
+        self.part = part
+
+
+class Classes:
+    """The classes whose instances may be rebuilt from their attributes.
+
+    They are the user's own, torch's modules, and those that the cell has an instance of already.
+    """
+
+    def __init__(self, present: set[type]) -> None:
+        self._present = {(kind.__module__, kind.__qualname__): kind for kind in present}
+
+    def find(self, module: str, name: str) -> type | None:
+        """It imports nothing."""
+        if (module, name) in self._present:
+            return self._present[module, name]
+        found: Any = sys.modules.get(module)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        is_allowed = isinstance(found, type) and (
+            is_users_class(found) or issubclass(found, _RECORDS)
+        )
+        return found if is_allowed else None
+
+
+class Encoder:
+    """Turns values into trees of tuples. An object that several of them share stays shared."""
+
+    def __init__(self, given: Mapping[Path, Any], classes: Classes) -> None:
+        """`given` has the objects that the cell will give again."""
+        self._paths = {id(value): path for path, value in given.items()}
+        self._given, self._classes = given, classes
+        self.numbers: dict[int, int] = {}  # of the new objects, by their ids
+        self._alive: list[Any] = []
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        """After a failure, later trees do not refer to the objects of the one that failed."""
+        count = len(self.numbers)
+        try:
+            yield
+        except NotDataError:
+            while len(self.numbers) > count:
+                self.numbers.popitem()
+            raise
+
+    def encode(self, value: Any) -> Any:
+        if type(value) in ATOMS or is_kind(value, _AS_THEY_ARE):
+            return ("as is", value) if is_kind(value, tuple) else value
+        if id(value) in self._paths:
+            return "given", self._paths[id(value)]
+        if id(value) in self.numbers:
+            return "again", self.numbers[id(value)]
+        if is_kind(value, torch.dtype):
+            return "dtype", str(value).removeprefix("torch.")
+        if is_kind(value, pathlib.Path):
+            return "path", str(value)
+        if is_kind(value, enum.Enum):
+            return "member", self._class_of(value), value.name
+        if is_kind(value, (tuple, frozenset)):
+            is_plain = type(value) in (tuple, frozenset)
+            kind = type(value).__name__ if is_plain else self._class_of(value)
+            return "fixed", kind, self._encode_all(value)
+        self._alive.append(value)
+        number = self.numbers[id(value)] = len(self.numbers)
+        return "new", number, self.encode_contents(value)
+
+    def encode_contents(self, value: Any) -> Any:
+        """The value itself, even if the cell will give it again."""
+        if is_kind(value, torch.Tensor):
+            if not (value.is_cuda or is_dense(value)):
+                raise NotDataError(value)
+            trains = is_leaf(value) and value.requires_grad
+            return "tensor", value, is_kind(value, torch.nn.Parameter), trains
+        if is_kind(value, numpy.ndarray):
+            if value.dtype.hasobject:
+                return "objects", value.shape, self._encode_all(value.flat)
+            return "array", numpy.asarray(value)
+        if is_table(value):
+            return self._encode_table(value)
+        if type(value) in _CONTAINERS.values():
+            members = self._encode_all(fields.members_of(value))
+            return "container", type(value).__name__, self._option_of(value), members
+        is_live = is_training_state(value) and not is_torch_module(value)
+        if is_live or fields.is_data_source(value) or _blank(type(value)) is None:
+            raise NotDataError(value)
+        kind, attributes = self._class_of(value), fields.attributes_of(value)
+        members = self._encode_all(fields.members_of(value)) if is_kind(value, (dict, list)) else []
+        return (
+            "object",
+            kind,
+            {n: self._encode_attribute(value, n, part) for n, part in attributes.items()},
+            members,
+        )
+
+    def _encode_attribute(self, holder: Any, name: str, part: Any) -> Any:
+        """A copy of a library's layer shares the library's own tools with the cell's layer."""
+        try:
+            with self.attempt():
+                return self.encode(part)
+        except NotDataError:
+            is_private = name.startswith("_") and name not in fields.MODULE_INTERNALS
+            if is_private and is_torch_module(holder) and fields.is_a_librarys(holder):
+                for path, other in self._given.items():
+                    if type(other) is type(holder) and name in vars(other):
+                        return "attribute", path, name
+            raise
+
+    def _encode_all(self, values: Any) -> list[Any]:
+        return [each if type(each) in ATOMS else self.encode(each) for each in values]
+
+    def _encode_table(self, table: Any) -> Any:
+        is_series = table.ndim == 1
+        columns = [(table.name, table)] if is_series else [*table.items()]
+        names = self._encode_all(name for name, _ in columns)
+        arrays = [(str(each.dtype), self.encode_contents(each.to_numpy())) for _, each in columns]
+        index = self.encode_contents(table.index.to_numpy()), [*table.index.names]
+        return "table", is_series, names, arrays, index
+
+    def _option_of(self, container: Any) -> Any:
+        """A deque's longest length, or a defaultdict's factory where that can be named."""
+        if type(container) is not collections.defaultdict:
+            return getattr(container, "maxlen", None)
+        factory: Any = container.default_factory
+        if factory in _FACTORIES.values():
+            return "factory", factory.__name__
+        return self.encode(factory) if id(factory) in self._paths else None
+
+    def _class_of(self, value: Any) -> tuple[str, str]:
+        name = type(value).__module__, type(value).__qualname__
+        if self._classes.find(*name) is not type(value):
+            raise NotDataError(value)
+        return name
+
+
+class Decoder:
+    """Turns one `Encoder`'s trees back into values. Raises LookupError for what the cell lacks.
+
+    In a tree that was saved, a tensor is its values on the host, and its placement on the device.
+    """
+
+    def __init__(
+        self, find: Callable[[Path], Any], classes: Classes, place: Callable[[Any, str], Any]
+    ) -> None:
+        self._find, self._classes, self._place = find, classes, place
+        self._made: dict[int | None, Any] = {}
+
+    def decode(self, tree: Any) -> Any:
+        if type(tree) is not tuple:
+            return tree
+        match tree:
+            case "as is", value:
+                return value
+            case "given", path:
+                return self._find(path)
+            case "attribute", path, name:
+                return fields.attributes_of(self._find(path))[name]
+            case "again", number:
+                return self._made[number]
+            case "dtype", name if isinstance(dtype := getattr(torch, name, None), torch.dtype):
+                return dtype
+            case "path", text:
+                return pathlib.Path(text)
+            case "factory", name:
+                return _FACTORIES[name]
+            case "member", kind, name:
+                return self._class(kind).__members__[name]
+            case "fixed", "frozenset", members:
+                return frozenset(self._decode_all(members))
+            case "fixed", kind, members:
+                made = tuple if kind == "tuple" else self._class(kind)
+                return tuple.__new__(made, self._decode_all(members))
+            case "new", number, inner:
+                self._made[number] = self._decode_new(inner, number)
+                return self._made[number]
+        raise LookupError("it is of an unknown kind")
+
+    def decode_contents(self, tree: Any) -> Any:
+        """For a value that is refilled. A tensor stays on the host, and is only to be read."""
+        return tree[1][0] if tree[0] == "tensor" else self._decode_new(tree, None)
+
+    def _decode_new(self, tree: Any, number: int | None) -> Any:
+        match tree:
+            case "tensor", (on_host, placement), is_parameter, trains:
+                tensor = on_host if placement is None else self._place(on_host, placement)
+                tensor = tensor.clone() if tensor is on_host else tensor
+                if is_parameter:
+                    return torch.nn.Parameter(tensor, trains)
+                return tensor.requires_grad_(trains)
+            case "array", array:
+                return array
+            case "objects", shape, members:
+                return numpy.fromiter(self._decode_all(members), object).reshape(shape)
+            case "table", is_series, names, arrays, index:
+                return self._decode_table(is_series, self._decode_all(names), arrays, index)
+            case "container", name, option, members:
+                container = self._made[number] = _new_container(name, self.decode(option))
+                contents.refill_container(container, self._decode_all(members))
+                return container
+            case "object", kind, attributes, members:
+                made = self._made[number] = _blank(self._class(kind))
+                for name, part in attributes.items():
+                    object.__setattr__(made, name, self.decode(part))
+                if members:
+                    contents.refill_container(made, self._decode_all(members))
+                return made
+        raise LookupError("it is of an unknown kind")
+
+    def _decode_all(self, trees: list[Any]) -> list[Any]:
+        return [*map(self.decode, trees)]
+
+    def _decode_table(self, is_series: bool, names: list[Any], arrays: Any, index: Any) -> Any:
+        import pandas
+
+        rows = pandas.Index(self.decode_contents(index[0]).tolist()).set_names(index[1])
+        columns = [
+            pandas.Series(self.decode_contents(tree), rows, name=name).astype(dtype)
+            for name, (dtype, tree) in zip(names, arrays, strict=True)
+        ]
+        if is_series:
+            return columns[0]
+        return pandas.DataFrame(dict(zip(names, columns, strict=True)), rows)
+
+    def _class(self, name: tuple[str, str]) -> Any:
+        if (kind := self._classes.find(*name)) is None:
+            raise LookupError(f"the cell no longer has the class `{name[1]}`")
+        return kind
+
+
+def _new_container(name: str, option: Any) -> Any:
+    if name == "deque":
+        return collections.deque(maxlen=option)
+    return collections.defaultdict(option) if name == "defaultdict" else _CONTAINERS[name]()
+
+
+def _blank(kind: Any) -> Any:
+    """An instance with no attributes, made without its class's code. None if there can be none."""
+    if kind is object or hasattr(kind, "__del__"):
+        return None
+    for base in (object, dict, list, types.SimpleNamespace):
+        with contextlib.suppress(TypeError):
+            return base.__new__(kind)
+    return None

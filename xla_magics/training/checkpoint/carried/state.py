@@ -1,0 +1,308 @@
+"""What a loop has changed in its variables, as data for a save, and how that is put back.
+
+A save has two lists of changes. The first leads from the loop's start to the save. The second is
+for a save in mid-pass: a resume runs the epoch's first lines again, and it leads on from there.
+"""
+
+import collections
+import io
+from collections.abc import Iterator, Mapping
+from types import GeneratorType
+from typing import Any, NamedTuple
+
+import torch
+
+from xla_magics.base.figures import MIB
+from xla_magics.sharing.changes.heap import held_by
+from xla_magics.sharing.core.outgoing_changes import is_training_state
+from xla_magics.sharing.values.arrays import is_kind, is_optimizer, is_torch_module, size_of
+from xla_magics.sharing.values.placeholders import UNBOUND
+from xla_magics.source.attributes import is_assigned_by_loading
+from xla_magics.training.checkpoint.carried import contents, fields
+from xla_magics.training.checkpoint.carried.baseline import PART, Baseline, Change, Mark
+from xla_magics.training.checkpoint.carried.encoding import Classes, Decoder, Encoder, NotDataError
+from xla_magics.training.checkpoint.carried.fields import Path, is_clock_reading, is_constant
+from xla_magics.training.checkpoint.carried.gradients import PendingGradients
+from xla_magics.training.checkpoint.carried.hooks import HookCounts
+from xla_magics.training.checkpoint.carried.variables import LoopVariables
+from xla_magics.training.checkpoint.randomness import GENERATORS
+from xla_magics.training.context import Host
+
+_MOST_BYTES_OF_A_PASS = 16 * MIB  # a larger array that the first lines made is made by them again
+
+
+class Loss(NamedTuple):
+    """A value that cannot be put back."""
+
+    name: str  # of its variable
+    text: str
+    why: str
+    bears_on_updates: bool = True
+
+
+class Stage:
+    """A loop's variables, and how they looked when the loop or one of its passes began."""
+
+    def __init__(self, host: Host, parts: Mapping[str, Any], variables: LoopVariables) -> None:
+        self._host, self.variables = host, variables
+        self.baseline = Baseline(parts, variables.read(), variables.loop.flow.attributes, host.mark)
+        self._classes = Classes({mark.kind for mark in self.baseline.marks})
+
+    def objects(self) -> dict[Mark, Any]:
+        return self.baseline.objects(self.variables.read())
+
+    def encode(
+        self, objects: Mapping[Mark, Any], results: Mapping[str, Any], pending: list[Any]
+    ) -> "_Encoded":
+        """The changes to these objects, these results, and the gradients of these weights."""
+        given = {mark.path: value for mark, value in objects.items() if mark.path}
+        encoder, root = Encoder(given, self._classes), self.baseline.root
+        encoded = _Encoded([], [], [], encoder.numbers)
+        encoded.losses.extend(_losses_of_iterators(objects))
+        changes = [each for each in self.baseline.changes(objects) if _is_state(each, objects)]
+        waiting = {*map(id, pending)}
+        changes += (
+            Change("assign", m, "grad", v.grad) for m, v in objects.items() if id(v) in waiting
+        )
+        for change in (*changes, *(Change("assign", root, *each) for each in results.items())):
+            try:
+                with encoder.attempt():
+                    tree = _encode(change, encoder)
+            except NotDataError as error:
+                is_result = change.holder is root and change.label in results
+                encoded.losses.extend(_losses_of(change, error.part, objects, is_result))
+            else:
+                kind = type(change.value).__name__
+                encoded.stored.append((change.action, change.path, change.text, kind, tree))
+                encoded.changes.append(change)
+        return encoded
+
+    def put_back(self, stored: list[Any]) -> list[Loss]:
+        """Returns what the cell has no place for. A variable that it no longer has is left out."""
+        objects = self.objects()
+        for action, path, *_ in stored:  # the device may have no room for two states
+            if action == "refill" and is_optimizer(optimizer := self._at(path, objects)):
+                optimizer.state.clear()
+
+        def find(path: Path) -> Any:
+            if (value := self._at(path, objects)) is UNBOUND:
+                raise LookupError("the cell no longer has it, or a part of it")
+            return value
+
+        decoder, losses = Decoder(find, self._classes, self._host.place), []
+        for action, path, text, kind, tree in stored:
+            try:
+                if action == "refill":
+                    self._refill(path, kind, decoder.decode_contents(tree), find(path))
+                else:
+                    self._assign(action, path, decoder.decode(tree), find(path[:-1]))
+            except (LookupError, ValueError, RuntimeError) as error:
+                if path[0] in self.variables.by_key or path[0].endswith(PART):
+                    why = str(error).partition("\n")[0].rstrip(".")
+                    losses.append(Loss(path[0].removesuffix(PART), text, why))
+        return losses
+
+    def _at(self, path: Path, objects: Mapping[Mark, Any]) -> Any:
+        mark = self.baseline.find(path)
+        return objects.get(mark, UNBOUND) if type(mark) is Mark else UNBOUND
+
+    def _refill(self, path: Path, kind: str, new: Any, value: Any) -> None:
+        if type(value).__name__ != kind:
+            raise ValueError(f"it was a `{kind}`, and is now a `{type(value).__name__}`")
+        contents.refill(value, new)
+        self.baseline.find(path).was_refilled = True
+
+    def _assign(self, action: str, path: Path, value: Any, holder: Any) -> None:
+        mark, label = self.baseline.find(path[:-1]), path[-1]
+        if action == "remove":
+            if mark.path:
+                fields.remove(holder, label)
+            return
+        if type(value) is collections.defaultdict and value.default_factory is None:
+            # It was a lambda, which could not be saved.
+            old = fields.fields_of(holder).get(label)
+            value.default_factory = getattr(old, "default_factory", None)
+        if mark.path:
+            fields.assign(holder, label, value)
+        else:
+            self.variables.by_key[label].write(value)
+        mark.assigned.add(label)
+
+
+class _Encoded(NamedTuple):
+    stored: list[Any]
+    changes: list[Change]  # that those stand for
+    losses: list[Loss]
+    new_ids: Mapping[int, int]  # of the objects that the loop has made
+
+
+class CarriedState:
+    """The state of one running loop. Make it when the loop takes its first item."""
+
+    def __init__(self, host: Host, parts: Mapping[str, Any], is_over_batches: bool) -> None:
+        self._host, self._parts = host, parts
+        self.start = Stage(host, parts, LoopVariables.at_the_start(is_over_batches))
+        self._this_pass: Stage | None = None
+        self.has_optimizer = _has_optimizer(self.start)
+        self.gradients = PendingGradients(self.start.objects().values())
+        self._hooks = HookCounts(self.start.baseline.marks)
+
+    def begin_epoch(self) -> None:
+        self._hooks.begin_epoch()
+
+    def begin_pass(self) -> Stage:
+        self._hooks.begin_pass()
+        self._this_pass = Stage(self._host, self._parts, self.start.variables.at_a_pass())
+        self.has_optimizer |= _has_optimizer(self._this_pass)
+        return self._this_pass
+
+    def models(self) -> dict[str, Any]:
+        values = self.start.variables.read()
+        return {key: value for key, value in values.items() if is_torch_module(value)}
+
+    def kinds(self) -> dict[str, str]:
+        """The class of each variable's value when the loop began."""
+        return {key: _kind_of(part) for key, part in self.start.baseline.root.parts.items()}
+
+    def record(self, is_in_a_pass: bool, has_ended: bool) -> dict[str, Any]:
+        """Plain data, with the loop's own tensors in it."""
+        objects, pending = self.start.objects(), self.gradients.weights()
+        first = self.start.encode(objects, self.start.variables.read_results(has_ended), pending)
+        first.losses.extend(map(_loss_of_a_hook, self._hooks.changed(is_in_a_pass)))
+        record: dict[str, Any] = {
+            "changes": first.stored,
+            "losses": [*map(tuple, first.losses)],
+            "kinds": self.kinds(),
+        }
+        if is_in_a_pass and (stage := self._this_pass):
+            in_pass = stage.objects()
+            _include_earlier_changes(stage.baseline, in_pass, first, objects)
+            second = stage.encode(in_pass, {}, pending)
+            record["changes in the pass"] = second.stored
+            record["losses"] += [tuple(each) for each in second.losses if each not in first.losses]
+            record["constants of the pass"] = self._constants_of(stage)
+        return record
+
+    def _constants_of(self, stage: Stage) -> dict[str, Any]:
+        """The plain values that the epoch's first lines gave, and the pass has left alone."""
+        root, earlier = stage.baseline.root, self.start.baseline.root.parts
+        return {
+            key: value
+            for key, value in root.parts.items()
+            if type(value) in (bool, int, float, str)
+            and not (key in earlier or key in root.assigned or is_clock_reading(value))
+        }
+
+
+def changed_data(objects: Mapping[Mark, Any], changes: list[Change]) -> list[Any]:
+    """The data sets and loaders in which the loop has changed something."""
+    changed = {change.holder for change in changes if _is_state(change, objects)}
+    changed |= {mark for mark in objects if mark.was_refilled}
+    sources = ((mark, value) for mark, value in objects.items() if fields.is_data_source(value))
+    return [value for mark, value in sources if changed & mark.descendants()]
+
+
+def _has_optimizer(stage: Stage) -> bool:
+    marks = stage.baseline.marks
+    return any(issubclass(each.kind, torch.optim.Optimizer) or _has_groups(each) for each in marks)
+
+
+def _has_groups(mark: Mark) -> bool:
+    """Whether it is a wrapper around an optimizer that does not inherit from one."""
+    return bool(mark.is_in_a_part and mark.reference and hasattr(mark.reference(), "param_groups"))
+
+
+def _kind_of(part: Any) -> str:
+    return (part.kind if type(part) is Mark else type(part)).__name__
+
+
+def _encode(change: Change, encoder: Encoder) -> Any:
+    if change.action != "refill":
+        return encoder.encode(change.value)
+    return encoder.encode_contents(contents.contents_of(change.value))
+
+
+def _is_state(change: Change, objects: Mapping[Mark, Any]) -> bool:
+    """False for a clock's reading, and for what a data set opens or loads on first use."""
+    if change.action != "assign":
+        return True
+    before = change.holder.parts.get(change.label)
+    if is_clock_reading(change.value) and not _is_a_plain_number(before):
+        return False
+    is_new_in_data = before is None and fields.is_data_source(objects[change.holder])
+    is_first_use = is_new_in_data and is_assigned_by_loading(change.holder.kind, change.label)
+    return not is_first_use or is_constant(change.value) or _is_small_array(change.value)
+
+
+def _is_a_plain_number(value: Any) -> bool:
+    return type(value) in (int, float) and not is_clock_reading(value)
+
+
+def _is_small_array(value: Any) -> bool:
+    return is_kind(value, fields.ARRAYS) and size_of(value) <= _MOST_BYTES_OF_A_PASS
+
+
+def _losses_of(
+    change: Change, part: Any, objects: Mapping[Mark, Any], is_result: bool
+) -> Iterator[Loss]:
+    """`part` is what in the changed value is not data."""
+    holder, name = objects[change.holder], change.path[0].removesuffix(PART)
+    if change.action == "assign" and fields.is_a_librarys(holder) and not is_torch_module(part):
+        return  # the library keeps its own books there
+    if is_result and not is_torch_module(change.value):
+        return  # the loop makes it before it uses it
+    kind = f"{'optimizer' if is_optimizer(part) else 'object'} of the class `{type(part).__name__}`"
+    if part is change.value:
+        why = f"the loop has replaced it with a new {kind}, which only code can make"
+    else:
+        why = f"it holds an {kind}, which only code can make"
+    bears = not is_result and (_bears_on_updates(part) or is_training_state(change.value))
+    yield Loss(name, change.text, why, bears)
+
+
+def _loss_of_a_hook(mark: Mark) -> Loss:
+    why = "the loop has added or removed one of its hooks. Register each hook before the loop"
+    return Loss(mark.path[0].removesuffix(PART), mark.text, why)
+
+
+def _losses_of_iterators(objects: Mapping[Mark, Any]) -> Iterator[Loss]:
+    """An iterator that the loop uses has a place in its items, which nothing can read."""
+    for mark, value in objects.items():
+        is_opaque = is_kind(value, Iterator) and fields.is_a_librarys(value)
+        if is_opaque and mark.is_followed and mark.stamp is None and _bears_on_updates(value):
+            generators = (each for each in held_by([value]) if type(each) is GeneratorType)
+            if not any(each.gi_running for each in generators):  # else it is the loop's own
+                why = f"it is a `{mark.kind.__name__}`, whose place in its items cannot be saved"
+                yield Loss(mark.path[0].removesuffix(PART), mark.text, why)
+
+
+def _bears_on_updates(value: Any) -> bool:
+    """False for a library's object that is no part of training, as a bar, a logger or a file."""
+    if is_kind(value, io.IOBase):
+        return False
+    is_active = callable(value) or is_kind(value, (Iterator, *GENERATORS, *fields.ARRAYS))
+    is_for_training = is_training_state(value) or fields.is_data_source(value)
+    return is_active or is_for_training or not fields.is_a_librarys(value)
+
+
+def _include_earlier_changes(
+    baseline: Baseline, objects: Mapping[Mark, Any], first: _Encoded, earlier: Mapping[Mark, Any]
+) -> None:
+    """Has a pass's changes include all that the epoch's first lines might change on a resume."""
+    marks = {id(value): mark for mark, value in objects.items()}
+    for change in first.changes:
+        mark = marks.get(id(earlier[change.holder])) if change.holder.path else baseline.root
+        if mark and change.action == "refill":
+            mark.was_refilled = True
+        elif mark:
+            mark.assigned.add(change.label)
+    given = {*map(id, earlier.values())}
+    for mark, value in objects.items():
+        if mark.is_in_a_part or id(value) in given or not (mark.path and mark.is_followed):
+            continue
+        if id(value) in first.new_ids:
+            is_a_list = fields.is_sequence(value) and not is_kind(value, tuple)
+            mark.was_refilled |= is_a_list or mark.stamp is not None
+            mark.assigned.update(mark.parts)
+        elif _is_small_array(value) or is_kind(value, torch.nn.Parameter):
+            mark.was_refilled |= mark.stamp is not None  # it may be computed from the weights

@@ -1,0 +1,136 @@
+"""The values that a cell logs, from the call until they are numbers on the host."""
+
+import array
+import collections
+import contextlib
+import math
+import numbers
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from xla_magics.errors import XlaMagicsError
+from xla_magics.sharing.values.arrays import is_tensor
+from xla_magics.training.events import Activity, Point
+
+_READ_SECONDS = 0.25
+
+
+@dataclass(slots=True)
+class Entry:
+    name: str
+    step: int
+    value: Any
+
+
+class Journal:
+    """The values that were logged during one `Checkpoint`'s run, in all kernels together."""
+
+    def __init__(self, first_step: int) -> None:
+        """`first_step` is the cell's count at the run's step 0. Earlier folds have raised it."""
+        self.first_step = first_step
+        self.is_muted = False  # while lines run again whose values were saved
+        self.series: dict[str, tuple[array.array[int], array.array[float]]] = {}
+        self.with_own_steps: set[str] = set()  # the names that were logged with `step=`
+
+    def add(self, point: Point) -> None:
+        if point.name not in self.series:
+            self.series[point.name] = array.array("q"), array.array("d")
+        steps, values = self.series[point.name]
+        steps.append(point.step)
+        values.append(point.value)
+
+    def record(self) -> dict[str, Any]:
+        series = {name: (s.tobytes(), v.tobytes()) for name, (s, v) in self.series.copy().items()}
+        return {"first step": self.first_step, "series": series, "own": {*self.with_own_steps}}
+
+    def points_in(self, record: Mapping[str, Any]) -> Iterator[Point]:
+        """The points of an earlier `record`, by this cell's count of steps."""
+        self.with_own_steps |= record.get("own", set())
+        for name, (steps, values) in record.get("series", {}).items():
+            shift = 0 if name in self.with_own_steps else self.first_step - record["first step"]
+            for step, value in zip(array.array("q", steps), array.array("d", values), strict=False):
+                yield Point(name, step + shift, value)
+
+
+class Logbook:
+    """For one run. A device's values are read together, a few times a second."""
+
+    def __init__(self, activity: Activity) -> None:
+        self._activity = activity
+        self._waiting: collections.deque[Entry] = collections.deque()
+        self._points: collections.deque[Point] = collections.deque()
+        self._next_read = 0.0
+        self._journals: list[Journal] = []
+
+    @contextlib.contextmanager
+    def keeping(self, first_step: int, saved: Mapping[str, Any]) -> Iterator[Journal]:
+        """Meanwhile, a journal gets every value. Those that it had saved are logged again first."""
+        self.read_all()
+        journal = Journal(first_step)
+        for point in journal.points_in(saved):
+            journal.add(point)
+            self._points.append(point)
+        self._journals = [*self._journals, journal]
+        try:
+            yield journal
+        finally:
+            self._journals = [each for each in self._journals if each is not journal]
+
+    def add(self, values: Mapping[str, Any], step: int | None, may_wait: bool = False) -> None:
+        """Another thread than the cell's may wait for the device, and must leave it nothing."""
+        for journal in self._journals:
+            if journal.is_muted:
+                return
+            if step is not None:
+                journal.with_own_steps.update(values)
+        step = self._activity.step_number if step is None else int(step)
+        for name, value in values.items():
+            if is_tensor(value) and not (value.is_cpu or may_wait):
+                self._hold(name, step, value)
+            else:
+                self._put(name, step, value)
+
+    def take(self) -> list[Point]:
+        """From any thread."""
+        return [self._points.popleft() for _ in range(len(self._points))]
+
+    def read_all(self) -> None:
+        self._read(len(self._waiting))
+
+    def _hold(self, name: str, step: int, tensor: Any) -> None:
+        self._waiting.append(Entry(name, step, tensor.detach().clone()))
+        if self._is_time_to_read():
+            self.read_all()
+
+    def _is_time_to_read(self) -> bool:
+        if is_time := bool(self._waiting) and time.monotonic() >= self._next_read:
+            self._next_read = time.monotonic() + _READ_SECONDS
+        return is_time
+
+    def _read(self, count: int) -> None:
+        entries = [self._waiting.popleft() for _ in range(count)]
+        for entry, value in zip(entries, self._to_host([e.value for e in entries]), strict=True):
+            self._put(entry.name, entry.step, value)
+
+    def _to_host(self, tensors: list[Any]) -> Sequence[Any]:
+        return tensors
+
+    def _put(self, name: str, step: int, value: Any) -> None:
+        point = Point(name, step, float(value.item() if hasattr(value, "item") else value))
+        self._points.append(point)
+        for journal in self._journals:
+            journal.add(point)
+        if not math.isfinite(point.value):
+            self._activity.not_finite = self._activity.not_finite or point
+
+
+def check(values: Mapping[str, Any], step: object) -> None:
+    if not (step is None or isinstance(step, numbers.Integral)):
+        raise XlaMagicsError(f"log takes a whole number as `step`, not a {type(step).__name__}.")
+    for name, value in values.items():
+        shape = getattr(value, "shape", None)
+        if not (isinstance(value, numbers.Real) if shape is None else math.prod(shape) == 1):
+            what = f"is a {type(value).__name__}" if shape is None else f"has shape {list(shape)}"
+            raise XlaMagicsError(f"log takes one number under each name, and `{name}` {what}.")

@@ -1,1 +1,0 @@
-"""How names and values travel between the notebook and the cores."""

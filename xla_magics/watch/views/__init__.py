@@ -1,0 +1,1 @@
+"""The watch as charts, gauges and a live display."""

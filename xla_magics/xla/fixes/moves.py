@@ -1,0 +1,71 @@
+"""`.to(device)` keeps a model's parameters, as it does for a GPU: ties and optimizers hold."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch_xla import _XLAC
+
+from xla_magics.base.patching import wrap
+from xla_magics.sharing.values.arrays import swap
+from xla_magics.xla import current_core, memory, sharding
+from xla_magics.xla.device import is_readable
+
+
+def install() -> None:
+    @wrap(torch.nn.Module, "_apply")
+    def convert(original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+        before = {n: (old, old.device) for n, old in module._parameters.items() if old is not None}
+        _register(module)
+        result = original(module, *args, **kwargs)
+        for name, (old, device) in before.items():
+            new = module._parameters.get(name)
+            if new is old or type(new) is not torch.nn.Parameter:
+                continue
+            if "xla" in (device.type, new.device.type) and device != new.device:
+                if old.device != new.device:  # else it is tied to one that has just moved
+                    _move(old, new)
+                module._parameters[name] = old
+        return result
+
+    @wrap(torch.nn.Module, "__setstate__")
+    def copy(original: Any, module: Any, state: Any) -> None:
+        """A copy of a model, such as an EMA, is on the device without a move."""
+        original(module, state)
+        _register(module)
+
+    torch.nn.modules.module.register_module_buffer_registration_hook(_register)
+
+    @wrap(torch.optim.Optimizer, "load_state_dict")
+    def load(original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        """At once: the next graph would find the state unsharded, and put it whole on each core."""
+        original(optimizer, *args, **kwargs)
+        move_state(optimizer)
+
+
+def _register(module: Any, *_: Any) -> None:
+    memory.modules[id(module)] = module
+
+
+def move_state(optimizer: Any) -> None:
+    """State that was made, or loaded, before its weight moved."""
+    for weight, state in optimizer.state.items():
+        if not (torch.is_tensor(weight) and isinstance(state, dict)):
+            continue
+        for part in filter(torch.is_tensor, state.values()):
+            if part.dim() and part.is_xla != weight.is_xla:
+                _move(part, part.detach().to(weight.device))
+            if part.is_xla and part.shape == weight.shape:
+                _follow_sharding(part, weight)
+
+
+def _follow_sharding(part: Any, weight: Any) -> None:
+    """Where a step made the state, the compiler has done this."""
+    spec = _XLAC._get_xla_sharding_spec(weight)
+    if sharding.splits(spec) and sharding.shard_count(part) == 1 and is_readable(part):
+        _XLAC._xla_mark_sharding(part, sharding.parse(spec))
+
+
+def _move(tensor: Any, moved: Any) -> None:
+    with core.keeper.moving(tensor) if (core := current_core()) else contextlib.nullcontext():
+        swap(tensor, moved)

@@ -1,0 +1,110 @@
+"""Hands a run's new graphs to the kernel, which sizes them for a TPU."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+import torch_xla.experimental
+from torch_xla import _XLAC
+
+from xla_magics.cluster.messages import NoGraph, TracedGraph
+from xla_magics.fit.trace_records import Holdings
+from xla_magics.xla import boundary
+from xla_magics.xla.memory import Meter, live_tensors
+from xla_magics.xla.probes import counters
+
+_MOST_GRAPHS = 20
+_MOST_LOOKS = 3 * _MOST_GRAPHS
+_LOOKS_AT_EACH_KIND = 2  # the first step makes the optimizer's state
+_SPLIT = "a CPU fallback split a step"
+
+
+class GraphProbe:
+    """Finding the pending tensors is too slow for every step, so it looks where one may be new."""
+
+    def __init__(
+        self,
+        meter: Meter,
+        describe: Callable[[bytes, list[int], Holdings], TracedGraph],
+        send: Callable[[TracedGraph | NoGraph], None],
+    ) -> None:
+        self._meter, self._describe, self._send = meter, describe, send
+        self._looks, self._seen = Counter[Hashable](), set[bytes]()
+        self._is_over, self._gaps = False, set[NoGraph]()
+        self._hook: Any = None
+        self._compiles, self._dynamo_runs = counters.compiles(), counters.dynamo_runs()
+        self._reads, self._fallbacks = counters.reads(), counters.fallbacks()
+
+    def before_sync(self, kind: Hashable, calls_a_model: bool, trains: bool) -> None:
+        """Graphs of one `kind` are taken to be equal, unless something has just been compiled."""
+        if self._is_over:
+            return
+        if self._has_fallen_back() and (calls_a_model or trains):
+            self._report(NoGraph(_SPLIT, is_partial=not trains))
+        elif self._is_due(kind):
+            self._look()
+
+    def before_inference(self, model: Any, kind: Hashable) -> None:
+        """A read of its result will launch the graph, and leave nothing for the sync."""
+        if self._hook is None and not self._is_over and self._is_due(kind):
+            fallbacks = counters.fallbacks()
+
+            def after_call(module: Any, *_: Any) -> None:
+                if not torch.compiler.is_compiling() and module is model:
+                    self.close()
+                    if counters.fallbacks() == fallbacks:
+                        self._look()
+                    else:
+                        self._report(NoGraph(_SPLIT))
+
+            self._hook = torch.nn.modules.module.register_module_forward_hook(after_call)
+
+    def close(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+            self._hook = None
+
+    def _is_due(self, kind: Hashable) -> bool:
+        compiles, self._compiles = self._compiles, counters.compiles()
+        is_due = self._looks[kind] < _LOOKS_AT_EACH_KIND or compiles != self._compiles
+        self._looks[kind] += is_due
+        return is_due
+
+    def _has_fallen_back(self) -> bool:
+        reads, self._reads = self._reads, counters.reads()
+        if reads == self._reads:  # a fallback is a read too, and this counter is the cheaper one
+            return False
+        fallbacks, self._fallbacks = self._fallbacks, counters.fallbacks()
+        return fallbacks != self._fallbacks
+
+    def _look(self) -> None:
+        if torch_xla.experimental.is_eager_mode() or counters.dynamo_runs() != self._dynamo_runs:
+            self._give_up("eager mode and torch.compile hide the step's graph")
+        elif len(self._seen) >= _MOST_GRAPHS or self._looks.total() > _MOST_LOOKS:
+            self._give_up(f"it covers only the first {len(self._seen)} graphs", is_partial=True)
+        elif any(_XLAC._check_device_tensor_need_materialization(str(self._meter.device))):
+            self._meter.wait_for_device()
+            try:
+                self._capture()
+            except Exception:  # if the step is at fault, its sync is about to say so
+                self._give_up("the step's graph could not be read")
+
+    def _capture(self) -> None:
+        mine = [t for t in live_tensors(with_gradients=False) if t.device == self._meter.device]
+        live, hidden_bytes = boundary.without_touching(mine)
+        found = boundary.inspect_boundary(live)
+        if found.results and (key := _XLAC._get_graph_hash(found.results)) not in self._seen:
+            self._seen.add(key)
+            traced = _XLAC._get_xla_tensors_hlo_proto(found.results)
+            holdings = Holdings(untouched=found.untouched_bytes + hidden_bytes)
+            self._send(self._describe(traced, found.donors, holdings))
+
+    def _give_up(self, why: str, is_partial: bool = False) -> None:
+        self._is_over = True
+        self._report(NoGraph(why, is_partial))
+
+    def _report(self, gap: NoGraph) -> None:
+        if gap not in self._gaps:
+            self._gaps.add(gap)
+            self._send(gap)

@@ -1,0 +1,132 @@
+"""What the model and its optimizer are, and the shapes and passes of each graph."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch_xla.experimental import is_eager_mode
+
+from xla_magics.base.frames import cell_line, frames, package_of
+from xla_magics.integrations.registry import BY_PACKAGE
+from xla_magics.sharing.values.arrays import optimizer_weights
+from xla_magics.training.events import Activity, Shapes
+from xla_magics.xla.memory import tensor_bytes
+from xla_magics.xla.probes import counters
+from xla_magics.xla.probes.batches import tensors_in
+from xla_magics.xla.probes.finite import FiniteProbe
+from xla_magics.xla.weight_history import optimizer_state
+
+_SAMPLED_WEIGHTS = 4
+_SAMPLED_VALUES = 64
+
+
+class ModelProbe:
+    def __init__(
+        self,
+        activity: Activity,
+        filename: str,
+        device: Any,
+        on_call: Callable[[Any, Shapes], None],
+        on_input: Callable[[Any], None],
+    ) -> None:
+        self._on_call, self._on_input = on_call, on_input
+        self._activity, self._filename, self._device = activity, filename, device
+        self._sampled: list[Any] = []
+        self._finite = FiniteProbe()
+        self._evaluated: tuple[int, int] | None = None  # a module, and the graph that it was in
+        self._hook: Any = None
+        self._reads_at_forward = 0
+
+    def begin_graph(self) -> None:
+        self.backwards = self._forwards = 0
+        self.shapes: Shapes = ()
+        self._watch_next_forward()
+
+    def backward(self) -> None:
+        self.backwards += 1
+        self._activity.model.is_evaluating = False
+        self._count_iteration(self.backwards)
+        self._watch_next_forward()
+
+    def describe_optimizer(self, optimizer: Any) -> None:
+        """Called after its first step, which makes its state."""
+        model, updates = self._activity.model, self._activity.updates
+        weights = optimizer_weights(optimizer)
+        updates.optimizer, updates.line = type(optimizer).__name__, cell_line(self._filename)
+        updates.state_bytes = tensor_bytes(optimizer_state(optimizer))
+        model.parameter_bytes = model.parameter_bytes or tensor_bytes(weights)
+        self._finite.watch(weights)
+        replicated = [w for w in weights if w.grad is not None and not hasattr(w, "_is_sharded")]
+        # The smallest, because these are kept until the cell ends and then copied to the host.
+        self._sampled = sorted(replicated, key=lambda w: w.numel())[:_SAMPLED_WEIGHTS]
+
+    def sample_weights(self) -> None:
+        sampled, self._sampled = self._sampled, []
+        copies = [weight.detach().cpu() for weight in sampled]
+        values = (copy.flatten()[:_SAMPLED_VALUES].tolist() for copy in copies)
+        self._activity.model.weight_sample = tuple(value for row in values for value in row)
+        self._activity.model.not_finite = self._finite.check(
+            dict(zip(map(id, sampled), copies, strict=True))
+        )
+
+    def stop_watching(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+            self._hook = None
+
+    def _watch_next_forward(self) -> None:
+        # A global hook slows every module's call, so it is only on until the first one.
+        if self._hook is None:
+            self._hook = torch.nn.modules.module.register_module_forward_pre_hook(self._on_forward)
+
+    def _count_iteration(self, count: int) -> None:
+        unsynced = self._activity.unsynced
+        unsynced.iterations = count
+        if count > unsynced.most_iterations and not is_eager_mode():
+            unsynced.most_iterations, unsynced.line = count, cell_line(self._filename)
+
+    def _on_forward(self, module: Any, arguments: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        if self._evaluated and self._forwards and self._evaluated[0] != id(module):
+            return
+        is_flat = all(map(torch.is_tensor, arguments))
+        inputs = arguments if is_flat else tensors_in(arguments)
+        if inputs and inputs[0].device != self._device:
+            if inputs[0].device.type != "xla":  # else it is the other thread's call
+                self.stop_watching()
+            return
+        model = self._activity.model
+        if model.line is None:
+            self._describe(module)
+        if not inputs:  # called by keyword: the first layer will show the batch
+            return
+        self.shapes = model.input_shapes = tuple(tuple(t.shape) for t in inputs)
+        is_training = torch.is_grad_enabled() or self.backwards
+        model.is_evaluating = not is_training
+        self._on_call(module, self.shapes)
+        if not self.backwards:
+            self._on_input(inputs[0])
+        was_marked = self._evaluated == (id(module), self._activity.graphs - 1)
+        self._evaluated = id(module), self._activity.graphs
+        if torch.is_grad_enabled() or was_marked:
+            self.stop_watching()
+            return
+        # With no backward pass to count, stay on. Reading each result ends its graph too.
+        reads = counters.reads()
+        self._forwards = 1 + (self._forwards if reads == self._reads_at_forward else 0)
+        self._reads_at_forward = reads
+        self._count_iteration(self._forwards)
+
+    def _describe(self, module: Any) -> None:
+        model, weights = self._activity.model, list(module.parameters())
+        if not weights:
+            return
+        model.line = cell_line(self._filename) or 0
+        model.parameter_bytes = tensor_bytes(weights)
+        model.has_batch_norm = any("BatchNorm" in type(m).__name__ for m in module.modules())
+        trainers = (f for f in frames() if f.f_code.co_filename.endswith("/trainer.py"))
+        model.framework = next(filter(None, map(BY_PACKAGE.get, map(package_of, trainers))), None)
+        model.precision = str(weights[0].dtype).removeprefix("torch.")
+        if torch.is_autocast_enabled("xla") or hasattr(module, "_original_forward"):  # Accelerate's
+            model.precision = "bfloat16 autocast"

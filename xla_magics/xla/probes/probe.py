@@ -1,0 +1,197 @@
+"""Counts and times a run's steps and compilations, and drives the other probes."""
+
+import contextlib
+import copy
+import dataclasses
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch_xla.experimental import is_eager_mode
+
+from xla_magics.base.frames import cell_line
+from xla_magics.cluster.messages import NoGraph, TracedGraph
+from xla_magics.fit.trace_records import Holdings
+from xla_magics.training.events import Activity, Shapes
+from xla_magics.xla.device import is_readable
+from xla_magics.xla.memory import Meter
+from xla_magics.xla.probes import counters
+from xla_magics.xla.probes.batches import HASHED_BATCHES, hash_tensors, is_plain_slice
+from xla_magics.xla.probes.graphs import GraphProbe
+from xla_magics.xla.probes.growth import GrowthProbe
+from xla_magics.xla.probes.model import ModelProbe
+from xla_magics.xla.probes.reads import ReadProbe
+from xla_magics.xla.probes.timing import StepTimer
+
+_MOST_SHAPES = 512
+
+
+class Probe:
+    """Lives for one run, on one core."""
+
+    def __init__(
+        self,
+        filename: str,
+        meter: Meter,
+        queued_bytes: Callable[[], int],
+        on_shapes: Callable[[Shapes, Activity], None],
+        is_stopping: Callable[[], bool],
+        compares_data: bool,
+        send_graph: Callable[[TracedGraph | NoGraph], None] | None,
+    ) -> None:
+        self._compares_data, self._on_shapes = compares_data, on_shapes
+        self._is_stopping = is_stopping
+        self._graphs = send_graph and GraphProbe(meter, self._describe_graph, send_graph)
+        self.activity, self.filename = Activity(), filename
+        self.model = ModelProbe(
+            self.activity, filename, meter.device, self._on_call, self._hash_input
+        )
+        self._reads = ReadProbe(self.activity.reads, filename)
+        self._growth = GrowthProbe(self.activity, meter, queued_bytes)
+        self.timer = StepTimer()
+        self._started, self._compile_seconds = time.perf_counter(), counters.compile_seconds()
+        self._is_counting, self._thread = True, threading.get_ident()
+        self._seen_optimizers: set[int] = set()
+        self._backwards_in_step = self._pending_inputs = 0
+        self._begin_graph()
+
+    def snapshot(self) -> Activity:
+        """The core's own thread sends it at once, so only another needs a deep copy."""
+        is_own = threading.get_ident() == self._thread
+        activity: Activity = copy.copy(self.activity) if is_own else _copy(self.activity)
+        activity.seconds = activity.seconds or time.perf_counter() - self._started
+        activity.step_seconds = self.timer.seconds_per_step(bool(activity.optimizer_steps))
+        return activity
+
+    @contextlib.contextmanager
+    def uncounted(self) -> Iterator[None]:
+        """For the syncs and reads of our own, or inside a step closure, which are no steps."""
+        compiles, launches = counters.compiles(), counters.launches()
+        was_counting, self._is_counting = self._is_counting, False
+        try:
+            with self._reads.uncounted() if was_counting else contextlib.nullcontext():
+                yield
+        finally:
+            self._is_counting = was_counting
+            if was_counting:
+                self._own_compiles += counters.compiles() - compiles
+                self._launches += counters.launches() - launches
+
+    def waited_for_batch(self, seconds: float) -> None:
+        if self.activity.loading.setup_seconds is None:
+            self.activity.loading.setup_seconds = time.perf_counter() - self._started
+        else:
+            self.activity.loading.wait_seconds += seconds
+
+    def _hash_input(self, batch: Any) -> None:
+        """Where no loader gives the batches."""
+        loading = self.activity.loading
+        is_wanted = self._compares_data and loading.workers is None and torch.is_grad_enabled()
+        if not is_wanted or len(loading.batch_hashes) >= HASHED_BATCHES:
+            return
+        if not is_readable(batch):
+            self._pending_inputs += 1  # each look prints a graph
+            if self._pending_inputs > 2 * HASHED_BATCHES or not is_plain_slice(batch):
+                return
+            batch = batch.detach().clone()  # reading the batch itself would change the step's graph
+        with self.uncounted():
+            loading.batch_hashes.append(hash_tensors([batch.detach().cpu()]))
+
+    def backward(self) -> None:
+        self._backwards_in_step += 1
+        self.model.backward()
+
+    def update(self, optimizer: Any) -> bool:
+        """An optimizer begins a step. True the first time that this one does."""
+        unsynced, updates = self.activity.unsynced, self.activity.updates
+        # Two optimizers that take turns, as in a GAN, make one step.
+        if not self._stepped or id(optimizer) in self._stepped:
+            self._stepped.clear()
+            self.activity.optimizer_steps += 1
+            unsynced.steps += 1
+            unsynced.most_steps = max(unsynced.most_steps, 1 if is_eager_mode() else unsynced.steps)
+            updates.accumulation, self._backwards_in_step = self._backwards_in_step or None, 0
+        self._stepped.add(id(optimizer))
+        rates = (group.get("lr") for group in optimizer.param_groups)
+        updates.learning_rates = tuple(rate for rate in rates if isinstance(rate, float))
+        first = optimizer.param_groups[0]
+        updates.on_device += first["params"][0].is_xla
+        updates.on_host += not first["params"][0].is_xla
+        if not self._seen_optimizers:
+            plain = (int, float, tuple)
+            updates.first_settings = {n: repr(v) for n, v in first.items() if type(v) in plain}
+        # By its first weight too: the next fold's optimizer may get this one's address.
+        key = hash((id(optimizer), id(first["params"][0]), first["params"][0].is_xla))
+        is_new = key not in self._seen_optimizers
+        self._seen_optimizers.add(key)
+        return is_new
+
+    def before_sync(self) -> None:
+        model, updates = self.model, self.activity.unsynced.steps
+        if self._graphs and self._is_counting:
+            kind = cell_line(self.filename), model.shapes, model.backwards, updates
+            self._graphs.before_sync(kind, bool(model.shapes), bool(model.backwards or updates))
+        self.timer.before_sync()
+
+    def _on_call(self, module: Any, shapes: Shapes) -> None:
+        self._on_shapes(shapes, self.activity)
+        if self._graphs and not torch.is_grad_enabled():
+            self._graphs.before_inference(module, (cell_line(self.filename), shapes))
+
+    def _describe_graph(self, hlo: bytes, donors: list[int], held: Holdings) -> TracedGraph:
+        return TracedGraph(hlo, donors, held, self.snapshot(), cell_line(self.filename))
+
+    def boundary(self) -> None:
+        if not self._is_counting:
+            return
+        activity, compiles = self.activity, self.activity.compiles
+        is_training = bool(self.model.backwards or activity.unsynced.steps)
+        if has_launched := counters.launches() != self._launches:
+            activity.graphs += 1
+            _tally(compiles.shapes_seen, self.model.shapes)
+        if compiled := counters.compiles() - self._compiles:
+            compiles.count += compiled
+            compiles.seconds = counters.compile_seconds() - self._compile_seconds
+        if compiled > self._own_compiles:
+            compiles.last_graph = activity.graphs
+            _tally(compiles.shapes_compiled, self.model.shapes)
+        # During a stop, a step's time includes that of a core which is parked.
+        is_timed = has_launched and not compiled and activity.graphs > 1 and not self._is_stopping()
+        self.timer.after_sync(
+            is_training and activity.optimizer_steps > 0,
+            activity.unsynced.steps if activity.optimizer_steps else 1,
+            is_timed,
+        )
+        self._reads.boundary(is_training)
+        if is_training:
+            self._growth.after_step()
+        self._begin_graph()
+
+    def close(self) -> None:
+        self.timer.settle()
+        self.model.stop_watching()
+        if self._graphs:
+            self._graphs.close()
+        self._reads.stop_tracing()
+        self.activity.seconds = time.perf_counter() - self._started
+
+    def _begin_graph(self) -> None:
+        self._own_compiles = 0
+        self._compiles, self._launches = counters.compiles(), counters.launches()
+        self._stepped: set[int] = set()
+        self.activity.unsynced.iterations = self.activity.unsynced.steps = 0
+        self.model.begin_graph()
+
+
+def _copy(value: Any) -> Any:
+    """Each list and dict in one call, since the core's thread goes on changing them."""
+    if not dataclasses.is_dataclass(value) or isinstance(value, type):
+        return copy.copy(value)
+    return type(value)(**{name: _copy(part) for name, part in vars(value).items()})
+
+
+def _tally(counts: dict[Shapes, int], shapes: Shapes) -> None:
+    if shapes in counts or len(counts) < _MOST_SHAPES:
+        counts[shapes] = counts.get(shapes, 0) + 1

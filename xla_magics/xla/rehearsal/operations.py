@@ -1,0 +1,161 @@
+"""torch_xla's collectives as nodes of the graph, which call the carrier when they execute.
+
+The public methods keep the signatures of the `xm` functions that they replace. Broadcasts,
+`optimizer_step` and torch.distributed's back end are torch_xla's own, on top of these. The
+safeguards have checked the arguments.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch_xla
+from torch_xla import _XLAC
+
+from xla_magics.base.patching import replace, wrap
+from xla_magics.errors import XlaMagicsError
+from xla_magics.xla import nearest_core
+from xla_magics.xla.collective_checks import listed
+from xla_magics.xla.rehearsal import ffi
+from xla_magics.xla.rehearsal.gloo_transport import GATHER, Call, Carrier
+
+_NAMES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "collective_permute")
+
+Groups = Sequence[Sequence[int]] | None
+
+
+class Operations:
+    def __init__(self, rank: int, world_size: int, carrier: Carrier) -> None:
+        self._rank, self._world, self._carrier = rank, tuple(range(world_size)), carrier
+        self._token: Any = None  # as torch_xla's: each collective of a step follows the one before
+        self._baton: Any = None  # a result of the last graph that had any, to follow that too
+
+    def install(self, xm: Any) -> None:
+        replace(xm, **{name: getattr(self, name) for name in _NAMES})
+        wrap(_XLAC, "_xla_step_marker", "_xla_sync_live_tensors")(self._end_step)
+        wrap(_XLAC, "_clear_pending_irs")(self._forget_step)
+        for name in ("reduce", GATHER):  # two, since a graph's hash leaves out the results' shapes
+            ffi.register(f"xla_magics_{name}", self._carrier.run)
+
+    def all_reduce(
+        self,
+        reduce_type: str,
+        inputs: Any,
+        scale: float = 1.0,
+        groups: Groups = None,
+        pin_layout: bool = True,
+    ) -> Any:
+        output = None if torch.is_tensor(inputs) else inputs
+        totals = self._node("all_reduce", reduce_type, inputs, groups, output, scale)
+        return _deliver(totals, inputs, output)
+
+    def all_gather(
+        self,
+        value: Any,
+        dim: int = 0,
+        groups: Groups = None,
+        output: Any = None,
+        pin_layout: bool = True,
+        *_ids: Any,
+        **_named_ids: Any,
+    ) -> Any:
+        stacks = self._node(f"all_gather {dim}", GATHER, value, groups, output)
+        joined = [torch.cat([*stack], dim) for stack in stacks]
+        return _deliver(joined, value, output)
+
+    def reduce_scatter(
+        self,
+        reduce_type: str,
+        input: Any,
+        scale: float,
+        scatter_dim: int,
+        shard_count: int,
+        groups: Groups = None,
+        output: Any = None,
+        *_layout: Any,
+        **_options: Any,
+    ) -> Any:
+        totals = self._node("reduce_scatter", reduce_type, input, groups, output, scale)
+        place = self._members(groups).index(self._rank)
+        shards = [total.chunk(shard_count, scatter_dim)[place].clone() for total in totals]
+        return _deliver(shards, input, output)
+
+    def all_to_all(
+        self,
+        value: Any,
+        split_dimension: int,
+        concat_dimension: int,
+        split_count: int,
+        groups: Groups = None,
+        pin_layout: bool = True,
+    ) -> Any:
+        [stack] = self._node("all_to_all", GATHER, value, groups)
+        place = self._members(groups).index(self._rank)
+        mine = [part.chunk(split_count, split_dimension)[place] for part in stack]
+        return torch.cat(mine, concat_dimension)
+
+    def collective_permute(self, value: Any, pairs: Sequence[Sequence[int]]) -> Any:
+        [stack] = self._node("collective_permute", GATHER, value, None)
+        source = next((source for source, target in pairs if target == self._rank), len(stack))
+        # By an index that is data: a core that is sent nothing must still launch the collective.
+        padded = torch.cat([stack, torch.zeros_like(stack[:1])])
+        return padded.index_select(0, _upload([source]))[0].clone()
+
+    def _node(
+        self, what: str, kind: str, value: Any, groups: Groups, output: Any = None, scale: float = 1
+    ) -> list[Any]:
+        """For each tensor, its reduction or every member's, stacked."""
+        core, tensors, members = nearest_core(), listed(value), self._members(groups)
+        if core is None or core.launches.traced is None:
+            raise XlaMagicsError("A collective can only be called by a core, while its cell runs.")
+        operands = ", ".join(f"{str(t.dtype).removeprefix('torch.')}{[*t.shape]}" for t in tensors)
+        collective = dataclasses.replace(
+            core.launches.traced, members=members, operands=operands, kind=kind
+        )
+        # The header is an operand, since a constant would compile anew for every step.
+        header = self._carrier.header(Call(collective, what, scale, output is not None), core)
+        earlier = [token for token in (self._token, self._baton) if token is not None][:1]
+        stacked = [len(members)] * (kind == GATHER)
+        *results, self._token = _XLAC._xla_custom_call(
+            [_upload(header), *tensors, *(earlier or [_upload([0])])],
+            f"xla_magics_{GATHER if kind == GATHER else 'reduce'}",
+            [*([*stacked, *tensor.shape] for tensor in tensors), [1]],
+            [*(tensor.dtype for tensor in tensors), torch.int32],
+            False,
+            "",
+            ffi.API_VERSION,
+            {},
+        )
+        return list(results)
+
+    def _end_step(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        if self._token is not None:
+            # Kept, the token would launch a collective that nothing needs, which a TPU does not.
+            # The baton makes the CPU, which can run two graphs at once, run them in order.
+            self._token, self._baton = (
+                None,
+                (_upload([0]) if self._baton is None else self._baton) + 1,
+            )
+        original(*args, **kwargs)
+
+    def _forget_step(self, original: Any, *args: Any) -> None:
+        self._token = self._baton = None  # torch.compile leaves them without values
+        original(*args)
+
+    def _members(self, groups: Groups) -> tuple[int, ...]:
+        return next(tuple(group) for group in groups or [self._world] if self._rank in group)
+
+
+def _upload(numbers: list[int]) -> Any:
+    return torch.tensor(numbers, dtype=torch.int32, device="cpu").to(torch_xla.device())
+
+
+def _deliver(results: list[Any], like: Any, output: Any) -> Any:
+    """Into `output` if there is one; else as new tensors, one or a list as `like` is."""
+    if output is None:
+        return results[0] if torch.is_tensor(like) else results
+    with torch.no_grad():
+        for target, result in zip(listed(output), results, strict=True):
+            target.copy_(result)
+    return output
