@@ -12,7 +12,7 @@ os.environ["TORCH_WARM_POOL"] = "0"  # so that a kernel's only children are ours
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 
 # These fill both cores or depend on timing, so no two of them run side by side.
-DEMANDING = re.compile(r"/end_to_end/|/watch/|/test_(faults|long_runs|stopping)\.py")
+DEMANDING = re.compile(r"/end_to_end/|/integration/watch/|/test_(faults|long_runs|stopping)\.py")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -7,7 +7,7 @@ import pytest
 
 from xla_magics.advice.explain import explain
 
-SHARED = Path(__file__).parents[3] / "shared"
+SHARED = Path(__file__).parents[4] / "shared"
 if not (SHARED / "oom").is_dir():
     pytest.skip("the collection of public messages is not here", allow_module_level=True)
 
