@@ -18,7 +18,7 @@ from xla_magics.advice.explain import explain
 from xla_magics.base.figures import GIB
 from xla_magics.base.targets import TARGETS
 from xla_magics.fit.hlo.libtpu.compiler import Compiler
-from xla_magics.fit.process_limits import Budget
+from xla_magics.fit.process_limits import ProcessLimits
 from xla_magics.fit.request import Request
 from xla_magics.fit.run import open_judge
 from xla_magics.source.named_variable import Variable
@@ -38,7 +38,7 @@ class Outcome:
 def measure(shell: InteractiveShell, case: Case, only_limits: bool) -> Outcome:
     shell.user_ns["BATCH"] = case.batch
     request = Request(case.cell, TARGETS[case.target], Variable.parse("BATCH"), finish=True)
-    budget, judged = Budget(ram_limit=11 * GIB, jobs=1), []
+    budget, judged = ProcessLimits(ram_limit=11 * GIB, jobs=1), []
     compiler = Compiler(request.target, request.cores, False, budget)
     with open_judge(shell, request, budget) as judge:
         judge.start()

@@ -17,7 +17,7 @@ from xla_magics.base.installation import has_libtpu
 from xla_magics.base.targets import TARGETS
 from xla_magics.fit.hlo import estimate
 from xla_magics.fit.hlo.libtpu.compiler import Compiler
-from xla_magics.fit.process_limits import Budget
+from xla_magics.fit.process_limits import ProcessLimits
 from xla_magics.fit.request import Request
 from xla_magics.fit.run import open_judge
 
@@ -50,7 +50,7 @@ def main():
     row(*["---"] * 7)
     for (name, case), recorded in zip(CASES.items(), RECORDED_GIB, strict=True):
         shell.user_ns["BATCH"] = case.batch
-        target, budget = TARGETS[case.target], Budget(ram_limit=8 * GIB)
+        target, budget = TARGETS[case.target], ProcessLimits(ram_limit=8 * GIB)
         with open_judge(shell, Request(case.cell, target), budget) as judge:
             judge.start()
             graph = max(judge.written.graphs, key=lambda graph: graph.unfused_bytes)

@@ -153,9 +153,11 @@ class Kernel:
         return self.value("answer")
 
     def clear(self):
-        self.run(f"{SESSION}.library_statements.__init__(globals()); {SESSION}.ledger.setup = None")
+        self.run(
+            f"{SESSION}.library_statements.__init__(globals()); {SESSION}.shared_state.setup = None"
+        )
         self.run(f"{SESSION}.pool.stop_cores()\n%reset -f")
-        self.run(f"{SESSION}.ledger.__init__(globals())")
+        self.run(f"{SESSION}.shared_state.__init__(globals())")
         self.run(IMPORTS)
 
     def core_pids(self):

@@ -55,7 +55,7 @@ def log(*, step: int | None = None, **values: Any) -> None:
 
     logged_values.check(values, step)
     if (here := context.nearest()) and not here.is_trace:
-        here.logbook.add(values, step, may_wait=here is not context.current())
+        here.logged_values.add(values, step, may_wait=here is not context.current())
 
 
 def time_is_up() -> bool:

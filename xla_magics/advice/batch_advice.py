@@ -53,7 +53,7 @@ def accumulating_loop(case: Case) -> Advice | None:
     )
 
 
-def _batch_alone(case: Case, size: batch_memory.Sizing) -> Advice:
+def _batch_alone(case: Case, size: batch_memory.BatchSizing) -> Advice:
     if size.batch is None:
         text = f"Divide the {case.batch_noun} by {size.divisor}."
         effect = "For the exact number, pass your batch: `%tpu_explain --batch N`."
@@ -66,7 +66,7 @@ def _batch_alone(case: Case, size: batch_memory.Sizing) -> Advice:
     return Advice("batch", text, effect, code, size.source, size.batch, None, size.needed_bytes)
 
 
-def _need(case: Case, size: batch_memory.Sizing) -> str:
+def _need(case: Case, size: batch_memory.BatchSizing) -> str:
     if change := case.sized("batch"):
         return case.describe_need(change)
     if size.needed_bytes is None:
@@ -89,7 +89,7 @@ def _needs_a_new_loop(case: Case) -> bool:
     return not (is_plain or case.facts.accumulation_setting)
 
 
-def _accumulation(case: Case, size: batch_memory.Sizing) -> tuple[int, str] | None:
+def _accumulation(case: Case, size: batch_memory.BatchSizing) -> tuple[int, str] | None:
     """The batches for each update, and what they do."""
     facts, setting = case.facts, case.facts.accumulation_setting
     before = facts.accumulation or (setting.value if setting else 1)

@@ -18,9 +18,9 @@ from xla_magics.sharing.values.settings import Settings
 from xla_magics.sharing.values.switches import Switches
 from xla_magics.source.cell import Cell, SourceFile
 from xla_magics.training.budget.stopped_state import Kept
-from xla_magics.training.cue_records import Standing
-from xla_magics.training.events import Activity, DeviceMemory, Phase, Point, Progress
-from xla_magics.training.gathering.sampler_pass import Pass
+from xla_magics.training.cue_records import CuePosition
+from xla_magics.training.events import Activity, DeviceMemory, LoggedPoint, Phase, Progress
+from xla_magics.training.gathering.sampler_pass import SamplerPass
 from xla_magics.xla.launch_records import Launched
 
 # Kernel and launcher
@@ -205,13 +205,13 @@ class Status:
     launched: Launched
     was_stopped: bool
     answers_poll: bool
-    standing: Standing = field(default_factory=Standing)
+    standing: CuePosition = field(default_factory=CuePosition)
 
 
 @dataclass(frozen=True)
 class Logged:
     rank: int
-    points: list[Point]
+    points: list[LoggedPoint]
 
 
 @dataclass(frozen=True)
@@ -228,7 +228,7 @@ class Raised:
 
 
 @dataclass(frozen=True)
-class Left:
+class CellEnded:
     """The cell is over on this core, but its last step may still wait for the others."""
 
     rank: int
@@ -248,7 +248,7 @@ class Value:
 
 
 @dataclass(frozen=True)
-class Cut:
+class BudgetCut:
     """The budget ended the cell on this core."""
 
     line: int | None
@@ -274,10 +274,10 @@ class Finished:
     values: dict[str, Value] = field(default_factory=dict)
     memory: DeviceMemory | None = None
     peak_bytes: int = 0  # in this run, from the same source as `memory`
-    cut: Cut | None = None
+    cut: BudgetCut | None = None
     kept: Kept = field(default_factory=Kept)  # the training state of stopped functions
     cut_files: tuple[str, ...] = ()
-    passes: tuple[Pass, ...] = ()  # with `--out`
+    passes: tuple[SamplerPass, ...] = ()  # with `--out`
     module_files: dict[str, tuple[str, float]] = field(default_factory=dict)  # path and mtime
 
 

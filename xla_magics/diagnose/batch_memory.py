@@ -21,7 +21,7 @@ _MOST_LEFT = 0.6  # of the activations, where padding keeps them from shrinking 
 
 
 @dataclass(frozen=True)
-class Sizing:
+class BatchSizing:
     """What to cut the batch to. `batch` is None when the present batch is unknown."""
 
     divisor: int
@@ -52,22 +52,22 @@ def own_compiled(facts: RunFacts) -> list[CompiledCandidate]:
     return [candidate for candidate in facts.compiled if candidate.precision == precision]
 
 
-def size_batch(report: Report, facts: RunFacts, batch: int | None) -> Sizing | None:
+def size_batch(report: Report, facts: RunFacts, batch: int | None) -> BatchSizing | None:
     """A smaller batch that should fit, or None if there is none."""
     if batch and facts.sized and (sized := facts.sized.changes.get("batch")):
-        return Sizing(-(-batch // sized.value), sized.value, sized.needed_bytes, "estimate")
+        return BatchSizing(-(-batch // sized.value), sized.value, sized.needed_bytes, "estimate")
     compiled = [c for c in own_compiled(facts) if batch is None or c.batch < batch]
     if fitting := [candidate for candidate in compiled if candidate.fits]:
         best = max(fitting, key=lambda candidate: candidate.batch)
         divisor = -(-(batch or best.batch) // best.batch)
-        return Sizing(divisor, best.batch, best.needed_bytes, best.source, is_judged=True)
+        return BatchSizing(divisor, best.batch, best.needed_bytes, best.source, is_judged=True)
     smallest_failure = min((candidate.batch for candidate in compiled), default=batch)
     if smallest_failure == 1 or no_batch_fits(report, facts):
         return None
 
     share = min(_MOST_LEFT, _share_that_fits(report, facts))
     if batch is None or smallest_failure is None:
-        return Sizing(next((d for d in (2, 4, 8, 16, 32) if 1 / d <= share), 64))
+        return BatchSizing(next((d for d in (2, 4, 8, 16, 32) if 1 / d <= share), 64))
     smaller = _tidy_batch(int(min(batch * share, smallest_failure * _LARGEST_CUT)), batch)
     while (left := share_after_cut(report.allocations, batch, smaller)) > share and smaller > 1:
         smaller = _tidy_batch(smaller - 1 - smaller // 256, batch)
@@ -79,7 +79,7 @@ def size_batch(report: Report, facts: RunFacts, batch: int | None) -> Sizing | N
     split = _split(report, facts)
     needed = round(split[0] + split[1] * left) if split else None
     source: Source | None = "estimate" if split else None
-    return Sizing(-(-batch // smaller), smaller, needed, source, left > 1.5 * smaller / batch)
+    return BatchSizing(-(-batch // smaller), smaller, needed, source, left > 1.5 * smaller / batch)
 
 
 def keep_global_batch(batch: int, steps: int, new_batch: int, cores: int) -> tuple[int, int]:

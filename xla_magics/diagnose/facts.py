@@ -65,7 +65,7 @@ class SizedChange:
 
 
 @dataclass(frozen=True)
-class Sized:
+class SizedAdvice:
     """What traces found. If no batch fits, all changes but `gradients` are with the smallest."""
 
     is_scaled: bool  # by the chip's own figure for the step that failed
@@ -109,7 +109,7 @@ class RunFacts:
     names: frozenset[str] | None = None  # that the notebook and the cell have
     step_line: str | None = None  # the flags of the `%%tpu_step` that failed
     accumulation_spelling: Spelling | None = None
-    sized: Sized | None = None
+    sized: SizedAdvice | None = None
     resumed_steps: int = 0  # that a `Checkpoint` brought from earlier runs; `step` includes them
 
     @property

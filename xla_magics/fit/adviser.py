@@ -5,7 +5,7 @@ from typing import Any
 
 from xla_magics.base.figures import format_bytes
 from xla_magics.diagnose.batch_memory import keep_global_batch, temporaries_in
-from xla_magics.diagnose.facts import RunFacts, Sized, SizedChange, Spelling
+from xla_magics.diagnose.facts import RunFacts, SizedAdvice, SizedChange, Spelling
 from xla_magics.diagnose.model import Report
 from xla_magics.errors import XlaMagicsError
 from xla_magics.fit import search
@@ -65,7 +65,7 @@ class Adviser:
             raise XlaMagicsError("The trace needs far less than the chip asked for.")
 
     @property
-    def _sized(self) -> Sized:
+    def _sized(self) -> SizedAdvice:
         assert self.facts.sized
         return self.facts.sized
 
@@ -88,7 +88,7 @@ class Adviser:
             framework=capture.framework if self.facts.trains else self.facts.framework,
             accumulation=capture.accumulation,
             has_batch_norm=capture.has_batch_norm,
-            sized=Sized(is_scaled=self._scale != 1),
+            sized=SizedAdvice(is_scaled=self._scale != 1),
         )
         if self._unseen > _LEAST_SAVING * capacity:
             self._update(

@@ -18,7 +18,7 @@ from xla_magics.fit.process_limits import NoAnswer
 from xla_magics.fit.request import Request
 from xla_magics.fit.result import Candidate, Phase, Timing
 from xla_magics.fit.timing import forecast
-from xla_magics.fit.trace_jobs import Remedy, Setting, Subject
+from xla_magics.fit.trace_jobs import Remedy, TraceSetting, TraceSubject
 from xla_magics.fit.trace_records import AUTOCAST, OTHER_WORK, TRAINING, Capture, Graph
 from xla_magics.fit.tracer import Tracer
 
@@ -31,7 +31,11 @@ class Judge:
     """`start` comes first. After it, `judge` may be called from several threads."""
 
     def __init__(
-        self, request: Request, subject: Subject, tracer: Tracer, partitioner: Partitioner | None
+        self,
+        request: Request,
+        subject: TraceSubject,
+        tracer: Tracer,
+        partitioner: Partitioner | None,
     ):
         self._request = request
         self._tracer, self._partitioner = tracer, partitioner
@@ -52,7 +56,7 @@ class Judge:
 
     def start(self) -> None:
         self.running["the cell"] = ("tracing", time.monotonic())
-        self.written = self._trace(Setting())
+        self.written = self._trace(TraceSetting())
         del self.running["the cell"]
         if variable := self._request.batch:
             self.batch = batch = self.written.values[variable.spelling]
@@ -108,7 +112,7 @@ class Judge:
         """Of the cell as written. Nothing else should run meanwhile: the host is measured."""
         self.running["the cell"] = ("timing", time.monotonic())
         try:
-            setting = Setting(timed_by="update" if self.written.optimizer_name else "call")
+            setting = TraceSetting(timed_by="update" if self.written.optimizer_name else "call")
             capture = self._tracer.trace(self._subject, setting)
             return forecast(capture, self._request, self._partitioner)
         finally:
@@ -170,7 +174,7 @@ class Judge:
         failed = {phase.name: f"The {phase.name}. {phase.problem}" for phase in phases}
         return (*failed.values(), *self.written.ended, *self.written.not_reached, *extra)
 
-    def _setting(self, batch: int | None, values: dict[str, Any], autocast: bool) -> Setting:
+    def _setting(self, batch: int | None, values: dict[str, Any], autocast: bool) -> TraceSetting:
         variables = {trial.variable.spelling: trial.variable for trial in self._request.trials}
         changes = [
             (variables[name], value)
@@ -181,16 +185,16 @@ class Judge:
             changes.append((self._request.batch, batch))
         # With only another batch or precision, what was uniform stays so.
         explores = not self.written.is_uniform or len(changes) > (batch != self.batch)
-        return Setting(tuple(changes), autocast, explores or not (changes or autocast))
+        return TraceSetting(tuple(changes), autocast, explores or not (changes or autocast))
 
-    def _trace(self, setting: Setting) -> Capture:
+    def _trace(self, setting: TraceSetting) -> Capture:
         with self._lock:  # runs take turns: each holds the model in RAM
             key = repr(setting)
             if key not in self._captures:
                 self._captures[key] = self._tracer.trace(self._subject, setting)
             return self._captures[key]
 
-    def _is_unchanged(self, setting: Setting) -> bool:
+    def _is_unchanged(self, setting: TraceSetting) -> bool:
         try:
             graphs = self._trace(setting).graphs
         except XlaMagicsError:  # it changed something, if only for the worse

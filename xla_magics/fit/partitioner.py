@@ -10,7 +10,7 @@ from xla_magics.base.environment import core_environment
 from xla_magics.base.figures import GIB, format_bytes
 from xla_magics.base.hardware import Layout
 from xla_magics.base.processes import describe_exit, end_child, end_forks, start_child
-from xla_magics.fit.process_limits import Budget, NoAnswer, OutOfRam
+from xla_magics.fit.process_limits import NoAnswer, OutOfRam, ProcessLimits
 
 _MOST_BYTES = 4 * GIB  # a 9B model takes a quarter of it, so more is a runaway
 
@@ -18,7 +18,7 @@ _MOST_BYTES = 4 * GIB  # a 9B model takes a quarter of it, so more is a runaway
 class Partitioner:
     """XLA's own, on CPU devices. Create it on a thread that outlives it."""
 
-    def __init__(self, cores: int, budget: Budget) -> None:
+    def __init__(self, cores: int, budget: ProcessLimits) -> None:
         self._budget, self._lock = budget, threading.Lock()
         self._answers: dict[bytes, bytes] = {}
         self._connection, theirs = multiprocessing.Pipe()

@@ -24,18 +24,18 @@ class Share:
 
 
 @dataclass(frozen=True)
-class Point:
+class MemoryPoint:
     stage: str  # forward, backward or update
     used_bytes: int
 
 
 @dataclass(frozen=True)
-class Picture:
+class MemoryPicture:
     """`held_bytes`, `reserved_bytes` and either list of shares add up to `needed_bytes`."""
 
     needed_bytes: int
     held_bytes: int  # all through the step: weights, optimizer state, inputs and other tensors
-    course: tuple[Point, ...]  # in the order of the work, which is not a clock
+    course: tuple[MemoryPoint, ...]  # in the order of the work, which is not a clock
     by_module: tuple[Share, ...]
     by_line: tuple[Share, ...]
     source: Source = "estimate"
@@ -53,14 +53,14 @@ class Picture:
         """Idle at the peak: gaps between buffers, room for later results, the program itself."""
         return self.needed_bytes - self.peak_bytes
 
-    def for_need(self, needed: int | None) -> "Picture | None":
+    def for_need(self, needed: int | None) -> "MemoryPicture | None":
         """None for a need that these parts cannot add up to."""
         return replace(self, needed_bytes=needed) if needed and needed >= self.peak_bytes else None
 
 
 def make_picture(
     early: Assignment, graph: Graph, labels: Mapping[str, str], source: Source
-) -> Picture | None:
+) -> MemoryPicture | None:
     if not early.course:
         return None
     held = early.memory.arguments + graph.holdings.untouched
@@ -68,7 +68,7 @@ def make_picture(
     for moment in early.course:
         if moment.origin is not None:
             stage = graph.origins[moment.origin].stage
-        points.append(Point(stage, held + moment.size))
+        points.append(MemoryPoint(stage, held + moment.size))
     made = [(graph.origin(buffer.origin), buffer) for buffer in early.peak]
 
     def by(name: Callable[[Origin], str]) -> tuple[Share, ...]:
@@ -79,7 +79,7 @@ def make_picture(
         return f"{file}, line {origin.line}" if file else ""
 
     modules = by(lambda origin: folded(origin.module))
-    picture = Picture(0, held, tuple(points), modules, by(line), source)
+    picture = MemoryPicture(0, held, tuple(points), modules, by(line), source)
     return picture.for_need(early.memory.total + graph.holdings.untouched)
 
 

@@ -30,7 +30,7 @@ class OutOfRam(Exception):
         self.had_company = had_company
 
 
-class Budget:
+class ProcessLimits:
     def __init__(self, ram_limit: int | None = None, jobs: int | None = None) -> None:
         self.ram_limit = ram_limit  # for each process
         room = read_memory().free // _TYPICAL_COMPILE_BYTES

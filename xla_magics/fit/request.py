@@ -12,8 +12,8 @@ from xla_magics.base.hardware import attached_tpu
 from xla_magics.base.targets import DEFAULT_TARGET, Target, find_target
 from xla_magics.diagnose.facts import Spelling, respell
 from xla_magics.errors import XlaMagicsError
-from xla_magics.fit.trace_jobs import Subject
-from xla_magics.sharing.kernel.shared_state import Ledger
+from xla_magics.fit.trace_jobs import TraceSubject
+from xla_magics.sharing.kernel.shared_state import SharedState
 from xla_magics.sharing.kernel.snapshot import Snapshot
 from xla_magics.sharing.values.placeholders import without_placeholders
 from xla_magics.source.cell import Cell
@@ -77,7 +77,7 @@ class Request:
 class OnCores:
     """What the next `%%tpu_step` would find on the cores, and not in the notebook."""
 
-    ledger: Ledger
+    shared_state: SharedState
     makers: Mapping[str, str] = field(default_factory=dict)  # the source that assigned each name
     pull: Callable[[str], bytes | None] = lambda name: None  # a plain value, pickled
 
@@ -87,7 +87,7 @@ def choose_target(name: str | None) -> Target:
     return find_target(name or (tpu.name if tpu else DEFAULT_TARGET))
 
 
-def make_subject(shell: Any, request: Request, on_cores: OnCores) -> Subject:
+def make_subject(shell: Any, request: Request, on_cores: OnCores) -> TraceSubject:
     cell, _ = Cell.parse(request.source)
     tried = (trial.variable for trial in request.trials)
     variables = (*filter(None, [request.batch]), *tried)
@@ -104,9 +104,9 @@ def make_subject(shell: Any, request: Request, on_cores: OnCores) -> Subject:
     for variable in variables:
         if variable.root not in pulled:
             _check_exists(variable, namespace, ast.parse(source))
-    snapshot = Snapshot.take(shell, source, on_cores.ledger)
+    snapshot = Snapshot.take(shell, source, on_cores.shared_state)
     snapshot.sources = tuple(replace(s, text=_named(s.text, request)) for s in snapshot.sources)
-    return Subject(
+    return TraceSubject(
         snapshot=snapshot,
         cell=replace(cell, source=_named(cell.text, request).removeprefix("\n")),
         earlier_cells=tuple(Cell.parse(each)[0] for each in earlier),
@@ -137,7 +137,7 @@ def _earlier_sources(
     if not on_cores.makers:
         return []
     names = Cell.parse(source)[1]
-    wanted = {*Snapshot.take(shell, source, on_cores.ledger).reads, *names.reads}
+    wanted = {*Snapshot.take(shell, source, on_cores.shared_state).reads, *names.reads}
     ordered = []
     for name, maker in on_cores.makers.items():
         if name not in wanted or name in pulled:

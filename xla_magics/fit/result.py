@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from xla_magics.base.figures import Source
 from xla_magics.diagnose.model import Diagnosis, Report
-from xla_magics.fit.picture import Picture
+from xla_magics.fit.picture import MemoryPicture
 from xla_magics.fit.trace_records import TRAINING
 
 
@@ -61,7 +61,7 @@ class Candidate:
     source: Source = "estimate"  # or "compiler"
     at_worst_bytes: int | None = None  # an estimate, if it is as far under as any has been
     unknown_operations: tuple[str, ...] = ()  # that the estimate had no rule for
-    picture: Picture | None = field(default=None, repr=False)
+    picture: MemoryPicture | None = field(default=None, repr=False)
 
     @property
     def worst_phase(self) -> Phase | None:
@@ -163,7 +163,7 @@ class FitResult:
         return self.candidates[0].split
 
     @property
-    def picture(self) -> Picture | None:
+    def picture(self) -> MemoryPicture | None:
         return self.candidates[0].picture
 
     @property

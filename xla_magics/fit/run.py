@@ -16,12 +16,12 @@ from xla_magics.fit.conclusions import Conclusions
 from xla_magics.fit.hlo.libtpu.compiler import Compiler
 from xla_magics.fit.judge import Judge
 from xla_magics.fit.partitioner import Partitioner
-from xla_magics.fit.process_limits import Budget, NoAnswer
+from xla_magics.fit.process_limits import NoAnswer, ProcessLimits
 from xla_magics.fit.request import OnCores, Request, make_subject
 from xla_magics.fit.result import Candidate, FitResult, Timing
 from xla_magics.fit.trace_records import FLOAT32
 from xla_magics.fit.tracer import Tracer
-from xla_magics.sharing.kernel.shared_state import Ledger
+from xla_magics.sharing.kernel.shared_state import SharedState
 
 _PROGRESS_SECONDS = 0.5
 
@@ -39,7 +39,7 @@ class FitProgress:
 
 @contextmanager
 def open_judge(
-    shell: Any, request: Request, budget: Budget, on_cores: OnCores | None = None
+    shell: Any, request: Request, budget: ProcessLimits, on_cores: OnCores | None = None
 ) -> Iterator[Judge]:
     check_installation()
     with ExitStack() as stack:
@@ -48,7 +48,7 @@ def open_judge(
         if request.spmd:
             partitioner = stack.enter_context(closing(Partitioner(request.cores, budget)))
         tracer = stack.enter_context(closing(Tracer(request.cores, budget, partitioner)))
-        subject = make_subject(shell, request, on_cores or OnCores(Ledger(shell.user_ns)))
+        subject = make_subject(shell, request, on_cores or OnCores(SharedState(shell.user_ns)))
         stack.enter_context(closing(subject.snapshot))
         yield Judge(request, subject, tracer, partitioner)
 
@@ -56,7 +56,7 @@ def open_judge(
 def run(
     shell: Any,
     request: Request,
-    budget: Budget,
+    budget: ProcessLimits,
     show: Callable[[FitProgress], None],
     on_cores: OnCores | None = None,
 ) -> FitResult:

@@ -11,7 +11,7 @@ from xla_magics.fit.partitioner import Partitioner
 from xla_magics.fit.picture import folded
 from xla_magics.fit.request import Request
 from xla_magics.fit.result import Timing
-from xla_magics.fit.trace_records import UPDATE, Capture, Graph, Lap
+from xla_magics.fit.trace_records import UPDATE, Capture, Graph, TimedStep
 
 
 class _Turn(NamedTuple):
@@ -83,7 +83,7 @@ def _parts(
     return dict(sorted(modules.items(), key=lambda pair: -pair[1])), update, collectives
 
 
-def _sizes(lap: Lap, accumulation: int) -> tuple[int | None, float | None]:
+def _sizes(lap: TimedStep, accumulation: int) -> tuple[int | None, float | None]:
     """One core's samples in a step, and the steps in a pass. The first loader counts."""
     if not lap.batches:
         return lap.rows and lap.rows * accumulation, None

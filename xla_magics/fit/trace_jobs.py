@@ -14,7 +14,7 @@ LONGEST_GROUP = 3  # its first, a middle and its last batch are all the graphs o
 
 
 @dataclass(frozen=True)
-class Subject:
+class TraceSubject:
     """A cell, and all that it needs to run."""
 
     snapshot: Snapshot
@@ -38,7 +38,7 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class Setting:
+class TraceSetting:
     """How one run differs from the cell as written."""
 
     values: tuple[tuple[Variable, Any], ...] = ()
@@ -50,15 +50,15 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class Question:
+class ShardingQuestion:
     """From a trace under SPMD: how does XLA shard this graph's results?"""
 
     hlo: bytes
 
 
 @dataclass(frozen=True)
-class Outside:
+class TraceServices:
     """What a trace needs from the process that runs it."""
 
-    ask: Callable[[Question], tuple[str, ...]]
+    ask: Callable[[ShardingQuestion], tuple[str, ...]]
     close_off: Callable[[Callable[[str], NoReturn]], None]  # it gets the call that ends the trace

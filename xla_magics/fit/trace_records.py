@@ -74,7 +74,7 @@ class Graph:
 
 
 @dataclass(frozen=True, eq=False)
-class Loading:
+class LoaderReading:
     """A loader, as far as it was read on the host."""
 
     rows: int | None  # of a batch
@@ -91,11 +91,11 @@ class Launch:
 
 
 @dataclass
-class Lap:
+class TimedStep:
     """One step of a timed trace, or those that share a graph."""
 
     launches: list[Launch] = field(default_factory=list)
-    batches: list[Loading] = field(default_factory=list)  # one for each that a loader gave
+    batches: list[LoaderReading] = field(default_factory=list)  # one for each that a loader gave
     steps: int = 0
     rows: int | None = None  # of the model's input
     is_timed: bool = False  # or else the host's times are mostly our own
@@ -121,4 +121,4 @@ class Capture:
     resized_loader: bool = False  # one that the notebook built with the batch
     framework: Framework = "torch_xla"
     remedy: str = ""  # the lines that were run for the setting's
-    laps: tuple[Lap, ...] = ()
+    laps: tuple[TimedStep, ...] = ()

@@ -15,15 +15,15 @@ from xla_magics.base.processes import describe_exit, end_child, end_forks, start
 from xla_magics.errors import XlaMagicsError
 from xla_magics.fit.hlo import traced_module
 from xla_magics.fit.partitioner import Partitioner
-from xla_magics.fit.process_limits import Budget, NoAnswer, OutOfRam
-from xla_magics.fit.trace_jobs import Question, Setting, Subject
+from xla_magics.fit.process_limits import NoAnswer, OutOfRam, ProcessLimits
+from xla_magics.fit.trace_jobs import ShardingQuestion, TraceSetting, TraceSubject
 from xla_magics.fit.trace_records import Capture
 
 
 class Tracer:
     """Create it on a thread that outlives it. It traces one setting at a time."""
 
-    def __init__(self, cores: int, budget: Budget, partitioner: Partitioner | None) -> None:
+    def __init__(self, cores: int, budget: ProcessLimits, partitioner: Partitioner | None) -> None:
         """`partitioner` is for a trace under SPMD."""
         self._budget, self._partitioner = budget, partitioner
         self._temporary = tempfile.TemporaryDirectory(prefix="tpu_fit-")
@@ -35,7 +35,7 @@ class Tracer:
                 "xla_magics.fit.trace.scratch", end, environment, pass_fds=[end], stderr=log
             )
 
-    def trace(self, subject: Subject, setting: Setting) -> Capture:
+    def trace(self, subject: TraceSubject, setting: TraceSetting) -> Capture:
         files = self._folder / "files"  # all that the cell writes
         shutil.rmtree(files, ignore_errors=True)
         files.mkdir(exist_ok=True)
@@ -70,8 +70,8 @@ class Tracer:
         """Answer the run's questions. Returns its exit code."""
         while True:
             self._budget.watch(self._process.pid, self._connection.poll)
-            message: Question | int = self._connection.recv()
-            if not isinstance(message, Question):
+            message: ShardingQuestion | int = self._connection.recv()
+            if not isinstance(message, ShardingQuestion):
                 return message
             shardings: tuple[str, ...] = ()
             assert self._partitioner

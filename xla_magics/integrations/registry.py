@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 Framework = Literal["torch_xla", "lightning", "transformers", "accelerate"]
 
 
-class Terms(NamedTuple):
+class FrameworkTerms(NamedTuple):
     packages: tuple[str, ...]
     driver: str  # the class that runs the loop
     accumulation: str  # the setting, and the class that takes it
@@ -13,11 +13,11 @@ class Terms(NamedTuple):
 
 
 _STEPS = "gradient_accumulation_steps"
-FRAMEWORKS: dict[Framework, Terms] = {
-    "lightning": Terms(
+FRAMEWORKS: dict[Framework, FrameworkTerms] = {
+    "lightning": FrameworkTerms(
         ("lightning", "pytorch_lightning"), "Trainer", "accumulate_grad_batches", "Trainer"
     ),
-    "transformers": Terms(("transformers",), "Trainer", _STEPS, "TrainingArguments"),
-    "accelerate": Terms(("accelerate",), "Accelerator", _STEPS, "Accelerator"),
+    "transformers": FrameworkTerms(("transformers",), "Trainer", _STEPS, "TrainingArguments"),
+    "accelerate": FrameworkTerms(("accelerate",), "Accelerator", _STEPS, "Accelerator"),
 }
 BY_PACKAGE = {package: name for name, terms in FRAMEWORKS.items() for package in terms.packages}

@@ -17,7 +17,7 @@ from IPython.utils.capture import capture_output
 from xla_magics.base.environment import LAUNCH_BARRIER
 from xla_magics.base.figures import MIB, format_bytes
 from xla_magics.errors import XlaMagicsError
-from xla_magics.fit.process_limits import Budget
+from xla_magics.fit.process_limits import ProcessLimits
 from xla_magics.fit.request import Request, choose_target
 from xla_magics.fit.result import FitResult
 from xla_magics.fit.run import run
@@ -248,7 +248,7 @@ class Doctor:
         if side not in self._fits:
             self._session.shell.user_ns["side"] = side
             request = Request(_IMPORTS + _SQUARE, self._target)
-            self._fits[side] = run(self._session.shell, request, Budget(), lambda _: None)
+            self._fits[side] = run(self._session.shell, request, ProcessLimits(), lambda _: None)
         return self._fits[side]
 
 

@@ -48,7 +48,7 @@ class Extension:
         for event, hook in self._hooks:
             self._shell.events.register(event, hook)
         self._shell.ast_transformers.append(self._transformer)
-        assignments.listen(self.session.ledger)
+        assignments.listen(self.session.shared_state)
         atexit.register(self.session.close)
         self._shell.meta.xla_magics = self
         if problem := unsupported_image():

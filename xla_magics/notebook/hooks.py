@@ -28,23 +28,23 @@ class CellHooks(ast.NodeTransformer):
         """IPython shows its transformers all code that it is about to run, under `%%time` too."""
         if isinstance(node, ast.Module):
             self._session.begin_code(node)
-        ledger = self._session.ledger
-        if stale := {label for labels in ledger.home.stale.values() for label in labels}:
+        shared_state = self._session.shared_state
+        if stale := {label for labels in shared_state.heap.stale.values() for label in labels}:
             node = PartMarking(stale).visit(node)
-        return Marking(ledger.assigning_cells()).visit(node)
+        return Marking(shared_state.assigning_cells()).visit(node)
 
     def after_cell(self, result: Any) -> None:
-        ledger = self._session.ledger
-        ledger.notice_rebinding()
+        shared_state = self._session.shared_state
+        shared_state.notice_rebinding()
         error = result.error_in_exec if result else None
         if isinstance(error, StepError) and error.variables:  # here, to be under the traceback
             display(render_variables(error.variables))
         name = error.name or "" if isinstance(error, NameError) else ""
-        if name in ledger.unset:
-            _warn(ledger.unset.explain(name))
-        elif name in ledger.holdings or ledger.spare_of(name):
+        if name in shared_state.unset:
+            _warn(shared_state.unset.explain(name))
+        elif name in shared_state.holdings or shared_state.spare_of(name):
             _warn(f"`{name}` is on the cores. Bring it here with: %tpu_pull {name}")
-        elif ledger.was_lost(name):
+        elif shared_state.was_lost(name):
             _warn(f"`{name}` was lost when the cores restarted. Run the step that makes it again.")
         if isinstance(error, AttributeError):
             self._explain_list_by_rank(error.obj)
@@ -53,7 +53,7 @@ class CellHooks(ast.NodeTransformer):
 
     def _explain_list_by_rank(self, value: object) -> None:
         session = self._session
-        for name in session.ledger.copies() & session.passes.keys():
+        for name in session.shared_state.copies() & session.passes.keys():
             if type(value) is list and session.shell.user_ns.get(name) is value:
                 _warn(
                     f"`--out` made `{name}` a list, with a value for each rank. Use `{name}[0]`, "

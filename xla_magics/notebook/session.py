@@ -19,11 +19,11 @@ from xla_magics.notebook.step.result import RunResult
 from xla_magics.notebook.survey import survey
 from xla_magics.sharing.kernel.bring_home import OutdatedError, bring_home, warnings_on_gradients
 from xla_magics.sharing.kernel.library_statements import LibraryStatements
-from xla_magics.sharing.kernel.ordinary_reads import Reading
-from xla_magics.sharing.kernel.shared_state import Ledger
+from xla_magics.sharing.kernel.ordinary_reads import OrdinaryReads
+from xla_magics.sharing.kernel.shared_state import SharedState
 from xla_magics.sharing.values.pickling import stands_alone
 from xla_magics.sharing.values.placeholders import without_placeholders
-from xla_magics.training.gathering.sampler_pass import Pass
+from xla_magics.training.gathering.sampler_pass import SamplerPass
 from xla_magics.watch.monitor import Monitor
 
 _PLAIN_KINDS = {"bool", "dtype", "float", "float64", "int", "int64", "NoneType", "str"}
@@ -59,8 +59,8 @@ class Options:
 class Session:
     def __init__(self, shell: Any) -> None:
         self.shell = shell
-        self.ledger = Ledger(shell.user_ns)
-        self.pool = Pool(self.ledger)
+        self.shared_state = SharedState(shell.user_ns)
+        self.pool = Pool(self.shared_state)
         self.monitor = Monitor(self.pool)
         self.last_cell: tuple[str, Options] | None = None
         self.last_run: RunResult | None = None
@@ -68,7 +68,9 @@ class Session:
         self.running = ast.Module([], [])  # the notebook's code, as IPython last ran it
         self._warned: set[str] = set()  # about that code
         self.library_statements = LibraryStatements(shell.user_ns, shell.user_ns.get("_ih", ()))
-        self.passes: dict[str, list[tuple[Pass, ...]]] = {}  # by rank, when each `--out` came
+        self.passes: dict[
+            str, list[tuple[SamplerPass, ...]]
+        ] = {}  # by rank, when each `--out` came
         self.lists_by_rank: dict[str, list[Any]] = {}  # that `--out` made under `--cores 0`
 
     @contextlib.contextmanager
@@ -88,12 +90,12 @@ class Session:
 
     def on_cores(self) -> OnCores:
         """For a fit."""
-        ledger, namespace = self.ledger, without_placeholders(self.shell.user_ns)
-        ledger.notice_rebinding()
-        live = ledger.owned_by_cores()
+        shared_state, namespace = self.shared_state, without_placeholders(self.shell.user_ns)
+        shared_state.notice_rebinding()
+        live = shared_state.owned_by_cores()
 
         def pull(name: str) -> bytes | None:
-            holding = ledger.holdings.get(name)
+            holding = shared_state.holdings.get(name)
             if name not in live or holding is None or holding.device_bytes:
                 return None
             if holding.kind not in _PLAIN_KINDS and not _SETTINGS.search(name):
@@ -102,9 +104,11 @@ class Session:
             return stream if stream and stands_alone(stream) else None
 
         makers = {
-            n: s for n, s in ledger.assigning_cells().items() if n in live or n not in namespace
+            n: s
+            for n, s in shared_state.assigning_cells().items()
+            if n in live or n not in namespace
         }
-        return OnCores(ledger, makers, pull)
+        return OnCores(shared_state, makers, pull)
 
     def begin_code(self, tree: ast.Module) -> None:
         self.running, self._warned = tree, set()
@@ -113,21 +117,21 @@ class Session:
 
     def bring_home(self, tree: ast.Module) -> None:
         """Gets what this ordinary code reads from the cores. Raises if some of it cannot come."""
-        self._bring_home(functools.partial(Reading.of_cell, tree, self.shell.user_ns))
-        self.warn(warnings_on_gradients(self.ledger, tree))
+        self._bring_home(functools.partial(OrdinaryReads.of_cell, tree, self.shell.user_ns))
+        self.warn(warnings_on_gradients(self.shared_state, tree))
 
     def go_on_after_a_step(self) -> None:
         """The same for the code that has run a step through `run_cell_magic`."""
         namespace = self.shell.user_ns
         stack = [frame for frame in frames() if frame.f_globals is namespace]
-        self._bring_home(lambda: Reading.after_a_step(self.running, stack, namespace), True)
+        self._bring_home(lambda: OrdinaryReads.after_a_step(self.running, stack, namespace), True)
 
-    def _bring_home(self, read: Callable[[], Reading], has_begun: bool = False) -> None:
-        if not (self.ledger.has_run or self.ledger.unset):
+    def _bring_home(self, read: Callable[[], OrdinaryReads], has_begun: bool = False) -> None:
+        if not (self.shared_state.has_run or self.shared_state.unset):
             return
         try:
-            ask = functools.partial(survey, self.pool, self.ledger)
-            self.warn(bring_home(self.ledger, read, ask, has_begun))
+            ask = functools.partial(survey, self.pool, self.shared_state)
+            self.warn(bring_home(self.shared_state, read, ask, has_begun))
         except SyntaxError:  # IPython reports it
             return
         except OutdatedError:
@@ -143,21 +147,23 @@ class Session:
             print(warning, file=sys.stderr, flush=True)
 
     def pull(self, name: str, rank: int = 0) -> None:
-        home = self.ledger.home
-        if name not in self.ledger.holdings:
-            if spare := self.ledger.spare_of(name):  # rescued, and not yet put back
-                return self.ledger.record_copy(name, home.load_copy(home.dump_copy(spare.value[0])))
-            if self.ledger.has_come_home(name):  # from cores that have gone since
+        heap = self.shared_state.heap
+        if name not in self.shared_state.holdings:
+            if spare := self.shared_state.spare_of(name):  # rescued, and not yet put back
+                return self.shared_state.record_copy(
+                    name, heap.load_copy(heap.dump_copy(spare.value[0]))
+                )
+            if self.shared_state.has_come_home(name):  # from cores that have gone since
                 return None
             if self.pool.layout is None:
                 raise XlaMagicsError(f"No cores are running, so there is no `{name}` to pull.")
             raise XlaMagicsError(
-                f"The cores hold no `{name}`.{did_you_mean(name, self.ledger.holdings)}"
+                f"The cores hold no `{name}`.{did_you_mean(name, self.shared_state.holdings)}"
             )
         value = self.pool.pull(name, rank)
         if value.stream is None:
             raise XlaMagicsError(f"`{name}` cannot come back from the cores: {value.problem}.")
-        self.ledger.record_copy(name, home.load_copy(value.stream))
+        self.shared_state.record_copy(name, heap.load_copy(value.stream))
 
     def close(self) -> None:
         self.monitor.stop()

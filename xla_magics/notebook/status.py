@@ -8,7 +8,7 @@ from xla_magics.base.figures import format_bytes, format_ranks
 from xla_magics.base.installation import __version__, installed_version
 from xla_magics.base.processes import describe_exit
 from xla_magics.cluster.kernel.pool import Pool
-from xla_magics.sharing.kernel.shared_state import Ledger
+from xla_magics.sharing.kernel.shared_state import SharedState
 
 _COLUMNS = 76  # beside the titles, in Kaggle's width
 
@@ -26,12 +26,12 @@ def describe_versions() -> str:
     return ", ".join([f"xla_magics {__version__}", f"Python {platform.python_version()}", *found])
 
 
-def describe_status(pool: Pool, ledger: Ledger) -> str:
+def describe_status(pool: Pool, shared_state: SharedState) -> str:
     sections = {
         "Hardware": [describe_hardware()],
         "Versions": textwrap.wrap(describe_versions(), _COLUMNS),
         "Cores": _processes(pool) or ["not started"],
-        "Variables": _holdings(ledger),
+        "Variables": _holdings(shared_state),
     }
     return "\n".join(
         f"{'' if index else title:<10} {line}"
@@ -53,10 +53,10 @@ def _processes(pool: Pool) -> list[str]:
     return lines
 
 
-def _holdings(ledger: Ledger) -> list[str]:
-    holdings = {name: h for name, h in ledger.holdings.items() if h.kind != "module"}
-    stale = ledger.stale_names()
-    owned, width = ledger.owned_by_cores(), max(map(len, holdings), default=0)
+def _holdings(shared_state: SharedState) -> list[str]:
+    holdings = {name: h for name, h in shared_state.holdings.items() if h.kind != "module"}
+    stale = shared_state.stale_names()
+    owned, width = shared_state.owned_by_cores(), max(map(len, holdings), default=0)
     lines = []
     for name in sorted(holdings, key=lambda n: (not holdings[n].trained, n not in owned, n)):
         holding = holdings[name]

@@ -4,14 +4,14 @@ import sys
 from collections.abc import Collection
 
 from xla_magics.cluster.kernel.failures import describe_loss
-from xla_magics.cluster.kernel.interrupts import Presses, counting_presses
+from xla_magics.cluster.kernel.interrupts import StopPresses, counting_presses
 from xla_magics.cluster.kernel.pool import Pool
 from xla_magics.cluster.messages import Settle, Survey
-from xla_magics.sharing.changes.change_scan import Why
+from xla_magics.sharing.changes.change_scan import StaleReason
 from xla_magics.sharing.changes.heap import Node
 from xla_magics.sharing.changes.offers import Place
 from xla_magics.sharing.changes.shipment import Shipment
-from xla_magics.sharing.kernel.shared_state import Ledger
+from xla_magics.sharing.kernel.shared_state import SharedState
 from xla_magics.sharing.values.settings import Settings
 
 _DAMAGED = "cannot be compared across the cores, since one of them has failed"
@@ -22,28 +22,32 @@ class _CoresGone(Exception):
 
 
 def survey(
-    pool: Pool, ledger: Ledger, names: Collection[str], nodes: Collection[Node]
+    pool: Pool, shared_state: SharedState, names: Collection[str], nodes: Collection[Node]
 ) -> dict[str, str]:
     """Brings home these names and the changes to these objects. Returns why a name cannot come."""
     if pool.is_damaged or pool.layout is None:
         return dict.fromkeys(names, _DAMAGED)
     with pool.lock, counting_presses() as presses:
         try:
-            refused = _exchange(pool, ledger, names, nodes, presses)
+            refused = _exchange(pool, shared_state, names, nodes, presses)
         except _CoresGone as error:
             print(f"{error} {describe_loss(pool.stop_cores())}", file=sys.stderr, flush=True)
-            refused = dict.fromkeys(names, Why.LOST.value)
+            refused = dict.fromkeys(names, StaleReason.LOST.value)
     if presses.count:
         raise KeyboardInterrupt
     return refused
 
 
 def _exchange(
-    pool: Pool, ledger: Ledger, names: Collection[str], nodes: Collection[Node], presses: Presses
+    pool: Pool,
+    shared_state: SharedState,
+    names: Collection[str],
+    nodes: Collection[Node],
+    presses: StopPresses,
 ) -> dict[str, str]:
-    sending = ledger.plan_survey(names, nodes)
+    sending = shared_state.plan_survey(names, nodes)
     try:
-        notes = [*ledger.notes_on_objects(sending)]
+        notes = [*shared_state.notes_on_objects(sending)]
         answers = pool.ask_all(Survey([*names], sending.parcel, Settings.capture()), presses)
         if isinstance(answers, str):
             raise _CoresGone(answers)
@@ -51,7 +55,7 @@ def _exchange(
             return dict.fromkeys(names, f"cannot come home ({problem})")
         sending.commit()
     finally:
-        sending.look.close()
+        sending.scan.close()
     for note in notes:
         print(note, file=sys.stderr, flush=True)
 
@@ -61,7 +65,7 @@ def _exchange(
         return answer.shipment
 
     changes = [answer.changes for answer in answers if answer.changes]
-    accepted, refused = ledger.record_survey(names, changes, fetch)
+    accepted, refused = shared_state.record_survey(names, changes, fetch)
     assert pool.group
     pool.group.send(Settle(accepted))
     return refused

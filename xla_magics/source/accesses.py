@@ -13,7 +13,7 @@ ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 _IDLE = ("EXTENDED_ARG", "NOP", "PUSH_NULL")
 
 
-class Step(NamedTuple):
+class PathStep(NamedTuple):
     is_attribute: bool
     label: Any  # its name, or a key
 
@@ -22,7 +22,7 @@ class Access(NamedTuple):
     """One use of a variable, as `history["loss"]` or `CFG.best = 0` is."""
 
     name: str
-    steps: tuple[Step, ...]
+    steps: tuple[PathStep, ...]
     line: int
     is_store: bool  # the last step is assigned; with no step, the variable itself
     is_local: bool
@@ -74,16 +74,18 @@ def _accesses_at(instructions: list[dis.Instruction], index: int, line: int) -> 
         yield Access(name, steps, line, is_store, opname not in _GLOBAL_LOADS)
 
 
-def _steps_from(instructions: list[dis.Instruction], index: int) -> tuple[tuple[Step, ...], bool]:
+def _steps_from(
+    instructions: list[dis.Instruction], index: int
+) -> tuple[tuple[PathStep, ...], bool]:
     """The attributes and constant keys that follow a variable, and whether the last is assigned."""
     steps = []
     while True:
         opname, following = _opname(instructions, index), _opname(instructions, index + 1)
         if opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
-            steps.append(Step(True, instructions[index].argval))
+            steps.append(PathStep(True, instructions[index].argval))
             is_store, index = opname == "STORE_ATTR", index + 1
         elif opname == "LOAD_CONST" and following in ("BINARY_SUBSCR", "STORE_SUBSCR"):
-            steps.append(Step(False, instructions[index].argval))
+            steps.append(PathStep(False, instructions[index].argval))
             is_store, index = following == "STORE_SUBSCR", index + 2
         else:
             return tuple(steps), False

@@ -23,26 +23,26 @@ _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 @dataclass(frozen=True)
-class Setting:
+class SettingPattern:
     keywords: re.Pattern[str]  # of the arguments that take it
     positions: Mapping[str, tuple[int, ...]]  # where these functions take it without a keyword
     names: re.Pattern[str]  # of the variables that hold it, where no such call is found
     afterwards: str
 
 
-BATCH = Setting(
+BATCH = SettingPattern(
     re.compile(r"(?:\w+_)?batch_size|bs"),
     {"DataLoader": (1,), "BatchSampler": (1,), "split": (0,)},
     re.compile(r"(?i)(?:^|_)(?:batch_?(?:size|sz)?|bs|bsz)(?:$|_)"),
     "run this first, and rebuild any loader made with it",
 )
-SIZE = Setting(
+SIZE = SettingPattern(
     re.compile(r"max_(?:seq_)?len(?:gth)?|seq_len|block_size|(?:img_|image_)?size|height|width"),
     dict.fromkeys(("Resize", "RandomResizedCrop", "RandomCrop", "CenterCrop"), (0, 1)),
     re.compile(r"(?i)len(?:gth)?$|block_size|^(?:im(?:g|age)_?)?size$|resolution"),
     "run this first, and rebuild any data set made with it",
 )
-_ACCUMULATION = Setting(
+_ACCUMULATION = SettingPattern(
     re.compile("|".join(terms.accumulation for terms in FRAMEWORKS.values())),
     {},
     re.compile(r"(?i)accum|grad_?acc"),
@@ -66,7 +66,7 @@ class Source:
         return next((each for each in self.around(node) if isinstance(each, _Function)), None)
 
 
-class Speller:
+class SettingFinder:
     def __init__(self, cells: Sequence[tuple[str, str]], namespace: Mapping[str, Any]) -> None:
         """`cells` has each one's text and label: the step's own first, then the latest."""
         self._sources: list[Source] = []
@@ -76,7 +76,7 @@ class Speller:
         self._namespace = namespace
         self._value: int | None = None  # that is looked for
 
-    def find(self, setting: Setting, value: int, trains: bool = True) -> Spelling | None:
+    def find(self, setting: SettingPattern, value: int, trains: bool = True) -> Spelling | None:
         self._setting, self._value = setting, value
         found = self._in_calls() or [(name, self._named(name)) for name in self._candidates()]
         # Training and evaluation often have equal batches under two names.

@@ -10,14 +10,14 @@ from typing import Any
 from xla_magics.training.cue_records import Cue, Reason
 from xla_magics.training.cues import Cues
 from xla_magics.training.events import Activity
-from xla_magics.training.gathering.sampler_pass import Pass
-from xla_magics.training.logged_values import Logbook
+from xla_magics.training.gathering.sampler_pass import SamplerPass
+from xla_magics.training.logged_values import LoggedValues
 
-_hosts: dict[int, "Host"] = {}  # by thread
+_hosts: dict[int, "LoopContext"] = {}  # by thread
 os.register_at_fork(after_in_child=_hosts.clear)  # a DataLoader worker runs no loop
 
 
-class Host:
+class LoopContext:
     """For one run of a cell. This one is a process alone: the kernel, or a plain script."""
 
     rank, ranks = 0, 1
@@ -25,7 +25,7 @@ class Host:
 
     def __init__(self, activity: Activity) -> None:
         self.activity = activity
-        self.cues, self.logbook = Cues(), Logbook(activity)
+        self.cues, self.logged_values = Cues(), LoggedValues(activity)
         self.folders: set[str] = set()  # that a `Checkpoint` has taken
         self._stepped: set[int] = set()  # the optimizers that this step has had
         self.warnings: set[str] = set()  # that were given
@@ -90,7 +90,7 @@ class Host:
         """Every rank's value."""
         return [value]
 
-    def passes(self, sampler: Any) -> tuple[Pass, ...]:
+    def passes(self, sampler: Any) -> tuple[SamplerPass, ...]:
         return ()
 
     def writing(self, path: str) -> contextlib.AbstractContextManager[object]:
@@ -114,17 +114,17 @@ class Host:
             cuda.manual_seed_all(seed)
 
 
-class TraceHost(Host):
+class TraceContext(LoopContext):
     """A fit reads no checkpoint and writes none."""
 
     has_xla = is_trace = True
 
 
-def current() -> Host | None:
+def current() -> LoopContext | None:
     return _hosts.get(threading.get_ident())
 
 
-def nearest() -> Host | None:
+def nearest() -> LoopContext | None:
     """Also from a thread of the user's, or of a step closure."""
     hosts = [*_hosts.values()]
     return current() or (hosts[0] if len(hosts) == 1 else None)

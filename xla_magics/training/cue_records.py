@@ -13,7 +13,7 @@ TIME_IS_UP = (
 
 
 @dataclass(frozen=True)
-class Standing:
+class CuePosition:
     """What a core's loop has passed."""
 
     turns: int = 0  # of a `Checkpoint`'s loops: the places where it could save

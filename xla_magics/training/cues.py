@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Callable, Hashable, Iterator
 
-from xla_magics.training.cue_records import Cue, Reason, Standing
+from xla_magics.training.cue_records import Cue, CuePosition, Reason
 
 
 class Cues:
@@ -24,12 +24,12 @@ class Cues:
         self._every, self._saved_at = math.inf, 0.0
         self._given: set[Cue] = set()
 
-    def standing(self, updates: int) -> Standing:
+    def standing(self, updates: int) -> CuePosition:
         """From any thread."""
         asks = self._most_asks if updates == self._updates else 0
         is_due = self.is_looping and time.monotonic() >= self._saved_at + self._every
         is_due &= not any(cue.reason == "save" for cue in self._given.copy())
-        return Standing(self._turns, (updates, asks), self._has_asked, self.is_looping, is_due)
+        return CuePosition(self._turns, (updates, asks), self._has_asked, self.is_looping, is_due)
 
     def give(self, cue: Cue) -> None:
         if cue.reason:

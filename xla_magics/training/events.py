@@ -34,7 +34,7 @@ class Progress(NamedTuple):
     boundaries: int = 0  # since the last of either, so that the further core compares greater
 
 
-class Point(NamedTuple):
+class LoggedPoint(NamedTuple):
     """A logged value."""
 
     name: str
@@ -153,7 +153,7 @@ class Activity:
     growth: list[Growth] = field(default_factory=list)
     gpu_code: dict[str, int | None] = field(default_factory=dict)  # each with its cell line
     written: dict[str, int | None] = field(default_factory=dict)  # files, likewise
-    not_finite: Point | None = None  # the first logged value that was not
+    not_finite: LoggedPoint | None = None  # the first logged value that was not
 
     @property
     def step_number(self) -> int:

@@ -12,19 +12,19 @@ from typing import Any
 
 from xla_magics.errors import XlaMagicsError
 from xla_magics.sharing.values.arrays import is_tensor
-from xla_magics.training.events import Activity, Point
+from xla_magics.training.events import Activity, LoggedPoint
 
 _READ_SECONDS = 0.25
 
 
 @dataclass(slots=True)
-class Entry:
+class LoggedEntry:
     name: str
     step: int
     value: Any
 
 
-class Journal:
+class LoggedHistory:
     """The values that were logged during one `Checkpoint`'s run, in all kernels together."""
 
     def __init__(self, first_step: int) -> None:
@@ -34,7 +34,7 @@ class Journal:
         self.series: dict[str, tuple[array.array[int], array.array[float]]] = {}
         self.with_own_steps: set[str] = set()  # the names that were logged with `step=`
 
-    def add(self, point: Point) -> None:
+    def add(self, point: LoggedPoint) -> None:
         if point.name not in self.series:
             self.series[point.name] = array.array("q"), array.array("d")
         steps, values = self.series[point.name]
@@ -45,46 +45,46 @@ class Journal:
         series = {name: (s.tobytes(), v.tobytes()) for name, (s, v) in self.series.copy().items()}
         return {"first step": self.first_step, "series": series, "own": {*self.with_own_steps}}
 
-    def points_in(self, record: Mapping[str, Any]) -> Iterator[Point]:
+    def points_in(self, record: Mapping[str, Any]) -> Iterator[LoggedPoint]:
         """The points of an earlier `record`, by this cell's count of steps."""
         self.with_own_steps |= record.get("own", set())
         for name, (steps, values) in record.get("series", {}).items():
             shift = 0 if name in self.with_own_steps else self.first_step - record["first step"]
             for step, value in zip(array.array("q", steps), array.array("d", values), strict=False):
-                yield Point(name, step + shift, value)
+                yield LoggedPoint(name, step + shift, value)
 
 
-class Logbook:
+class LoggedValues:
     """For one run. A device's values are read together, a few times a second."""
 
     def __init__(self, activity: Activity) -> None:
         self._activity = activity
-        self._waiting: collections.deque[Entry] = collections.deque()
-        self._points: collections.deque[Point] = collections.deque()
+        self._waiting: collections.deque[LoggedEntry] = collections.deque()
+        self._points: collections.deque[LoggedPoint] = collections.deque()
         self._next_read = 0.0
-        self._journals: list[Journal] = []
+        self._journals: list[LoggedHistory] = []
 
     @contextlib.contextmanager
-    def keeping(self, first_step: int, saved: Mapping[str, Any]) -> Iterator[Journal]:
+    def keeping(self, first_step: int, saved: Mapping[str, Any]) -> Iterator[LoggedHistory]:
         """Meanwhile, a journal gets every value. Those that it had saved are logged again first."""
         self.read_all()
-        journal = Journal(first_step)
-        for point in journal.points_in(saved):
-            journal.add(point)
+        logged_history = LoggedHistory(first_step)
+        for point in logged_history.points_in(saved):
+            logged_history.add(point)
             self._points.append(point)
-        self._journals = [*self._journals, journal]
+        self._journals = [*self._journals, logged_history]
         try:
-            yield journal
+            yield logged_history
         finally:
-            self._journals = [each for each in self._journals if each is not journal]
+            self._journals = [each for each in self._journals if each is not logged_history]
 
     def add(self, values: Mapping[str, Any], step: int | None, may_wait: bool = False) -> None:
         """Another thread than the cell's may wait for the device, and must leave it nothing."""
-        for journal in self._journals:
-            if journal.is_muted:
+        for logged_history in self._journals:
+            if logged_history.is_muted:
                 return
             if step is not None:
-                journal.with_own_steps.update(values)
+                logged_history.with_own_steps.update(values)
         step = self._activity.step_number if step is None else int(step)
         for name, value in values.items():
             if is_tensor(value) and not (value.is_cpu or may_wait):
@@ -92,7 +92,7 @@ class Logbook:
             else:
                 self._put(name, step, value)
 
-    def take(self) -> list[Point]:
+    def take(self) -> list[LoggedPoint]:
         """From any thread."""
         return [self._points.popleft() for _ in range(len(self._points))]
 
@@ -100,7 +100,7 @@ class Logbook:
         self._read(len(self._waiting))
 
     def _hold(self, name: str, step: int, tensor: Any) -> None:
-        self._waiting.append(Entry(name, step, tensor.detach().clone()))
+        self._waiting.append(LoggedEntry(name, step, tensor.detach().clone()))
         if self._is_time_to_read():
             self.read_all()
 
@@ -118,10 +118,10 @@ class Logbook:
         return tensors
 
     def _put(self, name: str, step: int, value: Any) -> None:
-        point = Point(name, step, float(value.item() if hasattr(value, "item") else value))
+        point = LoggedPoint(name, step, float(value.item() if hasattr(value, "item") else value))
         self._points.append(point)
-        for journal in self._journals:
-            journal.add(point)
+        for logged_history in self._journals:
+            logged_history.add(point)
         if not math.isfinite(point.value):
             self._activity.not_finite = self._activity.not_finite or point
 

@@ -25,7 +25,7 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class KernelFacts:
     """What the kernel knows and the cores do not."""
 
     source: Source = "rehearsal"

@@ -8,8 +8,7 @@ from collections.abc import Callable, Sequence
 from xla_magics.base.figures import KIB, MIB, format_bytes, format_seconds, join_names, plural
 from xla_magics.training.events import Activity, Growth, Shapes
 from xla_magics.watch import mistakes
-from xla_magics.watch.finding import Finding as Finding
-from xla_magics.watch.finding import Surroundings as Surroundings
+from xla_magics.watch.finding import Finding, KernelFacts
 
 # Training, evaluation and a short last batch of each, or a few buckets, stay under these.
 _HEALTHY_SHAPES = 6
@@ -28,12 +27,12 @@ _STATIC_CACHE = (
 )
 
 
-def find(cores: Sequence[Activity], surroundings: Surroundings) -> list[Finding]:
+def find(cores: Sequence[Activity], surroundings: KernelFacts) -> list[Finding]:
     findings = {kind: check(cores, surroundings) for kind, check in _CHECKS.items()}
     return [finding for finding in findings.values() if finding]
 
 
-def _recompiling(cores: Sequence[Activity], _: Surroundings) -> Finding | None:
+def _recompiling(cores: Sequence[Activity], _: KernelFacts) -> Finding | None:
     core = max(cores, key=lambda activity: activity.compiles.count)
     if (generating := core.compiles.in_generate) > _HEALTHY_COMPILATIONS:
         evidence = f"Its inputs grow with each token: {plural(generating, 'compilation')}."
@@ -98,7 +97,7 @@ def bucket_lengths(counts: collections.Counter[int]) -> list[int]:
     return min(([*choice, longest] for choice in choices), key=padded)
 
 
-def _input_bound(cores: Sequence[Activity], surroundings: Surroundings) -> Finding | None:
+def _input_bound(cores: Sequence[Activity], surroundings: KernelFacts) -> Finding | None:
     core = max(cores, key=lambda activity: activity.loading.wait_seconds)
     looping = core.seconds - (core.loading.setup_seconds or 0) - core.compiles.seconds
     share = core.loading.wait_seconds / max(looping, 1e-9)
@@ -121,7 +120,7 @@ def _input_bound(cores: Sequence[Activity], surroundings: Surroundings) -> Findi
     return Finding("input_bound", "The cores wait for data", evidence, fix, core.loading.line)
 
 
-def _growing_graph(cores: Sequence[Activity], _: Surroundings) -> Finding | None:
+def _growing_graph(cores: Sequence[Activity], _: KernelFacts) -> Finding | None:
     core = max(cores, key=lambda activity: activity.unsynced.most_iterations)
     count = max(core.unsynced.most_iterations, core.unsynced.most_steps)
     if core.updates.on_host and not core.updates.on_device:  # there is no graph
@@ -138,7 +137,7 @@ def _growing_graph(cores: Sequence[Activity], _: Surroundings) -> Finding | None
     )
 
 
-def _leak(cores: Sequence[Activity], surroundings: Surroundings) -> Finding | None:
+def _leak(cores: Sequence[Activity], surroundings: KernelFacts) -> Finding | None:
     for core in cores:
         points = core.growth[-12:]
         device = _rise([(p, p.device_bytes) for p in points], 16 * KIB, MIB)
@@ -199,7 +198,7 @@ def _leak_finding(where: str, evidence: str, points: list[Growth]) -> Finding:
     return Finding("leak", f"{where} memory grows with every step", evidence, fix)
 
 
-def _host_sync(cores: Sequence[Activity], _: Surroundings) -> Finding | None:
+def _host_sync(cores: Sequence[Activity], _: KernelFacts) -> Finding | None:
     core = max(cores, key=lambda activity: activity.reads.reading_graphs)
     if (
         core.reads.training_graphs < _LEAST_GRAPHS
@@ -224,7 +223,7 @@ def _host_sync(cores: Sequence[Activity], _: Surroundings) -> Finding | None:
     return Finding("host_sync", "Every step waits for the host", evidence, fix, core.reads.line)
 
 
-_CHECKS: dict[str, Callable[[Sequence[Activity], Surroundings], Finding | None]] = {
+_CHECKS: dict[str, Callable[[Sequence[Activity], KernelFacts], Finding | None]] = {
     "not_finite": mistakes.not_finite,
     "off_device": mistakes.off_device,
     "gpu_code": mistakes.gpu_code,

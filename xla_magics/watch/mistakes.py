@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from xla_magics.base.figures import format_ranks, join_names
 from xla_magics.training.events import Activity
-from xla_magics.watch.finding import Finding, Surroundings
+from xla_magics.watch.finding import Finding, KernelFacts
 
 _GPU_CODE = {
     "autocast": (
@@ -28,7 +28,7 @@ _GPU_CODE = {
 }
 
 
-def off_device(cores: Sequence[Activity], surroundings: Surroundings) -> Finding | None:
+def off_device(cores: Sequence[Activity], surroundings: KernelFacts) -> Finding | None:
     if not any(core.updates.on_host for core in cores) or any(c.updates.on_device for c in cores):
         return None
     evidence = "The optimizer's weights are on the host, so the TPU takes no part in the training."
@@ -39,7 +39,7 @@ def off_device(cores: Sequence[Activity], surroundings: Surroundings) -> Finding
     return Finding("off_device", "The model trains on the host's CPU", evidence, fix, line)
 
 
-def not_finite(cores: Sequence[Activity], _: Surroundings) -> Finding | None:
+def not_finite(cores: Sequence[Activity], _: KernelFacts) -> Finding | None:
     logged = {rank: core.not_finite for rank, core in enumerate(cores) if core.not_finite}
     spoiled = [rank for rank, core in enumerate(cores) if core.model.not_finite[0]]
     evidence = []
@@ -62,7 +62,7 @@ def not_finite(cores: Sequence[Activity], _: Surroundings) -> Finding | None:
     return Finding("not_finite", summary, " ".join(evidence), fix)
 
 
-def gpu_code(cores: Sequence[Activity], _: Surroundings) -> Finding | None:
+def gpu_code(cores: Sequence[Activity], _: KernelFacts) -> Finding | None:
     if not (lines := {name: line for core in cores for name, line in core.gpu_code.items()}):
         return None
     evidence, fix = (" ".join(dict.fromkeys(_GPU_CODE[n][part] for n in lines)) for part in (0, 1))
@@ -70,7 +70,7 @@ def gpu_code(cores: Sequence[Activity], _: Surroundings) -> Finding | None:
     return Finding("gpu_code", summary, evidence, fix, next(iter(lines.values())))
 
 
-def same_file(cores: Sequence[Activity], _: Surroundings) -> Finding | None:
+def same_file(cores: Sequence[Activity], _: KernelFacts) -> Finding | None:
     writers = collections.defaultdict(list)
     for rank, core in enumerate(cores):
         for path in core.written:
@@ -89,7 +89,7 @@ def same_file(cores: Sequence[Activity], _: Surroundings) -> Finding | None:
     )
 
 
-def cores_diverged(cores: Sequence[Activity], _: Surroundings) -> Finding | None:
+def cores_diverged(cores: Sequence[Activity], _: KernelFacts) -> Finding | None:
     samples = [core.model.weight_sample for core in cores]
     if not all(samples):  # they are taken when the cell ends
         return None
@@ -123,7 +123,7 @@ def cores_diverged(cores: Sequence[Activity], _: Surroundings) -> Finding | None
     return Finding("cores_diverged", summary, evidence, fix, cores[0].updates.line)
 
 
-def same_data(cores: Sequence[Activity], _: Surroundings) -> Finding | None:
+def same_data(cores: Sequence[Activity], _: KernelFacts) -> Finding | None:
     batches = cores[0].loading.batch_hashes
     if len(cores) < 2 or len(batches) < 2 or not all(core.optimizer_steps for core in cores):
         return None

@@ -9,7 +9,7 @@ from xla_magics.base.host_memory import read_memory
 from xla_magics.cluster.kernel.pool import Pool
 from xla_magics.training.events import DeviceMemory
 from xla_magics.watch.devices import Devices
-from xla_magics.watch.findings import Finding, Surroundings
+from xla_magics.watch.finding import Finding, KernelFacts
 from xla_magics.watch.host_load import CpuMeter, HostShares, read_shares
 from xla_magics.watch.log import Log
 from xla_magics.watch.timeline import Event, Sample, Timeline
@@ -96,9 +96,9 @@ class Monitor:
             self._compilations = compilations
             self.mark("compile")
 
-    def surroundings(self, device: DeviceMemory | None) -> Surroundings:
+    def surroundings(self, device: DeviceMemory | None) -> KernelFacts:
         layout = self._pool.layout
-        return Surroundings(
+        return KernelFacts(
             "measured" if layout and layout.tpu else "rehearsal",
             device.limit if device else None,
             read_memory().free,

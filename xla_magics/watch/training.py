@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from xla_magics.training.events import Activity, Point
+from xla_magics.training.events import Activity, LoggedPoint
 
 Series = list[tuple[int, float]]
 Key = tuple[int, int]  # a step, and how often the name was logged at it before
@@ -74,7 +74,7 @@ class Training:
         self._lock = threading.Lock()
         self.activity = Activity()
 
-    def add(self, rank: int, points: Iterable[Point]) -> None:
+    def add(self, rank: int, points: Iterable[LoggedPoint]) -> None:
         now, suffix = time.monotonic(), f"/rank{rank}" * self._keeps_ranks_apart
         with self._lock:
             for name, step, value in points:

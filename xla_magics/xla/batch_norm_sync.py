@@ -30,7 +30,7 @@ _KEPT_LETTERS = 4
 _Letter = dict[bytes, list[list[Any]]]
 
 
-class Statistics:
+class BatchNormSync:
     def __init__(self, core: "Core") -> None:
         self._core = core
         self._letters: list[Path] = []
@@ -129,7 +129,9 @@ class Statistics:
             buffer.copy_(value)
 
     def _path(self, moment: str) -> Path:
-        return Path(self._core.keeper.replica.folder, f"{self._core.filename} statistics {moment}")
+        return Path(
+            self._core.objects.core_heap.folder, f"{self._core.filename} statistics {moment}"
+        )
 
     def _post(self, moment: str, letter: _Letter) -> None:
         if self._core.rank or not self._is_replica:

@@ -15,7 +15,7 @@ class Gradients(list[torch.Tensor]):
 
 
 @dataclass(frozen=True)
-class Call:
+class CollectiveCall:
     name: str
     given: Mapping[str, Any]  # by torch_xla's names, with its defaults
     world_size: int
@@ -58,7 +58,7 @@ def listed(value: Any) -> Sequence[Any]:
     return value if isinstance(value, list | tuple) else [value]
 
 
-def _operands(call: Call) -> str | None:
+def _operands(call: CollectiveCall) -> str | None:
     if isinstance(call.value, Gradients) and not call.value:
         return (
             "has no gradient to average, which crashes torch_xla. Call `loss.backward()` before "
@@ -87,7 +87,7 @@ def _operands(call: Call) -> str | None:
     return None
 
 
-def _reduction(call: Call) -> str | None:
+def _reduction(call: CollectiveCall) -> str | None:
     kind, scale = call.given.get("reduce_type", "sum"), call.given.get("scale", 1)
     if kind not in _REDUCTIONS:
         return f"reduces with one of {', '.join(_REDUCTIONS)}, not {kind!r}"
@@ -103,7 +103,7 @@ def _reduction(call: Call) -> str | None:
     return None
 
 
-def _groups(call: Call) -> str | None:
+def _groups(call: CollectiveCall) -> str | None:
     groups, ranks = call.given.get("groups"), [*range(call.world_size)]
     if groups is not None and not groups and call.name == "all_gather" and call.is_all_reduce:
         return "fails on empty `groups`. For all cores, leave `groups` out"
@@ -121,7 +121,7 @@ def _groups(call: Call) -> str | None:
     return None
 
 
-def _gather(call: Call) -> str | None:
+def _gather(call: CollectiveCall) -> str | None:
     if call.name != "all_gather":
         return None
     if any(tensor.dim() == 0 for tensor in call.tensors):
@@ -132,7 +132,7 @@ def _gather(call: Call) -> str | None:
     return _dimension(call, "dim", counts_back=call.is_single)
 
 
-def _split(call: Call) -> str | None:
+def _split(call: CollectiveCall) -> str | None:
     if call.name == "reduce_scatter":
         dims, count = ["scatter_dim"], "shard_count"
     elif call.name == "all_to_all":
@@ -149,7 +149,7 @@ def _split(call: Call) -> str | None:
     return None
 
 
-def _output(call: Call) -> str | None:
+def _output(call: CollectiveCall) -> str | None:
     if call.given.get("output") is None:
         return None
     wanted = []
@@ -166,14 +166,14 @@ def _output(call: Call) -> str | None:
     return None
 
 
-def _pairs(call: Call) -> str | None:
+def _pairs(call: CollectiveCall) -> str | None:
     for ranks in zip(*call.given.get("pairs", ()), strict=True):
         if len({*ranks} & {*range(call.world_size)}) < len(ranks):
             return f"takes each of the {call.world_size} ranks once at most on each side of `pairs`"
     return None
 
 
-def _dimension(call: Call, name: str, counts_back: bool = False) -> str | None:
+def _dimension(call: CollectiveCall, name: str, counts_back: bool = False) -> str | None:
     dim, count = call.given[name], min(tensor.dim() for tensor in call.tensors)
     if -count * counts_back <= dim < count:
         return None
@@ -182,5 +182,5 @@ def _dimension(call: Call, name: str, counts_back: bool = False) -> str | None:
     return f"got `{name}={dim}` for a tensor with {count} dimensions"
 
 
-def _members(call: Call) -> int:
+def _members(call: CollectiveCall) -> int:
     return len(groups[0]) if (groups := call.given["groups"]) else call.world_size

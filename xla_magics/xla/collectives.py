@@ -76,13 +76,13 @@ def _through_gate(name: str, original: Any, *args: Any, **kwargs: Any) -> Any:
     call = bind(name, *args, **kwargs)
     collective = core.enter_collective(name, call.given.get("groups"))
     written = call.tensors if name == "collective_broadcast" else call.targets
-    if core.host:
-        core.host.logbook.before_collective(written)
+    if core.context:
+        core.context.logged_values.before_collective(written)
     with core.gate.during("collective"):
         core.launches.trace(collective)
         with core.probe.uncounted():
             result = original(*args, **kwargs)
-    core.keeper.replica.suspect(written)
+    core.objects.core_heap.suspect(written)
     if name == "collective_broadcast":
-        core.keeper.weights.accept_as_unchanged(call.value)
+        core.objects.weights.accept_as_unchanged(call.value)
     return result

@@ -15,14 +15,14 @@ from xla_magics.sharing.changes.heap import held_by
 from xla_magics.sharing.values.arrays import is_leaf, optimizer_weights, swap
 from xla_magics.training.budget.stopped_state import is_worth_keeping
 from xla_magics.xla.device import XlaDevice
-from xla_magics.xla.memory import Meter, live_tensors
+from xla_magics.xla.memory import MemoryMeter, live_tensors
 from xla_magics.xla.weight_history import optimizer_state
 
 
-class Checkpoint:
+class LastGoodStep:
     """Second handles on the device's buffers, for one graph that may not compile. No copy."""
 
-    def __init__(self, device: XlaDevice, meter: Meter, steps: int) -> None:
+    def __init__(self, device: XlaDevice, meter: MemoryMeter, steps: int) -> None:
         self._device, self._meter, self.steps = device, meter, steps
         self._handles = WeakIdKeyDictionary()  # what the step lets go of is not kept alive
         self._dicts: dict[int, tuple[dict[Any, Any], dict[Any, Any]]] = {}

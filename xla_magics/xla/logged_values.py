@@ -10,7 +10,7 @@ from torch_xla import _XLAC
 from torch_xla.experimental import is_eager_mode
 
 from xla_magics.training.events import Activity
-from xla_magics.training.logged_values import Entry, Logbook
+from xla_magics.training.logged_values import LoggedEntry, LoggedValues
 from xla_magics.xla.boundary import unwrap
 from xla_magics.xla.launches import Launches
 from xla_magics.xla.probes import counters
@@ -19,13 +19,13 @@ _MOST_AHEAD = 40  # graphs: torch_xla queues 32
 
 
 @dataclass(slots=True)
-class _Held(Entry):
+class _Held(LoggedEntry):
     alias: Any = None  # of the user's tensor, while the value is no copy
     version: int = 0
     graph: int | None = None  # that computes it, once that is launched
 
 
-class XlaLogbook(Logbook):
+class XlaLoggedValues(LoggedValues):
     _waiting: Any
 
     def __init__(self, activity: Activity, launches: Launches) -> None:

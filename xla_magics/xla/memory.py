@@ -72,7 +72,7 @@ def measure_tpu(device: Any) -> DeviceMemory | None:
     )
 
 
-class Meter:
+class MemoryMeter:
     """One core's memory: the TPU runtime's figures, or in a rehearsal its live tensors."""
 
     def __init__(self, device: Any, layout: Layout) -> None:

@@ -13,7 +13,7 @@ from torch_xla.utils.utils import getenv_as
 
 from xla_magics.base.patching import wrap
 from xla_magics.errors import XlaMagicsError
-from xla_magics.xla.collective_checks import Call, Gradients, listed
+from xla_magics.xla.collective_checks import CollectiveCall, Gradients, listed
 
 # Taken on import: a rehearsal replaces the functions.
 SIGNATURES = {
@@ -25,10 +25,10 @@ SIGNATURES = {
 }
 
 
-def bind(name: str, *args: Any, **kwargs: Any) -> Call:
+def bind(name: str, *args: Any, **kwargs: Any) -> CollectiveCall:
     bound = SIGNATURES[name].bind(*args, **kwargs)
     bound.apply_defaults()
-    return Call(name, bound.arguments, xr.world_size())
+    return CollectiveCall(name, bound.arguments, xr.world_size())
 
 
 class Safeguards:
@@ -65,7 +65,7 @@ class Safeguards:
         results = [_without_gradient(tensor, each, place) for tensor, each in pairs]
         return results[0] if call.is_single else results
 
-    def _mixed_layouts(self, call: Call, place: str) -> str | None:
+    def _mixed_layouts(self, call: CollectiveCall, place: str) -> str | None:
         if not call.is_all_reduce:
             return None
         is_pinned = bool(call.given["pin_layout"])
@@ -84,7 +84,7 @@ class Safeguards:
             self._first.pop(torch_xla.device(), None)
         original(device, token)
 
-    def _write_through(self, target: torch.Tensor, call: Call, place: str) -> None:
+    def _write_through(self, target: torch.Tensor, call: CollectiveCall, place: str) -> None:
         torch._functionalize_commit_update(target)
         if _is_a_part(target) and not isinstance(call.value, Gradients):
             self._note(
@@ -93,7 +93,7 @@ class Safeguards:
             )
 
 
-def _with_aliases(tensors: Sequence[Any], call: Call) -> list[Any]:
+def _with_aliases(tensors: Sequence[Any], call: CollectiveCall) -> list[Any]:
     """torch_xla's collectives pass by functionalization, which keeps a base and its views in step.
 
     Nothing else reads a gradient with a buffer of its own, so that graph stays torch_xla's.

@@ -20,7 +20,7 @@ def has_weights_on_device(module: Any) -> bool:
     return any(weight.is_xla for weight in module.parameters())
 
 
-class Weights:
+class WeightHistory:
     """For what the user is told. What travels does not depend on it."""
 
     def __init__(self, namespace: dict[str, Any], device: Device) -> None:

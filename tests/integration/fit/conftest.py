@@ -5,7 +5,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from kernel import IMPORTS
 
 from xla_magics.base.targets import TARGETS
-from xla_magics.fit.process_limits import Budget
+from xla_magics.fit.process_limits import ProcessLimits
 from xla_magics.fit.request import Request
 from xla_magics.fit.run import open_judge, run
 
@@ -24,7 +24,7 @@ class Asker:
     def tracing(self, cell, budget=None, target="v5e-8", **options):
         """A judge that has traced the cell."""
         request = Request(cell, TARGETS[target], **options)
-        with open_judge(self.shell, request, budget or Budget()) as judge:
+        with open_judge(self.shell, request, budget or ProcessLimits()) as judge:
             judge.start()
             yield judge
 
@@ -34,7 +34,7 @@ class Asker:
 
     def fit(self, cell, budget=None, target="v5e-8", **options):
         request = Request(cell, TARGETS[target], **{"compiles": False, **options})
-        return run(self.shell, request, budget or Budget(), lambda _: None)
+        return run(self.shell, request, budget or ProcessLimits(), lambda _: None)
 
 
 @pytest.fixture

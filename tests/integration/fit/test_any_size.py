@@ -3,7 +3,7 @@
 import pytest
 from kernel import most_held
 
-from xla_magics.fit.process_limits import Budget
+from xla_magics.fit.process_limits import ProcessLimits
 from xla_magics.source.named_variable import Variable
 
 GIB = 2**30
@@ -39,14 +39,14 @@ LANGUAGE_MODELS = {
 @pytest.mark.parametrize("name", LANGUAGE_MODELS)
 def test_a_language_model_is_built_as_shapes(ask, name):
     ask.run(CONFIG)
-    fit = ask.fit(LANGUAGE_MODELS[name] + ON_TOKENS, Budget(LITTLE_RAM))
+    fit = ask.fit(LANGUAGE_MODELS[name] + ON_TOKENS, ProcessLimits(LITTLE_RAM))
     assert fit.split.weights == pytest.approx(LLAMA_BYTES, rel=0.001) and fit.not_reached == ()
 
 
 def test_deterministic_mode_makes_no_weights_either(ask):
     ask.run(CONFIG)
     cell = "torch.use_deterministic_algorithms(True)\n" + LANGUAGE_MODELS["constructor"]
-    capture = ask.trace(cell + ON_TOKENS, Budget(LITTLE_RAM))
+    capture = ask.trace(cell + ON_TOKENS, ProcessLimits(LITTLE_RAM))
     assert most_held(capture, "weights") == pytest.approx(LLAMA_BYTES, rel=0.001)
 
 
@@ -62,7 +62,7 @@ model.load_state_dict(load_file("tuned/model.safetensors"))
 
 def test_a_checkpoint_is_saved_and_loaded_as_shapes(ask, tmp_path):
     ask.run(CONFIG)
-    fit = ask.fit(SAVED_AND_LOADED, Budget(LITTLE_RAM))
+    fit = ask.fit(SAVED_AND_LOADED, ProcessLimits(LITTLE_RAM))
     assert [phase.name.split()[0] for phase in fit.phases] == ["training", "inference"]
     assert fit.not_reached == ()
     assert [path.name for path in tmp_path.iterdir()] == ["llama"]
@@ -95,7 +95,7 @@ def uses_a_held_model(ask):
 
 
 def test_the_notebook_s_model_is_not_copied(ask, uses_a_held_model):
-    assert ask.fit(uses_a_held_model, Budget(LITTLE_RAM)).split.weights == 2 * GIB + 2**16
+    assert ask.fit(uses_a_held_model, ProcessLimits(LITTLE_RAM)).split.weights == 2 * GIB + 2**16
 
 
 SHARDED = """

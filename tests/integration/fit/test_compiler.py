@@ -13,7 +13,7 @@ from xla_magics import XlaMagicsError, explain
 from xla_magics.base.targets import TARGETS
 from xla_magics.fit.hlo import traced_module
 from xla_magics.fit.hlo.libtpu.compiler import Compiler
-from xla_magics.fit.process_limits import Budget
+from xla_magics.fit.process_limits import ProcessLimits
 
 TRACE = """
 import sys, torch, torch_xla
@@ -41,7 +41,7 @@ def own_cache(tmp_path, monkeypatch):
 
 
 def compiler(name="v5e-1", budget=None):
-    return Compiler(TARGETS[name], TARGETS[name].cores, False, budget or Budget())
+    return Compiler(TARGETS[name], TARGETS[name].cores, False, budget or ProcessLimits())
 
 
 @pytest.mark.libtpu
@@ -69,7 +69,7 @@ def test_a_compile_is_stopped_before_it_takes_too_much_ram(graphs, monkeypatch):
     )  # before the child can fail
     before = psutil.Process().children()
     with pytest.raises(XlaMagicsError, match=r"stopped at .* of host RAM"):
-        compiler(budget=Budget(ram_limit=2**20)).compile(graphs["small"])
+        compiler(budget=ProcessLimits(ram_limit=2**20)).compile(graphs["small"])
     assert psutil.Process().children() == before
 
 

@@ -10,7 +10,7 @@ from xla_magics.base.targets import TARGETS
 from xla_magics.fit import run
 from xla_magics.fit.hlo import estimate
 from xla_magics.fit.hlo.libtpu.compiler import Compiled
-from xla_magics.fit.process_limits import Budget, NoAnswer
+from xla_magics.fit.process_limits import NoAnswer, ProcessLimits
 from xla_magics.fit.request import Request
 from xla_magics.fit.views.progress import ProgressDisplay
 from xla_magics.source.named_variable import Variable
@@ -53,7 +53,7 @@ def test_the_compiler_s_figure_replaces_ours_and_a_refused_winner_gives_way(ask,
 
 
 def test_the_estimate_shows_at_once_and_the_stop_button_keeps_it(ask, monkeypatch):
-    budget, shown = Budget(), []
+    budget, shown = ProcessLimits(), []
     monkeypatch.setattr(run, "Compiler", Doubling)
     monkeypatch.setattr(Doubling, "compile", lambda *_: threading.Event.wait(budget.cancelled))
     monkeypatch.setattr(ProgressDisplay, "_replace", lambda self, content: shown.append(content))

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from xla_magics.fit.hlo import estimate
-from xla_magics.fit.trace_jobs import Setting
+from xla_magics.fit.trace_jobs import TraceSetting
 from xla_magics.fit.trace_records import AUTOCAST, INFERENCE
 from xla_magics.source.named_variable import Variable
 
@@ -124,7 +124,7 @@ model = nn.Linear(256, 256).to(device)
 nn.functional.mse_loss(model(x := torch.ones(4, 256).to(device)), x).backward()
 """
     with ask.tracing(cell) as judge:
-        searched = judge._trace(Setting(autocast=True))
+        searched = judge._trace(TraceSetting(autocast=True))
     flagged = ask.trace(cell, bf16=True)
     assert searched.precision == AUTOCAST
     assert [each.hlo for each in searched.graphs] == [each.hlo for each in flagged.graphs]

@@ -7,9 +7,9 @@ from clock import Clock
 from xla_magics.base.hardware import Layout
 from xla_magics.cluster.kernel.core_processes import Process
 from xla_magics.cluster.kernel.failures import describe_failure
-from xla_magics.cluster.kernel.interrupts import Presses
+from xla_magics.cluster.kernel.interrupts import StopPresses
 from xla_magics.cluster.kernel.supervisor import Supervisor
-from xla_magics.cluster.messages import Finished, Left, Poll, Raised, Status
+from xla_magics.cluster.messages import CellEnded, Finished, Poll, Raised, Status
 from xla_magics.diagnose.model import Report
 from xla_magics.training.events import Activity, Progress, StopOrder
 from xla_magics.xla.launch_records import Collective, Launched
@@ -22,7 +22,7 @@ class ScriptedCores:
     """In place of a `Group` of two. Time passes only while the supervisor listens."""
 
     def __init__(self):
-        self.clock, self.presses, self.layout = Clock(), Presses(), Layout(2, 2)
+        self.clock, self.presses, self.layout = Clock(), StopPresses(), Layout(2, 2)
         self.processes = [Process(None, {}, NO_PID, [rank]) for rank in range(2)]
         self.states = [
             {"phase": "running", "progress": Progress(), "line": 2, "launched": Launched()}
@@ -51,7 +51,7 @@ class ScriptedCores:
 
     def leave(self, rank, raised=None, xla_failed=False):
         self.stand(rank, phase="finishing")
-        self.say(Left(rank, self.states[rank]["progress"], raised, xla_failed, Activity()))
+        self.say(CellEnded(rank, self.states[rank]["progress"], raised, xla_failed, Activity()))
 
     def finish(self, rank, raised=None, xla_failed=False, cut=None):
         self.leave(rank, raised, xla_failed)

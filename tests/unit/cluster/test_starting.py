@@ -10,7 +10,7 @@ from clock import Clock
 from xla_magics import XlaMagicsError
 from xla_magics.base.hardware import Layout
 from xla_magics.cluster.kernel.core_processes import Process
-from xla_magics.cluster.kernel.interrupts import Presses
+from xla_magics.cluster.kernel.interrupts import StopPresses
 from xla_magics.cluster.kernel.starting import start_cores
 from xla_magics.cluster.messages import StartFailed
 
@@ -26,7 +26,7 @@ class Chips:
         self.meanwhile = lambda: None
 
     def start(self, presses=None):
-        start_cores(self, Layout(1, 1), (), presses or Presses(), self.said.append, self.clock)
+        start_cores(self, Layout(1, 1), (), presses or StopPresses(), self.said.append, self.clock)
 
     def fork(self, layout, modules):
         self.forks.append(self.clock.now)
@@ -63,7 +63,7 @@ def test_any_other_failure_is_not_tried_again():
 
 
 def test_the_stop_button_ends_the_wait():
-    chips, presses = Chips(free_at=999), Presses()
+    chips, presses = Chips(free_at=999), StopPresses()
     chips.meanwhile = lambda: setattr(presses, "count", chips.clock.now > 5)
     with pytest.raises(XlaMagicsError, match="Stopped"):
         chips.start(presses)

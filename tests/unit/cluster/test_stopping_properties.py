@@ -7,7 +7,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from scripted_cores import ScriptedCores
 
-from xla_magics.cluster.messages import Cut, Poll
+from xla_magics.cluster.messages import BudgetCut, Poll
 from xla_magics.cluster.worker.gate import Gate
 from xla_magics.training.events import StopOrder, Stopped
 from xla_magics.xla.launch_records import Collective, Launched
@@ -124,7 +124,7 @@ class Core:
         if self.doing in ("native", "compile", "device"):
             self.deaf_at = self.cores.clock.now
         if self.is_done:
-            self.cores.finish(self.rank, cut=Cut(4, frozenset()))
+            self.cores.finish(self.rank, cut=BudgetCut(4, frozenset()))
 
 
 class ProgrammedCores(ScriptedCores):

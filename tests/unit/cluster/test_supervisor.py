@@ -3,9 +3,9 @@
 import pytest
 from scripted_cores import ERROR, ScriptedCores
 
-from xla_magics.cluster.kernel.core_processes import Died
-from xla_magics.cluster.messages import Cut, Text
-from xla_magics.training.cue_records import Standing
+from xla_magics.cluster.kernel.core_processes import CoreDied
+from xla_magics.cluster.messages import BudgetCut, Text
+from xla_magics.training.cue_records import CuePosition
 from xla_magics.training.events import Progress, StopOrder
 
 
@@ -47,7 +47,7 @@ def test_cores_that_do_not_stop_are_interrupted_and_then_ended(cores):
 
 def test_a_budget_waits_for_a_slow_step_and_is_no_failure(cores):
     for rank in range(2):
-        cores.at(120, cores.finish, rank, cut=Cut(4, frozenset()))
+        cores.at(120, cores.finish, rank, cut=BudgetCut(4, frozenset()))
     assert cores.supervise(budget=100) is None and cores.outcome.stop_reason == "budget"
     assert cores.orders[0] == (100, StopOrder(park_at=Progress(0, 0, 1), is_budget=True))
     assert not any(order.now for _, order in cores.orders)
@@ -66,7 +66,7 @@ def test_a_budget_that_has_to_end_the_cores_is_a_failure(cores):
 def test_the_stop_button_still_fails_a_cell_whose_budget_has_run_out(cores):
     cores.at(6, cores.press)
     for rank in range(2):
-        cores.at(7, cores.finish, rank, cut=Cut(4, frozenset()))
+        cores.at(7, cores.finish, rank, cut=BudgetCut(4, frozenset()))
     assert cores.supervise(budget=5).startswith("Stopped.")
 
 
@@ -101,7 +101,7 @@ def first_stop(cores):
 def test_a_save_that_hangs_on_a_parked_core_is_not_waited_for(cores):
     park_rank_1_while_rank_0_waits_in_a_save(cores, is_busy=False)
     cores.at(4, cores.stand, 1, was_stopped=True)
-    cores.at(4, cores.finish, 1, cut=Cut(4, frozenset()))
+    cores.at(4, cores.finish, 1, cut=BudgetCut(4, frozenset()))
     assert "would hang a TPU" in cores.supervise(budget=0.5)
     assert first_stop(cores) == 3 and cores.killed_at == 6 and cores.notes == []
 
@@ -111,7 +111,7 @@ def test_a_save_may_wait_for_a_parked_core_whose_step_still_runs(cores):
     for rank in range(2):
         cores.at(60, cores.launch, rank, 2)
         cores.at(60, cores.stand, rank, phase="parked", saving=None, progress=Progress(1, 1, 1))
-        cores.at(61, cores.finish, rank, cut=Cut(4, frozenset()))
+        cores.at(61, cores.finish, rank, cut=BudgetCut(4, frozenset()))
     assert cores.supervise(budget=0.5) is None
     assert first_stop(cores) == 60 and not cores.outcome.was_forced
 
@@ -125,7 +125,7 @@ def test_a_wrap_up_whose_steps_complete_has_ten_minutes(cores, ends, is_cut):
             cores.at(
                 second, cores.stand, rank, phase="running", was_stopped=True, progress=progress
             )
-        cores.at(606 if is_cut else ends, cores.finish, rank, cut=Cut(4, frozenset()))
+        cores.at(606 if is_cut else ends, cores.finish, rank, cut=BudgetCut(4, frozenset()))
     message = cores.supervise(budget=1)
     assert ("wrap-up had to be cut short" in message) if is_cut else message is None
     assert "Press stop" not in "".join(cores.notes) and cores.killed_at is None
@@ -254,7 +254,7 @@ def test_a_stop_waits_while_the_device_works_off_its_queue(cores):
 @pytest.mark.parametrize(("independent", "killed_at"), [(False, 1), (True, None)])
 def test_a_death_ends_the_others_unless_they_work_alone(cores, independent, killed_at):
     cores.at(1, setattr, cores.processes[1], "exit_code", -11)
-    cores.at(1, cores.say, Died(cores.processes[1]))
+    cores.at(1, cores.say, CoreDied(cores.processes[1]))
     cores.at(60, cores.finish, 0)
     assert "Rank 1 was killed by SIGSEGV" in cores.supervise(independent=independent)
     assert cores.killed_at == killed_at
@@ -268,7 +268,7 @@ def test_the_others_get_a_moment_to_meet_the_same_xla_failure(cores):
 
 def test_a_cell_that_asks_the_time_is_stopped_ten_minutes_after_its_budget(cores):
     for rank in range(2):
-        cores.stand(rank, standing=Standing(has_asked=True))
+        cores.stand(rank, standing=CuePosition(has_asked=True))
     cores.supervise(budget=5)
     assert cores.orders[0][0] == 605 and cores.orders[0][1].is_budget
 
@@ -276,7 +276,7 @@ def test_a_cell_that_asks_the_time_is_stopped_ten_minutes_after_its_budget(cores
 @pytest.mark.parametrize(("parks", "stopped_at"), [(True, 9), (False, 34)])
 def test_a_stop_waits_for_a_checkpoints_save_unless_nothing_moves(cores, parks, stopped_at):
     for rank in range(2):
-        cores.stand(rank, standing=Standing(is_looping=True))
+        cores.stand(rank, standing=CuePosition(is_looping=True))
         cores.at(9, cores.stand, rank, phase="parked" if parks else "running")
     cores.at(1, cores.press)
     cores.supervise()

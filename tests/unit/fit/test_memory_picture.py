@@ -3,7 +3,7 @@
 import pytest
 
 from xla_magics.fit.hlo.libtpu import assignment
-from xla_magics.fit.picture import Picture, Point, Share, make_picture
+from xla_magics.fit.picture import MemoryPicture, MemoryPoint, Share, make_picture
 from xla_magics.fit.trace_records import Graph, Holdings, Origin
 from xla_magics.fit.views.picture import picture_html, picture_text
 
@@ -79,7 +79,7 @@ def test_there_is_no_picture_of_a_need_that_is_less_than_its_parts(picture):
 def drawn(sizes):
     shares = tuple(Share(name, size) for name, size in sizes.items())
     total = sum(sizes.values())
-    return Picture(total, 0, (Point("forward", total),), shares, shares)
+    return MemoryPicture(total, 0, (MemoryPoint("forward", total),), shares, shares)
 
 
 def test_small_modules_are_counted_with_their_parents():

@@ -5,7 +5,7 @@ from small_graphs import ONE, ROW, SQUARE, SWAP, Computation
 
 from xla_magics.base import wire
 from xla_magics.fit.hlo.layout import padded_bytes
-from xla_magics.fit.hlo.module import Array
+from xla_magics.fit.hlo.module import HloArray
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def g():
     ],
 )
 def test_an_array_takes_whole_tiles_in_its_best_layout(dtype, dims, size):
-    assert padded_bytes(Array(dtype, dims)) == size
+    assert padded_bytes(HloArray(dtype, dims)) == size
 
 
 def test_a_convolution_s_batch_and_features_lie_in_the_tiles_and_what_follows_keeps_them(g):

@@ -7,12 +7,12 @@ import pickle
 import textwrap
 
 from xla_magics.sharing.changes.inventory import Holding, Inventory
-from xla_magics.sharing.core.core_heap import Replica
-from xla_magics.sharing.core.outgoing_changes import Departures
+from xla_magics.sharing.core.core_heap import CoreHeap
+from xla_magics.sharing.core.outgoing_changes import ChangeExchange
 from xla_magics.sharing.core.own_names import CopyWatch, with_their_wholes
 from xla_magics.sharing.kernel.bring_home import bring_home
-from xla_magics.sharing.kernel.ordinary_reads import Reading
-from xla_magics.sharing.kernel.shared_state import Ledger
+from xla_magics.sharing.kernel.ordinary_reads import OrdinaryReads
+from xla_magics.sharing.kernel.shared_state import SharedState
 from xla_magics.source.names import analyse
 
 START = """
@@ -35,25 +35,25 @@ def over_the_wire(message):
 class Core:
     def __init__(self, rank):
         self.namespace = {"__name__": "__main__", "rank": rank}
-        self.replica = Replica(self.namespace, "", device=None)
-        self.departures = Departures(self.replica)
+        self.core_heap = CoreHeap(self.namespace, "", device=None)
+        self.change_exchange = ChangeExchange(self.core_heap)
 
     def run(self, parcel, source, stores, most_bytes):
-        self.replica.receive(over_the_wire(parcel))
+        self.core_heap.receive(over_the_wire(parcel))
         copies, before = CopyWatch(self.namespace, parcel), dict(self.namespace)
         exec(source, self.namespace)
         names = {name for name in self.namespace if name[0] != "_" and name != "rank"}
         holdings = {name: Holding(type(self.namespace[name]).__name__) for name in names}
         stores |= {name for name in names if before.get(name, self) is not self.namespace[name]}
-        assigned = frozenset(stores - self.replica.bound_boxes().keys())
-        changes = self.departures.offer(most_bytes)
+        assigned = frozenset(stores - self.core_heap.bound_boxes().keys())
+        changes = self.change_exchange.offer(most_bytes)
         changes.changed_copies = copies.changed()
         return Inventory(holdings, assigned), over_the_wire(changes)
 
     def survey(self, parcel, names):
-        self.replica.receive(over_the_wire(parcel))
-        own = with_their_wholes(self.replica, names)
-        return over_the_wire(self.departures.offer(math.inf, own=own))
+        self.core_heap.receive(over_the_wire(parcel))
+        own = with_their_wholes(self.core_heap, names)
+        return over_the_wire(self.change_exchange.offer(math.inf, own=own))
 
 
 class Notebook:
@@ -61,33 +61,33 @@ class Notebook:
 
     def __init__(self, ranks=2):
         self.namespace, self._ranks = new_namespace(), ranks
-        self.ledger = Ledger(self.namespace)
+        self.shared_state = SharedState(self.namespace)
         self.cores = [Core(rank) for rank in range(ranks)]
 
     def read(self, source):
         """Does what precedes an ordinary cell, and returns its warnings."""
-        read = functools.partial(Reading.of_cell, ast.parse(source), self.namespace)
-        return " ".join(bring_home(self.ledger, read, self._survey))
+        read = functools.partial(OrdinaryReads.of_cell, ast.parse(source), self.namespace)
+        return " ".join(bring_home(self.shared_state, read, self._survey))
 
     def run(self, source):
         warnings = self.read(source := textwrap.dedent(source))
         exec(source, self.namespace)
         for name in analyse(ast.parse(source)).certain_stores:
-            self.ledger.notice_assignment(name)
-        self.ledger.notice_rebinding()
+            self.shared_state.notice_assignment(name)
+        self.shared_state.notice_rebinding()
         return warnings
 
     def _survey(self, names, nodes):
-        sending = self.ledger.plan_survey(names, nodes)
+        sending = self.shared_state.plan_survey(names, nodes)
         changes = [core.survey(sending.parcel, names) for core in self.cores]
         sending.commit()
-        accepted, refused = self.ledger.record_survey(names, changes, self._fetch)
+        accepted, refused = self.shared_state.record_survey(names, changes, self._fetch)
         for core in self.cores:
-            core.departures.settle(accepted)
+            core.change_exchange.settle(accepted)
         return refused
 
     def _fetch(self, accepted):
-        self.shipment = self.cores[0].departures.latest.pack(accepted, self.may_lend)
+        self.shipment = self.cores[0].change_exchange.latest.pack(accepted, self.may_lend)
         return over_the_wire(self.shipment)
 
     def value(self, expression):
@@ -97,18 +97,18 @@ class Notebook:
     def step(self, source, independent=False, most_bytes=math.inf):
         """Returns the notes."""
         names = analyse(ast.parse(source := textwrap.dedent(source)))
-        self.plan = plan = self.ledger.plan(names, {"rank"}, source=source)
+        self.plan = plan = self.shared_state.plan(names, {"rank"}, source=source)
         self.parcel = plan.sending.parcel
         reports = [
             c.run(self.parcel, source, {*names.certain_stores}, most_bytes) for c in self.cores
         ]
         inventories, changes = zip(*reports, strict=True)
-        self.ledger.record_sent(plan)
-        self.ledger.record_run(plan, source, inventories, independent)
+        self.shared_state.record_sent(plan)
+        self.shared_state.record_run(plan, source, inventories, independent)
         self.shipment = None
-        verdict = self.ledger.come_home(changes, self._fetch, independent)
+        verdict = self.shared_state.come_home(changes, self._fetch, independent)
         for core in self.cores:
-            core.departures.settle(*verdict)
+            core.change_exchange.settle(*verdict)
         return " ".join(plan.notes)
 
     def on_cores(self, expression):
@@ -117,9 +117,9 @@ class Notebook:
 
     def pull(self, name, rank=0):
         core = self.cores[rank]
-        stream = core.replica.dump_copy(core.namespace[name])
-        self.ledger.record_copy(name, self.ledger.home.load_copy(stream))
+        stream = core.core_heap.dump_copy(core.namespace[name])
+        self.shared_state.record_copy(name, self.shared_state.heap.load_copy(stream))
 
     def restart(self, fresh=False):
         self.cores = [Core(rank) for rank in range(self._ranks)]
-        return self.ledger.record_restart(rewinds=fresh)
+        return self.shared_state.record_restart(rewinds=fresh)

@@ -85,7 +85,7 @@ def test_only_what_is_read_travels_and_then_it_is_shared(nb):
         optimizer = torch.optim.SGD(model.parameters(), 1)
     """)
     nb.run("nn.init.zeros_(model.bias)")
-    assert nb.ledger.is_behind("unread") and nb.ledger.is_behind("optimizer")
+    assert nb.shared_state.is_behind("unread") and nb.shared_state.is_behind("optimizer")
     nb.step("model(torch.ones(1)).backward(); optimizer.step()")
     assert nb.namespace["model"].bias.item() == -1
     assert nb.value("optimizer.param_groups[0]['params'][1] is model.bias")

@@ -151,7 +151,7 @@ class Twins(RuleBasedStateMachine):
     def read_everything(self):
         expression = f"show([{', '.join(VALUES)}]), {IDENTITIES}"
         assert self.nb.value(expression) == eval(expression, self.plain)
-        assert not self.nb.ledger.stale_names()
+        assert not self.nb.shared_state.stale_names()
 
 
 LONG_LISTS = """

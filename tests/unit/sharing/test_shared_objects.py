@@ -8,7 +8,7 @@ import pytest
 from in_process import Notebook
 
 from xla_magics.errors import XlaMagicsError
-from xla_magics.sharing.changes.change_scan import Why
+from xla_magics.sharing.changes.change_scan import StaleReason
 from xla_magics.sharing.kernel.bring_home import OutdatedError
 from xla_magics.sharing.values.buffers import Segment
 
@@ -110,7 +110,7 @@ def test_a_change_on_either_side_shows_on_both(nb, make, change, read):
         run(change)
         plain.run(change)
         assert [nb.value(read), *nb.on_cores(read)] == [plain.value(read)] * 3
-    assert nb.value("alias[0] is x") and not nb.ledger.stale_names()
+    assert nb.value("alias[0] is x") and not nb.shared_state.stale_names()
 
 
 def test_a_value_that_cannot_change_in_place_is_replaced(nb):
@@ -175,7 +175,7 @@ def test_only_the_field_that_differs_stays_and_edits_still_reach_the_cores(nb):
     assert nb.on_cores("CFG.rate, CFG.rank") == [(2, 0), (2, 1)] and nb.notes == ""
     nb.run("CFG.rank = 7")
     assert nb.on_cores("CFG.rank") == [7, 7] and "replaces what each core" in nb.notes
-    assert not nb.ledger.stale_names()
+    assert not nb.shared_state.stale_names()
 
 
 def test_weights_that_differ_stay_and_an_edit_does_not_overwrite_them(nb):
@@ -197,7 +197,7 @@ def test_weights_come_home_once_they_are_equal_again(nb):
     nb.run(MODEL)
     nb.step("weight.data += rank")
     nb.step("weight.data += 3 - rank")
-    assert nb.value("weight.item()") == 3 and not nb.ledger.stale_names()
+    assert nb.value("weight.item()") == 3 and not nb.shared_state.stale_names()
 
 
 @pytest.mark.parametrize(("independent", "mean"), [(False, 0.1), (True, 0)])
@@ -205,17 +205,17 @@ def test_the_buffers_of_replicas_are_rank_0_s(nb, independent, mean):
     nb.run(MODEL)
     nb.step("model[1](torch.ones(2, 1) + rank)", independent)
     assert nb.namespace["model"][1].running_mean.item() == pytest.approx(mean)
-    assert bool(nb.ledger.stale_names()) == independent
+    assert bool(nb.shared_state.stale_names()) == independent
 
 
 def test_over_the_limit_the_model_comes_and_its_optimizer_s_state_stays(nb):
     nb.run("model = nn.Linear(9, 1); optimizer = torch.optim.Adam(model.parameters(), 1)")
     train = "model(torch.ones(9)).sum().backward(); optimizer.step()"
     nb.step(train, most_bytes=50)
-    assert nb.ledger.stale_names() == {"optimizer": Why.LARGE}
+    assert nb.shared_state.stale_names() == {"optimizer": StaleReason.LARGE}
     assert nb.on_cores("model.bias.item()")[0] == nb.value("model.bias.item()")
     nb.step(train, most_bytes=10)
-    assert nb.ledger.stale_names()["model"] is Why.LARGE
+    assert nb.shared_state.stale_names()["model"] is StaleReason.LARGE
 
 
 @pytest.mark.parametrize("size", [4, 2**19])
@@ -304,7 +304,7 @@ def test_a_long_list_whose_rows_share_something_large_or_form_a_cycle_is_followe
 def test_a_step_looks_only_at_what_it_can_reach(nb):
     nb.run("rows, small = [[n] for n in range(20_000)], [0]")
     nb.step("holder = types.SimpleNamespace(rows=rows); small")
-    key = nb.ledger.home.key_of(nb.namespace["rows"])
+    key = nb.shared_state.heap.key_of(nb.namespace["rows"])
     nb.run("rows[0][0] = 5")
     nb.step("small.append(1)")
     assert key not in nb.parcel.reached
@@ -333,7 +333,9 @@ def test_editing_a_big_array_does_not_grow_the_shared_memory(nb):
     for _ in range(4):
         nb.run("big += 1; small.append(np.ones(9999))")
         assert nb.on_cores("big[5], len(small)")[1][0] == nb.value("big[5]")
-    segments = {node.elements.extent.segment for node in nb.ledger.home.shared() if node.elements}
+    segments = {
+        node.elements.extent.segment for node in nb.shared_state.heap.shared() if node.elements
+    }
     assert all(type(each) is Segment for each in segments)
     assert sum(each.size for each in segments) < 1.1 * 2**22
 
@@ -345,9 +347,9 @@ def test_hooks_and_iterators_stay_behind_quietly_and_a_lock_is_named(nb):
         state["batches"] = (n for n in [1]); state["epoch"] = 1
     """)
     assert nb.value("state, len(model._forward_hooks)") == ({"epoch": 1}, 0)
-    assert not nb.ledger.stale_names()
+    assert not nb.shared_state.stale_names()
     nb.step("state['lock'] = threading.Lock()")
-    assert nb.ledger.stale_names() == {"state": Why.CANNOT}
+    assert nb.shared_state.stale_names() == {"state": StaleReason.CANNOT}
 
 
 def test_a_weight_s_hooks_go_to_the_cores_and_the_cores_own_stay_there(nb):
@@ -360,7 +362,7 @@ def test_a_weight_s_hooks_go_to_the_cores_and_the_cores_own_stay_there(nb):
     nb.step("weight.register_hook(lambda grad: grad * 3)")
     assert nb.value(gradient) == -1
     nb.run("mine.remove()")
-    assert nb.on_cores(gradient) == [6, 6] and not nb.ledger.stale_names()
+    assert nb.on_cores(gradient) == [6, 6] and not nb.shared_state.stale_names()
 
 
 def test_an_optimizer_s_hooks_do_the_same(nb):
@@ -447,7 +449,9 @@ def test_a_container_that_grows_into_a_data_set_is_then_one_object(nb, make, gro
     nb.run(f"x = {make}; big = {{n + 1: [n] for n in range(20_000)}}")
     nb.step("x[0] = 1")
     nb.step(grow)
-    assert nb.value("len(x), x[0], x[9]") == (20_001, 1, [8]) and len(nb.ledger.home.nodes) < 9
+    assert (
+        nb.value("len(x), x[0], x[9]") == (20_001, 1, [8]) and len(nb.shared_state.heap.nodes) < 9
+    )
     nb.restart(fresh=True)
     assert nb.on_cores("repr(x)") == [make] * 2
 
@@ -496,7 +500,7 @@ def test_a_core_lets_go_of_an_unchanged_model_as_soon_as_the_cell_does(nb):
     nb.step("model")
     core = nb.cores[0]
     old = weakref.ref(core.namespace.pop("model")[0].weight)
-    core.replica.release()
+    core.core_heap.release()
     gc.collect()
     assert old() is None
 

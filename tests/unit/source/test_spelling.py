@@ -5,7 +5,7 @@ import pytest
 
 from xla_magics.advice.explain import explain
 from xla_magics.diagnose.facts import RunFacts, lines_to_paste
-from xla_magics.source.setting_finder import BATCH, SIZE, Speller
+from xla_magics.source.setting_finder import BATCH, SIZE, SettingFinder
 
 NOTEBOOK = """
 class CFG:
@@ -24,7 +24,9 @@ REBUILD = "  # run this first, and rebuild any loader made with it"
 def spell(cell, setting=BATCH, value=64, trains=True, notebook=NOTEBOOK):
     names = {}
     exec(notebook, names)
-    found = Speller([(cell, "cell"), (notebook, "In [1],")], names).find(setting, value, trains)
+    found = SettingFinder([(cell, "cell"), (notebook, "In [1],")], names).find(
+        setting, value, trains
+    )
     return found and found.set_to(16)
 
 
@@ -121,13 +123,13 @@ unused = DataLoader(data, BS)
 )
 def test_the_accumulation(cell, framework, line):
     keyword = "gradient_accumulation_steps"
-    found = Speller([(cell.format(keyword), "cell")], {}).find_accumulation(framework, 2)
+    found = SettingFinder([(cell.format(keyword), "cell")], {}).find_accumulation(framework, 2)
     assert (found and found.set_to(4).partition("  #")[0]) == (line and line.format(keyword))
 
 
 def test_two_numbers_in_one_line_change_together():
-    speller = Speller([("TrainingArguments(per_device_train_batch_size=64)", "cell")], {})
-    changes = {speller.find(BATCH, 64): 8, speller.find_accumulation("transformers", 1): 8}
+    finder = SettingFinder([("TrainingArguments(per_device_train_batch_size=64)", "cell")], {})
+    changes = {finder.find(BATCH, 64): 8, finder.find_accumulation("transformers", 1): 8}
     assert lines_to_paste(changes) == (
         "TrainingArguments(gradient_accumulation_steps=8, per_device_train_batch_size=8)"
         "  # cell line 1"

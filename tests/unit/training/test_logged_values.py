@@ -6,7 +6,7 @@ import pytest
 
 from xla_magics.training.cue_records import Cue
 from xla_magics.training.cues import Cues
-from xla_magics.training.events import Point
+from xla_magics.training.events import LoggedPoint
 from xla_magics.watch.timeline import Sample, Timeline
 from xla_magics.watch.training import Training
 from xla_magics.watch.views.chart import HEIGHT, Chart
@@ -14,8 +14,10 @@ from xla_magics.watch.views.chart import HEIGHT, Chart
 
 def test_ranks_are_averaged_step_by_step_whoever_sends_first():
     training = Training()
-    training.add(1, [Point("loss", 2, 4.0), Point("loss", 2, 8.0)])
-    training.add(0, [Point("loss", 1, 1.0), Point("loss", 2, 2.0), Point("lr", 2, 0.1)])
+    training.add(1, [LoggedPoint("loss", 2, 4.0), LoggedPoint("loss", 2, 8.0)])
+    training.add(
+        0, [LoggedPoint("loss", 1, 1.0), LoggedPoint("loss", 2, 2.0), LoggedPoint("lr", 2, 0.1)]
+    )
     assert training.metrics() == {"loss": [(1, 1.0), (2, 3.0), (2, 8.0)], "lr": [(2, 0.1)]}
     assert training.take(has_ended=False) == {}
     assert sorted(training.take(has_ended=True)["loss"]) == training.metrics()["loss"]
@@ -24,7 +26,7 @@ def test_ranks_are_averaged_step_by_step_whoever_sends_first():
 
 def test_a_run_with_no_optimizer_counts_the_calls():
     training = Training()
-    training.add(0, [Point("score", 0, 5.0), Point("score", 0, 6.0)])
+    training.add(0, [LoggedPoint("score", 0, 5.0), LoggedPoint("score", 0, 6.0)])
     assert training.metrics() == {"score": [(0, 5.0), (1, 6.0)]}
 
 

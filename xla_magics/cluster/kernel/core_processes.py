@@ -43,11 +43,11 @@ class Process:
 
 
 @dataclass(frozen=True)
-class Died:
+class CoreDied:
     process: Process
 
 
-class Group:
+class CoreProcesses:
     """The launcher outlives its cores, so a restart does not import torch again."""
 
     def __init__(self, environment: Mapping[str, str], dying: list[psutil.Process]) -> None:
@@ -216,7 +216,7 @@ class Group:
             while descriptor in self._readers and waiting.poll(0):
                 events += self._readers[descriptor]()
         process.exit_code = code
-        return [*events, Died(process)]
+        return [*events, CoreDied(process)]
 
     def _read_launcher_stderr(self) -> list[Any]:
         assert self.launcher.stderr

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from xla_magics.cluster.kernel.outcome import Outcome
-from xla_magics.training.cue_records import Cue, Reason, Standing
+from xla_magics.training.cue_records import Cue, CuePosition, Reason
 
 
-class Cueing:
+class CueScheduler:
     def __init__(
         self, outcome: Outcome, hold: Callable[[], bool], send: Callable[[Cue], None], alone: bool
     ) -> None:
@@ -15,7 +15,7 @@ class Cueing:
         self._given: dict[Reason, Cue] = {}
 
     @property
-    def standings(self) -> dict[int, Standing]:
+    def standings(self) -> dict[int, CuePosition]:
         statuses, in_cell = self._outcome.statuses, self._outcome.in_cell
         return {rank: status.standing for rank, status in statuses.items() if rank in in_cell}
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 
 @dataclass
-class Presses:
+class StopPresses:
     count: int = 0
 
 
 @contextlib.contextmanager
-def counting_presses() -> Iterator[Presses]:
-    presses = Presses()
+def counting_presses() -> Iterator[StopPresses]:
+    presses = StopPresses()
     if threading.current_thread() is not threading.main_thread():  # signals never come here
         yield presses
         return

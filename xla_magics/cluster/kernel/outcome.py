@@ -7,9 +7,9 @@ from typing import Literal
 from xla_magics.base.hardware import Layout
 from xla_magics.cluster.kernel.core_processes import Process
 from xla_magics.cluster.messages import (
-    Cut,
+    BudgetCut,
+    CellEnded,
     Finished,
-    Left,
     Logged,
     NoGraph,
     Raised,
@@ -25,7 +25,7 @@ class Outcome:
     layout: Layout
     filename: str
     statuses: dict[int, Status] = field(default_factory=dict)
-    left: dict[int, Left] = field(default_factory=dict)  # in the order of leaving
+    left: dict[int, CellEnded] = field(default_factory=dict)  # in the order of leaving
     finished: dict[int, Finished] = field(default_factory=dict)
     dead: list[Process] = field(default_factory=list)
     stop_reason: Literal["button", "timeout", "budget"] | None = None
@@ -72,7 +72,7 @@ class Outcome:
         return sorted({*self.killed_writing, *saves, *stopped})
 
     @property
-    def _reports(self) -> list[Left | Finished]:
+    def _reports(self) -> list[CellEnded | Finished]:
         return [*self.left.values(), *self.finished.values()]
 
     @property
@@ -133,7 +133,7 @@ class Outcome:
         return any(each.is_spoiled or self.furthest().updates for each in mismatched)
 
     @property
-    def cuts(self) -> dict[int, Cut]:
+    def cuts(self) -> dict[int, BudgetCut]:
         return {rank: report.cut for rank, report in sorted(self.finished.items()) if report.cut}
 
     @property

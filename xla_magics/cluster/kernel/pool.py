@@ -13,12 +13,12 @@ from xla_magics.base.environment import core_environment
 from xla_magics.base.hardware import Layout
 from xla_magics.base.installation import check_installation
 from xla_magics.base.processes import describe_exit
-from xla_magics.cluster.kernel.core_processes import Group
+from xla_magics.cluster.kernel.core_processes import CoreProcesses
 from xla_magics.cluster.kernel.failures import describe_loss
-from xla_magics.cluster.kernel.interrupts import Presses, counting_presses
+from xla_magics.cluster.kernel.interrupts import StopPresses, counting_presses
 from xla_magics.cluster.kernel.readings import Readings
 from xla_magics.cluster.kernel.starting import announcement, start_cores
-from xla_magics.cluster.kernel.startup_state import Origins
+from xla_magics.cluster.kernel.startup_state import StartupState
 from xla_magics.cluster.messages import (
     Fetch,
     Finished,
@@ -31,18 +31,18 @@ from xla_magics.cluster.messages import (
 )
 from xla_magics.errors import XlaMagicsError
 from xla_magics.sharing.changes.offers import Place
-from xla_magics.sharing.kernel.shared_state import Ledger
+from xla_magics.sharing.kernel.shared_state import SharedState
 from xla_magics.sharing.values.buffers import can_borrow_from
 from xla_magics.training.events import DeviceMemory
 
 
 class Pool:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self.group: Group | None = None
+    def __init__(self, shared_state: SharedState) -> None:
+        self._shared_state = shared_state
+        self.group: CoreProcesses | None = None
         self.lock = threading.RLock()  # whoever holds it reads the cores' channels
         self.is_damaged = False  # a core has failed: fit to pull from, not to run on
-        self.readings, self._origins = Readings(), Origins()
+        self.readings, self._origins = Readings(), StartupState()
         self._dying: list[psutil.Process] = []
 
     @property
@@ -73,7 +73,11 @@ class Pool:
         return self._origins.describe_changes() if self.group else None
 
     def start(
-        self, layout: Layout, modules: Iterable[str], presses: Presses, say: Callable[[str], None]
+        self,
+        layout: Layout,
+        modules: Iterable[str],
+        presses: StopPresses,
+        say: Callable[[str], None],
     ) -> None:
         check_installation()
         if layout.tpu:
@@ -85,7 +89,7 @@ class Pool:
             self.group = None
         say(announcement(layout))
         if self.group is None:
-            self.group, self._origins = Group(environment, self._dying), Origins()
+            self.group, self._origins = CoreProcesses(environment, self._dying), StartupState()
         try:
             start_cores(self.group, layout, tuple(sorted(modules)), presses, say)
         except BaseException:
@@ -98,7 +102,7 @@ class Pool:
             if self.group:
                 self.group.kill_cores()
             self.is_damaged, self.readings = False, Readings()
-            return self._ledger.record_restart(rewinds)
+            return self._shared_state.record_restart(rewinds)
 
     def close(self, rewinds: bool = False) -> list[str]:
         with self.lock:
@@ -112,7 +116,7 @@ class Pool:
             assert self.group
             if not any(rank in process.ranks for process in self.group.living):
                 raise XlaMagicsError(f"There is no running rank {rank} to pull `{name}` from.")
-            answer = self.ask(Pull(name, rank, name in self._ledger.stale_names()), presses)
+            answer = self.ask(Pull(name, rank, name in self._shared_state.stale_names()), presses)
             if isinstance(answer, str):
                 message = f"{answer} {describe_loss(self.stop_cores())}"
                 raise XlaMagicsError(message, interrupted=presses.count > 1)
@@ -121,7 +125,7 @@ class Pool:
     def ask(
         self,
         order: Pull | Fetch | Rescue | WriteWeights,
-        presses: Presses,
+        presses: StopPresses,
         seconds: float = math.inf,
     ) -> Pulled | str:
         """The answer, or why none will come: then the cores are of no more use."""
@@ -129,19 +133,19 @@ class Pool:
         return answers if isinstance(answers, str) else answers[0]
 
     def fetch(
-        self, rank: int, accepted: list[Place], presses: Presses, seconds: float = math.inf
+        self, rank: int, accepted: list[Place], presses: StopPresses, seconds: float = math.inf
     ) -> Pulled | str:
         """Asks one core for the changes that the notebook has accepted."""
         order = Fetch(rank, accepted, all(map(can_borrow_from, self.pids())))
         return self.ask(order, presses, seconds)
 
-    def ask_all(self, order: Survey, presses: Presses) -> list[Pulled] | str:
+    def ask_all(self, order: Survey, presses: StopPresses) -> list[Pulled] | str:
         """Each core's answer by rank, or why not all will come."""
         assert self.layout
         return self._collect(order, range(self.layout.ranks), presses, math.inf)
 
     def _collect(
-        self, order: object, ranks: Sequence[int], presses: Presses, seconds: float
+        self, order: object, ranks: Sequence[int], presses: StopPresses, seconds: float
     ) -> list[Pulled] | str:
         assert self.group
         self.group.send(order)

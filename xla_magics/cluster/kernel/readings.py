@@ -2,7 +2,7 @@
 
 import time
 
-from xla_magics.cluster.kernel.core_processes import Group
+from xla_magics.cluster.kernel.core_processes import CoreProcesses
 from xla_magics.cluster.messages import Poll, Status
 from xla_magics.training.events import DeviceMemory
 
@@ -21,7 +21,7 @@ class Readings:
         oldest = time.monotonic() - seconds
         return {rank: memory for rank, (at, memory) in dict(self._latest).items() if at > oldest}
 
-    def refresh(self, group: Group, ask: bool) -> None:
+    def refresh(self, group: CoreProcesses, ask: bool) -> None:
         """Empties the channels too: what an idle core prints belongs to no cell."""
         if ask:
             group.send(Poll(memory=True), only_if_answering=True)

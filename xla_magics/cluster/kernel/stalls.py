@@ -18,7 +18,7 @@ class Stalls:
         self._reported: dict[object, float] = {}
         self.output_events = 0
 
-    def look(self) -> None:
+    def check(self) -> None:
         outcome, launches = self._outcome, self._outcome.launches
         compiling = self._clock() if any(own.is_compiling for own in launches) else None
         lines = {rank: status.line for rank, status in outcome.statuses.items()}

@@ -9,8 +9,8 @@ from xla_magics.advice.explain import diagnose
 from xla_magics.base.figures import join_words
 from xla_magics.base.hardware import Layout, how_to_get_a_tpu, tpu_holders
 from xla_magics.base.processes import describe_exit
-from xla_magics.cluster.kernel.core_processes import Died, Group
-from xla_magics.cluster.kernel.interrupts import Presses
+from xla_magics.cluster.kernel.core_processes import CoreDied, CoreProcesses
+from xla_magics.cluster.kernel.interrupts import StopPresses
 from xla_magics.cluster.messages import StartFailed
 from xla_magics.diagnose.parse import parse
 from xla_magics.errors import XlaMagicsError
@@ -31,10 +31,10 @@ def announcement(layout: Layout) -> str:
 
 
 def start_cores(
-    group: Group,
+    group: CoreProcesses,
     layout: Layout,
     modules: tuple[str, ...],
-    presses: Presses,
+    presses: StopPresses,
     say: Callable[[str], None],
     clock: Callable[[], float] = time.monotonic,
 ) -> None:
@@ -66,9 +66,9 @@ def start_cores(
 
 
 def _await_cores(
-    group: Group,
+    group: CoreProcesses,
     layout: Layout,
-    presses: Presses,
+    presses: StopPresses,
     say: Callable[[str], None],
     clock: Callable[[], float],
 ) -> tuple[str, str] | None:
@@ -89,13 +89,13 @@ def _await_cores(
         for event in group.receive(0.05):
             if isinstance(event, StartFailed):
                 return "", event.reason
-            if isinstance(event, Died):
+            if isinstance(event, CoreDied):
                 died = f"A process {describe_exit(event.process.exit_code or 0)}.\n"
                 return died, event.process.stderr or group.launcher_stderr
     return None
 
 
-def _last_output(group: Group) -> str:
+def _last_output(group: CoreProcesses) -> str:
     """By process, since a rank is only known once it is ready."""
     texts = {
         f"Process {index} ({'ready' if process.ranks else 'not ready'})": process.start_output
@@ -109,7 +109,7 @@ def _last_output(group: Group) -> str:
     return "\n".join(parts)
 
 
-def _check_presses(presses: Presses) -> None:
+def _check_presses(presses: StopPresses) -> None:
     if presses.count:
         raise XlaMagicsError("Stopped while the cores were starting.", interrupted=True)
 
@@ -122,7 +122,7 @@ def _holds_files(process: psutil.Process) -> bool:
         return False
 
 
-def _why_waiting(group: Group) -> str:
+def _why_waiting(group: CoreProcesses) -> str:
     if group.dying:
         return "The last cores or their workers are still letting go of the device."
     return f"The TPU is busy, so the start will be tried again.{_holders()}"

@@ -7,7 +7,7 @@ from xla_magics.base.environment import start_up_variables
 from xla_magics.base.figures import join_names
 
 
-class Origins:
+class StartupState:
     def __init__(self) -> None:
         self._variables = start_up_variables(os.environ)
         self._files: dict[str, tuple[str, float]] = {}

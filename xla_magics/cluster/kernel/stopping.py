@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from xla_magics.cluster.kernel import waits
-from xla_magics.cluster.kernel.cue_scheduler import Cueing
+from xla_magics.cluster.kernel.cue_scheduler import CueScheduler
 from xla_magics.cluster.kernel.outcome import Outcome
 from xla_magics.cluster.kernel.stalls import Stalls
 from xla_magics.training.cue_records import TO_A_SAVE, WRAP_UP_SECONDS
@@ -59,8 +59,8 @@ _SAVE = Wait("Waiting for {files} to be written.", 300, 1)
 _WRITE = _SAVE._replace(most_seconds=60)  # it may be a log, which never ends
 
 
-class Cores(Protocol):
-    cueing: Cueing
+class StoppableCores(Protocol):
+    cue_scheduler: CueScheduler
 
     def order(self, order: StopOrder) -> None: ...
     def hold(self) -> None: ...
@@ -73,7 +73,7 @@ class Stopping:
 
     def __init__(
         self,
-        cores: Cores,
+        cores: StoppableCores,
         outcome: Outcome,
         stalls: Stalls,
         independent: bool,
@@ -134,18 +134,18 @@ class Stopping:
             return State.FAILING
         if not self._outcome.stop_reason:
             return None
-        return State.SAVING if self._cores.cueing.looping else State.PARKING
+        return State.SAVING if self._cores.cue_scheduler.looping else State.PARKING
 
     def _when_saving(self) -> State | None:
-        outcome, cueing = self._outcome, self._cores.cueing
+        outcome, cue_scheduler = self._outcome, self._cores.cue_scheduler
         if self._together and outcome.errors:
             return State.FAILING
-        cueing.give_once("stop")
+        cue_scheduler.give_once("stop")
         if outcome.in_cell <= outcome.parked:
             return State.LEVELLING
         is_working = self._stalls.still_for("host", "device", "python") < _IDLE_GRACE
         work = self._compile() or (_TO_A_SAVE if is_working else None)
-        is_over = cueing.looping <= outcome.parked or self._is_overdue(_STEP_GRACE, work)
+        is_over = cue_scheduler.looping <= outcome.parked or self._is_overdue(_STEP_GRACE, work)
         return State.PARKING if is_over else None
 
     def _when_parking(self) -> State | None:

@@ -8,18 +8,18 @@ from collections.abc import Callable
 import psutil
 
 from xla_magics.cluster.kernel import waits
-from xla_magics.cluster.kernel.core_processes import Died, Group
-from xla_magics.cluster.kernel.cue_scheduler import Cueing
-from xla_magics.cluster.kernel.interrupts import Presses
+from xla_magics.cluster.kernel.core_processes import CoreDied, CoreProcesses
+from xla_magics.cluster.kernel.cue_scheduler import CueScheduler
+from xla_magics.cluster.kernel.interrupts import StopPresses
 from xla_magics.cluster.kernel.outcome import Outcome
 from xla_magics.cluster.kernel.relay import Relay
 from xla_magics.cluster.kernel.stalls import Stalls
 from xla_magics.cluster.kernel.stopping import State, Stopping
 from xla_magics.cluster.messages import (
     Bar,
+    CellEnded,
     Display,
     Finished,
-    Left,
     Logged,
     NoGraph,
     Note,
@@ -41,10 +41,10 @@ _WRITE_PAUSE = 3.0  # a file that has not grown for this long is merely open
 class Supervisor:
     def __init__(
         self,
-        group: Group,
+        group: CoreProcesses,
         run: Run,
         relay: Relay,
-        presses: Presses,
+        presses: StopPresses,
         timeout: float | None,
         observe: Callable[[Outcome], bool],
         budget: float | None = None,
@@ -64,7 +64,7 @@ class Supervisor:
         self._said: set[str] = set()
         self._open_files: dict[tuple[int, str], tuple[int, float]] = {}  # position, and since when
         self._stalls = Stalls(self.outcome, clock)
-        self.cueing = Cueing(
+        self.cue_scheduler = CueScheduler(
             self.outcome, lambda: self._refresh(hold=True), group.send, run.independent
         )
         self._stopping = Stopping(self, self.outcome, self._stalls, run.independent, clock)
@@ -121,7 +121,7 @@ class Supervisor:
                 self.say(event.text)
             elif isinstance(event, Status):
                 outcome.statuses[event.rank] = event
-            elif isinstance(event, Left):
+            elif isinstance(event, CellEnded):
                 outcome.left[event.rank] = event
             elif isinstance(event, Finished):
                 outcome.finished[event.rank] = event
@@ -129,7 +129,7 @@ class Supervisor:
                 outcome.graphs.append(event)
             elif isinstance(event, Logged):
                 outcome.logged.append(event)
-            elif isinstance(event, Died):
+            elif isinstance(event, CoreDied):
                 outcome.dead.append(event.process)
         self._relay.tick()
 
@@ -143,11 +143,11 @@ class Supervisor:
             # Again, for a core that could not be interrupted just then.
             self._group.send(self._stopping.order, only_if_answering=True)
         self._group.send(Poll(memory=self._observe(self.outcome)), only_if_answering=True)
-        self._stalls.look()
+        self._stalls.check()
         if not is_running:
             self._look_at_files()
             return
-        self.cueing.save_if_due()
+        self.cue_scheduler.save_if_due()
         if warning := self._stalls.warning(self._fresh_positions):
             self.say(warning)
 
@@ -170,7 +170,7 @@ class Supervisor:
         if not asks or is_late or self._stopping.state is not State.RUNNING:
             return False
         self.say(TIME_IS_UP)
-        self.cueing.give_once("time")
+        self.cue_scheduler.give_once("time")
         return True
 
     def _look_at_files(self) -> None:

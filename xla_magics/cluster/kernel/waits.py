@@ -2,7 +2,7 @@
 
 from xla_magics.base.figures import format_ranks, plural
 from xla_magics.base.frames import name_line
-from xla_magics.cluster.kernel.core_processes import Group, Process
+from xla_magics.cluster.kernel.core_processes import CoreProcesses, Process
 from xla_magics.cluster.kernel.outcome import Outcome
 from xla_magics.xla.launch_records import Collective
 
@@ -103,7 +103,7 @@ def explain_stall(outcome: Outcome) -> list[str]:
     return ["So far:", *_by_rank(counts, outcome)]
 
 
-def describe_positions(outcome: Outcome, group: Group) -> list[str]:
+def describe_positions(outcome: Outcome, group: CoreProcesses) -> list[str]:
     waits = awaited(outcome)
     places = {
         rank: _position(outcome, rank, process, rank in waits)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from xla_magics.base.frames import Line
-from xla_magics.cluster.messages import Cut, Finished, Run
+from xla_magics.cluster.messages import BudgetCut, Finished, Run
 from xla_magics.sharing.kernel.assignments import MARKER, Marking
 from xla_magics.sharing.values.identity import is_code
 from xla_magics.sharing.values.pickling import digest_of
@@ -16,7 +16,7 @@ from xla_magics.training.budget.stopped_state import TrainedWeights, untrained_m
 from xla_magics.training.events import Activity
 
 
-class Budgeted:
+class BudgetedRun:
     """One run under `--budget`. Make it before the cell starts."""
 
     def __init__(self, run: Run, namespace: dict[str, Any]) -> None:
@@ -53,7 +53,7 @@ class Budgeted:
         }
         return replace(report, inventory=replace(inventory, holdings=holdings), cut=cut)
 
-    def _cut(self, line: int | None, skipped: Skipped, made: set[str], done: Activity) -> Cut:
+    def _cut(self, line: int | None, skipped: Skipped, made: set[str], done: Activity) -> BudgetCut:
         namespace = self._namespace
         unset = skipped.results.difference(made)
         for name in unset:
@@ -68,7 +68,7 @@ class Budgeted:
                     self._earlier.setdefault(name, set()).add(key)
                     left_out.append(name if key is WHOLE else f"{name}[{key!r}]")
         saves = (call for file, call in skipped.saves if not self._has_written(file, call, done))
-        return Cut(
+        return BudgetCut(
             line,
             frozenset(unset),
             tuple(sorted(left_out)),
@@ -76,7 +76,7 @@ class Budgeted:
             tuple(dict.fromkeys(ast.unparse(call) for call in saves)),
         )
 
-    def _supersede(self, cut: Cut, names: set[str]) -> Cut:
+    def _supersede(self, cut: BudgetCut, names: set[str]) -> BudgetCut:
         """These models stay for a rerun to start from, but `--out` does not bring them."""
         self._earlier |= {name: {WHOLE} for name in names}
         left_out = sorted({*cut.left_out, *names.intersection(self._out)})

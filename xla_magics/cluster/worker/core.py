@@ -20,8 +20,8 @@ from xla_magics.base.frames import cell_line
 from xla_magics.base.hardware import Layout
 from xla_magics.cluster.messages import Finished, Raised, Run
 from xla_magics.cluster.worker import mailbox
-from xla_magics.cluster.worker.core_context import CoreHost
-from xla_magics.cluster.worker.core_objects import Keeper
+from xla_magics.cluster.worker.core_context import CoreContext
+from xla_magics.cluster.worker.core_objects import CoreObjects
 from xla_magics.cluster.worker.stops import Stops
 from xla_magics.errors import XlaMagicsError
 from xla_magics.sharing.changes.inventory import Inventory
@@ -33,7 +33,7 @@ from xla_magics.training.events import Activity, Stopped
 from xla_magics.training.gathering.pass_recorder import Passes
 from xla_magics.training.seeds import Seeds
 from xla_magics.xla import loaders, memory
-from xla_magics.xla.batch_norm_sync import Statistics
+from xla_magics.xla.batch_norm_sync import BatchNormSync
 from xla_magics.xla.fixes.autocast import Autocast
 from xla_magics.xla.given_names import given_names
 from xla_magics.xla.launch_records import Collective
@@ -56,14 +56,14 @@ class Core:
         self.rank, self.layout, self.main = rank, layout, new_main_module()
         self.namespace, self.device = vars(self.main), torch_xla.device()
         self.thread = threading.get_ident()
-        self.meter = memory.Meter(self.device, layout)
-        self.keeper = Keeper(self.namespace, rank, layout, folder, self.meter)
+        self.meter = memory.MemoryMeter(self.device, layout)
+        self.objects = CoreObjects(self.namespace, rank, layout, folder, self.meter)
         self.seeds = Seeds(rank, self.device, layout.is_threaded)
         self.passes = Passes()
-        self.statistics = Statistics(self)
+        self.statistics = BatchNormSync(self)
         self.expect_run("")
         self.probe: Probe | None = None
-        self.host: CoreHost | None = None
+        self.context: CoreContext | None = None
         self.accumulator: Accumulator | None = None
         self.autocast: Autocast | None = None
         self.independent = self.xla_failed = False
@@ -86,8 +86,8 @@ class Core:
             rule[1] and rule[1].pattern for rule in warnings.filters
         }:
             warnings.filterwarnings("ignore", pattern)
-        self.keeper.begin_run(run)
-        self.seeds.begin_run(run.random_state, self.keeper.replica.pipelines())
+        self.objects.begin_run(run)
+        self.seeds.begin_run(run.random_state, self.objects.core_heap.pipelines())
         self.independent = run.independent
         self.statistics.begin_run()
         lacks_mesh = self.layout.spmd and "mesh" not in namespace
@@ -102,12 +102,12 @@ class Core:
             self.filename,
             self.meter,
             lambda: loaders.queued_bytes(self),
-            self.keeper.before_forward,
+            self.objects.before_forward,
             is_stopping=lambda: self.gate.is_stopping,
             compares_data=self.layout.ranks > 1 and not run.independent,
             send_graph=self.send if run.sends_graphs and can_look else None,
         )
-        self.host = CoreHost(self, self.probe.activity, self.cues)
+        self.context = CoreContext(self, self.probe.activity, self.cues)
 
     def leave_cell(self, has_ended: bool) -> None:
         self.stops.close()
@@ -168,7 +168,7 @@ class Core:
         collective = Collective(name, self.line(), tuple(range(self.layout.ranks)), box)
         with self.launches.running(collective):
             letter = f"{box} {self.launches.report().counts[collective.channel]}"
-            place = self.keeper.replica.folder, letter, self.rank, self.layout.ranks
+            place = self.objects.core_heap.folder, letter, self.rank, self.layout.ranks
             return [*map(pickle.loads, mailbox.exchange(*place, payload))]
 
     def _require_every_core(self, name: str) -> None:
@@ -192,7 +192,7 @@ class Core:
         The frames of a held error can be all that keeps a traced collective alive, and the other
         cores launch theirs. Anything else in them is better not computed.
         """
-        assert self.probe and self.host
+        assert self.probe and self.context
         loaders.close_all(self)
         if held and self.launches.are_pending:
             torch_xla.sync()
@@ -203,7 +203,7 @@ class Core:
         try:
             self.meter.wait_for_device()
             self.probe.model.sample_weights()  # a failed execution may only show on a read
-            self.host.logbook.read_all()
+            self.context.logged_values.read_all()
         except Exception:
             self.xla_failed = True
             raise
@@ -212,16 +212,16 @@ class Core:
     def end_run(
         self, raised: Raised | None, assigned: Iterable[str], batch_variables: Iterable[str] = ()
     ) -> Finished:
-        assert self.probe and self.host
+        assert self.probe and self.context
         self.probe.close()
-        self.host.send_logged()
+        self.context.send_logged()
         self.statistics.leave_cell()
         activity, launched = self.probe.snapshot(), self.launches.report()
         report = Finished(self.rank, activity, raised, self.xla_failed, None, launched)
-        self.probe, self.host, self.gate.phase = None, None, "idle"
+        self.probe, self.context, self.gate.phase = None, None, "idle"
         if self.xla_failed:
             return report
-        holdings, changed_again = self.keeper.weights.holdings()
+        holdings, changed_again = self.objects.weights.holdings()
         self.note_continuation(changed_again)
         reading = self.meter.read()
         # The runtime's peak cannot be reset, so it is this cell's only if it rose.

@@ -8,25 +8,29 @@ from typing import TYPE_CHECKING, Any
 import torch_xla
 
 from xla_magics.cluster.messages import Logged
-from xla_magics.training.context import Host
+from xla_magics.training.context import LoopContext
 from xla_magics.training.cue_records import Reason
 from xla_magics.training.cues import Cues
 from xla_magics.training.events import Activity
-from xla_magics.training.gathering.sampler_pass import Pass
+from xla_magics.training.gathering.sampler_pass import SamplerPass
 from xla_magics.xla.device import shard
-from xla_magics.xla.logged_values import XlaLogbook
+from xla_magics.xla.logged_values import XlaLoggedValues
 
 if TYPE_CHECKING:
     from xla_magics.cluster.worker.core import Core
 
 
-class CoreHost(Host):
+class CoreContext(LoopContext):
     has_xla = True
-    logbook: XlaLogbook
+    logged_values: XlaLoggedValues
 
     def __init__(self, core: "Core", activity: Activity, cues: Cues) -> None:
         super().__init__(activity)
-        self._core, self.cues, self.logbook = core, cues, XlaLogbook(activity, core.launches)
+        self._core, self.cues, self.logged_values = (
+            core,
+            cues,
+            XlaLoggedValues(activity, core.launches),
+        )
         self.rank, self.ranks = core.rank, core.layout.ranks
         self.is_independent, self.shares_generators = core.independent, core.layout.is_threaded
         self._sending = threading.Lock()
@@ -34,7 +38,7 @@ class CoreHost(Host):
     def send_logged(self) -> None:
         """From either thread. None comes after the run's last word."""
         with self._sending:
-            if points := self.logbook.take():
+            if points := self.logged_values.take():
                 self._core.send(Logged(self.rank, points))
 
     def placement_of(self, tensor: Any) -> str:
@@ -45,7 +49,7 @@ class CoreHost(Host):
         return shard(tensor.to(self._core.device), placement)
 
     def mark(self, tensor: Any) -> Hashable:
-        return self._core.keeper.replica.device.mark(tensor)
+        return self._core.objects.core_heap.device.mark(tensor)
 
     def uncounted(self) -> contextlib.AbstractContextManager[object]:
         assert self._core.probe
@@ -64,7 +68,7 @@ class CoreHost(Host):
         self._core.refuse_unreal_values()
         return self._core.exchange(name, value) if self.ranks > 1 else [value]
 
-    def passes(self, sampler: Any) -> tuple[Pass, ...]:
+    def passes(self, sampler: Any) -> tuple[SamplerPass, ...]:
         return self._core.passes.report(sampler)
 
     @contextlib.contextmanager

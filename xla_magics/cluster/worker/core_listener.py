@@ -22,10 +22,10 @@ def install() -> None:
         if core is None or core.probe is None:
             return original()
         with core.probe.uncounted():
-            context = original()
+            device_context = original()
         if core.gate.phase == "running":
             core.stops.after_boundary()
-        return context
+        return device_context
 
     moves.install()
     register_post_import_hook(
@@ -68,9 +68,9 @@ class CoreListener(Listener):
             core.passes.updates += 1
             if core.probe.update(optimizer):
                 self._first_steps.add(id(optimizer))
-                core.note_continuation(core.keeper.first_update(optimizer))
-            if core.keeper.checkpoint:
-                core.keeper.checkpoint.before_update(optimizer)
+                core.note_continuation(core.objects.first_update(optimizer))
+            if core.objects.checkpoint:
+                core.objects.checkpoint.before_update(optimizer)
 
     def after_update(self, optimizer: Optimizer) -> None:
         if (core := current_core()) and core.probe:
@@ -84,23 +84,23 @@ class CoreListener(Listener):
 
     def sync(self, run: Run) -> None:
         core = current_core()
-        if core is None or core.probe is None or core.host is None:
+        if core is None or core.probe is None or core.context is None:
             run()
             return
         with core.gate.during("sync"):
-            core.keeper.replica.release()
+            core.objects.core_heap.release()
             core.launches.before_sync()
             core.probe.before_sync()
             try:
-                core.host.logbook.before_sync()
+                core.context.logged_values.before_sync()
                 run()
             except Exception:
                 core.xla_failed = True  # even if the cell catches it, the step's tensors are gone
                 raise
             # torch_xla does this after the step's closures, so not when a stop comes out of them.
             torch_xla._XLAC._set_all_reduce_token(str(core.device), None)
-            core.keeper.checkpoint = None  # its buffers are donated
-            core.host.logbook.after_sync()
+            core.objects.checkpoint = None  # its buffers are donated
+            core.context.logged_values.after_sync()
             core.probe.boundary()
             core.meter.after_sync()
 
@@ -115,5 +115,5 @@ def _hook_sharding(module: Any) -> None:
     @wrap(module.XlaFullyShardedDataParallel, "__init__")
     def shard(original: Any, wrapper: Any, module: Any, *args: Any, **kwargs: Any) -> None:
         if core := current_core():
-            core.keeper.replica.note_sharded(module)
+            core.objects.core_heap.note_sharded(module)
         original(wrapper, module, *args, **kwargs)

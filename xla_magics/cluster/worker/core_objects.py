@@ -13,8 +13,8 @@ from xla_magics.cluster.messages import Run, Survey
 from xla_magics.sharing.changes.heap import held_by
 from xla_magics.sharing.changes.offers import Changes
 from xla_magics.sharing.changes.shipment import Parcel
-from xla_magics.sharing.core.core_heap import Replica
-from xla_magics.sharing.core.outgoing_changes import Departures
+from xla_magics.sharing.core.core_heap import CoreHeap
+from xla_magics.sharing.core.outgoing_changes import ChangeExchange
 from xla_magics.sharing.core.own_names import CopyWatch, with_their_wholes
 from xla_magics.sharing.values.arrays import is_tensor, is_weight, optimizer_weights, swap
 from xla_magics.sharing.values.identity import TENSOR
@@ -24,22 +24,30 @@ from xla_magics.training.events import Activity, Shapes
 from xla_magics.xla import memory
 from xla_magics.xla.device import XlaDevice
 from xla_magics.xla.fixes import moves
-from xla_magics.xla.last_good_step import Checkpoint, training_state
+from xla_magics.xla.last_good_step import LastGoodStep, training_state
 from xla_magics.xla.probes import counters
-from xla_magics.xla.weight_history import Weights, optimizer_state
+from xla_magics.xla.weight_history import WeightHistory, optimizer_state
 
 _EARLY_GRAPHS = 3
 
 
-class Keeper:
+class CoreObjects:
     def __init__(
-        self, namespace: dict[str, Any], rank: int, layout: Layout, folder: str, meter: memory.Meter
+        self,
+        namespace: dict[str, Any],
+        rank: int,
+        layout: Layout,
+        folder: str,
+        meter: memory.MemoryMeter,
     ) -> None:
         self._rank, self._layout, self._device = rank, layout, XlaDevice(layout.spmd)
         self._meter = meter
-        self.replica = Replica(namespace, folder, self._device)
-        self.departures, self.weights = Departures(self.replica), Weights(namespace, self._device)
-        self.checkpoint: Checkpoint | None = None
+        self.core_heap = CoreHeap(namespace, folder, self._device)
+        self.change_exchange, self.weights = (
+            ChangeExchange(self.core_heap),
+            WeightHistory(namespace, self._device),
+        )
+        self.checkpoint: LastGoodStep | None = None
         self._kept: set[str] = set()  # by a stop, and still on the device
         # So that a hook from the notebook never takes the place of one of the core's own.
         RemovableHandle.next_id = mix(folder) << 32
@@ -47,7 +55,7 @@ class Keeper:
     def begin_run(self, run: Run) -> None:
         self._receive(run.parcel)
         self._make_room(" ".join(source.text for source in run.sources))
-        self._copies = CopyWatch(self.replica.namespace, run.parcel)
+        self._copies = CopyWatch(self.core_heap.namespace, run.parcel)
         self._home_bytes, self._launches = run.home_bytes, counters.launches()
         self._is_source = self._rank == 0 and not (run.independent and self._layout.ranks > 1)
         self._shapes_seen: set[Shapes] = set()
@@ -56,27 +64,27 @@ class Keeper:
     def offer_between_runs(self, order: Survey) -> Changes:
         """Takes the notebook's edits, and offers the names and the objects that it asks about."""
         self._receive(order.parcel)
-        own = with_their_wholes(self.replica, order.names)
-        return self.departures.offer(self._home_bytes, self._rank == 0, own)
+        own = with_their_wholes(self.core_heap, order.names)
+        return self.change_exchange.offer(self._home_bytes, self._rank == 0, own)
 
     def _receive(self, parcel: Parcel) -> None:
-        self.departures.settle()
-        rewritten = self.replica.receive(parcel)
+        self.change_exchange.settle()
+        rewritten = self.core_heap.receive(parcel)
         if parcel.placements:
-            memory.modules.update((id(each), each) for each in self.replica.modules_held())
+            memory.modules.update((id(each), each) for each in self.core_heap.modules_held())
         self.weights.begin_run(rewritten, parcel.used)
 
     def keep(self, state: dict[str, Any]) -> Kept:
         """Names what only the stopped functions had, and empties `state`."""
-        new, kept = keep(state, self.replica.namespace, self.trained)
-        self.replica.namespace.update(new)
+        new, kept = keep(state, self.core_heap.namespace, self.trained)
+        self.core_heap.namespace.update(new)
         self._kept.update(new)
         state.clear()
         return kept
 
     def _make_room(self, code: str) -> None:
         """A cell that has no use for what a stop kept may well build another model."""
-        namespace, kept, self._kept = self.replica.namespace, self._kept, set()
+        namespace, kept, self._kept = self.core_heap.namespace, self._kept, set()
         if not kept or any(name in code for name in kept):
             return
         known = {id(part) for part in held_by(v for n, v in namespace.items() if n not in kept)}
@@ -88,7 +96,7 @@ class Keeper:
 
     @contextlib.contextmanager
     def moving(self, tensor: Any) -> Iterator[None]:
-        with self.replica.moving(tensor):
+        with self.core_heap.moving(tensor):
             yield
         self.weights.accept_as_unchanged([tensor])
 
@@ -96,7 +104,7 @@ class Keeper:
         """Returns the models that an earlier run had trained."""
         moves.move_state(optimizer)
         self.trained.note_update(optimizer)
-        self.replica.suspect([*optimizer_weights(optimizer), *optimizer_state(optimizer)])
+        self.core_heap.suspect([*optimizer_weights(optimizer), *optimizer_state(optimizer)])
         return self.weights.first_update(optimizer)
 
     def before_forward(self, shapes: Shapes, activity: Activity) -> None:
@@ -107,7 +115,7 @@ class Keeper:
             return
         # Taking a handle relabels a shared buffer, and `torch.compile` finds its inputs by label.
         if not counters.has_torch_compiled():
-            self.checkpoint = Checkpoint(self._device, self._meter, activity.steps)
+            self.checkpoint = LastGoodStep(self._device, self._meter, activity.steps)
 
     def offer(self) -> Changes:
         """Call it only once the last step has run."""
@@ -122,7 +130,7 @@ class Keeper:
         if self.checkpoint:
             self.checkpoint.restore()
             steps = self.checkpoint.steps
-        names, bound = self.replica.namespace.items(), self.replica.bound_boxes()
+        names, bound = self.core_heap.namespace.items(), self.core_heap.bound_boxes()
         own = {name: value for name, value in names if not (name in bound or name.startswith("_"))}
         kept = training_state(own, errors)
         if not steps:  # making it again is quicker
@@ -130,12 +138,14 @@ class Keeper:
         return self._offer(math.inf, kept), steps
 
     def _offer(self, most_bytes: float, rescued: dict[str, Any] | None = None) -> Changes:
-        replica = self.replica
-        if replica.device_digests and counters.launches() != self._launches:
+        core_heap = self.core_heap
+        if core_heap.device_digests and counters.launches() != self._launches:
             # Batch norm writes its statistics without a trace, and so does all else if it is off.
             is_untraced = os.environ.get("XLA_DISABLE_FUNCTIONALIZATION", "0") != "0"
-            tensors = (node.value for node in replica.nodes.values() if node.kind is TENSOR)
-            replica.suspect(t for t in tensors if is_untraced or (t.dim() < 2 and not is_weight(t)))
-        return self.departures.offer(
+            tensors = (node.value for node in core_heap.nodes.values() if node.kind is TENSOR)
+            core_heap.suspect(
+                t for t in tensors if is_untraced or (t.dim() < 2 and not is_weight(t))
+            )
+        return self.change_exchange.offer(
             most_bytes, self._is_source, rescued or {}, rescued is not None
         )

@@ -72,8 +72,8 @@ class CoreProcess:
             if isinstance(message, Poll):
                 if message.hold:
                     worker.core.gate.hold()
-                if host := worker.core.host:
-                    host.send_logged()
+                if context := worker.core.context:
+                    context.send_logged()
                 self.outbox.send(worker.status(message))
             elif isinstance(message, Cue):
                 worker.core.cues.give(message)

@@ -28,7 +28,7 @@ from xla_magics.cluster.messages import (
     WriteWeights,
 )
 from xla_magics.cluster.worker import displays, tracebacks
-from xla_magics.cluster.worker.budgeted_run import Budgeted
+from xla_magics.cluster.worker.budgeted_run import BudgetedRun
 from xla_magics.cluster.worker.output import Outbox
 from xla_magics.sharing.changes.shipment import Shipment
 from xla_magics.sharing.values import switches
@@ -61,7 +61,7 @@ class Worker:
         if isinstance(order, Run):
             self._outbox.send(self._run(order))
         elif isinstance(order, Settle):
-            self.core.keeper.departures.settle(order.accepted, order.forgotten)
+            self.core.objects.change_exchange.settle(order.accepted, order.forgotten)
         elif isinstance(order, Survey):
             self._outbox.send(self._survey(order))
         elif order.rank == self.core.rank:
@@ -98,7 +98,7 @@ class Worker:
         identities = {name: id(value) for name, value in namespace.items()}
         switched = switches.read()
         held: list[BaseException] = []
-        budgeted = Budgeted(run, namespace) if run.has_budget else None
+        budgeted = BudgetedRun(run, namespace) if run.has_budget else None
         batches = BatchVariables(namespace, core.list_batches)
         transformers = [batches, budgeted.marking] if budgeted else [batches]
         result, raised, has_ended = self._execute(run, held, transformers)
@@ -120,7 +120,7 @@ class Worker:
         displays.close_figures()
 
         stops = core.stops
-        kept = core.keeper.keep(stops.kept)
+        kept = core.objects.keep(stops.kept)
         assigned = {name for name, value in namespace.items() if identities.get(name) != id(value)}
         is_cut = core.gate.is_over_budget and core.gate.stops > 0
         if has_ended and not (raised or core.gate.stops):
@@ -130,16 +130,16 @@ class Worker:
         changes, good_steps = None, None
         if core.xla_failed and not run.independent:
             with contextlib.suppress(Exception):  # the failure itself must still be reported
-                changes, good_steps = core.keeper.rescue(held, core.activity().steps)
+                changes, good_steps = core.objects.rescue(held, core.activity().steps)
         held.clear()
         # `model = model.to(device)` leaves the name as the notebook gave it.
-        own = assigned - core.keeper.replica.bound_boxes().keys()
+        own = assigned - core.objects.core_heap.bound_boxes().keys()
         report = core.end_run(raised, own, batch_variables)
         if budgeted and is_cut:
-            trained = core.keeper.trained if kept.models else None
+            trained = core.objects.trained if kept.models else None
             report = budgeted.cut_short(report, stops.line, stops.statement, assigned, trained)
         if not core.xla_failed:
-            changes = core.keeper.offer()
+            changes = core.objects.offer()
         results = budgeted.results() if budgeted else namespace
         out = () if raised or core.xla_failed else run.out
         return dataclasses.replace(
@@ -157,7 +157,7 @@ class Worker:
     def _set_up(self, run: Run) -> Finished:
         core, raised = self.core, None
         if _setups.setdefault(run.cell.filename, core.rank) == core.rank:
-            with core.keeper.replica.setting_up(run.parcel):
+            with core.objects.core_heap.setting_up(run.parcel):
                 _, raised, _ = self._execute(run, [])
             core.stops.close()
         self._settings = None  # the notebook may have changed any of them again
@@ -177,14 +177,14 @@ class Worker:
     def _say_left(self, raised: Raised | None) -> None:
         core = self.core
         state = core.gate.progress, raised, core.xla_failed, core.activity()
-        self._outbox.send(messages.Left(core.rank, *state))
+        self._outbox.send(messages.CellEnded(core.rank, *state))
 
     def _execute(
         self, run: Run, held: list[BaseException], transformers: Sequence[ast.NodeTransformer] = ()
     ) -> tuple[Any, Raised | None, bool]:
         """The last expression's value, what was raised, and whether the cell reached its end."""
-        gate, namespace, host = self.core.gate, self.core.namespace, self.core.host
-        assert host
+        gate, namespace, context = self.core.gate, self.core.namespace, self.core.context
+        assert context
         try:
             statements, expression = run.cell.compile_with_result(*transformers)
             try:
@@ -192,7 +192,7 @@ class Worker:
                 if run.is_skipped:
                     gate.is_over_budget = True
                     gate.stop()
-                with host.running():
+                with context.running():
                     exec(statements, namespace)
                     return eval(expression, namespace) if expression else None, None, True
             finally:
@@ -210,30 +210,30 @@ class Worker:
     def _survey(self, order: Survey) -> Pulled:
         try:
             self._apply(order.settings)
-            return Pulled(self.core.rank, changes=self.core.keeper.offer_between_runs(order))
+            return Pulled(self.core.rank, changes=self.core.objects.offer_between_runs(order))
         except Exception as error:
             return Pulled(self.core.rank, Value(problem=str(error)))
 
     def _answer(self, order: Pull | Fetch | Rescue | WriteWeights) -> Pulled:
-        keeper = self.core.keeper
+        objects = self.core.objects
         if isinstance(order, Pull):
             return Pulled(order.rank, self._pickle(order.name, self.core.namespace, order.is_stale))
         if isinstance(order, WriteWeights):
-            only = keeper.trained if order.only_trained else None
+            only = objects.trained if order.only_trained else None
             problem = write_weights(self.core.namespace.get(order.name), order.path, only)
             return Pulled(order.rank, Value(problem=problem))
         with contextlib.suppress(Exception):  # then the kernel says that it is stale, or lost
             if isinstance(order, Rescue):
-                return Pulled(order.rank, changes=keeper.rescue([], order.steps)[0])
-            assert keeper.departures.latest
-            self._shipment = keeper.departures.latest.pack(order.accepted, order.may_lend)
+                return Pulled(order.rank, changes=objects.rescue([], order.steps)[0])
+            assert objects.change_exchange.latest
+            self._shipment = objects.change_exchange.latest.pack(order.accepted, order.may_lend)
         return Pulled(order.rank, shipment=self._shipment)
 
     def _pickle(self, name: str, names: dict[str, Any], is_stale: bool = False) -> Value:
         if name not in names:
             return Value(problem="it was not assigned", is_missing=True)
         try:
-            return Value(self.core.keeper.replica.dump_copy(names[name], is_stale))
+            return Value(self.core.objects.core_heap.dump_copy(names[name], is_stale))
         except Exception as error:
             return Value(problem=f"{type(error).__name__}: {error}")
 

@@ -16,7 +16,7 @@ from xla_magics.fit.hlo import (
 )
 from xla_magics.fit.hlo.fusion import Fusion
 from xla_magics.fit.hlo.live_ranges import Assignment, Buffer, Memory
-from xla_magics.fit.hlo.merging import Node
+from xla_magics.fit.hlo.merging import GraphNode
 from xla_magics.fit.hlo.order import Stored, Task
 
 # From the tables of docs/benchmarks.md.
@@ -37,7 +37,7 @@ def _estimate(program: module.Module, computation: int) -> Assignment:
     layouts = layout.Layouts(flat, fusion)
     unknown = {node.opcode for node in flat.nodes} - operations.KNOWN
 
-    values: dict[Node, Stored] = {}
+    values: dict[GraphNode, Stored] = {}
     tasks: list[Task] = []
     for node, sources in fusion.stored.items():
         if node.opcode == "part":
@@ -72,7 +72,7 @@ def _estimate(program: module.Module, computation: int) -> Assignment:
     )
 
 
-def _aliased(flat: merging.Flat, donors: frozenset[int] | None) -> set[Node]:
+def _aliased(flat: merging.FlatGraph, donors: frozenset[int] | None) -> set[GraphNode]:
     """The results that take over a donated argument of their size. A loop's body donates all."""
     given = (
         each for each in flat.parameters if donors is None or each.instruction.number in donors

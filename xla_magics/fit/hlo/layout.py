@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from xla_magics.fit.hlo.fusion import Fusion
-from xla_magics.fit.hlo.merging import Flat, Node
-from xla_magics.fit.hlo.module import Array
+from xla_magics.fit.hlo.merging import FlatGraph, GraphNode
+from xla_magics.fit.hlo.module import HloArray
 from xla_magics.fit.hlo.operations import (
     FUSIBLE,
     MATRIX_PRODUCTS,
@@ -31,12 +31,12 @@ class Tiling(NamedTuple):
 
 
 class Layouts:
-    def __init__(self, flat: Flat, fusion: Fusion) -> None:
+    def __init__(self, flat: FlatGraph, fusion: Fusion) -> None:
         self._results, self._epilogues = set(flat.results), fusion.epilogues
         self._tilings = _tilings(flat.nodes)
         self._rounded = _rounded([n for n in flat.nodes if n not in self._results], fusion.readers)
 
-    def stored(self, node: Node) -> tuple[Array, int]:
+    def stored(self, node: GraphNode) -> tuple[HloArray, int]:
         """As it lies in memory, and its bytes. A step's results have no reader to follow."""
         if node in self._results:
             return node.array, padded_bytes(node.array)
@@ -47,9 +47,9 @@ class Layouts:
         return array, size // 8 if is_packed else size
 
 
-def _tilings(nodes: Sequence[Node]) -> dict[Node, Tiling]:
+def _tilings(nodes: Sequence[GraphNode]) -> dict[GraphNode, Tiling]:
     """The matrix unit decides for its results, and what is computed from them follows."""
-    found: dict[Node, Tiling] = {}
+    found: dict[GraphNode, Tiling] = {}
     for node in nodes:
         dims, axes = node.array.dims, None
         if node.opcode == "convolution":
@@ -63,7 +63,7 @@ def _tilings(nodes: Sequence[Node]) -> dict[Node, Tiling]:
     return found
 
 
-def _inherit(node: Node, found: Mapping[Node, Tiling]) -> Tiling | None:
+def _inherit(node: GraphNode, found: Mapping[GraphNode, Tiling]) -> Tiling | None:
     dims, kept = node.array.dims, None
     for each in node.inputs:
         if (tiling := found.get(each)) is None:
@@ -79,11 +79,13 @@ def _inherit(node: Node, found: Mapping[Node, Tiling]) -> Tiling | None:
     return kept
 
 
-def _rounded(nodes: Sequence[Node], readers: Mapping[Node, Sequence[Node]]) -> set[Node]:
+def _rounded(
+    nodes: Sequence[GraphNode], readers: Mapping[GraphNode, Sequence[GraphNode]]
+) -> set[GraphNode]:
     """Those whose readers all round them to bfloat16 anyway (XLA's BFloat16Propagation)."""
-    found: set[Node] = set()
+    found: set[GraphNode] = set()
 
-    def rounds(reader: Node) -> bool:
+    def rounds(reader: GraphNode) -> bool:
         if reader.opcode in MATRIX_PRODUCTS:
             return not reader.instruction.precision
         if reader.opcode == "convert":
@@ -98,7 +100,7 @@ def _rounded(nodes: Sequence[Node], readers: Mapping[Node, Sequence[Node]]) -> s
 
 
 @functools.lru_cache(maxsize=4096)
-def padded_bytes(array: Array, tiling: Tiling | None = None) -> int:
+def padded_bytes(array: HloArray, tiling: Tiling | None = None) -> int:
     """With no tiling, the compiler is free to take the two dimensions that waste least."""
     sizes = tiling.sizes if tiling else [size for size in array.dims if size > 1]
     if not (array.elements and array.width):

@@ -40,7 +40,7 @@ class Moment:
 
 
 @dataclass(frozen=True)
-class Life:
+class LiveRange:
     start: int
     end: int  # the last instruction that it is alive for
     buffer: Buffer
@@ -55,14 +55,14 @@ class Assignment:
     unknown: tuple[str, ...] = ()  # operations that an estimate had no rule for
 
 
-def at_the_peak(lives: Sequence[Life]) -> tuple[Buffer, ...]:
+def at_the_peak(lives: Sequence[LiveRange]) -> tuple[Buffer, ...]:
     sizes = totals(lives)
     peak = max(reversed(range(len(sizes))), key=sizes.__getitem__, default=0)
     alive = (life.buffer for life in lives if life.start <= peak <= life.end)
     return tuple(sorted(alive, key=lambda buffer: -buffer.size))
 
 
-def course(lives: Sequence[Life]) -> tuple[Moment, ...]:
+def course(lives: Sequence[LiveRange]) -> tuple[Moment, ...]:
     """`lives` are in the order of their starts."""
     sizes = totals(lives)
     count = min(len(lives), _MOST_MOMENTS)
@@ -76,7 +76,7 @@ def course(lives: Sequence[Life]) -> tuple[Moment, ...]:
     return tuple(moments)
 
 
-def totals(lives: Sequence[Life]) -> list[int]:
+def totals(lives: Sequence[LiveRange]) -> list[int]:
     """The bytes that are alive at each instruction."""
     changes = [0] * max((life.end + 2 for life in lives), default=0)
     for life in lives:

@@ -8,44 +8,44 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from xla_magics.fit.hlo.module import Array, Instruction, Module, Shape
+from xla_magics.fit.hlo.module import HloArray, Instruction, Module, Shape
 from xla_magics.fit.hlo.operations import VIEWS
 
-NOTHING = Array("token", ())
+NOTHING = HloArray("token", ())
 _FLOATS = {"f16", "bf16", "f32", "f64"}
 _NO_OPS = {"reshape", "broadcast", "convert", "copy", "slice", "Sharding"}  # if the shape stays
 
 
 @dataclass(eq=False, repr=False, slots=True)
-class Node:
+class GraphNode:
     """An operation with several results makes `NOTHING`, and each result is a "part" of it."""
 
     opcode: str
-    array: Array
-    inputs: tuple["Node", ...]
+    array: HloArray
+    inputs: tuple["GraphNode", ...]
     instruction: Instruction
 
     @property
-    def base(self) -> "Node":
+    def base(self) -> "GraphNode":
         node = self
         while node.opcode in VIEWS:
             node = node.inputs[0]
         return node
 
 
-Value = Node | list["Value"]
+Value = GraphNode | list["Value"]
 
 
 @dataclass
-class Flat:
-    nodes: list[Node]  # operands first
-    results: list[Node]  # each a buffer of its own, and no view
-    parameters: list[Node]
+class FlatGraph:
+    nodes: list[GraphNode]  # operands first
+    results: list[GraphNode]  # each a buffer of its own, and no view
+    parameters: list[GraphNode]
 
 
-def flatten(module: Module, computation: int) -> Flat:
+def flatten(module: Module, computation: int) -> FlatGraph:
     builder = _Builder(module)
-    results: dict[Node, None] = {}
+    results: dict[GraphNode, None] = {}
     for node in list(leaves(builder.inline(computation, None))):
         base = node.base
         if base in results or base.opcode == "parameter":  # XLA's copy insertion
@@ -57,11 +57,11 @@ def flatten(module: Module, computation: int) -> Flat:
             needed.update(node.inputs)
     nodes = builder.nodes.values()
     parameters = [node for node in nodes if node.opcode == "parameter"]
-    return Flat([node for node in nodes if node in needed], list(results), parameters)
+    return FlatGraph([node for node in nodes if node in needed], list(results), parameters)
 
 
-def leaves(value: Value) -> Iterator[Node]:
-    if isinstance(value, Node):
+def leaves(value: Value) -> Iterator[GraphNode]:
+    if isinstance(value, GraphNode):
         yield value
     else:
         for each in value:
@@ -71,15 +71,20 @@ def leaves(value: Value) -> Iterator[Node]:
 class _Builder:
     def __init__(self, module: Module) -> None:
         self._module = module
-        self.nodes: dict[Hashable, Node] = {}
+        self.nodes: dict[Hashable, GraphNode] = {}
 
     def add(
-        self, opcode: str, array: Array, inputs: tuple[Node, ...], source: Instruction, key: Any = 0
-    ) -> Node:
+        self,
+        opcode: str,
+        array: HloArray,
+        inputs: tuple[GraphNode, ...],
+        source: Instruction,
+        key: Any = 0,
+    ) -> GraphNode:
         """Equal operations on equal operands are one."""
         identity = opcode, array, inputs, key
         if identity not in self.nodes:
-            self.nodes[identity] = Node(opcode, array, inputs, source)
+            self.nodes[identity] = GraphNode(opcode, array, inputs, source)
         return self.nodes[identity]
 
     def inline(self, number: int, arguments: Sequence[Value] | None) -> Value:
@@ -111,9 +116,9 @@ class _Builder:
             return self._after(self.add(opcode, NOTHING, inputs, source), operands[0])
         key = source.id if opcode == "rng" else source.settings, self._bodies(source)
         if opcode == "rng-bit-generator":  # its next state is as good as the last one
-            assert not isinstance(shape, Array) and isinstance(shape[1], Array)
+            assert not isinstance(shape, HloArray) and isinstance(shape[1], HloArray)
             return [inputs[0], self.add(opcode, shape[1], inputs, source)]
-        if not isinstance(shape, Array):
+        if not isinstance(shape, HloArray):
             whole = self.add(opcode, NOTHING, inputs, source, key)
             return self._each_array("part", shape, (whole,), source, ())
         if inputs and inputs[0].opcode == opcode and _undoes(shape, inputs[0]):
@@ -130,20 +135,25 @@ class _Builder:
         return tuple(each.settings for body in bodies for each in body)
 
     def _each_array(
-        self, opcode: str, shape: Shape, inputs: tuple[Node, ...], source: Instruction, path: Any
+        self,
+        opcode: str,
+        shape: Shape,
+        inputs: tuple[GraphNode, ...],
+        source: Instruction,
+        path: Any,
     ) -> Value:
-        if isinstance(shape, Array):
+        if isinstance(shape, HloArray):
             return self.add(opcode, shape, inputs, source, path)
         parts = enumerate(shape)
         return [self._each_array(opcode, each, inputs, source, (*path, n)) for n, each in parts]
 
-    def _after(self, barrier: Node, value: Value) -> Value:
+    def _after(self, barrier: GraphNode, value: Value) -> Value:
         """The same bytes, which no reader gets before the barrier, and CSE does not see through."""
-        if isinstance(value, Node):
+        if isinstance(value, GraphNode):
             return self.add("after-barrier", value.array, (value, barrier), barrier.instruction)
         return [self._after(barrier, each) for each in value]
 
-    def _batch_norm(self, source: Instruction, inputs: tuple[Node, ...]) -> Value:
+    def _batch_norm(self, source: Instruction, inputs: tuple[GraphNode, ...]) -> Value:
         """Sums over the batch, then arithmetic on each element."""
         if source.opcode == "batch-norm-inference":
             return self.add("normalize", inputs[0].array, inputs, source, source.settings)
@@ -152,7 +162,7 @@ class _Builder:
         return [result, sums, sums]
 
 
-def _undoes(shape: Array, first: Node) -> bool:
+def _undoes(shape: HloArray, first: GraphNode) -> bool:
     """Whether a second operation of its kind makes `first` needless. XLA keeps excess precision."""
     if first.opcode == "convert":
         return {shape.dtype, first.array.dtype, first.inputs[0].array.dtype} <= _FLOATS

@@ -21,7 +21,7 @@ _TYPES |= {10: "f16", 11: "f32", 12: "f64", 15: "c64", 16: "bf16", 17: "token", 
 _WIDTHS = {"16": 2, "32": 4, "64": 8, "28": 16, "en": 0}  # by how the type's name ends
 
 
-class Array(NamedTuple):
+class HloArray(NamedTuple):
     dtype: str
     dims: tuple[int, ...]
 
@@ -37,7 +37,7 @@ class Array(NamedTuple):
         return f"{self.dtype}[{','.join(map(str, self.dims))}]"
 
 
-Shape = Array | list["Shape"]
+Shape = HloArray | list["Shape"]
 
 
 class Instruction(NamedTuple):
@@ -111,4 +111,4 @@ def read_shape(proto: bytes) -> Shape:
     values = wire.last_values(proto)
     if (kind := values.get(_ELEMENT_TYPE, 0)) == _TUPLE:
         return [read_shape(each) for field, each, _ in wire.fields(proto) if field == _TUPLE_SHAPES]
-    return Array(_TYPES.get(kind, "f8"), tuple(wire.unpack(values.get(_SIZES, b""))))
+    return HloArray(_TYPES.get(kind, "f8"), tuple(wire.unpack(values.get(_SIZES, b""))))

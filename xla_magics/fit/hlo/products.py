@@ -4,14 +4,14 @@ import math
 from typing import Any
 
 from xla_magics.base import wire
-from xla_magics.fit.hlo.merging import Node
+from xla_magics.fit.hlo.merging import GraphNode
 
 _WINDOW, _DOT, _FEATURE_GROUPS, _BATCH_GROUPS = 15, 30, 50, 58
 _LEFT_CONTRACTED, _LEFT_BATCH, _BASE_DILATION = 1, 3, 6
 _PASSES = {1: 3, 2: 6}  # in bfloat16, for the precisions HIGH and HIGHEST
 
 
-def operations(node: Node, side: int) -> float:
+def operations(node: GraphNode, side: int) -> float:
     """On a matrix unit of `side` by `side`, which a narrower operand leaves partly idle."""
 
     def filled(size: float) -> int:

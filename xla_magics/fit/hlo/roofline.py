@@ -11,7 +11,7 @@ from xla_magics.base.targets import Target
 from xla_magics.fit.hlo import merging, module, products
 from xla_magics.fit.hlo.fusion import Fusion
 from xla_magics.fit.hlo.layout import Layouts
-from xla_magics.fit.hlo.merging import Flat, Node
+from xla_magics.fit.hlo.merging import FlatGraph, GraphNode
 from xla_magics.fit.hlo.operations import (
     FUSIBLE,
     FUSING,
@@ -56,10 +56,10 @@ class Roofline(NamedTuple):
 class _Kernel:
     """What runs in one go. It streams through each value that it reads, once."""
 
-    root: Node
+    root: GraphNode
     depth: int  # of the longest chain of kernels that it waits for
-    reads: dict[Node, float] = field(default_factory=dict)  # the share of each
-    writes: list[Node] = field(default_factory=list)
+    reads: dict[GraphNode, float] = field(default_factory=dict)  # the share of each
+    writes: list[GraphNode] = field(default_factory=list)
 
 
 def roofline(proto: bytes, target: Target) -> Roofline:
@@ -92,8 +92,8 @@ def _roofline(program: module.Module, computation: int, target: Target) -> Roofl
     return found
 
 
-def _kernels(flat: Flat, fusion: Fusion) -> list[_Kernel]:
-    writers: dict[Node, _Kernel] = {}
+def _kernels(flat: FlatGraph, fusion: Fusion) -> list[_Kernel]:
+    writers: dict[GraphNode, _Kernel] = {}
     for node, reads in _reads(flat, fusion).items():
         depth = max((writers[each].depth for each in reads), default=0)
         latest = [each for each in reads if writers[each].depth == depth]
@@ -110,7 +110,7 @@ def _kernels(flat: Flat, fusion: Fusion) -> list[_Kernel]:
     return [each for each in dict.fromkeys(writers.values()) if each.root.opcode not in _NO_WORK]
 
 
-def _joins(node: Node, value: Node, writer: _Kernel, fusion: Fusion) -> bool:
+def _joins(node: GraphNode, value: GraphNode, writer: _Kernel, fusion: Fusion) -> bool:
     """XLA's multi-output fusion: a sum of a value, or more arithmetic on it, joins its writer."""
     if node.opcode == "part":
         return True
@@ -122,9 +122,9 @@ def _joins(node: Node, value: Node, writer: _Kernel, fusion: Fusion) -> bool:
     return is_plain and value.array.elements == node.array.elements
 
 
-def _reads(flat: Flat, fusion: Fusion) -> dict[Node, dict[Node, float]]:
+def _reads(flat: FlatGraph, fusion: Fusion) -> dict[GraphNode, dict[GraphNode, float]]:
     """For each stored value, the share of each other one that goes into it."""
-    stored, shares = fusion.stored, dict[Node, dict[Node, float]]()
+    stored, shares = fusion.stored, dict[GraphNode, dict[GraphNode, float]]()
     for node in flat.nodes:
         own = shares[node] = defaultdict(float)
         for number, each in enumerate(node.inputs):

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from xla_magics.base import wire
-from xla_magics.fit.hlo.module import Array, read_shape
+from xla_magics.fit.hlo.module import HloArray, read_shape
 from xla_magics.fit.trace_records import BACKWARD, FORWARD, UPDATE, Graph, Origin
 
 _MODULE_COMPUTATION, _MODULE_ID, _MODULE_FRAMES, _MODULE_DONORS = 3, 5, 17, 18
@@ -68,7 +68,7 @@ def name_origins(report: str, origins: Sequence[Origin], labels: Mapping[str, st
     return _NUMBERED_OPERATOR.sub(describe, report)
 
 
-def parameters(module: bytes) -> list[tuple[Array, str]]:
+def parameters(module: bytes) -> list[tuple[HloArray, str]]:
     """In order, each with its sharding if it has one."""
     entry, found = wire.last_values(module).get(_MODULE_ENTRY), {}
     for number, computation, _ in wire.fields(module):
@@ -78,7 +78,7 @@ def parameters(module: bytes) -> list[tuple[Array, str]]:
             values = wire.last_values(member) if kind == _COMPUTATION_INSTRUCTION else {}
             if values.get(_OPCODE) == b"parameter":
                 shape = read_shape(values[_SHAPE])
-                assert isinstance(shape, Array)
+                assert isinstance(shape, HloArray)
                 spec = _print_sharding(values[_SHARDING]) if _SHARDING in values else ""
                 found[values.get(_PARAMETER_NUMBER, 0)] = shape, spec
     return [found[number] for number in sorted(found)]
@@ -123,7 +123,7 @@ def _prepare_instruction(
             continue
         if number == _OPCODE:
             graph.opcodes.add(value.decode())
-        elif number == _SHAPE and isinstance(shape := read_shape(value), Array):
+        elif number == _SHAPE and isinstance(shape := read_shape(value), HloArray):
             graph.unfused_bytes += shape.elements * shape.width
         kept.append(encoding)
     label = wire.nested(_OP_NAME, b"origin%d" % len(graph.origins))

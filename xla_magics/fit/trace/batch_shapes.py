@@ -11,7 +11,7 @@ from xla_magics.training.events import Shapes
 _MOST_PARTS = 32
 
 
-class Survey:
+class BatchShapes:
     def __init__(self) -> None:
         self.count = 0
         self.is_whole = False

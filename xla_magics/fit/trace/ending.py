@@ -16,7 +16,7 @@ class Ended(BaseException):
     """Not an Exception, so that the cell's `except Exception` lets it through."""
 
 
-class Ending:
+class TraceEnding:
     def __init__(self, places: Places) -> None:
         self._places = places
         self.forget()

@@ -21,7 +21,7 @@ from xla_magics.xla.weight_history import optimizer_state
 _LARGE_BYTES = 4 * MIB
 
 
-class Census:
+class HoldingsCounter:
     def __init__(self, modules: Modules, loaders: Loaders) -> None:
         self._modules, self._loaders = modules, loaders
         self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()

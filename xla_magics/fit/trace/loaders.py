@@ -19,12 +19,12 @@ import torch_xla.utils.utils as xu
 from torch.utils.data import DataLoader
 
 from xla_magics.base.patching import replace, wrap
-from xla_magics.fit.trace.batch_shapes import Survey, shapes_of
+from xla_magics.fit.trace.batch_shapes import BatchShapes, shapes_of
 from xla_magics.fit.trace.places import Places
-from xla_magics.fit.trace.progress import Pace, Progress
+from xla_magics.fit.trace.progress import LoopActivity, TraceProgress
 from xla_magics.fit.trace.stopwatch import Stopwatch
 from xla_magics.fit.trace.trainers import is_in_trainer
-from xla_magics.fit.trace_records import Loading
+from xla_magics.fit.trace_records import LoaderReading
 from xla_magics.training.events import Shapes
 from xla_magics.xla.boundary import instances_of
 from xla_magics.xla.memory import bytes_per_core
@@ -44,15 +44,15 @@ def _with_few_workers(loader: DataLoader[Any]) -> DataLoader[Any]:
     return loader
 
 
-class Pass(Iterator[Any]):
+class TracedPass(Iterator[Any]):
     """One pass over a loader. Until a step has used one of its batches, it is the loader's own."""
 
     def __init__(self, source: Any, batches: Iterator[Any], loaders: "Loaders") -> None:
         self.source, self._batches, self._loaders = source, batches, loaders
         self._progress = progress = loaders.progress
         self._length = _length_of(source)
-        self._pace, self._turn = Pace(progress), object()
-        self._survey = Survey()
+        self._pace, self._turn = LoopActivity(progress), object()
+        self._survey = BatchShapes()
         self._ahead: collections.deque[Any] = collections.deque()
         self._worst: Iterator[Any] | None = None
         self._given, self._last, self._used_at = 0, None, math.inf
@@ -69,7 +69,7 @@ class Pass(Iterator[Any]):
             return self._skip()
         # The user's own loops are cut from outside. A library's ends when its loader does.
         if self._turn is not progress.turn:
-            self._turn, self._pace = progress.turn, Pace(progress)
+            self._turn, self._pace = progress.turn, LoopActivity(progress)
         elif self._pace.has_shown_enough() and not (self._pace.has_updated and is_in_trainer()):
             self._loaders.cut_for_library(self._pace.has_updated)
             raise StopIteration
@@ -120,11 +120,11 @@ class Pass(Iterator[Any]):
             self._length = survey.count
         self._worst = itertools.cycle(survey.worst)
 
-    def _loading(self, seconds: float, count: int) -> Loading:
+    def _loading(self, seconds: float, count: int) -> LoaderReading:
         survey, sampler = self._survey, getattr(self.source, "batch_sampler", None)
         rows = next((shape[0] for shape in shapes_of(survey.worst[0]) if shape), None)
         length = survey.count if survey.is_whole else self._length
-        return Loading(
+        return LoaderReading(
             rows=getattr(sampler, "batch_size", rows),
             batches=int(length) if length < math.inf else None,
             seconds=seconds / count if count else None,
@@ -156,7 +156,7 @@ def _length_of(source: Any) -> float:
         return math.inf
 
 
-class Feed:
+class TracedUploads:
     """What a device loader uploads. It does so only when the loop asks for a batch."""
 
     def __init__(self, batches: Iterator[Any], length: float, depth: int) -> None:
@@ -170,7 +170,7 @@ class Feed:
 class Loaders:
     def __init__(
         self,
-        progress: Progress,
+        progress: TraceProgress,
         places: Places,
         on_cut: Callable[[], None],
         pausing: Callable[[], Any],
@@ -178,15 +178,15 @@ class Loaders:
     ) -> None:
         self.progress, self.places, self.stopwatch = progress, places, stopwatch
         self._on_cut, self._pausing = on_cut, pausing
-        self._feeds: weakref.WeakKeyDictionary[Any, Feed] = weakref.WeakKeyDictionary()
+        self._feeds: weakref.WeakKeyDictionary[Any, TracedUploads] = weakref.WeakKeyDictionary()
         self.explores = True
         self.forget()
 
     def forget(self) -> None:
         self._feeds.clear()
-        self.surveys: dict[int, tuple[Any, Survey]] = {}  # by the id of their loader
-        self.loadings: dict[int, Loading] = {}  # likewise
-        self._reports: dict[str, tuple[Survey, float]] = {}
+        self.surveys: dict[int, tuple[Any, BatchShapes]] = {}  # by the id of their loader
+        self.loadings: dict[int, LoaderReading] = {}  # likewise
+        self._reports: dict[str, tuple[BatchShapes, float]] = {}
         self._given: set[Shapes] = set()
         self._library_places: dict[str, None] = {}
         self._seconds_left = _ALL_SURVEYS_SECONDS
@@ -197,7 +197,7 @@ class Loaders:
         wrap(pl.ParallelLoader, "next_item")(self._next)
         replace(pl.ParallelLoader, close=lambda loader: self._feeds.pop(loader, None))
         wrap(DataLoader, "__iter__")(
-            lambda start, loader: Pass(loader, start(_with_few_workers(loader)), self)
+            lambda start, loader: TracedPass(loader, start(_with_few_workers(loader)), self)
         )
 
     @staticmethod
@@ -244,7 +244,7 @@ class Loaders:
             yield max(_SHORTEST_SURVEY_SECONDS, min(_SURVEY_SECONDS, self._seconds_left))
         self._seconds_left -= time.monotonic() - started
 
-    def note(self, survey: Survey, place: str, length: float = math.inf) -> None:
+    def note(self, survey: BatchShapes, place: str, length: float = math.inf) -> None:
         if place not in self._reports or len(survey.shapes) > len(self._reports[place][0].shapes):
             self._reports[place] = survey, length
 
@@ -272,10 +272,10 @@ class Loaders:
         source = given["cpu_loader"]
         batches = iter(source)
         if not isinstance(source, DataLoader):
-            batches = Pass(source, batches, self)
+            batches = TracedPass(source, batches, self)
         # Each upload thread holds a queue's worth of batches while it waits for room in the queue.
         depth = given["device_prefetch_size"] * (1 + given["host_to_device_transfer_threads"])
-        self._feeds[loader] = Feed(batches, _length_of(source), depth)
+        self._feeds[loader] = TracedUploads(batches, _length_of(source), depth)
 
     def _next(self, _: Any, loader: Any, device: torch.device) -> Any:
         feed = self._feeds.get(loader)

@@ -9,10 +9,10 @@ from dataclasses import replace
 from typing import Any
 
 from xla_magics.base.figures import plural
-from xla_magics.fit.trace.batch_shapes import Survey
+from xla_magics.fit.trace.batch_shapes import BatchShapes
 from xla_magics.fit.trace.loaders import Loaders
 from xla_magics.fit.trace.places import Places
-from xla_magics.fit.trace.progress import Pace, Progress
+from xla_magics.fit.trace.progress import LoopActivity, TraceProgress
 from xla_magics.source.loop_rewriting import Branch, Rewriter, Site
 
 _SKIM_SECONDS = 2
@@ -23,7 +23,7 @@ Test = Callable[[Any], Any]
 
 
 class _Loop:
-    def __init__(self, site: Site, tests: tuple[Test, ...], pace: Pace) -> None:
+    def __init__(self, site: Site, tests: tuple[Test, ...], pace: LoopActivity) -> None:
         self.site, self.pace = site, pace
         self.foreseen = [(*pair, test) for pair, test in zip(site.foreseen, tests, strict=True)]
         self.met: set[Branch] = set()
@@ -51,7 +51,7 @@ class Loops:
 
     def __init__(
         self,
-        progress: Progress,
+        progress: TraceProgress,
         loaders: Loaders,
         places: Places,
         on_turn: Callable[[bool], None],
@@ -112,7 +112,7 @@ class Loops:
     def _run(self, site: Site, items: Any, tests: tuple[Test, ...]) -> Iterator[Any]:
         progress = self._progress
         is_familiar = self._cut_with.get(site) == progress.optimizers
-        loop, outer_turn = _Loop(site, tests, Pace(progress, is_familiar)), progress.turn
+        loop, outer_turn = _Loop(site, tests, LoopActivity(progress, is_familiar)), progress.turn
         iterator = itertools.repeat(None) if items is ... else iter(items)
         self._running.append(loop)
         try:
@@ -160,7 +160,7 @@ class Loops:
             explores = self.explores and site.uses_item and not is_fed and is_new
             picks = _spread(length, is_outer) if explores else set()
             if explores or loop.foreseen or not length:
-                yield from self._skim(loop, rest, picks, Survey() if explores else None)
+                yield from self._skim(loop, rest, picks, BatchShapes() if explores else None)
         self._cut_with[site] = progress.optimizers
         progress.now.cuts += 1
         left = loop.skipped if loop.is_whole else max(0, length - loop.traced)
@@ -181,7 +181,7 @@ class Loops:
             self._gaps.append(f"An optimizer step in the loop at {place}.")
 
     def _skim(
-        self, loop: _Loop, rest: Iterator[Any], picks: set[int], survey: Survey | None
+        self, loop: _Loop, rest: Iterator[Any], picks: set[int], survey: BatchShapes | None
     ) -> Iterator[Any]:
         progress, seconds = self._progress, 0.0
         for index in itertools.count(loop.traced):

@@ -31,13 +31,13 @@ def shard(tensor: torch.Tensor, how: Any) -> None:
     """A tensor hands its sharding to its node, so a second one on the same node can bring it."""
     if torch._is_functional_tensor(tensor):
         torch._functionalize_sync(tensor)
-    inner, carrier = map(unwrap, (tensor, torch.empty_like(tensor)))
+    inner, transport = map(unwrap, (tensor, torch.empty_like(tensor)))
     _XLAC._xla_clear_sharding(inner)
-    _XLAC._xla_annotate_custom_sharding(carrier, how)
-    _XLAC._get_xla_sharding_spec(carrier)
+    _XLAC._xla_annotate_custom_sharding(transport, how)
+    _XLAC._get_xla_sharding_spec(transport)
     with torch.no_grad():
-        torch.ops.aten._copy_from(inner, carrier)
-    _XLAC._get_xla_sharding_specs([carrier, inner])
+        torch.ops.aten._copy_from(inner, transport)
+    _XLAC._get_xla_sharding_specs([transport, inner])
 
 
 def replicate(tensors: Iterable[torch.Tensor]) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from xla_magics.base.figures import KIB
 from xla_magics.errors import XlaMagicsError
-from xla_magics.fit.trace.steps import Step
+from xla_magics.fit.trace.steps import TracedStep
 
 MOST_MICRO_BATCHES = 130
 _MOST_UPDATES_UNSYNCED = 8
@@ -29,13 +29,13 @@ class Counts:
 
 
 @dataclass
-class Progress:
+class TraceProgress:
     now: Counts = field(default_factory=Counts)
     synced: Counts = field(default_factory=Counts)  # as of the last boundary
     called: list[int] = field(default_factory=list)  # a serial number of each call's model
     accumulation: int = 1  # passes before the first update
     optimizers: int = 0  # that were made
-    latest: Step | None = None
+    latest: TracedStep | None = None
     is_skimming: bool = False  # loaders then only count their batches
     turn: object = None  # the pass that the user's innermost loop is in
 
@@ -68,10 +68,10 @@ class Progress:
             )
 
 
-class Pace:
+class LoopActivity:
     """Watches one run of one loop."""
 
-    def __init__(self, progress: Progress, is_familiar: bool = False) -> None:
+    def __init__(self, progress: TraceProgress, is_familiar: bool = False) -> None:
         """A familiar loop was cut before, and no optimizer has been made since."""
         self._progress, self._is_familiar = progress, is_familiar
         self._start = self._last = replace(progress.now)
@@ -79,7 +79,7 @@ class Pace:
         self._repeats = False
         self._plain_turns = self._surprises = 0
         self._turns_since_first_update = self._updates_since_first = 0
-        self._idle: collections.deque[tuple[Step, int]] = collections.deque(maxlen=3)
+        self._idle: collections.deque[tuple[TracedStep, int]] = collections.deque(maxlen=3)
         self.is_restless = False  # each pass was still bringing a new graph
         self.lacks_update = False
 

@@ -12,19 +12,25 @@ from xla_magics.base.patching import replace, wrap
 from xla_magics.errors import XlaMagicsError
 from xla_magics.fit.hlo import traced_module
 from xla_magics.fit.trace import caveats, placeholders, resize, trainers, weightless
-from xla_magics.fit.trace.ending import Ending
-from xla_magics.fit.trace.holdings import Census
-from xla_magics.fit.trace.loaders import Loaders, Pass
+from xla_magics.fit.trace.ending import TraceEnding
+from xla_magics.fit.trace.holdings import HoldingsCounter
+from xla_magics.fit.trace.loaders import Loaders, TracedPass
 from xla_magics.fit.trace.loops import Loops
 from xla_magics.fit.trace.modules import Modules
 from xla_magics.fit.trace.places import Places
-from xla_magics.fit.trace.progress import MOST_MICRO_BATCHES, Progress
+from xla_magics.fit.trace.progress import MOST_MICRO_BATCHES, TraceProgress
 from xla_magics.fit.trace.remedies import Remedies
 from xla_magics.fit.trace.replicas import become_rank_zero
-from xla_magics.fit.trace.steps import Step, worth_judging
+from xla_magics.fit.trace.steps import TracedStep, worth_judging
 from xla_magics.fit.trace.stopwatch import Stopwatch
 from xla_magics.fit.trace.values import Reads
-from xla_magics.fit.trace_jobs import LONGEST_GROUP, Outside, Question, Setting, Subject
+from xla_magics.fit.trace_jobs import (
+    LONGEST_GROUP,
+    ShardingQuestion,
+    TraceServices,
+    TraceSetting,
+    TraceSubject,
+)
 from xla_magics.fit.trace_records import (
     BACKWARD,
     FORWARD,
@@ -58,20 +64,20 @@ _LARGE_BYTES = 16 * MIB
 
 
 class Recorder(Listener):
-    def __init__(self, subject: Subject, outside: Outside) -> None:
+    def __init__(self, subject: TraceSubject, outside: TraceServices) -> None:
         self.given = become_rank_zero(subject.cores, subject.spmd, subject.independent)
         self.device = placeholders.TracedDevice(subject.spmd)
         self._spmd, self._outside = subject.spmd, outside
-        self._progress = Progress()
+        self._progress = TraceProgress()
         self.places = Places(subject.cell.filename, subject.labels)
-        self.ending = Ending(self.places)
+        self.ending = TraceEnding(self.places)
         self._modules = Modules(self._on_call)
         self._stopwatch = Stopwatch(self._progress, self._modules, self.ending)
         self.loaders = Loaders(
             self._progress, self.places, self._on_cut, self.ending.pausing, self._stopwatch
         )
         self.loops = Loops(self._progress, self.loaders, self.places, self._on_turn, self._on_cut)
-        self._census = Census(self._modules, self.loaders)
+        self._holdings_counter = HoldingsCounter(self._modules, self.loaders)
         self._mark_step = _XLAC._xla_step_marker
         self._backward_depth = 0  # checkpointing calls backward() within backward()
         self.is_pretending = False  # values that the cell holds may be stand-ins
@@ -83,7 +89,7 @@ class Recorder(Listener):
 
     def begin_cell(self, explores: bool) -> None:
         """Forget the steps so far. The device keeps its tensors."""
-        self._steps: dict[bytes, Step] = {}
+        self._steps: dict[bytes, TracedStep] = {}
         self._caveats: list[str] = []
         self._work: set[object] = set()  # since the last boundary, as are the next four
         self._forward_at: str | None = None
@@ -95,7 +101,7 @@ class Recorder(Listener):
         self._unsteered = self._cuts_in_turn = self._calls_at_last_step = self._weight_bytes = 0
         self._optimizer_name: str | None = None
         self._framework: Framework = "torch_xla"
-        vars(self._progress).update(vars(Progress()))
+        vars(self._progress).update(vars(TraceProgress()))
         self._earlier_optimizers = len(instances_of(torch.optim.Optimizer))
         self._progress.optimizers = self._earlier_optimizers
         self.loaders.explores = self.loops.explores = explores
@@ -109,17 +115,17 @@ class Recorder(Listener):
         weightless.install(self._pretend)
         trainers.install(self._progress, self.loaders.cut_for_library)
         vars(builtins)[HOOK] = self.loops
-        Reads(self._census.is_weight, self._on_stand_in, self._stopwatch).install()
+        Reads(self._holdings_counter.is_weight, self._on_stand_in, self._stopwatch).install()
         replace(_XLAC, _xla_sync_live_tensors=lambda *args, **kwargs: self.sync(None))
         wrap(torch.optim.Optimizer, "__init__")(self._on_new_optimizer)
         observer.install(self, hooks.AccumulationListener(self._accumulating))
-        observer.publish_batches(Pass, "__next__", lambda each: each.source)
+        observer.publish_batches(TracedPass, "__next__", lambda each: each.source)
         hooks.install(self._accumulating)
         hooks.hook_clipping(self._accumulating)
         # On this thread, the backward pass has the user's frames above it.
         torch.autograd.set_multithreading_enabled(False)
 
-    def apply_flags(self, subject: Subject, setting: Setting) -> None:
+    def apply_flags(self, subject: TraceSubject, setting: TraceSetting) -> None:
         """For the cell that is judged, and not for those that are replayed before it."""
         if (batches := setting.accumulate or subject.accumulate) > 1:
             group = batches if setting.timed_by else min(batches, LONGEST_GROUP)
@@ -151,7 +157,7 @@ class Recorder(Listener):
         self._end_step(records)
 
     def finish(self) -> Capture:
-        progress, census = self._progress, self._census
+        progress, holdings_counter = self._progress, self._holdings_counter
         if not any(s.reads_data or s.work or progress.now.calls for s in self._steps.values()):
             raise XlaMagicsError(
                 "The cell ran no step on `device`, so there is nothing to judge. "
@@ -163,7 +169,7 @@ class Recorder(Listener):
         self._caveats += self.loaders.describe(varying=True)
         self._caveats += caveats.about_steps(graphs, progress.now.passes > 0)
         self._caveats += caveats.about_unsharded(
-            census.unsharded_weights, [*census.unsharded_inputs]
+            holdings_counter.unsharded_weights, [*holdings_counter.unsharded_inputs]
         )
         not_reached = [*self.loops.not_reached, *self.loaders.not_reached]
         return Capture(
@@ -175,7 +181,7 @@ class Recorder(Listener):
             not_reached=tuple(dict.fromkeys(not_reached)),
             coverage=(*self.loops.coverage, *self.loaders.describe(varying=False)),
             is_uniform=not (self.loaders.shapes_vary or self.loops.found_more),
-            batch_shards=census.batch_shards,
+            batch_shards=holdings_counter.batch_shards,
             optimizer_name=self._optimizer_name,
             accumulation=self._batches_per_update if self._accumulator else progress.accumulation,
             iterations_in_graph=max(main.backward_passes, 1),
@@ -216,7 +222,7 @@ class Recorder(Listener):
             self._remedy.before_call(model)
         self._progress.called.append(serial)
         self._stopwatch.tick("call", model)
-        self._census.note_model(model)
+        self._holdings_counter.note_model(model)
         self._forward_keeps_gradients = torch.is_grad_enabled()
         self._progress.now.calls += 1
         if self._progress.now.calls == self._calls_at_last_step + 1:
@@ -263,8 +269,8 @@ class Recorder(Listener):
         on_device = any(weight.is_xla for weight in optimizer_weights(optimizer))
         # A wrapper, such as Accelerate's, shares the state of the optimizer that it steps.
         if on_device and not hasattr(optimizer, "optimizer"):
-            is_first = optimizer not in self._census.optimizers
-            self._census.optimizers.add(optimizer)
+            is_first = optimizer not in self._holdings_counter.optimizers
+            self._holdings_counter.optimizers.add(optimizer)
             self._optimizer_name = type(optimizer).__name__
             self._work.add(type(optimizer))
             self._progress.note_update(is_first)
@@ -309,7 +315,7 @@ class Recorder(Listener):
             if (step := self._settle(records)) and self._stopwatch.ticks_at:
                 self._stopwatch.note_launch(step.prepared, waits=False)
 
-    def _settle(self, records: bool) -> Step | None:
+    def _settle(self, records: bool) -> TracedStep | None:
         """Pending tensors become placeholders: they keep their shapes and hold no data."""
         device, step, results, specs = _XLAC._xla_get_default_device(), None, [], []
         if records and any(_XLAC._check_device_tensor_need_materialization("")):
@@ -322,7 +328,7 @@ class Recorder(Listener):
         _XLAC._clear_pending_irs(device)
         self._mark_step(device, [], wait=False, reset_scope=False)
         placeholders.keep_shardings(results, specs)
-        self._census.weight_ids = self._forward_at = self._backward_at = None
+        self._holdings_counter.weight_ids = self._forward_at = self._backward_at = None
         self._calls_at_last_step = self._progress.now.calls
         self._forward_keeps_gradients = False
         self._reads_before_backward.clear()
@@ -331,14 +337,14 @@ class Recorder(Listener):
         self._progress.note_boundary()
         return step
 
-    def _shardings(self, step: Step, results: list[torch.Tensor]) -> list[str]:
+    def _shardings(self, step: TracedStep, results: list[torch.Tensor]) -> list[str]:
         """Where the cell has not said, as for the optimizer's state, the partitioner chooses."""
         specs: list[str] = _XLAC._get_xla_sharding_specs(results)
         # Asking takes seconds, so a step's small change is left whole.
         least = 64 * KIB if step.work and step.is_opening else _LARGE_BYTES
         undecided = (each for each, spec in zip(results, specs, strict=True) if not spec)
         if step.result_shardings is None and total_bytes(undecided) >= least:
-            step.result_shardings = self._outside.ask(Question(step.prepared.hlo))
+            step.result_shardings = self._outside.ask(ShardingQuestion(step.prepared.hlo))
         chosen = step.result_shardings or ()
         return list(chosen) if len(chosen) == len(results) else specs
 
@@ -354,14 +360,14 @@ class Recorder(Listener):
         else:
             phase = f"{OTHER_WORK} ({self.places.here()})"
         key = _XLAC._get_graph_hash(boundary.results) + phase.encode()
-        holdings, input_shapes, reads_data = self._census.count(boundary)
+        holdings, input_shapes, reads_data = self._holdings_counter.count(boundary)
         step = self._steps.get(key)
         if step is None:
             is_opening = all(each.phase != phase for each in self._steps.values())
             if work:
                 is_opening |= not progress.synced.updates
                 is_opening |= now.first_updates > progress.synced.first_updates
-            step = self._steps[key] = Step(
+            step = self._steps[key] = TracedStep(
                 traced=_XLAC._get_xla_tensors_hlo_proto(boundary.results),
                 donors=boundary.donors,
                 holdings=holdings,
@@ -372,7 +378,7 @@ class Recorder(Listener):
                 backward_passes=0 if is_read else now.passes - progress.synced.passes,
                 work=work,
                 is_opening=is_opening,
-                precision=self._census.precision(),
+                precision=self._holdings_counter.precision(),
             )
             now.novelties += 1
         elif holdings.untouched > step.holdings.untouched:
@@ -385,7 +391,7 @@ class Recorder(Listener):
         self._calls_at_last_step = now.calls
         return bytes(key)
 
-    def _count_unsteered(self, step: Step, has_called: bool) -> None:
+    def _count_unsteered(self, step: TracedStep, has_called: bool) -> None:
         self._unsteered += has_called
         most = MOST_MICRO_BATCHES + _MOST_UNSTEERED_STEPS if step.work else _MOST_UNSTEERED_STEPS
         if self._unsteered > most:

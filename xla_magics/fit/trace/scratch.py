@@ -19,12 +19,12 @@ from xla_magics.base.frames import is_users_file
 from xla_magics.base.processes import die_with_parent
 from xla_magics.errors import XlaMagicsError
 from xla_magics.fit.trace.sandbox.guard import Guard
-from xla_magics.fit.trace_jobs import Outside, Question, Setting, Subject
+from xla_magics.fit.trace_jobs import ShardingQuestion, TraceServices, TraceSetting, TraceSubject
 from xla_magics.fit.trace_records import Capture
 from xla_magics.integrations.preload import preload
 from xla_magics.source.cell import Cell, SourceFile
 from xla_magics.source.overrides import Overrides
-from xla_magics.training.context import TraceHost
+from xla_magics.training.context import TraceContext
 from xla_magics.training.events import Activity
 
 if TYPE_CHECKING:
@@ -56,8 +56,10 @@ def main(parent: int, descriptor: str) -> None:
         connection.send(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 
 
-def _answer(connection: Connection, subject: Subject, setting: Setting, folder: Path) -> None:
-    def ask(question: Question) -> tuple[str, ...]:
+def _answer(
+    connection: Connection, subject: TraceSubject, setting: TraceSetting, folder: Path
+) -> None:
+    def ask(question: ShardingQuestion) -> tuple[str, ...]:
         connection.send(question)
         return tuple(connection.recv())
 
@@ -67,13 +69,13 @@ def _answer(connection: Connection, subject: Subject, setting: Setting, folder: 
         guard = Guard(tempfile.tempdir)
         guard.install()
         try:
-            pickle.dump(_run(subject, setting, Outside(ask, guard.close_off)), answer)
+            pickle.dump(_run(subject, setting, TraceServices(ask, guard.close_off)), answer)
         except XlaMagicsError as error:
             pickle.dump(str(error), answer)
         print(*sys.modules, file=modules)
 
 
-def _run(subject: Subject, setting: Setting, outside: Outside) -> Capture:
+def _run(subject: TraceSubject, setting: TraceSetting, outside: TraceServices) -> Capture:
     from xla_magics.fit.trace.recorder import Recorder
 
     recorder = Recorder(subject, outside)
@@ -116,7 +118,7 @@ def _execute(
     overrides.rewrite(tree)
     is_refused = False  # its pending graph is then an endless one
     try:
-        with TraceHost(Activity()).running():
+        with TraceContext(Activity()).running():
             exec(recorder.loops.rewriter.compile(tree, cell.filename), namespace)
     except BaseException as error:
         is_refused, ending = isinstance(error, XlaMagicsError), recorder.ending

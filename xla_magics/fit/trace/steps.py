@@ -12,7 +12,7 @@ from xla_magics.training.events import Shapes
 
 
 @dataclass(eq=False)
-class Step:
+class TracedStep:
     traced: bytes
     donors: list[int]
     holdings: Holdings
@@ -42,7 +42,7 @@ class Step:
         if self.idle_bytes + size > self.holdings.untouched:
             self.holdings = replace(self.holdings, untouched=self.idle_bytes + size, piled_up=size)
 
-    def gives_way_to(self, later: "Step") -> bool:
+    def gives_way_to(self, later: "TracedStep") -> bool:
         """A first step lacks the optimizer's state, and a first micro-batch the gradients."""
         return (
             self.is_opening
@@ -53,11 +53,11 @@ class Step:
         )
 
 
-def worth_judging(recorded: Iterable[Step]) -> list[Step]:
+def worth_judging(recorded: Iterable[TracedStep]) -> list[TracedStep]:
     steps = list(recorded)
     kept = [s for n, s in enumerate(steps) if not any(map(s.gives_way_to, steps[n + 1 :]))]
     # Where the same operations ran on several shapes, the largest and the longest stand for all.
-    alike: dict[object, list[Step]] = {}
+    alike: dict[object, list[TracedStep]] = {}
     for step in kept:
         alike.setdefault((step.phase, step.work, step.prepared.operators), []).append(step)
     chosen = set()

@@ -10,11 +10,11 @@ import torch
 from torch_xla import _XLAC
 
 from xla_magics.fit.hlo import traced_module
-from xla_magics.fit.trace.ending import Ending
+from xla_magics.fit.trace.ending import TraceEnding
 from xla_magics.fit.trace.modules import Modules
-from xla_magics.fit.trace.progress import Progress
+from xla_magics.fit.trace.progress import TraceProgress
 from xla_magics.fit.trace_jobs import Tick
-from xla_magics.fit.trace_records import Graph, Lap, Launch, Loading
+from xla_magics.fit.trace_records import Graph, Launch, LoaderReading, TimedStep
 
 _TIMED_LAPS, _TIMED_SECONDS, _MOST_SECONDS = 5, 10, 120
 
@@ -22,17 +22,17 @@ _TIMED_LAPS, _TIMED_SECONDS, _MOST_SECONDS = 5, 10, 120
 class Stopwatch:
     """A lap ends with the launch that follows a tick, and the trace once there are enough."""
 
-    def __init__(self, progress: Progress, modules: Modules, ending: Ending) -> None:
+    def __init__(self, progress: TraceProgress, modules: Modules, ending: TraceEnding) -> None:
         self._progress, self._modules, self._ending = progress, modules, ending
         self.ticks_at: Tick | None = None  # it does nothing until this is set
-        self._laps, self._lap = list[Lap](), Lap()
+        self._laps, self._lap = list[TimedStep](), TimedStep()
         self._ticks = collections.Counter[int]()
         self._reads: dict[bytes, Graph] = {}
         self._since, self._deadline = time.monotonic(), math.inf
         self._spent, self._pauses = 0.0, 0  # the host's seconds since the last launch
 
     @property
-    def laps(self) -> tuple[Lap, ...]:
+    def laps(self) -> tuple[TimedStep, ...]:
         """The most typical that there are."""
         best = max(((lap.is_timed, not lap.is_at_an_edge) for lap in self._laps), default=None)
         alike = [lap for lap in self._laps if (lap.is_timed, not lap.is_at_an_edge) == best]
@@ -57,7 +57,7 @@ class Stopwatch:
                 self._progress.now.ticks += 1
                 self._lap.steps += 1
 
-    def note_batch(self, loading: Loading | None, is_at_an_edge: bool) -> None:
+    def note_batch(self, loading: LoaderReading | None, is_at_an_edge: bool) -> None:
         if self.ticks_at:
             self._lap.batches += [loading] if loading else []
             self._lap.is_at_an_edge |= is_at_an_edge
@@ -92,7 +92,7 @@ class Stopwatch:
         if self._lap.is_timed:
             self._deadline = min(self._deadline, time.monotonic() + _TIMED_SECONDS)
         # Naming operations slows the host severalfold, so it ends once the steady graphs are known.
-        self._lap = Lap(is_timed=self._lap.is_timed or len(self._laps) > len(self._ticks))
+        self._lap = TimedStep(is_timed=self._lap.is_timed or len(self._laps) > len(self._ticks))
         if self._lap.is_timed:
             _XLAC._set_ir_debug(False)
             self._modules.gives_names = False

@@ -8,7 +8,7 @@ from wrapt import register_post_import_hook
 
 from xla_magics.base.frames import frames, package_of
 from xla_magics.base.patching import wrap
-from xla_magics.fit.trace.progress import Pace, Progress
+from xla_magics.fit.trace.progress import LoopActivity, TraceProgress
 from xla_magics.integrations.registry import BY_PACKAGE
 
 _TRAINERS = {package for package, name in BY_PACKAGE.items() if name != "accelerate"}
@@ -18,9 +18,9 @@ def is_in_trainer() -> bool:
     return any(package_of(frame) in _TRAINERS for frame in frames())
 
 
-def install(progress: Progress, on_cut: Callable[[], None]) -> None:
+def install(progress: TraceProgress, on_cut: Callable[[], None]) -> None:
     def has_shown_enough(holder: Any) -> bool:
-        pace = vars(holder).setdefault("_tpu_fit_pace", Pace(progress))
+        pace = vars(holder).setdefault("_tpu_fit_pace", LoopActivity(progress))
         if is_enough := bool(pace.has_shown_enough()):
             del holder._tpu_fit_pace
             on_cut()

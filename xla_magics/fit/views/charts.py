@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from xla_magics.base.display.chart_style import INK
 from xla_magics.base.figures import GIB, MIB, format_bytes
-from xla_magics.fit.picture import Picture
+from xla_magics.fit.picture import MemoryPicture
 from xla_magics.fit.result import Candidate
 from xla_magics.fit.trace_records import BACKWARD, FORWARD, UPDATE
 from xla_magics.fit.views.table import COLOURS, Table, need_in_words
@@ -48,7 +48,7 @@ def chart_png(table: Table, capacity: int, margin: float) -> bytes:
     return _png(figure)
 
 
-def course_png(picture: Picture, capacity: int) -> bytes:
+def course_png(picture: MemoryPicture, capacity: int) -> bytes:
     shows_capacity = picture.peak_bytes >= _LEAST_SHARE * capacity
     top = max(picture.peak_bytes, capacity * shows_capacity)
     unit, unit_name = (GIB, "GiB") if top >= GIB else (MIB, "MiB")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from xla_magics.base.display.html import render
 from xla_magics.base.figures import format_bytes
-from xla_magics.fit.picture import Picture, Share, add_up
+from xla_magics.fit.picture import MemoryPicture, Share, add_up
 from xla_magics.fit.views.modules import group_modules
 
 _MOST_LINES = 3
@@ -23,7 +23,7 @@ class _Row:
     remark: str = ""
 
 
-def picture_text(picture: Picture) -> list[str]:
+def picture_text(picture: MemoryPicture) -> list[str]:
     lines = [f"{_title(picture)}:", *(f"  {line}" for line in _sparkline(picture))]
     for title, rows in _tables(picture).items():
         lines.append(f"{title}:")
@@ -33,7 +33,7 @@ def picture_text(picture: Picture) -> list[str]:
     return lines
 
 
-def picture_html(picture: Picture, capacity: int) -> str:
+def picture_html(picture: MemoryPicture, capacity: int) -> str:
     # Loading the extension must not load matplotlib.
     from xla_magics.fit.views.charts import course_png
 
@@ -43,13 +43,13 @@ def picture_html(picture: Picture, capacity: int) -> str:
     )
 
 
-def _title(picture: Picture) -> str:
+def _title(picture: MemoryPicture) -> str:
     stage = picture.course[picture.peak_index].stage
     where = "update" if stage == "update" else f"{stage} pass"
     return f"Memory peaks at {format_bytes(picture.peak_bytes)}, in the {where} ({picture.source})"
 
 
-def _tables(picture: Picture) -> dict[str, list[_Row]]:
+def _tables(picture: MemoryPicture) -> dict[str, list[_Row]]:
     need = [
         _Row("weights, optimizer state and other held tensors", picture.held_bytes),
         *_module_rows(picture.by_module),
@@ -93,7 +93,7 @@ def _row(words: str, share: Share) -> _Row:
     return _Row(words, share.size_bytes, ", ".join(remarks))
 
 
-def _sparkline(picture: Picture) -> list[str]:
+def _sparkline(picture: MemoryPicture) -> list[str]:
     points, bars, stages = picture.course, "", []
     for column in range(_TEXT_COLUMNS):
         start, end = (n * len(points) // _TEXT_COLUMNS for n in (column, column + 1))

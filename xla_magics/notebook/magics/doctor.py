@@ -35,7 +35,7 @@ class DoctorMagics(Magics):
         parse_line(self.tpu_doctor, line)
         has_tpu = hardware.attached_tpu() is not None
         if has_tpu:
-            if held := self._session.ledger.losable_names():
+            if held := self._session.shared_state.losable_names():
                 raise XlaMagicsError(
                     f"The checks need the whole TPU, and the cores hold {join_names(held[:5])}. "
                     "Pull what you need, then run %tpu_reset and ask again."

@@ -17,7 +17,7 @@ from xla_magics.base.installation import has_libtpu
 from xla_magics.base.targets import TARGETS
 from xla_magics.errors import XlaMagicsError
 from xla_magics.fit.conclusions import compiled_candidates
-from xla_magics.fit.process_limits import Budget
+from xla_magics.fit.process_limits import ProcessLimits
 from xla_magics.fit.request import DEFAULT_MARGIN, Request, Trial, choose_target
 from xla_magics.fit.result import FitResult
 from xla_magics.fit.run import run
@@ -99,7 +99,7 @@ class FitMagics(Magics):
                 "and cannot go with --no-compile."
             )
         request = self._request(args, cell)
-        budget = Budget(args.max_ram and round(args.max_ram * GIB), args.jobs)
+        budget = ProcessLimits(args.max_ram and round(args.max_ram * GIB), args.jobs)
         display = ProgressDisplay(updates_in_place=hasattr(self.shell, "kernel"))
         result = None
         try:

@@ -39,20 +39,20 @@ class SetupMagics(Magics):
         """
         __tracebackhide__ = True
         parse_line(self.tpu_setup, line)
-        ledger, namespace = self._session.ledger, self._session.shell.user_ns
+        shared_state, namespace = self._session.shared_state, self._session.shell.user_ns
         parsed, names = Cell.parse(cell, "tpu_setup")
         self._session.bring_home(ast.parse(parsed.text))
-        earlier, before, settings = ledger.setup, namespace.copy(), Settings.capture()
+        earlier, before, settings = shared_state.setup, namespace.copy(), Settings.capture()
         self._run(parsed)
         made = {n: v for n, v in namespace.items() if n in names.stores or before.get(n) is not v}
         if earlier:  # new cores will not have what its last run left
             left = {n for n, value in earlier.made.items() if n in made and before.get(n) is value}
             before = earlier.inputs | {n: value for n, value in before.items() if n not in left}
         inputs = {name: before[name] for name in names.reads if name in before}
-        ledger.setup = Setup(parsed, names, inputs, settings, made)
+        shared_state.setup = Setup(parsed, names, inputs, settings, made)
         for name in made:
-            ledger.notice_assignment(name)
-        if earlier and not earlier.is_like(ledger.setup):
+            shared_state.notice_assignment(name)
+        if earlier and not earlier.is_like(shared_state.setup):
             print(self._on_replacing(), file=sys.stderr)
 
     def _run(self, cell: Cell) -> None:
@@ -71,13 +71,13 @@ class SetupMagics(Magics):
             )
 
     def _on_replacing(self) -> str:
-        ledger = self._session.ledger
+        shared_state = self._session.shared_state
         text = (
             "A notebook has one `%%tpu_setup`, so this replaces the earlier one. The kernel keeps "
             "the old patches and options until it restarts."
         )
-        if ledger.setup_on_cores:
+        if shared_state.setup_on_cores:
             text += " The cores restart at the next step, keeping what came home."
-            if lost := ledger.losable_names():
+            if lost := shared_state.losable_names():
                 text += f" Pull these first if you need them: {join_names(lost)}."
         return text

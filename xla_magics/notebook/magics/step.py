@@ -171,7 +171,7 @@ class StepMagics(Magics):
             %tpu_status
         """
         parse_line(self.tpu_status, line)
-        print(describe_status(self.session.pool, self.session.ledger))
+        print(describe_status(self.session.pool, self.session.shared_state))
 
     @no_var_expand
     @magic_arguments()
@@ -187,7 +187,7 @@ class StepMagics(Magics):
         message = "The cores are stopped." if self.session.pool.layout else "No cores were running."
         lost = self.session.pool.close(rewinds=True)
         print(message + (f" Lost with them: {join_names(lost)}." if lost else ""))
-        if any(node.rewinds for node in self.session.ledger.home.nodes.values()):
+        if any(node.rewinds for node in self.session.shared_state.heap.nodes.values()):
             print("The notebook keeps what came home, but the next step starts without it.")
 
 

@@ -11,7 +11,7 @@ from IPython.display import display
 from xla_magics.advice.explain import diagnose
 from xla_magics.diagnose.model import Diagnosis
 from xla_magics.fit.adviser import Adviser, with_spellings
-from xla_magics.fit.process_limits import Budget
+from xla_magics.fit.process_limits import ProcessLimits
 from xla_magics.fit.request import Request
 from xla_magics.fit.run import open_judge
 from xla_magics.notebook.session import Session
@@ -60,7 +60,7 @@ def _revisions(
     session: Session, diagnosis: Diagnosis, request: Request
 ) -> Generator[Diagnosis, None, None]:
     """One at each poll, which is the same object until something is learnt."""
-    report, facts, budget = diagnosis.report, diagnosis.facts, Budget(jobs=1)
+    report, facts, budget = diagnosis.report, diagnosis.facts, ProcessLimits(jobs=1)
     assert facts
     capacity = report.capacity_bytes or request.target.capacity_bytes
     request = replace(request, target=replace(request.target, capacity_bytes=capacity))

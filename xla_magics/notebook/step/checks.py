@@ -82,18 +82,20 @@ def remarks_on_older_code(cell: Cell, names: Names) -> list[str]:
 
 def restart_if_needed(session: Session, layout: Layout, names: Names, fresh: bool) -> str | None:
     """Returns what the user is to be told."""
-    pool, ledger = session.pool, session.ledger
+    pool, shared_state = session.pool, session.shared_state
     if fresh:
         return describe_loss(lost) if (lost := pool.close(rewinds=True)) else None
     reason, is_asked_for = pool.reason_to_restart(layout), pool.layout != layout
     undo = "Use the same flags as before"
-    old, new = ledger.setup_on_cores, ledger.setup
+    old, new = shared_state.setup_on_cores, shared_state.setup
     if not reason and old and new and not (old is new or old.is_like(new)):
         reason, is_asked_for = "The `%%tpu_setup` cell has changed.", True
         undo = "Run it as it was before"
     if reason:
-        losable = [name for name in ledger.losable_names() if name in ledger.holdings]
-        needed = [name for name in losable if name in names.reads and ledger.holdings[name].trained]
+        losable = [name for name in shared_state.losable_names() if name in shared_state.holdings]
+        needed = [
+            name for name in losable if name in names.reads and shared_state.holdings[name].trained
+        ]
         if needed and is_asked_for:
             raise XlaMagicsError(
                 f"{reason} That needs a restart, and the trained {join_names(needed)} would be "
@@ -102,7 +104,7 @@ def restart_if_needed(session: Session, layout: Layout, names: Names, fresh: boo
         return f"{reason} {describe_loss(pool.stop_cores())}"
     if not (pool.layout and (change := pool.outdated())):
         return None
-    if ledger.losable_names():
+    if shared_state.losable_names():
         return f"{change} They need --fresh to see that, which empties them."
     pool.close()
     return f"{change} They held nothing of their own, and were restarted."

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from xla_magics.base.figures import format_ranks, join_names
 from xla_magics.cluster.kernel.failures import describe_loss
-from xla_magics.cluster.kernel.interrupts import Presses
+from xla_magics.cluster.kernel.interrupts import StopPresses
 from xla_magics.cluster.kernel.outcome import Outcome
 from xla_magics.cluster.kernel.stopping import RESCUE_SECONDS
 from xla_magics.cluster.messages import Finished, Rescue, Settle
@@ -41,18 +41,20 @@ class Restart:
         return " ".join(parts)
 
 
-class Books:
-    def __init__(self, session: Session, plan: Plan, outcome: Outcome, presses: Presses) -> None:
-        self._pool, self._ledger = session.pool, session.ledger
+class ResultCollector:
+    def __init__(
+        self, session: Session, plan: Plan, outcome: Outcome, presses: StopPresses
+    ) -> None:
+        self._pool, self._shared_state = session.pool, session.shared_state
         self._plan, self._outcome, self._presses = plan, outcome, presses
 
     def settle(self, source: str, names: Names, independent: bool) -> Restart | None:
-        ledger, plan, outcome = self._ledger, self._plan, self._outcome
+        shared_state, plan, outcome = self._shared_state, self._plan, self._outcome
         reports = [report for _, report in sorted(outcome.finished.items()) if report.inventory]
         is_unsound = bool(outcome.dead or outcome.xla_failed or outcome.is_spoiled)
         if not (reports or is_unsound or outcome.was_killed):  # the parcel did not load
             return None
-        ledger.record_sent(plan)
+        shared_state.record_sent(plan)
         is_everyone = len(reports) == outcome.ranks
         if outcome.was_killed or (
             (is_unsound or not is_everyone) and not (independent and reports)
@@ -61,7 +63,7 @@ class Books:
             return self._restart(source, stores, independent)
         self._pool.record(reports, is_unsound or not is_everyone)
         inventories = [report.inventory for report in reports if report.inventory]
-        ledger.record_run(plan, source, inventories, independent)
+        shared_state.record_run(plan, source, inventories, independent)
         for report in reports:
             if report.random_state:
                 report.random_state.restore()
@@ -71,30 +73,34 @@ class Books:
         return None
 
     def _restart(self, source: str, stores: list[str], independent: bool) -> Restart:
-        ledger, outcome, read = self._ledger, self._outcome, self._plan.sending.found.uses
+        shared_state, outcome, read = (
+            self._shared_state,
+            self._outcome,
+            self._plan.sending.found.uses,
+        )
         models = [
             name
-            for name, box in ledger.bound.items()
+            for name, box in shared_state.bound.items()
             if name in read and any(is_weight(node.value) for node in reach([box]))
         ]
-        were_stale, stale_objects = ledger.stale_names(), set(ledger.home.stale)
+        were_stale, stale_objects = shared_state.stale_names(), set(shared_state.heap.stale)
         rescues = [] if independent else self._rescues()
         # A name that the cell may have assigned is the notebook's still, if that has a model in it.
         own = rescues[0].changes.boxes if rescues and rescues[0].changes else {}
         assigned = [name for name in stores if name not in models or name in own]
-        ledger.record_assignments(self._plan, source, assigned)
+        shared_state.record_assignments(self._plan, source, assigned)
         kept = self._come_home(rescues, False) if rescues else None
         models = [name for name in models if name not in own]
         if kept is not None:
-            stale = ledger.stale_names()
+            stale = shared_state.stale_names()
             kept += [name for name in models if name not in stale]
         if not outcome.furthest().updates and not kept:
             models = []
         as_before = [name for name in models if name not in (*(kept or ()), *were_stale)]
         lost = [name for name in self._pool.stop_cores() if name not in as_before]
         # What only the failed cell had changed is as before it, and may be read.
-        for node in ledger.home.stale.keys() - stale_objects:
-            del ledger.home.stale[node]
+        for node in shared_state.heap.stale.keys() - stale_objects:
+            del shared_state.heap.stale[node]
         if not kept:
             return Restart(lost, as_before=as_before)
         when = _after_good_steps(rescues[0])
@@ -123,12 +129,14 @@ class Books:
             return None if isinstance(answer, str) else answer.shipment
 
         is_everyone = len(reports) == self._outcome.ranks
-        accepted, forgotten = self._ledger.come_home(changes, fetch, independent, is_everyone)
+        accepted, forgotten = self._shared_state.come_home(changes, fetch, independent, is_everyone)
         if any(isinstance(answer, str) for answer in answers):
             return None
         if pool.group and (forgotten or any(each.offers for each in changes)):
             pool.group.send(Settle(accepted, forgotten))
-        return [name for name, key in changes[0].boxes.items() if key in self._ledger.home.nodes]
+        return [
+            name for name, key in changes[0].boxes.items() if key in self._shared_state.heap.nodes
+        ]
 
 
 def _after_good_steps(rescue: Finished) -> str:
@@ -148,7 +156,7 @@ def bring_back(session: Session, outcome: Outcome, name: str) -> Iterator[str]:
             continue
         try:
             if value.stream:
-                values[rank] = session.ledger.home.load_copy(value.stream)
+                values[rank] = session.shared_state.heap.load_copy(value.stream)
                 returned += 1
             elif not value.is_missing:
                 problems.setdefault(str(value.problem), []).append(rank)
@@ -158,11 +166,11 @@ def bring_back(session: Session, outcome: Outcome, name: str) -> Iterator[str]:
         who = format_ranks(ranks, outcome.ranks)
         yield f"`{name}` could not come back from {who} ({problem}). The cores still hold it."
     if returned:
-        session.ledger.record_copy(name, values, is_by_rank=True)
+        session.shared_state.record_copy(name, values, is_by_rank=True)
         session.passes.pop(name, None)  # the latest comes last
         session.passes[name] = [report.passes for _, report in sorted(outcome.finished.items())]
     elif any(name in cut.left_out for cut in outcome.cuts.values()):
-        if name in session.ledger.copies():
+        if name in session.shared_state.copies():
             session.shell.user_ns.pop(name, None)
     elif not problems:
         yield f"`{name}` could not come back: no core assigned it."

@@ -93,16 +93,16 @@ def step_facts(
 def in_users_names(facts: RunFacts, shell: Any, cell: Cell) -> RunFacts:
     namespace = without_placeholders(shell.user_ns)
     namespace["world_size"] = 1 if facts.spmd else facts.world_size
-    speller = setting_finder.Speller([(cell.text, "cell"), *_notebook_cells(shell)], namespace)
-    batch = speller.find(setting_finder.BATCH, facts.batch, facts.trains) if facts.batch else None
+    finder = setting_finder.SettingFinder([(cell.text, "cell"), *_notebook_cells(shell)], namespace)
+    batch = finder.find(setting_finder.BATCH, facts.batch, facts.trains) if facts.batch else None
     size = _size_of(facts.input_shapes)
     in_cell = (node for node in ast.walk(ast.parse(cell.source)) if isinstance(node, ast.Name))
     return dataclasses.replace(
         facts,
         batch_name=batch.name if batch else facts.batch_name,
         batch_spelling=batch,
-        size_spelling=speller.find(setting_finder.SIZE, size) if size else None,
-        accumulation_spelling=speller.find_accumulation(facts.framework, facts.accumulation),
+        size_spelling=finder.find(setting_finder.SIZE, size) if size else None,
+        accumulation_spelling=finder.find_accumulation(facts.framework, facts.accumulation),
         names=frozenset({*namespace, *(node.id for node in in_cell)}),
     )
 

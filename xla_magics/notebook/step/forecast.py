@@ -13,15 +13,16 @@ from xla_magics.cluster.messages import NoGraph, TracedGraph
 from xla_magics.fit.estimator import MAY_RECOMPUTE, may_be_recomputed, with_estimate
 from xla_magics.fit.hlo import traced_module
 from xla_magics.fit.partitioner import Partitioner
-from xla_magics.fit.process_limits import Budget
+from xla_magics.fit.process_limits import ProcessLimits
 from xla_magics.fit.result import Candidate
 from xla_magics.notebook.step.result import Estimate
-from xla_magics.watch.findings import WOULD_NOT_FIT, Finding
+from xla_magics.watch.finding import Finding
+from xla_magics.watch.findings import WOULD_NOT_FIT
 
 _POLL_SECONDS = 0.1
 
 
-class Sized(NamedTuple):
+class SizedGraph(NamedTuple):
     graph: TracedGraph
     judged: Candidate
     is_unsharded: bool  # under SPMD, as if one core did it all, which already fits
@@ -29,9 +30,9 @@ class Sized(NamedTuple):
 
 class Forecast:
     def __init__(self, target: Target, layout: Layout) -> None:
-        self.target, self._layout, self._budget = target, layout, Budget(jobs=1)
+        self.target, self._layout, self._budget = target, layout, ProcessLimits(jobs=1)
         self._pool = ThreadPoolExecutor(1, "tpu_step")
-        self._sizing: list[Future[Sized | NoGraph]] = []
+        self._sizing: list[Future[SizedGraph | NoGraph]] = []
         self._gaps: list[NoGraph] = []
 
     def take(self, events: list[TracedGraph | NoGraph]) -> None:
@@ -55,7 +56,7 @@ class Forecast:
         self._pool.shutdown(wait=False, cancel_futures=True)
 
     @property
-    def worst(self) -> Sized | None:
+    def worst(self) -> SizedGraph | None:
         return max(self._usable(), key=lambda each: each.judged.needed_bytes or 0, default=None)
 
     @property
@@ -91,33 +92,33 @@ class Forecast:
         )
         return Finding(WOULD_NOT_FIT, summary, evidence, fix, worst.graph.line)
 
-    def _answers(self) -> list[Sized | NoGraph]:
+    def _answers(self) -> list[SizedGraph | NoGraph]:
         return [each.result() for each in self._sizing if each.done() and not each.cancelled()]
 
     def _all_gaps(self) -> list[NoGraph]:
         return self._gaps + [each for each in self._answers() if isinstance(each, NoGraph)]
 
-    def _usable(self) -> list[Sized]:
+    def _usable(self) -> list[SizedGraph]:
         """Without the main step, the other graphs can show only that the cell does not fit."""
-        sized = [each for each in self._answers() if isinstance(each, Sized)]
+        sized = [each for each in self._answers() if isinstance(each, SizedGraph)]
         is_covered = all(gap.is_partial for gap in self._all_gaps())
         return [each for each in sized if is_covered or not each.judged.fits]
 
-    def _size(self, traced: TracedGraph) -> Sized | NoGraph:
+    def _size(self, traced: TracedGraph) -> SizedGraph | NoGraph:
         try:
             return self._judge(traced)
         except Exception as error:  # nothing here is worth the run
             return NoGraph(f"sizing failed with {type(error).__name__}")
 
-    def _judge(self, traced: TracedGraph) -> Sized | NoGraph:
+    def _judge(self, traced: TracedGraph) -> SizedGraph | NoGraph:
         graph = replace(traced_module.prepare(traced.hlo, traced.donors), holdings=traced.holdings)
         layout, capacity = self._layout, self.target.capacity_bytes
         whole = with_estimate(Candidate(""), graph, capacity, {}, None)
         # Partitioning takes a process and seconds, so a rehearsal does it only where that matters.
         if not layout.spmd or (whole.fits and not layout.tpu):
-            return Sized(traced, whole, is_unsharded=layout.spmd)
+            return SizedGraph(traced, whole, is_unsharded=layout.spmd)
         if layout.cores != self.target.cores:
             return NoGraph(f"that takes `--cores {self.target.cores}` under `--spmd`")
         with contextlib.closing(Partitioner(layout.cores, self._budget)) as partitioner:
             shard = with_estimate(Candidate(""), graph, capacity, {}, partitioner)
-        return Sized(traced, shard, is_unsharded=False)
+        return SizedGraph(traced, shard, is_unsharded=False)

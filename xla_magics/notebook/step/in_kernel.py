@@ -17,7 +17,7 @@ from xla_magics.errors import XlaMagicsError
 from xla_magics.notebook.session import Options, Session
 from xla_magics.notebook.step.checks import asks_the_time
 from xla_magics.notebook.step.closing import closing_lines
-from xla_magics.notebook.step.kernel_supervisor import Alarm
+from xla_magics.notebook.step.kernel_supervisor import KernelSupervisor
 from xla_magics.notebook.step.model_files import SavedModel, save_models
 from xla_magics.notebook.step.result import RunResult, RunStatus, StepError
 from xla_magics.notebook.step.skipping import describe_ending, unset_in_the_kernel, withhold
@@ -34,15 +34,15 @@ from xla_magics.training.budget.stopped_state import (
     untrained_models,
 )
 from xla_magics.training.budget.weight_files import write_weights
-from xla_magics.training.context import Host
+from xla_magics.training.context import LoopContext
 from xla_magics.training.events import Activity, Stopped
-from xla_magics.training.gathering.sampler_pass import Pass
-from xla_magics.watch.finding import Finding, Surroundings
+from xla_magics.training.gathering.sampler_pass import SamplerPass
+from xla_magics.watch.finding import Finding, KernelFacts
 from xla_magics.watch.mistakes import not_finite
 from xla_magics.watch.training import Training
 
 
-class InKernel(Host, ast.NodeTransformer):
+class InKernel(LoopContext, ast.NodeTransformer):
     def __init__(
         self, session: Session, source: str, options: Options, local: dict[str, Any]
     ) -> None:
@@ -55,14 +55,14 @@ class InKernel(Host, ast.NodeTransformer):
         self._weights: dict[int, Any] = {}  # one that each optimizer trains
         self._trained = TrainedWeights()
         asks = asks_the_time(self._cell, self._names)
-        self._alarm = Alarm(self, options.budget, options.timeout, asks, self._observe)
+        self._alarm = KernelSupervisor(self, options.budget, options.timeout, asks, self._observe)
 
     def run(self) -> None:
         __tracebackhide__ = True
         monitor, started, error = self._session.monitor, time.perf_counter(), None
         if self._options.watch:
             self._session.shell.run_line_magic("hbm_watch", "")
-        self._session.ledger.unset.uncover(self._cell.source)
+        self._session.shared_state.unset.uncover(self._cell.source)
         with self._given(), patching.for_a_while(), self.counting_steps(self._on_update):
             self._passes = xla.record_passes()
             before = dict(self._names)
@@ -72,7 +72,7 @@ class InKernel(Host, ast.NodeTransformer):
                     self._execute()
             except BaseException as caught:
                 error = caught
-            self.logbook.read_all()
+            self.logged_values.read_all()
             self._observe()
             monitor.end_run()
             made = {n for n, value in self._names.items() if before.get(n, before) is not value}
@@ -93,7 +93,7 @@ class InKernel(Host, ast.NodeTransformer):
     def stop(self) -> None:
         self._alarm.stop()
 
-    def passes(self, sampler: Any) -> tuple[Pass, ...]:
+    def passes(self, sampler: Any) -> tuple[SamplerPass, ...]:
         return self._passes.report(sampler)
 
     def visit(self, node: ast.AST) -> Any:
@@ -138,14 +138,14 @@ class InKernel(Host, ast.NodeTransformer):
             self._weights[id(optimizer)] = weight
 
     def _observe(self) -> None:
-        self._training.add(0, self.logbook.take())
+        self._training.add(0, self.logged_values.take())
         self._training.note(self.activity)
         for finding in self._findings() if "not_finite" not in self.warnings else ():
             self.warnings.add(finding.kind)
             self.note(finding.as_note)
 
     def _findings(self) -> tuple[Finding, ...]:
-        finding = not_finite([self.activity], Surroundings())
+        finding = not_finite([self.activity], KernelFacts())
         return (finding,) if finding and finding.kind not in self._options.ignore else ()
 
     def _report(
@@ -185,7 +185,7 @@ class InKernel(Host, ast.NodeTransformer):
         stack = (frame for frame, _ in traceback.walk_tb(stop.__traceback__))
         new, kept = keep(training_locals(stack), self._names, self._trained)
         for name, value in new.items():
-            self._session.ledger.notice_assignment(name)
+            self._session.shared_state.notice_assignment(name)
             self._names[name] = value
         return kept
 

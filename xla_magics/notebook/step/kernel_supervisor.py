@@ -11,7 +11,7 @@ from typing import Literal
 
 from xla_magics.base.finalizers import noticing_dropped
 from xla_magics.base.frames import frames
-from xla_magics.training.context import Host
+from xla_magics.training.context import LoopContext
 from xla_magics.training.cue_records import TIME_IS_UP, TO_A_SAVE, WRAP_UP_SECONDS, Cue
 from xla_magics.training.events import Stopped
 
@@ -19,16 +19,16 @@ _TICK_SECONDS = 0.1
 _NOT_TO_BE_CUT = ("torch.optim.", "torch.serialization")
 
 
-class Alarm:
+class KernelSupervisor:
     def __init__(
         self,
-        host: Host,
+        context: LoopContext,
         budget: float | None,
         timeout: float | None,
         asks_the_time: bool,
         observe: Callable[[], None],
     ) -> None:
-        self._host, self._asks_the_time, self._observe = host, asks_the_time, observe
+        self._context, self._asks_the_time, self._observe = context, asks_the_time, observe
         now = time.monotonic()
         self._budget_ends, self._deadline = now + (budget or math.inf), now + (timeout or math.inf)
         self._stop_at, self._pid = math.inf, os.getpid()
@@ -64,7 +64,7 @@ class Alarm:
         self._begin_stop("button")
 
     def _on_tick(self, _: int, frame: FrameType | None) -> None:
-        now, cues = time.monotonic(), self._host.cues
+        now, cues = time.monotonic(), self._context.cues
         if self.reason in (None, "budget") and now > self._deadline:
             self._begin_stop("timeout")
         elif self.reason is None and now > self._budget_ends:
@@ -73,7 +73,7 @@ class Alarm:
                 self._begin_stop("budget")
             elif not self._is_told:
                 self._is_told = True
-                self._host.note(TIME_IS_UP)
+                self._context.note(TIME_IS_UP)
                 cues.give(Cue("time"))
         modules = (str(each.f_globals.get("__name__")) for each in frames(frame))
         is_due = now >= self._stop_at or (self._stop_at < math.inf and not cues.is_looping)
@@ -86,9 +86,9 @@ class Alarm:
 
     def _begin_stop(self, reason: Literal["button", "timeout", "budget"]) -> None:
         self.reason, self._stop_at = reason, time.monotonic()
-        if self._host.cues.is_looping:
+        if self._context.cues.is_looping:
             self._stop_at += WRAP_UP_SECONDS
-            self._host.cues.give(Cue("stop"))
-            self._host.note(
+            self._context.cues.give(Cue("stop"))
+            self._context.note(
                 TO_A_SAVE + " Press stop again to cut that short." * (reason == "button")
             )

@@ -6,7 +6,7 @@ from typing import Literal
 from xla_magics.base.figures import Source, format_bytes, format_seconds, plural
 from xla_magics.diagnose.model import Diagnosis
 from xla_magics.errors import XlaMagicsError
-from xla_magics.watch.findings import Finding
+from xla_magics.watch.finding import Finding
 
 RunStatus = Literal["ok", "failed", "stopped", "budget"]
 

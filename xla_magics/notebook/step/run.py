@@ -22,7 +22,7 @@ from xla_magics.cluster.kernel.failures import (
     describe_failure,
     describe_loss,
 )
-from xla_magics.cluster.kernel.interrupts import Presses, counting_presses
+from xla_magics.cluster.kernel.interrupts import StopPresses, counting_presses
 from xla_magics.cluster.kernel.outcome import Outcome
 from xla_magics.cluster.kernel.relay import Relay
 from xla_magics.cluster.kernel.supervisor import Supervisor
@@ -46,7 +46,7 @@ from xla_magics.notebook.step.closing import (
     step_error,
     summarise,
 )
-from xla_magics.notebook.step.collecting import Books, bring_back
+from xla_magics.notebook.step.collecting import ResultCollector, bring_back
 from xla_magics.notebook.step.facts import collect_facts, device_choice, step_facts
 from xla_magics.notebook.step.forecast import Forecast
 from xla_magics.notebook.step.model_files import SavedModel, save_models
@@ -63,7 +63,8 @@ from xla_magics.sharing.values.random_state import RandomState
 from xla_magics.sharing.values.settings import Settings
 from xla_magics.source.cell import Cell, gather_sources
 from xla_magics.source.names import Read
-from xla_magics.watch.findings import REPLICA_KINDS, WOULD_NOT_FIT, Finding, find
+from xla_magics.watch.finding import Finding
+from xla_magics.watch.findings import REPLICA_KINDS, WOULD_NOT_FIT, find
 from xla_magics.watch.training import Training
 
 _NOT_BROUGHT = "was asked for with `--out`, and the step ended without giving it"
@@ -107,9 +108,11 @@ class Step:
             updates_in_place=hasattr(session.shell, "kernel"),
             after_clear=self.show_watch,
         )
-        on_cores = {*session.ledger.holdings, *self._given}
+        on_cores = {*session.shared_state.holdings, *self._given}
         for name in options.out:
-            if session.ledger.spare_of(name) and name not in self._names.stores:  # it was rescued
+            if (
+                session.shared_state.spare_of(name) and name not in self._names.stores
+            ):  # it was rescued
                 self._names.reads.setdefault(name, Read(1, frozenset()))
                 continue
             check_out_name(
@@ -133,29 +136,31 @@ class Step:
             if note := restart_if_needed(session, self._layout, names, options.fresh):
                 self._relay.note(note)
             self._are_cores_new = self._pool.layout is None
-            if (setup := session.ledger.setup) and setup is not session.ledger.setup_on_cores:
+            if (
+                setup := session.shared_state.setup
+            ) and setup is not session.shared_state.setup_on_cores:
                 self._set_up(setup)
-            plan = session.ledger.plan(names, self._given, self._local, cell.source)
-            copies = session.ledger.copies()
+            plan = session.shared_state.plan(names, self._given, self._local, cell.source)
+            copies = session.shared_state.copies()
             presses = until_the_end.enter_context(counting_presses())  # a double click comes late
             with self._running(plan.sending):
                 outcome = self._run_cell(plan, presses, started)
                 self._observe(outcome)
                 failure = describe_failure(outcome, options.timeout, options.independent)
-                books = Books(session, plan, outcome, presses)
-                restart = books.settle(cell.source, names, options.independent)
+                collector = ResultCollector(session, plan, outcome, presses)
+                restart = collector.settle(cell.source, names, options.independent)
                 is_kept = outcome.stop_reason == "budget" and not restart
                 saved = self._save_kept_models(outcome, presses) if is_kept else []
-            del plan, books
+            del plan, collector
         if restart and not failure:
             failure = Failure("The cell ended, but its changes could not be brought home.")
 
         if others := self._relay.close():
             display(render_other_ranks(others, self._relay.hidden_images, outcome.ranks))
         for name in outcome.unset:
-            session.ledger.record_unset(name, name in options.out, name in copies)
+            session.shared_state.record_unset(name, name in options.out, name in copies)
         for name in (name for name in options.out if name not in outcome.unset):
-            session.ledger.hold_back(name, _NOT_BROUGHT)  # unless it comes now
+            session.shared_state.hold_back(name, _NOT_BROUGHT)  # unless it comes now
             if failure is None or options.independent:
                 for note in bring_back(session, outcome, name):
                     self._relay.note(note)
@@ -204,7 +209,7 @@ class Step:
         if presses.count:
             raise StepError("Stopped, after the cell had run to its end.", interrupted=True)
 
-    def _save_kept_models(self, outcome: Outcome, presses: Presses) -> list[SavedModel]:
+    def _save_kept_models(self, outcome: Outcome, presses: StopPresses) -> list[SavedModel]:
         def write(rank: int, name: str, path: Path, only_trained: bool) -> str | None:
             if self._pool.layout is None:
                 return "the cores have gone"
@@ -224,40 +229,40 @@ class Step:
         try:
             yield
         finally:
-            sending.look.close()  # forgets what never reached the cores
+            sending.scan.close()  # forgets what never reached the cores
             self._session.monitor.end_run()
 
     def _set_up(self, setup: Setup) -> None:
-        pool, ledger, shell = self._pool, self._session.ledger, self._session.shell
-        sending = setup.plan(ledger.home, self._given)
+        pool, shared_state, shell = self._pool, self._session.shared_state, self._session.shell
+        sending = setup.plan(shared_state.heap, self._given)
         with counting_presses() as presses, self._running(sending):
             if pool.layout is None:  # the cell's own modules are not known yet
                 code = filter(is_code, list(shell.user_ns.values()))
                 modules = {place_of(each)[0] for each in code} | sending.modules
                 pool.start(self._layout, modules | self._names.imports, presses, print)
-            for note in ledger.notes_on_objects(sending):
+            for note in shared_state.notes_on_objects(sending):
                 self._relay.note(note)
             sources = gather_sources(shell, setup.cell, sending.found.filenames)
             state = setup.settings, RandomState.capture()
             run = Run(setup.cell, frozenset(), sending.parcel, sources, *state)
             outcome = self._supervise(run, presses, lambda outcome: False)
             if not (failure := describe_failure(outcome, self._options.timeout)):
-                setup.record_run(ledger.home, sending)
-                ledger.setup_on_cores = setup
+                setup.record_run(shared_state.heap, sending)
+                shared_state.setup_on_cores = setup
                 return
         self._relay.close()
         pool.is_damaged = True  # they have a part of it
         message = "The `%%tpu_setup` cell did not finish on the cores, so this one did not run."
-        if lost := ledger.losable_names():
+        if lost := shared_state.losable_names():
             message += f" The next step restarts them: first pull {join_names(lost)} if needed."
         is_pressed = outcome.stop_reason == "button"
         raise StepError(f"{message}\n{failure.message}", None, interrupted=is_pressed)
 
-    def _run_cell(self, plan: Plan, presses: Presses, started: float) -> Outcome:
+    def _run_cell(self, plan: Plan, presses: StopPresses, started: float) -> Outcome:
         session, options, cell, sending = self._session, self._options, self._cell, plan.sending
         if self._pool.layout is None:
             self._pool.start(self._layout, sending.modules, presses, print)
-        setup = session.ledger.setup.cell.source if session.ledger.setup else ""
+        setup = session.shared_state.setup.cell.source if session.shared_state.setup else ""
         for note in (
             *plan.notes,
             *session.library_statements.before_step(cell.source, setup, self._are_cores_new),
@@ -294,7 +299,7 @@ class Step:
     def _supervise(
         self,
         run: Run,
-        presses: Presses,
+        presses: StopPresses,
         observe: Callable[[Outcome], bool],
         budget: float | None = None,
     ) -> Outcome:
@@ -347,7 +352,7 @@ class Step:
         facts = dataclasses.replace(facts, cell_line=worst.graph.line)
         return diagnose(worst.judged.report, "", facts=facts)
 
-    def _show(self, diagnosis: Diagnosis, presses: Presses, spent: float) -> Diagnosis:
+    def _show(self, diagnosis: Diagnosis, presses: StopPresses, spent: float) -> Diagnosis:
         options = self._options
         request = Request(
             self._cell.source,

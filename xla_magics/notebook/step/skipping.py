@@ -17,13 +17,13 @@ from xla_magics.training.budget.skipped_code import Skipped
 def skip(session: Session, source: str, options: Options) -> None:
     """Skips a cell for which no time is left. No core is started to find that out."""
     cell = Cell.parse(source)[0]
-    skipped, copies = Skipped(cell, 0, session.shell.user_ns), session.ledger.copies()
+    skipped, copies = Skipped(cell, 0, session.shell.user_ns), session.shared_state.copies()
     if options.cores == 0:
         unset = unset_in_the_kernel(session, cell, skipped.results, options.out)
     else:
         unset = sorted(skipped.results)
         for name in unset:
-            session.ledger.record_unset(name, name in options.out, name in copies)
+            session.shared_state.record_unset(name, name in options.out, name in copies)
     withhold(session, cell, unset, ())
     print(describe_ending(session, skipped, unset, 0))
     session.last_run = RunResult.of_no_run("budget", tuple(unset))
@@ -35,7 +35,7 @@ def unset_in_the_kernel(
     """Removes the results of a `--cores 0` cell, whose names are the notebook's. Returns them."""
     unset = sorted(results - _not_results(cell).difference(out))
     for name in unset:
-        session.ledger.record_unset(name, is_awaited=True, was_copy=False)
+        session.shared_state.record_unset(name, is_awaited=True, was_copy=False)
     return unset
 
 
@@ -49,7 +49,7 @@ def withhold(
         opening = f"What the stopped function had trained by then was kept as {kept}."
         on_kept = "\n".join([opening, *map(str, models)])
     for name in set(names) - _not_results(cell):
-        session.ledger.withhold(name, cell.source, on_kept)
+        session.shared_state.withhold(name, cell.source, on_kept)
 
 
 def describe_ending(session: Session, skipped: Skipped, unset: list[str], step: int) -> str:

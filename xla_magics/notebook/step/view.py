@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from xla_magics.base.display.html import Rendered, render
 from xla_magics.base.figures import format_ranks
-from xla_magics.watch.findings import Finding
+from xla_magics.watch.finding import Finding
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 

@@ -39,7 +39,7 @@ Choice = Callable[[Node, Any], bool]
 _NUMBERS = frozenset({int, float, bool})
 
 
-class Why(enum.Enum):
+class StaleReason(enum.Enum):
     """That a field does not travel. As its mark, it holds back all that needs the field."""
 
     DIFFERS = "differs from core to core"
@@ -52,7 +52,7 @@ class Why(enum.Enum):
 
 
 @dataclass(slots=True)
-class Reading:
+class ScannedObject:
     fields: Fields = field(default_factory=dict)
     marks: Fields = field(default_factory=dict)
     edges: dict[Any, list[Node]] = field(default_factory=dict)
@@ -65,13 +65,13 @@ class Reading:
         return tuple(child for edges in self.edges.values() for child in edges)
 
 
-class Look:
+class ChangeScan:
     """Valid while the side stands still. It changes no object's marks until `commit`."""
 
     def __init__(self, heap: Heap, salt: int) -> None:
         """With the same `salt`, cores give the same key to new objects in the same place."""
         self.heap, self._salt = heap, salt
-        self.now: dict[Node, Reading] = {}  # of those that are new, or have changed
+        self.now: dict[Node, ScannedObject] = {}  # of those that are new, or have changed
         self.adopted: list[Node] = []
         self.reasons: dict[tuple[Node, Any], str] = {}  # for each `Why.CANNOT`
         self.sizes: dict[tuple[Node, Any], int] = {}  # of the fields' pickles
@@ -101,7 +101,7 @@ class Look:
     def visit(self, nodes: Iterable[Node]) -> None:
         """These, and all in them that the other side lacks."""
         waiting = collections.deque(nodes)
-        unfinished: collections.deque[tuple[Node, Reading, Fields]] = collections.deque()
+        unfinished: collections.deque[tuple[Node, ScannedObject, Fields]] = collections.deque()
         while waiting or unfinished:  # pickles come last, to refer to all that has a key by then
             if not waiting:
                 node, now, opaque = unfinished.popleft()
@@ -138,10 +138,10 @@ class Look:
         return {node: self.changed(node) for node in self.now if node.is_shared}
 
     def obstacle(self, node: Node, label: Any) -> tuple[Node, Any] | None:
-        """The field whose `Why` holds this one back."""
+        """The field whose `StaleReason` holds this one back."""
         for holder, labels in [(node, [label]), *self._new(node, label, self._may_lack).items()]:
             for each in labels:
-                if type(self.now[holder].marks.get(each)) is Why:
+                if type(self.now[holder].marks.get(each)) is StaleReason:
                     return holder, each
         return None
 
@@ -197,9 +197,9 @@ class Look:
         self.adopted.append(node := self.heap.add(hash((self._salt, *place)), value, kind))
         return node
 
-    def _read(self, node: Node) -> tuple[Reading, Fields]:
+    def _read(self, node: Node) -> tuple[ScannedObject, Fields]:
         """With the fields that are yet to be pickled, and whether each is all that it shows."""
-        now, opaque, by_id = Reading(), dict[Any, bool](), self.heap.by_id
+        now, opaque, by_id = ScannedObject(), dict[Any, bool](), self.heap.by_id
         try:
             if may_change_kind(node.value, node.kind):
                 kind = self.heap.kind_of(node.value)
@@ -232,7 +232,7 @@ class Look:
                 now.marks[label] = mark
             now.items = items if all(opaque.values()) or is_flat(items) else None
         except Exception as error:
-            now, opaque = Reading(edges={Part.ALL: list(node.children)}), {}
+            now, opaque = ScannedObject(edges={Part.ALL: list(node.children)}), {}
             self._refuse(node, now, Part.ALL, error)
         return now, opaque
 
@@ -251,7 +251,7 @@ class Look:
         parts = parts_of(value)
         return parts is not None and all([self._meet(p, edges, place) for p in parts])  # noqa: C419
 
-    def _pickle(self, node: Node, now: Reading, label: Any, is_plain: bool) -> None:
+    def _pickle(self, node: Node, now: ScannedObject, label: Any, is_plain: bool) -> None:
         """The pickler shows what an opaque value holds."""
         edges, value = now.edges[label], now.fields[label]
         place = node.key, repr(label) if type(label) in ATOMS else len(self.adopted), "in"
@@ -279,11 +279,11 @@ class Look:
         except Exception as error:
             self._refuse(node, now, label, error)
 
-    def _refuse(self, node: Node, now: Reading, label: Any, error: Exception) -> None:
+    def _refuse(self, node: Node, now: ScannedObject, label: Any, error: Exception) -> None:
         reason = str(error).partition("\n")[0] or type(error).__name__
         is_about_a_type = reason.startswith("cannot pickle ")
         self.reasons[node, label] = reason.replace("cannot pickle ", "it holds a ", is_about_a_type)
-        now.marks[label] = Why.CANNOT
+        now.marks[label] = StaleReason.CANNOT
 
 
 def _items_of(value: Any) -> tuple[Any, ...] | None:
@@ -301,7 +301,7 @@ def _is_plainly_unchanged(node: Node) -> bool:
     return all(map(operator.is_, items, node.items)) and all(c.is_shared for c in node.children)
 
 
-def _is_reordered(node: Node, now: Reading) -> bool:
+def _is_reordered(node: Node, now: ScannedObject) -> bool:
     """Whether writing a dict's changed keys would leave them in another order."""
     if node.kind is not MAPPING or len(now.marks) < 2 or not (before := node.marks):
         return False

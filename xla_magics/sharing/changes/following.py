@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
 
-from xla_magics.sharing.changes.change_scan import Look
+from xla_magics.sharing.changes.change_scan import ChangeScan
 from xla_magics.sharing.changes.heap import Node
 from xla_magics.sharing.changes.offers import Links
 from xla_magics.sharing.values.identity import CLASS, FUNCTION, is_code
@@ -20,7 +20,7 @@ _LOOKUPS = ("eval", "exec", "globals", "vars", "locals")
 
 
 @dataclass(frozen=True)
-class Use:
+class NameUse:
     read: Read
     user: str | None = None  # the name whose code reads it
     is_guess: bool = False  # it may not be read at all
@@ -32,7 +32,7 @@ class Use:
 
 @dataclass
 class Followed:
-    uses: dict[str, Use] = field(default_factory=dict)
+    uses: dict[str, NameUse] = field(default_factory=dict)
     boxes: dict[str, Node] = field(default_factory=dict)  # of those that the notebook provides
     code: list[CodeType] = field(default_factory=list)
     linked: list[Node] = field(default_factory=list)  # held by those that the cores provide
@@ -55,12 +55,12 @@ def follow(
     guesses: Iterable[str],
     given: Collection[str],
     scope: Mapping[str, Any],
-    look: Look,
+    scan: ChangeScan,
     source_of: Callable[[str], Node | Links | None],
 ) -> Followed:
     """`source_of` gives a name's box, or else the links of the cores' own value."""
-    found, anywhere = Followed(), Use(Read(1, frozenset()), is_guess=True)
-    waiting = [(name, Use(read)) for name, read in names.reads.items()]
+    found, anywhere = Followed(), NameUse(Read(1, frozenset()), is_guess=True)
+    waiting = [(name, NameUse(read)) for name, read in names.reads.items()]
     guessed = [(name, anywhere) for name in guesses if name in scope]
     while waiting or guessed:
         name, use = (waiting or guessed).pop(0)
@@ -75,19 +75,19 @@ def follow(
                 guessed += [(each, anywhere) for each, value in scope.items() if is_code(value)]
         source = source_of(name) or Links()
         if isinstance(box := source, Node):
-            held = look.visit_all([box])
+            held = scan.visit_all([box])
             code = [node.value.__code__ for node in held if node.kind is FUNCTION]
             # Pickle finds a class by its name, as in `torch.save(model)`.
             for node in (node for node in held if node.kind in (CLASS, FUNCTION)):
                 if scope.get(own := node.value.__qualname__) is node.value:
-                    guessed.append((own, Use(use.read, name, is_guess=True)))
+                    guessed.append((own, NameUse(use.read, name, is_guess=True)))
             found.boxes[name], found.code = box, found.code + code
             needs = {each for function in code for each in globals_read(function)}
         else:
             assert isinstance(source, Links)
-            found.linked += look.heap.find(source.keys)
+            found.linked += scan.heap.find(source.keys)
             needs = set(source.reads)
-        further = Use(use.read, name, use.is_guess)
+        further = NameUse(use.read, name, use.is_guess)
         waiting += [(need, further) for need in sorted(needs - use.read.assigned_before)]
     return found
 

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from xla_magics.sharing.changes.change_scan import Why
+from xla_magics.sharing.changes.change_scan import StaleReason
 
 Place = tuple[int, Hashable]  # an object's key, and one of its labels
 
@@ -12,7 +12,7 @@ Place = tuple[int, Hashable]  # an object's key, and one of its labels
 class Offer(NamedTuple):
     """A changed field, with the new objects in it."""
 
-    digest: bytes | Why
+    digest: bytes | StaleReason
     common: bytes | None = None  # of all but buffers, in which replicas may differ
     has_weights: bool = False
     is_training: bool = False  # part of a model, an optimizer or a scheduler
@@ -42,7 +42,7 @@ class Changes:
 
 def find_stale(
     changes: Sequence[Changes], independent: bool, is_everyone: bool
-) -> dict[Place, Why]:
+) -> dict[Place, StaleReason]:
     """Short of everyone, only what replicas have in common can come: training's own state."""
     places = dict.fromkeys(place for each in changes for place in each.offers)
     offers = {place: [each.offers.get(place, Offer(b"")) for each in changes] for place in places}
@@ -54,9 +54,9 @@ def find_stale(
     for place, each in offers.items():
         digests = {offer.common if are_replicas else offer.digest for offer in each}
         is_vouched_for = is_everyone or (each[0].is_training and not independent)
-        if why := next((offer.digest for offer in each if type(offer.digest) is Why), None):
+        if why := next((offer.digest for offer in each if type(offer.digest) is StaleReason), None):
             stale[place] = why
         elif len(digests) > 1 or not is_vouched_for:
             is_flag = all(offer.is_flag for offer in each if offer.digest)
-            stale[place] = Why.FLAG if is_flag else Why.DIFFERS
+            stale[place] = StaleReason.FLAG if is_flag else StaleReason.DIFFERS
     return stale

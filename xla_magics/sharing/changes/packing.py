@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from xla_magics.sharing.changes.change_scan import Look
+from xla_magics.sharing.changes.change_scan import ChangeScan
 from xla_magics.sharing.changes.heap import Node
 from xla_magics.sharing.changes.shipment import Pickled, Record, Shipment
 from xla_magics.sharing.values import kinds, overlaps, pickling
-from xla_magics.sharing.values.arrays import Elements, Layout
+from xla_magics.sharing.values.arrays import ElementLayout, Elements
 from xla_magics.sharing.values.identity import ARRAY, DATA_SET, KINDS, TENSOR, is_code
 from xla_magics.sharing.values.kinds import Contents, Fields, Inline, Kind, Part
 from xla_magics.sharing.values.members import Members, members_of, states_of
@@ -16,8 +16,8 @@ from xla_magics.sharing.values.members import Members, members_of, states_of
 class Packing:
     """Fills a shipment."""
 
-    def __init__(self, look: Look, shipment: Shipment) -> None:
-        self._look, self._heap, self.shipment = look, look.heap, shipment
+    def __init__(self, scan: ChangeScan, shipment: Shipment) -> None:
+        self._scan, self._heap, self.shipment = scan, scan.heap, shipment
         self._new: list[Node] = []
         self.members: dict[Node, Members] = {}  # of the data sets in it
 
@@ -60,7 +60,7 @@ class Packing:
         dense = (node.value for node in wholes if node.kind is ARRAY or node.kind is TENSOR)
         for part, whole in overlaps.with_wholes(parts, dense) if parts else ():
             view = overlaps.view_in(whole, self._heap.by_id[id(whole)].key, part)
-            self.shipment.views[self._heap.by_id[id(part)].key] = view, Layout.of(part)
+            self.shipment.views[self._heap.by_id[id(part)].key] = view, ElementLayout.of(part)
 
     def _places(self, values: Collection[Any]) -> Iterator[tuple[Node, bool, dict[int, int]]]:
         """Each data set, whether it is this shipment's version, and the values' places in it."""
@@ -81,7 +81,7 @@ class Packing:
             source = Contents(source.copy(), members, states)
         self.members[node] = Members(members)
         if not references:
-            return self._dump(self._look.pickler(node), _pairs(fields, source))
+            return self._dump(self._scan.pickler(node), _pairs(fields, source))
         if node.is_shared and node.members:  # naming each of these one by one would take seconds
             lists = (source.items, members, *(each.objects for each in source.states))
             references |= {
@@ -106,10 +106,10 @@ class Packing:
         return references, written - kept
 
     def _pickle(self, node: Node, value: Any) -> Pickled:
-        look = self._look
+        scan = self._scan
         # With no shared object in it, there is no need to ask about each item.
-        is_plain = not (look.now[node].edges or node.rewinds)
-        pickler = pickling.Pickler(look.heap.key_of, True) if is_plain else look.pickler(node)
+        is_plain = not (scan.now[node].edges or node.rewinds)
+        pickler = pickling.Pickler(scan.heap.key_of, True) if is_plain else scan.pickler(node)
         return self._dump(pickler, value)
 
     def _dump(self, pickler: pickling.Pickler, value: Any) -> Pickled:

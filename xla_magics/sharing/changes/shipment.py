@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from xla_magics.sharing.values.arrays import Elements, Layout
+from xla_magics.sharing.values.arrays import ElementLayout, Elements
 from xla_magics.sharing.values.buffers import Extent, Segments
 from xla_magics.sharing.values.overlaps import View
 
@@ -28,7 +28,7 @@ class Shipment:
     # has left it a copy, a data set holds it, or it lies inside another array.
     addresses: dict[int, tuple[str, str]] = field(default_factory=dict)
     members: dict[int, tuple[Member, bool]] = field(default_factory=dict)  # and whether to write
-    views: dict[int, tuple[View, Layout]] = field(default_factory=dict)
+    views: dict[int, tuple[View, ElementLayout]] = field(default_factory=dict)
 
 
 @dataclass

@@ -4,7 +4,7 @@ import contextlib
 import mmap
 from typing import Any
 
-from xla_magics.sharing.changes.change_scan import Cargo, Look
+from xla_magics.sharing.changes.change_scan import Cargo, ChangeScan
 from xla_magics.sharing.changes.heap import Heap, Node
 from xla_magics.sharing.changes.shipment import Member, Pickled, Record, Shipment
 from xla_magics.sharing.values import arrays, kinds, overlaps, pickling
@@ -62,13 +62,13 @@ class Unpacking:
         """What was built, and these fields as they are now, are no change of this side's."""
         for node in self.built.values():
             node.is_shared = True
-        look = Look(self._heap, salt)
-        look.visit([*self.built.values(), *edited])
-        for node in (*self.built.values(), *look.adopted, *edited):
-            look.commit(node, edited.get(node))
+        scan = ChangeScan(self._heap, salt)
+        scan.visit([*self.built.values(), *edited])
+        for node in (*self.built.values(), *scan.adopted, *edited):
+            scan.commit(node, edited.get(node))
             if type(contents := self._data_sets.get(node.key, {}).get(Part.ITEMS)) is Contents:
                 node.members = Members(contents.members)
-        look.close()
+        scan.close()
 
     def _adopt_member(self, key: int, record: Record) -> Any:
         """Gives a key to an object that this side has inside a data set."""

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from xla_magics.base.figures import MIB
 from xla_magics.base.frames import function_locals, notebook_frames
 from xla_magics.errors import XlaMagicsError
-from xla_magics.sharing.changes.change_scan import Look
+from xla_magics.sharing.changes.change_scan import ChangeScan
 from xla_magics.sharing.changes.following import UNNAMED
 from xla_magics.sharing.changes.heap import Heap, Node, held_by, reach
 from xla_magics.sharing.changes.shipment import Parcel
@@ -39,7 +39,7 @@ class Device(Protocol):
     def write(self, tensor: Any, values: Any) -> None: ...
 
 
-class Replica(Heap):
+class CoreHeap(Heap):
     def __init__(self, namespace: dict[str, Any], folder: str, device: Device) -> None:
         super().__init__(namespace, folder)
         self.device, self.salt = device, 0
@@ -162,27 +162,27 @@ class Replica(Heap):
             return
         self._watched = {n: v for n, v in self._watched.items() if self.namespace.get(n) is v}
         running = [value for frame in notebook_frames() for _, value in function_locals(frame)]
-        look = Look(self, self.salt)
-        look.visit(nodes := self.unreachable(look, running))
-        is_unchanged = not look.edits()
-        look.close()
+        scan = ChangeScan(self, self.salt)
+        scan.visit(nodes := self.unreachable(scan, running))
+        is_unchanged = not scan.edits()
+        scan.close()
         if is_unchanged:
             self.released.update(node.key for node in nodes)
             self.forget(nodes)
 
-    def unreachable(self, look: Look, also_held: Iterable[Any] = ()) -> list[Node]:
+    def unreachable(self, scan: ChangeScan, also_held: Iterable[Any] = ()) -> list[Node]:
         bound = self.bound_boxes()
         roots = {box for box in (*bound.values(), *self._unnamed) if box.children}
-        if self._holding_all is not None and roots >= self._holding_all and not look.now:
+        if self._holding_all is not None and roots >= self._holding_all and not scan.now:
             return []
         shared = self.shared()
         imported = (node for node in shared if node.kind.is_imported)
-        alive = look.reach([*bound.values(), *imported, *self._unnamed])
+        alive = scan.reach([*bound.values(), *imported, *self._unnamed])
         left = [node for node in shared if node not in alive]
-        self._holding_all = None if left or look.now else roots
+        self._holding_all = None if left or scan.now else roots
         if left:
             own = [v for name, v in self.namespace.items() if name not in bound]
-            alive = look.reach(self.nodes_of(held_by([*own, *also_held])))
+            alive = scan.reach(self.nodes_of(held_by([*own, *also_held])))
         return [node for node in left if node not in alive]
 
     def _load(self, parcel: Parcel, unpacking: Unpacking) -> dict[Node, Fields]:

@@ -8,7 +8,7 @@ from xla_magics.sharing.changes.following import GIVEN
 from xla_magics.sharing.changes.heap import held_by
 from xla_magics.sharing.changes.offers import Links
 from xla_magics.sharing.changes.shipment import Parcel
-from xla_magics.sharing.core.core_heap import Replica
+from xla_magics.sharing.core.core_heap import CoreHeap
 from xla_magics.sharing.values import overlaps
 from xla_magics.sharing.values.arrays import is_weight
 from xla_magics.sharing.values.identity import ATOMS, is_code
@@ -16,29 +16,29 @@ from xla_magics.sharing.values.pickling import digest_of
 from xla_magics.source.names import globals_read
 
 
-def own_values(replica: Replica) -> dict[str, Any]:
-    bound = replica.bound_boxes().keys() | GIVEN
-    names = replica.namespace.items()
+def own_values(core_heap: CoreHeap) -> dict[str, Any]:
+    bound = core_heap.bound_boxes().keys() | GIVEN
+    names = core_heap.namespace.items()
     return {name: value for name, value in names if not (name in bound or name.startswith("__"))}
 
 
-def find_links(replica: Replica) -> dict[str, Links]:
+def find_links(core_heap: CoreHeap) -> dict[str, Links]:
     """What a cell can get at through each of these names."""
     links = {}
-    for name, value in own_values(replica).items():
+    for name, value in own_values(core_heap).items():
         if type(value) in ATOMS:
             continue
         parts = [*held_by([value])]
-        reads = {each for part in parts for each in _globals_needed(part, replica.namespace)}
-        keys = (node.key for node in replica.nodes_behind(parts))
+        reads = {each for part in parts for each in _globals_needed(part, core_heap.namespace)}
+        keys = (node.key for node in core_heap.nodes_behind(parts))
         links[name] = Links(frozenset(keys), frozenset(reads))
     return links
 
 
-def with_their_wholes(replica: Replica, names: Collection[str]) -> dict[str, Any]:
+def with_their_wholes(core_heap: CoreHeap, names: Collection[str]) -> dict[str, Any]:
     """The names' values, and those that their arrays are views of: they must stay views."""
-    values = {name: replica.namespace[name] for name in names if name in replica.namespace}
-    own = own_values(replica)
+    values = {name: core_heap.namespace[name] for name in names if name in core_heap.namespace}
+    own = own_values(core_heap)
     wholes = {
         id(whole) for _, whole in overlaps.with_wholes(held_by(values.values()), own.values())
     }

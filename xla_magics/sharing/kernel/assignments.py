@@ -10,27 +10,27 @@ from typing import TYPE_CHECKING, Any
 from xla_magics.source.names import stored_in
 
 if TYPE_CHECKING:
-    from xla_magics.sharing.kernel.shared_state import Ledger
+    from xla_magics.sharing.kernel.shared_state import SharedState
 
 MARKER = "__xla_magics_assigns__"
 _PART_MARKER = "__xla_magics_assigns_part__"
 
 
-def listen(ledger: "Ledger | None") -> None:
+def listen(shared_state: "SharedState | None") -> None:
     """With None the markers stay, for the functions that were defined with them."""
 
     def assigns(value: Any, *names: str, in_function: bool = False) -> Any:
         caller = sys._getframe(1)
         # `%timeit` moves a cell's code into a function, whose variables are not the notebook's.
         is_moved = not in_function and caller.f_code.co_flags & inspect.CO_OPTIMIZED
-        if ledger and not is_moved:
+        if shared_state and not is_moved:
             for name in names:
-                ledger.notice_assignment(name)
+                shared_state.notice_assignment(name)
         return value
 
     def assigns_part(holder: Any, label: Any) -> Any:
-        if ledger:
-            ledger.home.notice_assignment(holder, label)
+        if shared_state:
+            shared_state.heap.notice_assignment(holder, label)
         return holder
 
     vars(builtins).update({MARKER: assigns, _PART_MARKER: assigns_part})

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from xla_magics.sharing.changes.change_scan import Cargo, Why
+from xla_magics.sharing.changes.change_scan import Cargo, StaleReason
 from xla_magics.sharing.changes.heap import Heap, Node, held_by, reach
 from xla_magics.sharing.changes.offers import Changes, Place
 from xla_magics.sharing.changes.shipment import Shipment
@@ -22,10 +22,10 @@ from xla_magics.sharing.values.members import keep_contents
 Fetch = Callable[[list[Place]], Shipment | None]  # asks the first core for these
 
 
-class Home(Heap):
+class KernelHeap(Heap):
     def __init__(self, namespace: dict[str, Any]) -> None:
         super().__init__(namespace)
-        self.stale: dict[Node, dict[Any, Why]] = {}  # by label
+        self.stale: dict[Node, dict[Any, StaleReason]] = {}  # by label
         self.without_stale_members: set[int] = set()  # the ids of long containers, once searched
         self.reached: set[Node] = set()  # what the cores were last asked to look at
         self.linked: set[int] = set()  # the keys of what the cores' own names hold
@@ -75,13 +75,13 @@ class Home(Heap):
             self.forget(loose.difference(reach(kept, held)))
 
     def come_home(
-        self, first: Changes, stale: dict[Place, Why], boxes: Iterable[Node], fetch: Fetch
+        self, first: Changes, stale: dict[Place, StaleReason], boxes: Iterable[Node], fetch: Fetch
     ) -> list[Place]:
         """Takes in all that is not `stale`, and returns what has arrived."""
         accepted = [place for place in first.offers if place not in stale]
         going_on = self._going_on(accepted, boxes)
         for node in (node for node in self.shared() if node.rewinds and node not in going_on):
-            stale |= {(node.key, self.label_id(x)): Why.REWOUND for x in node.given or ()}
+            stale |= {(node.key, self.label_id(x)): StaleReason.REWOUND for x in node.given or ()}
         accepted = [place for place in accepted if place not in stale]
         reached, self.reached = self.reached, set()
         for node in reached | going_on:
@@ -89,7 +89,7 @@ class Home(Heap):
         self._note_stale(stale)
         shipment = fetch(accepted) if accepted else None
         arrived = self._receive(shipment, going_on, first.boxes.values()) if shipment else set()
-        stale |= {place: Why.CANNOT for place in accepted if place[0] not in arrived}
+        stale |= {place: StaleReason.CANNOT for place in accepted if place[0] not in arrived}
         self._note_stale(stale)
         for node in reached.union(self.find(arrived)):
             node.is_checked = True
@@ -103,7 +103,11 @@ class Home(Heap):
         for node in nodes:
             node.is_shared, node.memory, node.is_checked = False, None, True
             labels = self.stale.pop(node, {}).items()
-            if lost := {x: Why.LOST for x, why in labels if why not in (Why.REWOUND, Why.FLAG)}:
+            if lost := {
+                x: StaleReason.LOST
+                for x, why in labels
+                if why not in (StaleReason.REWOUND, StaleReason.FLAG)
+            }:
                 self.stale[node] = lost
             else:
                 node.members = None
@@ -122,11 +126,11 @@ class Home(Heap):
             node.marks, node.items = node.marks | {label: Part.ASSIGNED}, None
             node.is_touched = True
 
-    def why_stale(self, nodes: Iterable[Node]) -> Why | None:
+    def why_stale(self, nodes: Iterable[Node]) -> StaleReason | None:
         reasons = (why for node in nodes for why in self.stale.get(node, {}).values())
-        return next((why for why in reasons if why is not Why.FLAG), None)
+        return next((why for why in reasons if why is not StaleReason.FLAG), None)
 
-    def _note_stale(self, stale: dict[Place, Why]) -> None:
+    def _note_stale(self, stale: dict[Place, StaleReason]) -> None:
         self.without_stale_members.clear()
         for (key, label), why in stale.items():
             if key in self.nodes:

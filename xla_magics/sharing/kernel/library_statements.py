@@ -91,14 +91,14 @@ class LibraryStatements:
     def _dotted(self, path: list[str]) -> str | None:
         """None for what is the user's own."""
         module, name = self._imported.get(path[0], "__main__"), ""
-        value, (home, _, last) = self._namespace.get(path[0]), module.rpartition(".")
+        value, (heap, _, last) = self._namespace.get(path[0]), module.rpartition(".")
         if type(value) is Placeholder:  # a step has assigned it
             value = None
         if issubclass(type(value), types.ModuleType | type | types.FunctionType):
             module, name = kinds.place_of(value)
-        elif value is not None and getattr(sys.modules.get(home), last, None) is not value:
+        elif value is not None and getattr(sys.modules.get(heap), last, None) is not value:
             return None  # as after `models = {}`
-        if module == "__main__" or any(is_users_module(sys.modules.get(x)) for x in (module, home)):
+        if module == "__main__" or any(is_users_module(sys.modules.get(x)) for x in (module, heap)):
             return None
         return ".".join(filter(None, [module, name, *path[1:]]))
 

@@ -16,7 +16,7 @@ def on_objects(
 
     def holding(nodes: Collection[Node], boxes: Mapping[str, Node]) -> list[str]:
         names = [name for name in boxes if name != UNNAMED] if nodes else []
-        return [n for n in names if not sending.look.reach([boxes[n]]).keys().isdisjoint(nodes)]
+        return [n for n in names if not sending.scan.reach([boxes[n]]).keys().isdisjoint(nodes)]
 
     read, new = sending.found.boxes, [node for node in sending.cargo if not node.is_shared]
     if sending.conflicts:

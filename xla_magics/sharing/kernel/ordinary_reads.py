@@ -24,7 +24,7 @@ _EXPANDING_CALLS = ("run_line_magic", "run_cell_magic", "system", "getoutput")
 
 
 @dataclass(frozen=True)
-class Use:
+class PartUse:
     """One use of a name, or of a part of its value."""
 
     access: Access
@@ -33,12 +33,12 @@ class Use:
 
 
 @dataclass
-class Reading:
+class OrdinaryReads:
     """Holds the uses in the order of the code. It runs none of it."""
 
     namespace: dict[str, Any]
     skipped: Collection[str]  # the names that the code pulls itself
-    uses: list[Use] = field(default_factory=list)
+    uses: list[PartUse] = field(default_factory=list)
     parts: dict[int, Any] = field(default_factory=dict)  # all that the uses hold, by id
     words: set[str] = field(default_factory=set)  # the attributes and texts in the certain code
     _defined: dict[str, list[CodeType]] = field(default_factory=dict)  # by the cell, by name
@@ -47,7 +47,7 @@ class Reading:
     _follows_a_step: bool = False
 
     @classmethod
-    def of_cell(cls, tree: ast.Module, namespace: dict[str, Any]) -> "Reading":
+    def of_cell(cls, tree: ast.Module, namespace: dict[str, Any]) -> "OrdinaryReads":
         reading, names, code = cls(namespace, _pulled(tree)), analyse(tree), _compile(tree)
         usage = usage_of(code)
         for node in outside_functions(tree):
@@ -68,7 +68,7 @@ class Reading:
     @classmethod
     def after_a_step(
         cls, tree: ast.Module, stack: Iterable[FrameType], namespace: dict[str, Any]
-    ) -> "Reading":
+    ) -> "OrdinaryReads":
         """For code that has run a step through `run_cell_magic`, and goes on from `stack`."""
         reading = cls(namespace, _pulled(tree))
         for frame in stack:
@@ -107,7 +107,7 @@ class Reading:
         if name in assigned:
             return
         path = follow_path(name, (local or self.namespace).get(name, UNBOUND), access)
-        self.uses.append(Use(access, path, is_certain))
+        self.uses.append(PartUse(access, path, is_certain))
         self.parts.update((id(holder), holder) for _, (holder, _, _) in path.passed)
         for part in held_by([path.value] * (path.value is not UNBOUND)):
             self.parts[id(part)] = part
@@ -153,7 +153,7 @@ class Reading:
         for code, assigned in named:
             self._add_function(code, False, True, assigned)
 
-    def _finished(self, made: frozenset[str]) -> "Reading":
+    def _finished(self, made: frozenset[str]) -> "OrdinaryReads":
         """Adds what a library may read for the code: `@fold` in a query, or `forward`'s names."""
         if "query" in self.words or "eval" in self.words:
             for name in re.findall(r"@(\w+)", " ".join(self.words)):

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from xla_magics.sharing.changes.change_scan import Why
+from xla_magics.sharing.changes.change_scan import StaleReason
 from xla_magics.sharing.changes.heap import Node, reach
 from xla_magics.sharing.changes.inventory import Holding
 from xla_magics.sharing.changes.offers import Links
 from xla_magics.sharing.kernel import notes
-from xla_magics.sharing.kernel.kernel_heap import Home
+from xla_magics.sharing.kernel.kernel_heap import KernelHeap
 from xla_magics.sharing.kernel.setup import Setup
 from xla_magics.sharing.kernel.unset import UnsetNames
 from xla_magics.sharing.values.pickling import digest_of
@@ -25,7 +25,7 @@ _UNSET = "is unset, since the budget ended the step that was to assign it"
 
 
 @dataclass
-class Owned:
+class OwnedName:
     """A name that the cores assigned, or that the notebook has a detached copy of."""
 
     binding: Any  # the notebook's value, which a placeholder may hide
@@ -70,15 +70,15 @@ class Owned:
 class NameOwnership:
     """A name is followed while the cores have the notebook's value, and owned while they differ."""
 
-    def __init__(self, home: Home) -> None:
-        self.home = home
+    def __init__(self, heap: KernelHeap) -> None:
+        self.heap = heap
         self.holdings: dict[str, Holding] = {}
         self.bound: dict[str, Node] = {}  # the boxes whose values the cores' names have
-        self.unset = UnsetNames(home.namespace)
+        self.unset = UnsetNames(heap.namespace)
         self.setup: Setup | None = None
         self.setup_on_cores: Setup | None = None
         self._followed: dict[str, Node] = {}  # the boxes of the notebook's own names
-        self._owned: dict[str, Owned] = {}
+        self._owned: dict[str, OwnedName] = {}
         # The names whose value is a step's, each with the notebook's own, for a fresh start.
         self._replaced: dict[str, Any] = {}
         self._only_on_cores: set[str] = set()  # trained there, and since rebound in the notebook
@@ -86,9 +86,9 @@ class NameOwnership:
 
     def record_copy(self, name: str, value: Any, is_by_rank: bool = False) -> None:
         """Put a value from the cores in the notebook, without that counting as its write."""
-        self.home.namespace[name] = value
+        self.heap.namespace[name] = value
         self._replaced.pop(name, None)
-        owned = self._owned.setdefault(name, Owned(value))
+        owned = self._owned.setdefault(name, OwnedName(value))
         owned.binding, owned.digest, owned.placeholder = value, digest_of(value), None
         owned.is_copy, owned.is_behind, owned.is_rewound = True, False, False
         owned.held_back = _BY_RANK if is_by_rank else None
@@ -104,7 +104,7 @@ class NameOwnership:
 
     def record_unset(self, name: str, is_awaited: bool, was_copy: bool) -> None:
         """The cores have dropped it: no earlier run's value may pass for this one's."""
-        namespace = self.home.namespace
+        namespace = self.heap.namespace
         if name in self._replaced and not holds_placeholder(namespace, name):
             namespace[name] = Placeholder(name, UNBOUND)
         self._disown(name)
@@ -132,11 +132,11 @@ class NameOwnership:
             elif not owned.spare:
                 owned.is_behind = False
                 if owned.is_hidden and owned.binding is UNBOUND:
-                    self.home.namespace.pop(name)
+                    self.heap.namespace.pop(name)
                     owned.placeholder = None
         if rewinds:
             self._rewind_names()
-        self.home.record_restart(rewinds)
+        self.heap.record_restart(rewinds)
         self.bound, self.holdings = {}, {}
         self._only_on_cores = set()
         self.setup_on_cores, self._is_untidy = None, True
@@ -144,7 +144,7 @@ class NameOwnership:
 
     def is_behind(self, name: str) -> bool:
         """Whether a step has given the name a value that the notebook does not show."""
-        is_hidden = holds_placeholder(self.home.namespace, name)
+        is_hidden = holds_placeholder(self.heap.namespace, name)
         return is_hidden or (name in self._owned and self._owned[name].is_behind)
 
     def take_at_once(self, names: Iterable[str]) -> tuple[list[str], dict[str, str]]:
@@ -155,7 +155,7 @@ class NameOwnership:
             if name in self.unset:
                 refused[name] = _UNSET
             elif owned is None or (owned.is_lost and not owned.spare):
-                refused[name] = Why.LOST.value
+                refused[name] = StaleReason.LOST.value
             elif owned.held_back:
                 refused[name] = owned.held_back
             elif owned.spare:
@@ -173,7 +173,7 @@ class NameOwnership:
             self._unfollow(name)
 
     def notice_rebinding(self, scope: Mapping[str, Any] | None = None) -> None:
-        namespace = self.home.namespace
+        namespace = self.heap.namespace
         self.unset.discard_assigned()
         scope = without_placeholders(namespace) if scope is None else scope
         for name, owned in list(self._owned.items()):
@@ -194,7 +194,7 @@ class NameOwnership:
         if self._is_untidy:
             registered = self.setup.held_by_libraries() if self.setup else ()
             held = [*scope.values(), *self._replaced.values(), *registered]
-            self.home.collect(self._boxes(), held)
+            self.heap.collect(self._boxes(), held)
             self._is_untidy = False
 
     def spare_of(self, name: str) -> Node | None:
@@ -212,14 +212,14 @@ class NameOwnership:
     def was_lost(self, name: str) -> bool:
         return name in self._owned and self._owned[name].is_lost
 
-    def stale_names(self) -> dict[str, Why]:
+    def stale_names(self) -> dict[str, StaleReason]:
         """The cores' names for what has not come home."""
-        boxes = self.bound.items() if self.home.stale else ()
-        return {name: why for name, box in boxes if (why := self.home.why_stale(reach([box])))}
+        boxes = self.bound.items() if self.heap.stale else ()
+        return {name: why for name, box in boxes if (why := self.heap.why_stale(reach([box])))}
 
     def losable_names(self) -> list[str]:
         """What only the cores have, the trained first."""
-        stale = [name for name, why in self.stale_names().items() if why is not Why.REWOUND]
+        stale = [name for name, why in self.stale_names().items() if why is not StaleReason.REWOUND]
         own = [name for name, o in self._owned.items() if not (o.is_lost or o.spare)]
         held = {name: self.holdings.get(name, Holding("")) for name in (*own, *stale)}
         names = (name for name, holding in held.items() if holding.kind != "module" and name != "_")
@@ -235,7 +235,7 @@ class NameOwnership:
         owned.is_behind = True
         if hides and not owned.is_hidden:
             self._replaced.setdefault(name, UNBOUND if owned.is_copy else owned.binding)
-            owned.placeholder = self.home.namespace[name] = Placeholder(name, owned.binding)
+            owned.placeholder = self.heap.namespace[name] = Placeholder(name, owned.binding)
             owned.digest = None
 
     def _adopt(self, name: str, box: Node) -> None:
@@ -243,7 +243,7 @@ class NameOwnership:
         is_lost, value = self._owned.pop(name).is_lost, box.value[0]
         self._unfollow(name)
         self._replaced.setdefault(name, UNBOUND)
-        self.home.namespace[name], self._followed[name] = value, box
+        self.heap.namespace[name], self._followed[name] = value, box
         if not is_lost:
             self.bound[name] = box
 
@@ -256,8 +256,8 @@ class NameOwnership:
                 owned.is_copy = False
             else:
                 self._unfollow(name)
-                value = self.home.namespace[name]
-                self._owned[name] = Owned(value, is_copy=True, is_lost=True, is_rewound=True)
+                value = self.heap.namespace[name]
+                self._owned[name] = OwnedName(value, is_copy=True, is_lost=True, is_rewound=True)
 
     def _boxes(self) -> list[Node]:
         return [*self._followed.values(), *(o.spare for o in self._owned.values() if o.spare)]
@@ -265,11 +265,11 @@ class NameOwnership:
     def _disown(self, name: str) -> None:
         """The name is the notebook's again. A placeholder stays only to hide an outdated value."""
         owned, own = self._owned.pop(name, None), self._replaced.pop(name, UNBOUND)
-        if type(placeholder := self.home.namespace.get(name)) is Placeholder:
+        if type(placeholder := self.heap.namespace.get(name)) is Placeholder:
             if own is not UNBOUND:
                 placeholder.hidden_value = own
             if placeholder.hidden_value is UNBOUND:
-                del self.home.namespace[name]
+                del self.heap.namespace[name]
         if owned:
             if owned.is_trained and not owned.is_lost and not owned.spare:
                 self._only_on_cores.add(name)
@@ -281,4 +281,4 @@ class NameOwnership:
             if self.bound.pop(name, None) and self.holdings.get(name, Holding("")).trained:
                 self._only_on_cores.add(name)
             self._is_untidy |= bool(box.children)
-            self.home.forget([box])
+            self.heap.forget([box])

@@ -6,10 +6,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from xla_magics.sharing.changes.change_scan import Look
+from xla_magics.sharing.changes.change_scan import ChangeScan
 from xla_magics.sharing.changes.following import Followed, follow
 from xla_magics.sharing.changes.heap import Node, reach
-from xla_magics.sharing.kernel.kernel_heap import Home
+from xla_magics.sharing.kernel.kernel_heap import KernelHeap
 from xla_magics.sharing.kernel.sending import Sending
 from xla_magics.sharing.values.identity import ATOMS, FROM_SETUP, is_code, is_importable, kind_of
 from xla_magics.sharing.values.kinds import Part
@@ -36,36 +36,36 @@ class Setup:
         """The code that it may have registered, and so what any cell may use without naming it."""
         return tuple(filter(is_code, (*self.inputs.values(), *self.made.values())))
 
-    def plan(self, home: Home, given: Collection[str]) -> Sending:
+    def plan(self, heap: KernelHeap, given: Collection[str]) -> Sending:
         """What the cores need in order to run it."""
-        home.forget([node for node in home.nodes.values() if node.kind is FROM_SETUP])
-        home.setup_names, home.from_setup = {}, set()
-        values = without_placeholders(home.namespace)
+        heap.forget([node for node in heap.nodes.values() if node.kind is FROM_SETUP])
+        heap.setup_names, heap.from_setup = {}, set()
+        values = without_placeholders(heap.namespace)
         scope = {n: v for n, v in values.items() if n not in self.made} | self.inputs
 
-        def find(look: Look) -> Followed:
+        def find(scan: ChangeScan) -> Followed:
             def box_of(name: str) -> Node | None:
-                return look.box(name, scope[name]) if name in scope else None
+                return scan.box(name, scope[name]) if name in scope else None
 
-            return follow(self.names, (), given, scope, look, box_of)
+            return follow(self.names, (), given, scope, scan, box_of)
 
-        with Sending(home, find) as sending:
+        with Sending(heap, find) as sending:
             sending.pack(self.names)
             sending.parcel.is_for_setup = True
         return sending
 
-    def record_run(self, home: Home, sending: Sending) -> None:
+    def record_run(self, heap: KernelHeap, sending: Sending) -> None:
         """What it changes in the notebook's objects counts once: the cores get them again."""
         sending.commit()
         boxes = sending.found.boxes.values()
         for node in reach(boxes):
-            if node.is_shared and node.marks and node not in home.stale:
+            if node.is_shared and node.marks and node not in heap.stale:
                 node.send_again(node.marks.keys() - {Part.SHELL})
-        home.forget(boxes)
+        heap.forget(boxes)
         made = {n: v for n, v in self.made.items() if type(v) not in ATOMS}
-        home.unshare(home.nodes_of(made.values()))
-        home.setup_names = {id(value): name for name, value in made.items()}
-        home.from_setup = {id(v) for v in made.values() if _cannot_be_copied(v, home.namespace)}
+        heap.unshare(heap.nodes_of(made.values()))
+        heap.setup_names = {id(value): name for name, value in made.items()}
+        heap.from_setup = {id(v) for v in made.values() if _cannot_be_copied(v, heap.namespace)}
 
 
 def _cannot_be_copied(value: Any, namespace: Mapping[str, Any]) -> bool:

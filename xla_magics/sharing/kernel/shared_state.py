@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from xla_magics.base.figures import join_names
-from xla_magics.sharing.changes.change_scan import Look, Why
+from xla_magics.sharing.changes.change_scan import ChangeScan, StaleReason
 from xla_magics.sharing.changes.following import IPYTHON_OWN, UNNAMED, Followed, follow
 from xla_magics.sharing.changes.heap import Node, reach
 from xla_magics.sharing.changes.inventory import Inventory
 from xla_magics.sharing.changes.offers import Changes, Links, Place, find_stale
 from xla_magics.sharing.kernel import notes
-from xla_magics.sharing.kernel.kernel_heap import Fetch, Home
-from xla_magics.sharing.kernel.ownership import NameOwnership, Owned
+from xla_magics.sharing.kernel.kernel_heap import Fetch, KernelHeap
+from xla_magics.sharing.kernel.ownership import NameOwnership, OwnedName
 from xla_magics.sharing.kernel.sending import Sending
 from xla_magics.sharing.values.identity import ATOMS, is_users_module
 from xla_magics.sharing.values.kinds import Part
@@ -35,9 +35,9 @@ class Plan:
     uses: frozenset[str]  # the globals that what it assigns may read
 
 
-class Ledger(NameOwnership):
-    def __init__(self, namespace: dict[str, Any], home: Home | None = None) -> None:
-        super().__init__(home or Home(namespace))
+class SharedState(NameOwnership):
+    def __init__(self, namespace: dict[str, Any], heap: KernelHeap | None = None) -> None:
+        super().__init__(heap or KernelHeap(namespace))
         self.has_run = self._was_independent = False
         self._read_by_code: set[str] = set()  # by any function that these cores have had
 
@@ -53,7 +53,7 @@ class Ledger(NameOwnership):
         unnamed = (*imported, *(self.setup.held_by_libraries() if self.setup else ()))
         extra = {UNNAMED: unnamed} if unnamed else {}
         local = dict(local or {})
-        scope = collections.ChainMap(local, without_placeholders(self.home.namespace), extra)
+        scope = collections.ChainMap(local, without_placeholders(self.heap.namespace), extra)
         self.notice_rebinding(scope)
         outdated = self.holdings.keys() - self.bound.keys() - self.owned_by_cores() - {*given}
         cheap = (name for name in outdated if type(scope.get(name, UNBOUND)) in _CHEAP)
@@ -63,15 +63,15 @@ class Ledger(NameOwnership):
         def is_withheld(name: str) -> bool:
             return name not in local and self.unset.is_withheld(name, source)
 
-        def find(look: Look) -> Followed:
+        def find(scan: ChangeScan) -> Followed:
             def source_of(name: str) -> Node | Links | None:
-                return None if is_withheld(name) else self._source(name, scope, look)
+                return None if is_withheld(name) else self._source(name, scope, scan)
 
-            found = follow(names, guesses, given, scope, look, source_of)
+            found = follow(names, guesses, given, scope, scan, source_of)
             found.linked += self._touched_under_code()
             return found
 
-        with Sending(self.home, find) as sending:
+        with Sending(self.heap, find) as sending:
             found, said = sending.found, list[str]()
             for name in filter(is_withheld, found.uses):
                 said += self.unset.check_step(name, found.uses[name], names, name in self.holdings)
@@ -94,7 +94,7 @@ class Ledger(NameOwnership):
         for name, box in found.boxes.items():
             owned = self._owned.get(name)
             if name == UNNAMED:
-                self.home.forget([box])
+                self.heap.forget([box])
             elif owned and (box is owned.spare or owned.is_rewound):
                 self.bound[name], owned.spare, owned.is_lost = box, box, False
             else:
@@ -102,10 +102,10 @@ class Ledger(NameOwnership):
                     self._disown(name)
                 self.bound[name] = self._followed[name] = box
                 is_read = name not in plan.local and not found.uses[name].is_guess
-                if is_read and holds_placeholder(self.home.namespace, name):
-                    self.home.namespace[name] = box.value[0]  # both sides go on from this one
-        for node in self.home.shared():
-            node.is_checked = node in self.home.reached
+                if is_read and holds_placeholder(self.heap.namespace, name):
+                    self.heap.namespace[name] = box.value[0]  # both sides go on from this one
+        for node in self.heap.shared():
+            node.is_checked = node in self.heap.reached
 
     def record_run(
         self, plan: Plan, source: str, inventories: Collection[Inventory], independent: bool = False
@@ -138,7 +138,7 @@ class Ledger(NameOwnership):
         for name in names:
             self.bound.pop(name, None)
             self.unset.discard(name)
-            owned = self._owned.setdefault(name, Owned(plan.scope.get(name, UNBOUND)))
+            owned = self._owned.setdefault(name, OwnedName(plan.scope.get(name, UNBOUND)))
             self._is_untidy |= owned.spare is not None
             owned.source, owned.uses, owned.spare = source, plan.uses, None
             owned.held_back, owned.is_lost, owned.is_rewound = None, False, False
@@ -151,20 +151,20 @@ class Ledger(NameOwnership):
         is_everyone: bool = True,
     ) -> tuple[list[Place], list[int]]:
         """Returns what the notebook has taken, and the objects that no core needs any more."""
-        home = self.home
+        heap = self.heap
         accepted = self._take(changes, find_stale(changes, independent, is_everyone), fetch)
         for name, key in changes[0].boxes.items():  # of a rescue
-            if key in home.nodes:
-                binding = without_placeholders(home.namespace).get(name, UNBOUND)
-                self._owned.setdefault(name, Owned(binding)).spare = home.nodes[key]
+            if key in heap.nodes:
+                binding = without_placeholders(heap.namespace).get(name, UNBOUND)
+                self._owned.setdefault(name, OwnedName(binding)).spare = heap.nodes[key]
                 self._fall_behind(name, hides=True)
         for name in self.copies() & {name for each in changes for name in each.changed_copies}:
             self._owned[name].is_behind = True
         gone = set.intersection(*(each.unreachable | each.released for each in changes))
         gone = gone.union(*(each.released for each in changes))
-        for node in (dropped := home.find(gone)):
+        for node in (dropped := heap.find(gone)):
             node.elements = None  # the cores' mapping of them may have been written
-        home.unshare(dropped)
+        heap.unshare(dropped)
         self._is_untidy |= bool(gone)
         return accepted, list(gone)
 
@@ -175,8 +175,8 @@ class Ledger(NameOwnership):
     def plan_survey(self, names: Iterable[str], nodes: Iterable[Node]) -> Sending:
         """What the cores need before they offer these names, and their changes to these objects."""
         keys = [key for name in names for key in self._owned[name].links.keys]
-        linked = [*nodes, *self.home.find(keys)]
-        with Sending(self.home, lambda look: Followed(linked=linked)) as sending:
+        linked = [*nodes, *self.heap.find(keys)]
+        with Sending(self.heap, lambda scan: Followed(linked=linked)) as sending:
             sending.pack(Names())
         return sending
 
@@ -189,18 +189,20 @@ class Ledger(NameOwnership):
         accepted, refused = self._take(changes, stale, fetch), {}
         for name, key in boxes.items():
             if (key, Part.ITEMS) not in accepted:
-                refused[name] = stale.get((key, Part.ITEMS), Why.CANNOT).value
+                refused[name] = stale.get((key, Part.ITEMS), StaleReason.CANNOT).value
             elif self.is_behind(name) and name in self._owned and not self._owned[name].held_back:
-                self._adopt(name, self.home.nodes[key])
+                self._adopt(name, self.heap.nodes[key])
             else:  # it came for a view's sake, and the name stays the cores'
-                self.home.forget([self.home.nodes[key]])
+                self.heap.forget([self.heap.nodes[key]])
         self._is_untidy |= bool(refused)
-        return accepted, refused | {name: Why.DIFFERS.value for name in names if name not in boxes}
+        return accepted, refused | {
+            name: StaleReason.DIFFERS.value for name in names if name not in boxes
+        }
 
     def notes_on_objects(self, sending: Sending) -> Iterator[str]:
-        return notes.on_objects(sending, self.bound, self.home.stale)
+        return notes.on_objects(sending, self.bound, self.heap.stale)
 
-    def _source(self, name: str, scope: Mapping[str, Any], look: Look) -> Node | Links | None:
+    def _source(self, name: str, scope: Mapping[str, Any], scan: ChangeScan) -> Node | Links | None:
         """The box that gives the cores this name, or the links of the value that they have."""
         owned = self._owned.get(name)
         if owned and not owned.is_lost:
@@ -208,12 +210,12 @@ class Ledger(NameOwnership):
             missing = owned.uses - self.bound.keys() - self._owned.keys()
             return Links(owned.links.keys, owned.links.reads | missing)
         if owned and (owned.spare or owned.is_rewound):
-            return owned.spare or look.box(name, self._replaced[name])
-        return self._followed.get(name) or (look.box(name, scope[name]) if name in scope else None)
+            return owned.spare or scan.box(name, self._replaced[name])
+        return self._followed.get(name) or (scan.box(name, scope[name]) if name in scope else None)
 
     def _touched_under_code(self) -> list[Node]:
         """What ordinary code may have edited, and a function that a library holds may read."""
-        if not any(node.is_touched for node in self.home.nodes.values()):
+        if not any(node.is_touched for node in self.heap.nodes.values()):
             return []
         boxes = [box for name, box in self.bound.items() if name in self._read_by_code]
         return [node for node in reach(boxes) if node.is_touched]
@@ -232,13 +234,13 @@ class Ledger(NameOwnership):
             )
 
     def _take(
-        self, changes: Sequence[Changes], stale: dict[Place, Why], fetch: Fetch
+        self, changes: Sequence[Changes], stale: dict[Place, StaleReason], fetch: Fetch
     ) -> list[Place]:
-        home, namespace = self.home, self.home.namespace
+        heap, namespace = self.heap, self.heap.namespace
         names = [
             n for n, box in self._followed.items() if namespace.get(n, UNBOUND) is box.value[0]
         ]
-        accepted = home.come_home(changes[0], stale, self._boxes(), fetch)
+        accepted = heap.come_home(changes[0], stale, self._boxes(), fetch)
         # What cannot change in place has come as a new value.
         namespace.update((name, self._followed[name].value[0]) for name in names if accepted)
         for name, owned in self._owned.items():
@@ -246,11 +248,11 @@ class Ledger(NameOwnership):
             keys = frozenset(key for links in by_core for key in links.keys)
             reads = frozenset(read for links in by_core for read in links.reads)
             owned.links = Links(keys, reads)
-        home.linked = {key for owned in self._owned.values() for key in owned.links.keys}
+        heap.linked = {key for owned in self._owned.values() for key in owned.links.keys}
         return accepted
 
     def _is_the_notebooks_own(self, name: str, plan: Plan) -> bool:
-        is_hidden = holds_placeholder(self.home.namespace, name)
+        is_hidden = holds_placeholder(self.heap.namespace, name)
         is_a_steps = is_hidden or name in self._replaced or name in self.copies()
         return name in plan.local or (name in plan.scope and not is_a_steps)
 

@@ -11,9 +11,9 @@ from xla_magics.errors import XlaMagicsError
 from xla_magics.sharing.changes.following import GIVEN
 from xla_magics.sharing.changes.heap import Node
 from xla_magics.sharing.changes.shipment import Parcel
-from xla_magics.sharing.core.core_heap import UNREAD, Device, Replica
-from xla_magics.sharing.kernel.kernel_heap import Home
-from xla_magics.sharing.kernel.shared_state import Ledger
+from xla_magics.sharing.core.core_heap import UNREAD, CoreHeap, Device
+from xla_magics.sharing.kernel.kernel_heap import KernelHeap
+from xla_magics.sharing.kernel.shared_state import SharedState
 from xla_magics.sharing.values import arrays, empty_weights
 from xla_magics.sharing.values.arrays import Span
 from xla_magics.sharing.values.kinds import Kind
@@ -28,17 +28,17 @@ def new_main_module() -> types.ModuleType:
     return module
 
 
-class _Lender(Home):
+class _Lender(KernelHeap):
     """The notebook's side of a snapshot. It places each object as the cores have it."""
 
-    def __init__(self, home: Home) -> None:
-        super().__init__(home.namespace)
-        self._home = home
+    def __init__(self, heap: KernelHeap) -> None:
+        super().__init__(heap.namespace)
+        self._heap = heap
         self._weights: set[Span] = set()
 
     def add(self, key: int, value: Any, kind: Kind) -> Node:
         node = super().add(key, value, kind)
-        node.placement = self._home.by_id.get(id(value), node).placement
+        node.placement = self._heap.by_id.get(id(value), node).placement
         return node
 
     def withholds(self, node: Node) -> bool:
@@ -54,7 +54,7 @@ class _Lender(Home):
         return b"", 0  # nothing is edited meanwhile, so nothing is compared
 
 
-class _Borrower(Replica):
+class _Borrower(CoreHeap):
     def mark_elements(self, node: Node) -> bytes:
         return UNREAD
 
@@ -71,14 +71,14 @@ class Snapshot:
     setup: tuple[Cell, Parcel, Settings] | None
 
     @classmethod
-    def take(cls, shell: Any, source: str, books: Ledger) -> "Snapshot":
+    def take(cls, shell: Any, source: str, collector: SharedState) -> "Snapshot":
         cell, names = Cell.parse(source)
-        ledger, first = Ledger(books.home.namespace, _Lender(books.home)), None
-        if setup := books.setup:
-            sending = setup.plan(ledger.home, GIVEN)
-            setup.record_run(ledger.home, sending)
-            ledger.setup, first = setup, (setup.cell, sending.parcel, setup.settings)
-        sending = ledger.plan(names, GIVEN).sending
+        shared_state, first = SharedState(collector.heap.namespace, _Lender(collector.heap)), None
+        if setup := collector.setup:
+            sending = setup.plan(shared_state.heap, GIVEN)
+            setup.record_run(shared_state.heap, sending)
+            shared_state.setup, first = setup, (setup.cell, sending.parcel, setup.settings)
+        sending = shared_state.plan(names, GIVEN).sending
         sending.parcel.shipment.patches.clear()  # they only repeat what the setup cell was given
         files = sending.found.filenames | ({setup.cell.filename} if setup else set())
         return cls(
@@ -102,18 +102,18 @@ class Snapshot:
         for source in self.sources:
             source.install()
         main = sys.modules["__main__"] = new_main_module()
-        replica = _Borrower(vars(main), tempfile.gettempdir(), device)
+        core_heap = _Borrower(vars(main), tempfile.gettempdir(), device)
         if self.setup:
             cell, parcel, settings = self.setup
             settings.apply(None)
-            replica.receive(parcel)
+            core_heap.receive(parcel)
             try:
-                with replica.setting_up(parcel):
+                with core_heap.setting_up(parcel):
                     exec(cell.compile(), vars(main))
             except Exception as error:
                 raise XlaMagicsError(f"The `%%tpu_setup` cell failed: {error!r}") from None
         self.settings.apply(None)
-        replica.receive(self.parcel)
+        core_heap.receive(self.parcel)
         return vars(main)
 
     def close(self) -> None:

@@ -4,10 +4,10 @@ import collections
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from xla_magics.sharing.changes.change_scan import Look, Why
+from xla_magics.sharing.changes.change_scan import ChangeScan, StaleReason
 from xla_magics.sharing.changes.heap import Node, held_by
-from xla_magics.sharing.kernel.kernel_heap import Home
-from xla_magics.sharing.kernel.ordinary_reads import Reading, Use
+from xla_magics.sharing.kernel.kernel_heap import KernelHeap
+from xla_magics.sharing.kernel.ordinary_reads import OrdinaryReads, PartUse
 from xla_magics.sharing.values import overlaps
 from xla_magics.sharing.values.arrays import (
     MODULE_TABLES,
@@ -28,22 +28,24 @@ class Outdated(NamedTuple):
 
     name: str  # through which the code gets at it
     text: str  # as the user would write it
-    why: Why
+    why: StaleReason
     node: Node
     is_error: bool = True  # else it is a part that the code may well not use
 
 
-def find_outdated(home: Home, reading: Reading) -> list[Outdated]:
+def find_outdated(heap: KernelHeap, reading: OrdinaryReads) -> list[Outdated]:
     """The worst finding for each use, in the order of the code."""
-    if not home.stale:
+    if not heap.stale:
         return []
-    judge, found = _Judge(home, reading), []
+    judge, found = _Judge(heap, reading), []
     for use in reading.uses if judge.has_any else ():
         judge.note_assignment(use)
         if findings := [*judge.findings(use)]:
-            worst = max(findings, key=lambda each: each.is_error and each.why is not Why.REWOUND)
+            worst = max(
+                findings, key=lambda each: each.is_error and each.why is not StaleReason.REWOUND
+            )
             # After a fresh start the notebook's value is the later one, and may be read.
-            is_error = worst.is_error and use.is_certain and worst.why is not Why.REWOUND
+            is_error = worst.is_error and use.is_certain and worst.why is not StaleReason.REWOUND
             found.append(worst._replace(is_error=is_error))
     return found
 
@@ -51,14 +53,14 @@ def find_outdated(home: Home, reading: Reading) -> list[Outdated]:
 class _Judge:
     """Decides, for one reading, which of its values and parts are outdated."""
 
-    def __init__(self, home: Home, reading: Reading) -> None:
-        self._home, self._words = home, reading.words
+    def __init__(self, heap: KernelHeap, reading: OrdinaryReads) -> None:
+        self._heap, self._words = heap, reading.words
         parts = [*reading.parts.values()]
-        self._fields = _still_stale(home, [n for n in home.nodes_of(parts) if n in home.stale])
+        self._fields = _still_stale(heap, [n for n in heap.nodes_of(parts) if n in heap.stale])
         self._wholes = self._find_wholes(parts)  # by id
         self.has_any = bool(self._fields or self._wholes)
 
-    def note_assignment(self, use: Use) -> None:
+    def note_assignment(self, use: PartUse) -> None:
         """A part that the code has assigned is no longer outdated for its later lines."""
         for holder, label, _ in use.path.assigned:
             self._labels(holder).pop(label, None)
@@ -67,30 +69,30 @@ class _Judge:
                     self._wholes.pop(id(old), None)
                     self._labels(old).clear()
 
-    def findings(self, use: Use) -> Iterator[Outdated]:
+    def findings(self, use: PartUse) -> Iterator[Outdated]:
         name, path = use.access.name, use.path
         for owner, (holder, label, text) in path.passed:
             if whole := self._wholes.get(id(holder)):
                 yield Outdated(name, owner, *whole)
             elif why := self._labels(holder).get(label):
-                yield Outdated(name, text, why, self._home.by_id[id(holder)])
+                yield Outdated(name, text, why, self._heap.by_id[id(holder)])
         if path.value is not UNBOUND:
             yield from self._inside(name, path.value, path.text)
 
-    def _labels(self, value: Any) -> dict[Any, Why]:
-        node = self._home.by_id.get(id(value))
+    def _labels(self, value: Any) -> dict[Any, StaleReason]:
+        node = self._heap.by_id.get(id(value))
         return self._fields.get(node, {}) if node else {}
 
-    def _find_wholes(self, parts: list[Any]) -> dict[int, tuple[Why, Node]]:
+    def _find_wholes(self, parts: list[Any]) -> dict[int, tuple[StaleReason, Node]]:
         """The objects that are outdated as a whole, by a change of their own or of an alias."""
-        home, wholes = self._home, {}
+        heap, wholes = self._heap, {}
         for node, labels in self._fields.items():
             if why := next((labels[x] for x in (Part.ALL, *WHOLE) if x in labels), None):
                 wholes[id(node.value)] = why, node
         values = {id(part): part for part in parts}
-        for value_id, nodes in home.aliases(parts, home.stale).items():
+        for value_id, nodes in heap.aliases(parts, heap.stale).items():
             for node in (node for node in nodes if not self._has_come(values[value_id], node)):
-                if why := home.why_stale([node]):
+                if why := heap.why_stale([node]):
                     wholes.setdefault(value_id, (why, node))
         for part in filter(is_long, parts):
             if found := self._stale_member(part):
@@ -101,27 +103,27 @@ class _Judge:
                 wholes.setdefault(id(part), outdated[0])
         return wholes
 
-    def _stale_member(self, container: Any) -> tuple[Why, Node] | None:
+    def _stale_member(self, container: Any) -> tuple[StaleReason, Node] | None:
         """Searches a long container that the cores do not have, and so have not judged."""
-        home, own = self._home, self._home.by_id.get(id(container))
-        if (own and own.is_shared) or id(container) in home.without_stale_members:
+        heap, own = self._heap, self._heap.by_id.get(id(container))
+        if (own and own.is_shared) or id(container) in heap.without_stale_members:
             return None
         members = members_of(container)
-        aliases = (node for each in home.aliases(members, home.stale).values() for node in each)
-        for node in (*home.nodes_of(members), *aliases):
-            if why := home.why_stale([node]):
+        aliases = (node for each in heap.aliases(members, heap.stale).values() for node in each)
+        for node in (*heap.nodes_of(members), *aliases):
+            if why := heap.why_stale([node]):
                 return why, node
-        home.without_stale_members.add(id(container))
+        heap.without_stale_members.add(id(container))
         return None
 
     def _has_come(self, value: Any, stale: Node) -> bool:
         """Whether a view is up to date, though the array around it is not."""
-        node = self._home.by_id.get(id(value))
+        node = self._heap.by_id.get(id(value))
         if stale.members or not (node and node.is_shared and stale.is_shared):
             return False
         return overlaps.contains(stale.value, value)
 
-    def _as_a_whole(self, value: Any, seen: set[int]) -> tuple[Why, Node] | None:
+    def _as_a_whole(self, value: Any, seen: set[int]) -> tuple[StaleReason, Node] | None:
         """Why a value is outdated as a whole. A container of data is so when its items are."""
         if type(value) in ATOMS or id(value) in seen:
             return None
@@ -136,15 +138,15 @@ class _Judge:
         entries = {key: self._as_a_whole(part, seen) for key, part in dict.items(value)}
         for key, why in self._labels(value).items():
             if key is not Part.ORDER:
-                entries[key] = why, self._home.by_id[id(value)]
+                entries[key] = why, self._heap.by_id[id(value)]
         # Keys of text name parts, as attributes do. Other keys number the rows of one value.
         is_record = not all(entries.values())
         found = (each for key, each in entries.items() if not (is_record and type(key) is str))
         return next(filter(None, found), None)
 
-    def _first_key(self, row: Any) -> tuple[Why, Node] | None:
+    def _first_key(self, row: Any) -> tuple[StaleReason, Node] | None:
         labels = self._labels(row) if is_kind(row, dict) else {}
-        return (next(iter(labels.values())), self._home.by_id[id(row)]) if labels else None
+        return (next(iter(labels.values())), self._heap.by_id[id(row)]) if labels else None
 
     def _inside(self, name: str, value: Any, text: str) -> Iterator[Outdated]:
         """The outdated parts of a value that the code uses as a whole."""
@@ -177,20 +179,20 @@ class _Judge:
 
     def _own_fields(self, name: str, part: Any, place: str, is_needed: bool) -> Iterator[Outdated]:
         for label, why in self._labels(part).items():
-            if why is not Why.FLAG:
-                text, node = spell_part(place, part, label), self._home.by_id[id(part)]
+            if why is not StaleReason.FLAG:
+                text, node = spell_part(place, part, label), self._heap.by_id[id(part)]
                 yield Outdated(name, text, why, node, is_needed or label in self._words)
 
 
-def _still_stale(home: Home, nodes: Iterable[Node]) -> dict[Node, dict[Any, Why]]:
+def _still_stale(heap: KernelHeap, nodes: Iterable[Node]) -> dict[Node, dict[Any, StaleReason]]:
     """The stale fields of these objects, but for those that the notebook has assigned since."""
-    fields = {node: dict(home.stale[node]) for node in nodes}
+    fields = {node: dict(heap.stale[node]) for node in nodes}
     with_parts = [node for node in fields if fields[node].keys() - {Part.ALL, *WHOLE}]
-    look = Look(home, 0)
-    look.visit(with_parts)
+    scan = ChangeScan(heap, 0)
+    scan.visit(with_parts)
     for node in with_parts:
-        for label in look.changed(node):
+        for label in scan.changed(node):
             if label not in WHOLE:
-                fields[node].pop(home.label_id(label), None)
-    look.close()
+                fields[node].pop(heap.label_id(label), None)
+    scan.close()
     return fields

@@ -8,7 +8,7 @@ from typing import Any
 
 from xla_magics.base.figures import MIB
 from xla_magics.sharing.values import buffers, empty_weights
-from xla_magics.sharing.values.buffers import Address, Extent, Loan, Mappings, Segments
+from xla_magics.sharing.values.buffers import Address, Extent, Mappings, ReadableMemory, Segments
 
 Span = tuple[int, int]  # an address and a size
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -98,7 +98,7 @@ def raw(value: Any) -> Any:
 
     if not is_tensor(value):
         return numpy.asarray(value).view(_unsigned(value.itemsize))
-    (address, size), layout = span_of(value), Layout.of(value)
+    (address, size), layout = span_of(value), ElementLayout.of(value)
     return layout.raw(memory_at(address, size, value))
 
 
@@ -149,14 +149,14 @@ def copy_elements(source: Any, target: Any) -> None:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ElementLayout:
     dtype: Any
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in bytes, as is the offset
     offset: int
 
     @classmethod
-    def of(cls, value: Any) -> "Layout":
+    def of(cls, value: Any) -> "ElementLayout":
         if not is_tensor(value):
             offset = value.ctypes.data - span_of(value)[0]
             return cls(value.dtype, value.shape, value.strides, offset)
@@ -190,7 +190,7 @@ class Elements:
     """A tensor's or an array's, in shared memory."""
 
     extent: Extent
-    layout: Layout
+    layout: ElementLayout
     digest: bytes
     span: Span | None = field(default=None, compare=False)  # the memory that the extent repeats
 
@@ -199,10 +199,12 @@ class Elements:
         """Without `segments` they are lent."""
         elements = raw(value)
         elements = elements if elements.flags.c_contiguous else elements.copy()
-        layout = Layout(value.dtype, elements.shape, elements.strides, 0)
+        layout = ElementLayout(value.dtype, elements.shape, elements.strides, 0)
         if segments is None:
             return cls(
-                Extent(Loan(elements), elements.ctypes.data, elements.nbytes), layout, digest
+                Extent(ReadableMemory(elements), elements.ctypes.data, elements.nbytes),
+                layout,
+                digest,
             )
         return cls(segments.put(_bytes_of(elements)), layout, digest)
 
@@ -222,17 +224,17 @@ class Elements:
             return cls.compact(value, digest, segments)
         if span not in shared:
             shared[span] = segments.put(memory_at(address, size, value))
-        return cls(shared[span], Layout.of(value), digest, span)
+        return cls(shared[span], ElementLayout.of(value), digest, span)
 
     def fits(self, value: Any) -> bool:
         """Whether the value's elements can be written over these."""
         if self.span:
-            return (self.span, self.layout) == (span_of(value), Layout.of(value))
+            return (self.span, self.layout) == (span_of(value), ElementLayout.of(value))
         return (self.layout.dtype, self.layout.shape) == (value.dtype, tuple(value.shape))
 
     def at(self, value: Any) -> "Elements":
         """For the side that has opened them as `value`."""
-        return replace(self, span=span_of(value), layout=Layout.of(value))
+        return replace(self, span=span_of(value), layout=ElementLayout.of(value))
 
     def raw(self, mappings: Mappings) -> Any:
         return self.layout.raw(mappings.view(self.extent))
@@ -259,7 +261,7 @@ class NoElements(Elements):
 
     @classmethod
     def of(cls, tensor: Any) -> "NoElements":
-        return cls(Extent(Address("", ""), 0, 0), Layout.of(tensor), b"")
+        return cls(Extent(Address("", ""), 0, 0), ElementLayout.of(tensor), b"")
 
     def open(self, mappings: Mappings) -> Any:
         return empty_weights.make(self.layout.shape, self.layout.dtype)

@@ -59,7 +59,7 @@ class Segment:
         return Address, (self.path, self.name)
 
 
-class Loan:
+class ReadableMemory:
     """This process's own memory, for an ancestor to read: it saves filling a memory file."""
 
     name = ""
@@ -80,7 +80,7 @@ def can_borrow_from(pid: int) -> bool:
 
 @dataclass(frozen=True)
 class Extent:
-    segment: Segment | Loan | Address
+    segment: Segment | ReadableMemory | Address
     offset: int
     size: int
 
@@ -119,7 +119,7 @@ class Mappings:
     def view(self, extent: Extent) -> memoryview:
         if not extent.size:
             return memoryview(bytearray())
-        if extent.segment.name == Loan.name:
+        if extent.segment.name == ReadableMemory.name:
             return extent.read_into(memoryview(bytearray(extent.size)))
         if (mapping := self._open.get(extent.segment.name)) is None:
             with open(extent.segment.path, "r+b") as file:

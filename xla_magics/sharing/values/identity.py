@@ -35,7 +35,7 @@ SEQUENCE, MAPPING, INSTANCE = kinds.Sequence(), kinds.Mapping(), kinds.Instance(
 FUNCTION, CLASS, IMPORTED = kinds.Function(), kinds.Class(), kinds.Imported()
 TENSOR, ARRAY, OBJECT_ARRAY = kinds.Tensor(), kinds.Array(), kinds.ObjectArray()
 FRAME, AUGMENTATION, CLOSURE_CELL = kinds.Frame(), kinds.Augmentation(), kinds.ClosureCell()
-HOLLOW, DATA_SET, FROM_SETUP = kinds.Hollow(), kinds.DataSet(), kinds.FromSetup()
+HOLLOW, DATA_SET, FROM_SETUP = kinds.DatalessParameter(), kinds.DataSet(), kinds.FromSetup()
 KINDS = (
     *(SEQUENCE, MAPPING, DATA_SET, INSTANCE, FUNCTION, CLASS, IMPORTED, FROM_SETUP),
     *(TENSOR, HOLLOW, ARRAY, OBJECT_ARRAY, FRAME, AUGMENTATION, CLOSURE_CELL),

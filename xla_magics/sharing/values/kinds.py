@@ -315,7 +315,7 @@ class Tensor(Kind):
         _set_attributes(value, attributes)
 
 
-class Hollow(Tensor):
+class DatalessParameter(Tensor):
     """A parameter that is lazy, sparse or on the meta device. It may turn into a plain one."""
 
     def read(self, value: Any) -> Fields:

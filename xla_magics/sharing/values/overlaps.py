@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from xla_magics.sharing.values import arrays
-from xla_magics.sharing.values.arrays import Layout
+from xla_magics.sharing.values.arrays import ElementLayout
 
 _MOST_WORK = 10_000  # NumPy's limit on an exact answer, which can take exponential time
 
@@ -73,12 +73,12 @@ def contains(whole: Any, part: Any) -> bool:
 
 
 def view_in(whole: Any, key: int, part: Any) -> View:
-    return View(key, Layout.of(whole).strides, _address(part) - _address(whole))
+    return View(key, ElementLayout.of(whole).strides, _address(part) - _address(whole))
 
 
-def open_view(view: View, whole: Any, layout: Layout) -> Any:
+def open_view(view: View, whole: Any, layout: ElementLayout) -> Any:
     """The view in this side's own array. None if that lies otherwise, or on a device."""
-    if not has_host_memory(whole) or Layout.of(whole).strides != view.strides:
+    if not has_host_memory(whole) or ElementLayout.of(whole).strides != view.strides:
         return None
     address, size = arrays.span_of(whole)
     offset = _address(whole) - address + view.offset
@@ -89,7 +89,7 @@ def open_view(view: View, whole: Any, layout: Layout) -> Any:
     memory: Any = arrays.memory_at(address, size, owner)
     if arrays.is_a(layout.dtype, "numpy", "dtype"):  # as a base, it gives the view the same span
         memory = sys.modules["numpy"].frombuffer(memory, "u1")
-    return Layout(layout.dtype, layout.shape, layout.strides, offset).open(memory)
+    return ElementLayout(layout.dtype, layout.shape, layout.strides, offset).open(memory)
 
 
 def _address(value: Any) -> int:

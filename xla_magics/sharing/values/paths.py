@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from xla_magics.sharing.values.arrays import MODULE_TABLES, is_torch_module
 from xla_magics.sharing.values.identity import is_users_class, is_users_module
 from xla_magics.sharing.values.placeholders import UNBOUND
-from xla_magics.source.accesses import Access, Step
+from xla_magics.source.accesses import Access, PathStep
 
 SEQUENCES = (list, tuple, set, frozenset, collections.deque)
 
@@ -85,7 +85,7 @@ def spell_part(text: str, holder: Any, label: Any) -> str:
     owner, _, last = text.rpartition(".")
     if last in MODULE_TABLES:
         return f"{owner}[{label}]" if str(label).isdigit() else f"{owner}.{label}"
-    return _spell(text, Step(not issubclass(type(holder), dict), label))
+    return _spell(text, PathStep(not issubclass(type(holder), dict), label))
 
 
 def _look_up(table: Any, label: Any) -> Any:
@@ -94,11 +94,11 @@ def _look_up(table: Any, label: Any) -> Any:
     return table[label] if label in table else UNBOUND  # noqa: SIM401 (TorchScript's has no `get`)
 
 
-def _spell(text: str, step: Step) -> str:
+def _spell(text: str, step: PathStep) -> str:
     return f"{text}.{step.label}" if step.is_attribute else f"{text}[{step.label!r}]"
 
 
-def _tables(value: Any, step: Step) -> list[tuple[Any, Any]]:
+def _tables(value: Any, step: PathStep) -> list[tuple[Any, Any]]:
     """The objects that the step looks in, each with its table, in Python's order."""
     kind = type(value)
     if not step.is_attribute:

@@ -14,19 +14,19 @@ from xla_magics.sharing.values.random_state import mix
 from xla_magics.training.checkpoint import states, store
 from xla_magics.training.checkpoint.carried.state import CarriedState
 from xla_magics.training.checkpoint.carried.variables import RunningFrame, loop_frames
-from xla_magics.training.checkpoint.feed import Feed
+from xla_magics.training.checkpoint.feed import ResumablePass
 from xla_magics.training.checkpoint.position import Break, EpochSoFar, Position
-from xla_magics.training.checkpoint.randomness import Roots
+from xla_magics.training.checkpoint.randomness import RootSeeds
 from xla_magics.training.checkpoint.resuming import loop_lines, wrappers
 from xla_magics.training.checkpoint.resuming.given import GivenSettings
 from xla_magics.training.checkpoint.resuming.resumption import Folder, Resumption
 from xla_magics.training.checkpoint.saver import UNTOUCHED, Saver
-from xla_magics.training.context import Host, current
+from xla_magics.training.context import LoopContext, current
 from xla_magics.training.cue_records import Reason
 from xla_magics.training.events import Activity
 
 _INEXACT = "A resumed run may not equal an unbroken one"
-_unsupervised: dict[object, Host] = {}  # for the latest ordinary cell, or for a plain script
+_unsupervised: dict[object, LoopContext] = {}  # for the latest ordinary cell, or for a plain script
 
 
 class Checkpoint:
@@ -101,7 +101,7 @@ class Checkpoint:
     @staticmethod
     def read(folder: str | os.PathLike[str]) -> dict[str, Any]:
         """Each part's latest state, as rank 0 had it, on the CPU."""
-        if not (save := store.latest(Path(folder).expanduser(), _host().note)):
+        if not (save := store.latest(Path(folder).expanduser(), _context().note)):
             raise XlaMagicsError(f"There is no checkpoint in {os.fspath(folder)}.")
         record, tensors = save.read(0)
         return {
@@ -110,40 +110,44 @@ class Checkpoint:
         }
 
     def _open(self) -> None:
-        self._host = host = _host()
+        self._context = context = _context()
         if self._is_used:
             self._given = GivenSettings(self._parts)
         self._is_used = self._is_in_epoch = self._was_asked = False
-        self._at = self._resume = Position(tuple(Roots.draw()), shares_draws=False)
-        if not host.is_trace:
-            self._saver = saver = Saver(host, self._folder, self._earlier, self._parts)
+        self._at = self._resume = Position(tuple(RootSeeds.draw()), shares_draws=False)
+        if not context.is_trace:
+            self._saver = saver = Saver(context, self._folder, self._earlier, self._parts)
             if saver.latest:
                 self._given.before_restoring()
                 self._resume = Position(**saver.restore())
                 self._given.after_restoring(keeps_rates=saver.has_loop)
-                place = self._resume.describe(host.activity.step_number)
-                host.note(f"Resumed {self._shown(saver.latest.path.parent)} from {place}.")
+                place = self._resume.describe(context.activity.step_number)
+                context.note(f"Resumed {self._shown(saver.latest.path.parent)} from {place}.")
         self._at = dataclasses.replace(self._resume, passes=0, loaders={})
         self._saved_step = self._at.step
         self._is_resuming = True  # until the position that was saved is reached
-        host.activity.resumed_steps += self._at.step
+        context.activity.resumed_steps += self._at.step
 
     def _epochs(self, count: int, is_over_batches: bool = False) -> Generator[int, None, None]:
-        if self._is_used or self._host is not _host():  # as when only the loop's cell is run again
+        if (
+            self._is_used or self._context is not _context()
+        ):  # as when only the loop's cell is run again
             self._open()
-        host, self._is_used = self._host, True
-        is_counted = host.has_xla or host is current()
+        context, self._is_used = self._context, True
+        is_counted = context.has_xla or context is current()
         with contextlib.ExitStack() as stack:
-            stack.enter_context(host.cues.looping(self._every))
-            stack.enter_context(contextlib.nullcontext() if is_counted else host.counting_steps())
+            stack.enter_context(context.cues.looping(self._every))
+            stack.enter_context(
+                contextlib.nullcontext() if is_counted else context.counting_steps()
+            )
             if self._at.shares_draws:
-                stack.enter_context(host.sharing_draws())
+                stack.enter_context(context.sharing_draws())
             stack.callback(setattr, self, "_is_in_epoch", False)
             self._count, self._is_over_batches = count, is_over_batches
-            self.is_finished = not host.is_trace and self._begin_loop(stack)
-            self._seen, self._is_in_epoch = host.activity.optimizer_steps, True
+            self.is_finished = not context.is_trace and self._begin_loop(stack)
+            self._seen, self._is_in_epoch = context.activity.optimizer_steps, True
             self._is_overdue = False
-            while self._at.epoch < count and not (self.is_finished or host.cues.is_up):
+            while self._at.epoch < count and not (self.is_finished or context.cues.is_up):
                 self._epoch = epoch = EpochSoFar(self._at.step)
                 self._seed("epoch")
                 if self._resumption:
@@ -153,29 +157,29 @@ class Checkpoint:
                 except GeneratorExit:
                     self._leave()
                     raise
-                if epoch.was_stopped or (epoch.was_left and host.cues.is_up):
+                if epoch.was_stopped or (epoch.was_left and context.cues.is_up):
                     break  # this epoch is not done
                 self._count_steps()
                 self._at = at = self._at.at_the_next_epoch()
                 self._is_resuming, self._is_overdue = False, True
                 if self._resumption:
-                    self._journal.is_muted = False
+                    self._logged_history.is_muted = False
                 self._turn(may_save=at.step != epoch.open_group or at.epoch == count)
         self.is_finished |= self._at.epoch >= count
         self._end()
 
     def _begin_loop(self, stack: contextlib.ExitStack) -> bool:
         """Restores the loop's variables, or refuses to. Returns whether the run is finished."""
-        host, saver = self._host, self._saver
+        context, saver = self._context, self._saver
         saved = saver.read_loop()
         given = self._given.at_the_loop(saved.get("parts", {}))
         if saver.latest:  # again, since the cell may have loaded other weights meanwhile
             saver.restore(only_models=not saved)
         else:
-            host.settle()
-        carried = CarriedState(host, self._parts, self._is_over_batches)
+            context.settle()
+        carried = CarriedState(context, self._parts, self._is_over_batches)
         folder = Folder(os.path.realpath(saver.folder), self._name, self._accepted)
-        self._resumption = resumption = Resumption(host, folder, carried, given, saved)
+        self._resumption = resumption = Resumption(context, folder, carried, given, saved)
         stack.callback(setattr, self, "_resumption", None)
         is_finished = self._at.epoch >= self._count or resumption.stays_ended(self._count)
         loop = carried.start.variables.loop
@@ -186,24 +190,24 @@ class Checkpoint:
             resumption.resume(is_finished)
         stack.callback(resumption.close)
         stack.enter_context(carried.gradients.watching())
-        first_step = host.activity.step_number - self._at.step
-        with host.uncounted():
-            logged = host.logbook.keeping(first_step, saved.get("logged", {}))
-            self._journal = stack.enter_context(logged)
-        self._journal.is_muted = self._resume.passes > 0
+        first_step = context.activity.step_number - self._at.step
+        with context.uncounted():
+            logged = context.logged_values.keeping(first_step, saved.get("logged", {}))
+            self._logged_history = stack.enter_context(logged)
+        self._logged_history.is_muted = self._resume.passes > 0
         self._introduce(is_finished, loop, has_only_parts=bool(saver.latest and not saved))
         return is_finished
 
     def _end(self) -> None:
         self._seed("end")
         if not self.is_finished:
-            self._host.note(
+            self._context.note(
                 f"The run in {self._name} is not finished: run the cell again to go on."
             )
 
     def _leave(self) -> None:
         """The outermost loop is left early. Only a `break` or a `return` saves."""
-        host, epoch, resumption = self._host, self._epoch, self._resumption
+        context, epoch, resumption = self._context, self._epoch, self._resumption
         if not resumption or epoch.has_failed or (self._is_resuming and self._resume.passes):
             return
         start = resumption.carried.start
@@ -213,8 +217,8 @@ class Checkpoint:
             return
         self._count_steps()
         found = Break.at(self._at, epoch, outer)
-        self.is_finished = not (host.cues.is_up or found.reads_a_clock)
-        has_just_saved = host.cues.is_up and self._at.step == self._saved_step and epoch.was_left
+        self.is_finished = not (context.cues.is_up or found.reads_a_clock)
+        has_just_saved = context.cues.is_up and self._at.step == self._saved_step and epoch.was_left
         if self.is_finished or (found.is_exact and not has_just_saved):
             self._at = found.position
             self._save(is_last=True, ending=found.record(self._count) if self.is_finished else None)
@@ -226,7 +230,7 @@ class Checkpoint:
                 for _ in epochs:
                     yield from self._batches(loader)
             return
-        host, at, epoch = self._host, self._at, self._epoch
+        context, at, epoch = self._context, self._at, self._epoch
         at.passes, at.batch = at.passes + 1, 0
         if not (resumption := self._resumption):
             for at.batch, batch in enumerate(loader):
@@ -234,7 +238,7 @@ class Checkpoint:
             return
         resumption.begin_pass(loader, at.epoch, at.passes)
         self._seed("order")
-        feed = Feed(loader, Roots(*at.roots), (at.epoch, at.passes), host.rank)
+        feed = ResumablePass(loader, RootSeeds(*at.roots), (at.epoch, at.passes), context.rank)
         loop = loop_frames()[0]
         self._begin_pass(feed, resumption, loop)
         has_a_limit = self._is_over_batches and wrappers.sets_a_limit(
@@ -250,7 +254,7 @@ class Checkpoint:
                     self._turn(may_save=has_updated or not resumption.carried.has_optimizer)
                     epoch.is_after_an_update = has_updated or at.batch == first_batch
                     self._seed("step", on_host=feed.is_seeded)
-                    host.note_batch(feed, batch)
+                    context.note_batch(feed, batch)
                     resumption.carried.gradients.begin_batch()
                     yield batch
                 at.batch += 1
@@ -271,7 +275,7 @@ class Checkpoint:
     def _note_exit(self, loop: RunningFrame, resumption: Resumption, has_a_limit: bool) -> None:
         """A pass is left early: by a `break`, by an error, or at a limit in its `for` line."""
         epoch, start = self._epoch, resumption.carried.start
-        epoch.has_done_the_batch = self._host.activity.optimizer_steps > self._seen
+        epoch.has_done_the_batch = self._context.activity.optimizer_steps > self._seen
         epoch.exit = loop_lines.find_exit(loop, start)
         if epoch.exit:
             is_clean = (
@@ -291,8 +295,8 @@ class Checkpoint:
     def _is_resumed_by(self, passes: int) -> bool:
         return self._is_resuming and passes == self._resume.passes
 
-    def _begin_pass(self, feed: Feed, resumption: Resumption, loop: RunningFrame) -> None:
-        at, resume, note = self._at, self._resume, self._host.note
+    def _begin_pass(self, feed: ResumablePass, resumption: Resumption, loop: RunningFrame) -> None:
+        at, resume, note = self._at, self._resume, self._context.note
         at.loaders[at.passes] = feed.batch_size, feed.length, feed.digest
         if feed.doubt and at.epoch == resume.epoch:
             note(f"{_INEXACT}, because of the loader: {feed.doubt}.")
@@ -317,14 +321,14 @@ class Checkpoint:
             self._saver.restore()  # again, since the epoch's first lines have run a second time
             resumption.resume_pass()
             self._count_steps()
-            self._host.activity.resumed_steps -= at.step - resume.step  # of an earlier pass
-            at.batch, at.step, self._journal.is_muted = resume.batch, resume.step, False
+            self._context.activity.resumed_steps -= at.step - resume.step  # of an earlier pass
+            at.batch, at.step, self._logged_history.is_muted = resume.batch, resume.step, False
         else:
             resumption.carried.begin_pass()
         self._is_resuming &= at.passes < resume.passes
 
     def _count_steps(self) -> bool:
-        before, self._seen = self._seen, self._host.activity.optimizer_steps
+        before, self._seen = self._seen, self._context.activity.optimizer_steps
         self._at.step += self._seen - before
         if self._seen > before and self._resumption and not self._resumption.carried.has_optimizer:
             self._warn_once("an optimizer steps that the loop does not name. Give it to Checkpoint")
@@ -332,10 +336,10 @@ class Checkpoint:
 
     def _turn(self, may_save: bool) -> None:
         """`may_save`: after an update, when no gradients and no half validation are at stake."""
-        host, at = self._host, self._at
-        if host.is_trace:
+        context, at = self._context, self._at
+        if context.is_trace:
             return
-        reasons: set[Reason] = host.turn()
+        reasons: set[Reason] = context.turn()
         if not (reasons or self._is_overdue):
             return
         if may_save and not self._is_resuming:
@@ -343,10 +347,10 @@ class Checkpoint:
         elif at.step != self._saved_step and not self._is_resuming:
             return
         elif reasons - {"save"} and self._saver.latest:
-            host.note(f"No update has come since the save of step {self._saved_step:,}.")
-        host.cues.after_save(reasons)
+            context.note(f"No update has come since the save of step {self._saved_step:,}.")
+        context.cues.after_save(reasons)
         if "stop" in reasons:
-            host.stop()
+            context.stop()
 
     def _save(self, is_last: bool, ending: dict[str, Any] | None = None) -> None:
         """`ending` describes the `break` that has finished the run."""
@@ -354,60 +358,60 @@ class Checkpoint:
         assert resumption
 
         def read_loop() -> dict[str, Any]:
-            self._host.logbook.read_all()
+            self._context.logged_values.read_all()
             record = resumption.record(at.passes > 0, bool(ending) or at.epoch >= self._count)
-            record |= {"parts": self._given.record(), "logged": self._journal.record()}
+            record |= {"parts": self._given.record(), "logged": self._logged_history.record()}
             return record | {"ending": ending}
 
         models = resumption.carried.models()
         if problem := self._saver.save(dataclasses.asdict(at), read_loop, models):
             stands = f"The save of step {self._saved_step:,} stands."
             stands = stands if self._saver.latest else "It holds no save."
-            self._host.note(f"{self._name} was not saved: {problem}. {stands}")
+            self._context.note(f"{self._name} was not saved: {problem}. {stands}")
             return
         self._saved_step = at.step
         if is_last:
-            place = at.describe(self._journal.first_step)
+            place = at.describe(self._logged_history.first_step)
             ended = " The loop was left there, which finishes the run." if ending else ""
-            self._host.note(f"Saved {self._shown(self._saver.folder)} at {place}.{ended}")
+            self._context.note(f"Saved {self._shown(self._saver.folder)} at {place}.{ended}")
 
     def _introduce(self, is_finished: bool, loop: RunningFrame, has_only_parts: bool) -> None:
         """Says what the user should know before the first step."""
-        host, at = self._host, self._resume
+        context, at = self._context, self._resume
         if (save := self._saver.latest) and is_finished:
-            host.note(
+            context.note(
                 f"The run in {self._shown(save.path.parent)} is already finished, after "
                 f"{plural(at.epoch, 'epoch')} and {plural(at.step, 'step')}: its state is loaded, "
                 "and nothing is trained. For a new run or another fold, name another folder."
             )
         elif has_only_parts:
-            host.note(
+            context.note(
                 f"An earlier release saved {self._name}, with only the parts that were listed. The "
                 "loop's other variables start anew, and edits to the parts' settings are not seen."
             )
-        if host.shares_generators:
+        if context.shares_generators:
             self._warn_once("two cores of this TPU share NumPy's and Python's generators")
         for name in loop_lines.names_of_the_iterable(loop):
             if wrappers.holds_the_iterator(loop.variable(name).read(), loop.find()):
-                host.note(
+                context.note(
                     f"A `break` out of this loop will not save {self._name}, because `{name}` "
                     f"keeps the loop open. Write the value of `{name}` in the `for` line itself."
                 )
 
     def _warn_once(self, why: str) -> None:
-        if why not in self._host.warnings:
-            self._host.warnings.add(why)
-            self._host.note(f"{_INEXACT}: {why}.")
+        if why not in self._context.warnings:
+            self._context.warnings.add(why)
+            self._context.note(f"{_INEXACT}: {why}.")
 
     def _shown(self, folder: Path) -> str:
         return str(folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder)
 
     def _seed(self, moment: str, on_host: bool = True) -> None:
-        at, roots = self._at, Roots(*self._at.roots)
+        at, roots = self._at, RootSeeds(*self._at.roots)
         passes, batch = 0 if moment == "end" else at.passes, at.batch if moment == "step" else 0
         place = moment, at.epoch, passes, batch
-        if not self._host.is_trace:
-            self._host.seed(mix(roots.torch, place))
+        if not self._context.is_trace:
+            self._context.seed(mix(roots.torch, place))
             if on_host:
                 roots.seed(place)
 
@@ -425,11 +429,11 @@ class _Loop:
         return self._length()
 
 
-def _host() -> Host:
-    if host := current():
-        return host
+def _context() -> LoopContext:
+    if context := current():
+        return context
     shell = (ipython := sys.modules.get("IPython")) and ipython.get_ipython()
     if (cell := shell and shell.execution_count) not in _unsupervised:
         _unsupervised.clear()
-        _unsupervised[cell] = Host(Activity())
+        _unsupervised[cell] = LoopContext(Activity())
     return _unsupervised[cell]

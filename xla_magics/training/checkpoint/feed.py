@@ -19,15 +19,15 @@ from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
 from xla_magics.sharing.values.random_state import mix
-from xla_magics.training.checkpoint.randomness import Roots, generators_in, reseed
+from xla_magics.training.checkpoint.randomness import RootSeeds, generators_in, reseed
 from xla_magics.training.gathering.sampler_pass import sampler_of
 
 _MOST_SAMPLES = 20_000_000  # in one pass of one core
 _MOST_ROUNDS = 4  # a sampler's length may be a guess
 
 
-class Feed:
-    def __init__(self, source: Any, roots: Roots, place: tuple[int, ...], rank: int) -> None:
+class ResumablePass:
+    def __init__(self, source: Any, roots: RootSeeds, place: tuple[int, ...], rank: int) -> None:
         """The global generators are seeded for `place` already."""
         self._source, self._roots, self._place = source, roots, (*place, rank)
         self._loader = loader = getattr(source, "_loader", source)  # inside an MpDeviceLoader
@@ -120,7 +120,7 @@ class _Batches:
 
 
 class _Fetcher:
-    def __init__(self, loader: Any, roots: Roots, feed: Feed) -> None:
+    def __init__(self, loader: Any, roots: RootSeeds, feed: ResumablePass) -> None:
         self._is_batched, self._roots = loader.batch_sampler is not None, roots
         self._plain = _MapDatasetFetcher(loader.dataset, self._is_batched, loader.collate_fn, False)
         self._feed = None if loader.num_workers else feed

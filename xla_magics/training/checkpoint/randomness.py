@@ -17,7 +17,7 @@ from xla_magics.source.names import globals_read
 GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator, torch.Generator)
 
 
-class Roots(NamedTuple):
+class RootSeeds(NamedTuple):
     """One from each library, so that a seed which the user gave to only one of them holds."""
 
     python: int
@@ -25,7 +25,7 @@ class Roots(NamedTuple):
     torch: int
 
     @classmethod
-    def draw(cls) -> "Roots":
+    def draw(cls) -> "RootSeeds":
         own = torch.randint(2**31, (), device="cpu")
         return cls(random.getrandbits(31), int(numpy.random.randint(2**31)), int(own))
 

@@ -14,7 +14,7 @@ from xla_magics.errors import XlaMagicsError
 from xla_magics.sharing.changes.heap import held_by
 from xla_magics.sharing.values.arrays import is_on_device
 from xla_magics.training.checkpoint import states, store
-from xla_magics.training.context import Host
+from xla_magics.training.context import LoopContext
 
 UNTOUCHED = "Nothing was changed. For a new run, name another folder"
 _BY_RANK = "rank*/"
@@ -23,10 +23,12 @@ _BY_RANK = "rank*/"
 class Saver:
     """For one run of a cell. Making one changes no file."""
 
-    def __init__(self, host: Host, folder: Path, earlier: Path | None, parts: dict[str, Any]):
-        self._host, self._parts = host, parts
+    def __init__(
+        self, context: LoopContext, folder: Path, earlier: Path | None, parts: dict[str, Any]
+    ):
+        self._context, self._parts = context, parts
         self.has_loop = False  # the latest save has the loop's variables, as from version 2
-        if not host.has_xla and any(map(is_on_device, held_by(parts.values()))):
+        if not context.has_xla and any(map(is_on_device, held_by(parts.values()))):
             raise XlaMagicsError(
                 "Checkpoint needs the cores to be ours: put `%%tpu_step` on this cell's first "
                 "line, or start the script with `python -m xla_magics run`."
@@ -35,14 +37,14 @@ class Saver:
             states.dumps(name, part, keep=lambda tensor: ("", None))
         self._layouts = {name: states.layout_of(part) for name, part in parts.items()}
         self.folder = self._own_part_of(folder)
-        if (place := os.path.realpath(self.folder)) in host.folders:
+        if (place := os.path.realpath(self.folder)) in context.folders:
             raise XlaMagicsError(
                 f"This cell has already used {folder} for a Checkpoint's loop, and a second fold "
                 'would pass for the first. Make one for each: Checkpoint(f"ckpt/fold{fold}", ...).'
             )
-        self.latest = store.latest(self.folder, host.note)
+        self.latest = store.latest(self.folder, context.note)
         if earlier and not self.latest:
-            self.latest = store.latest(earlier := self._own_part_of(earlier), host.note)
+            self.latest = store.latest(earlier := self._own_part_of(earlier), context.note)
             if not self.latest:
                 raise XlaMagicsError(
                     f"resume_from: there is no checkpoint in {earlier}. Name the folder that holds "
@@ -56,7 +58,7 @@ class Saver:
             raise XlaMagicsError(f"Checkpoint cannot make {folder}: {error.strerror}.") from None
         if not os.access(self.folder, os.W_OK):
             raise XlaMagicsError(f"{folder} is read-only: pass it as resume_from, beside another.")
-        host.folders.add(place)
+        context.folders.add(place)
 
     def restore(self, only_models: bool = False) -> dict[str, Any]:
         """Gives the parts their saved states, and returns the position that was saved."""
@@ -65,8 +67,8 @@ class Saver:
         for name, part in self._parts.items():
             if isinstance(part, torch.nn.Module) or not only_models:
                 stream = record["states"][name].numpy().tobytes()
-                states.load_into(part, stream, tensors, self._host.place)
-        self._host.settle()
+                states.load_into(part, stream, tensors, self._context.place)
+        self._context.settle()
         position: dict[str, Any] = record["position"]
         return position
 
@@ -86,10 +88,10 @@ class Saver:
 
         `models` are those that the loop uses, listed or not.
         """
-        host, is_first, latest = self._host, self._rank == 0, self.latest
+        context, is_first, latest = self._context, self._rank == 0, self.latest
         draft = store.draft_of(self.folder, latest.number + 1 if latest else 1)
-        host.settle()
-        with host.writing(str(self.folder)):
+        context.settle()
+        with context.writing(str(self.folder)):
             record, tensors = self._read_parts(position, read_loop())
             names = {id(each): name for name, each in (*models.items(), *self._parts.items())}
             checked = {names[id(each)]: each for each in (*models.values(), *self._parts.values())}
@@ -119,21 +121,23 @@ class Saver:
 
     @property
     def _rank(self) -> int:
-        return 0 if self._host.is_independent else self._host.rank
+        return 0 if self._context.is_independent else self._context.rank
 
     @property
     def _ranks(self) -> int:
-        return 1 if self._host.is_independent else self._host.ranks
+        return 1 if self._context.is_independent else self._context.ranks
 
     def _exchange(self, value: Any) -> list[Any]:
-        return [value] if self._host.is_independent else self._host.exchange("Checkpoint", value)
+        return (
+            [value] if self._context.is_independent else self._context.exchange("Checkpoint", value)
+        )
 
     def _own_part_of(self, folder: Path) -> Path:
-        is_alone = self._host.is_independent
+        is_alone = self._context.is_independent
         if store.has_saves(folder, "" if is_alone else _BY_RANK):
             how = "without" if is_alone else "with"
             raise XlaMagicsError(f"{folder} was saved {how} --independent. {UNTOUCHED}.")
-        return folder / f"rank{self._host.rank}" if is_alone else folder
+        return folder / f"rank{self._context.rank}" if is_alone else folder
 
     def _check_fit(self, save: store.Save) -> None:
         folder = save.path.parent
@@ -169,7 +173,7 @@ class Saver:
                 on_host = states.on_host(tensor)
                 keys[tensor] = key = states.key_of(on_host)
                 tensors[key] = tensor if self._rank else on_host  # the host's RAM holds one copy
-            return keys[tensor], None if tensor.is_cpu else self._host.placement_of(tensor)
+            return keys[tensor], None if tensor.is_cpu else self._context.placement_of(tensor)
 
         def as_tensor(name: str, part: Any) -> Any:
             return torch.frombuffer(bytearray(states.dumps(name, part, keep)), dtype=torch.uint8)
@@ -181,7 +185,7 @@ class Saver:
             record["layouts"][name] = layout = states.layout_of(part)
             if self._layouts.get(name, layout) != layout:
                 del self._layouts[name]  # it is said once
-                self._host.note(
+                self._context.note(
                     f"`{name}` has gained, lost or reshaped tensors since the Checkpoint was made. "
                     "A resume will be refused, unless the cell makes that change before it."
                 )
@@ -194,7 +198,7 @@ class Saver:
     def _attempt(self, work: Callable[..., None], *args: Any) -> str | None:
         """An error on one rank must not leave the others waiting."""
         try:
-            with self._host.writing(str(self.folder)):
+            with self._context.writing(str(self.folder)):
                 work(*args)
         except OSError as error:
             return error.strerror or str(error)

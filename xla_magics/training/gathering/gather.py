@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence, Set, Sized
 from typing import Any
 
 from xla_magics.errors import XlaMagicsError
-from xla_magics.training.gathering.sampler_pass import Pass, sampler_of
+from xla_magics.training.gathering.sampler_pass import SamplerPass, sampler_of
 from xla_magics.training.gathering.shards import find_shards
 
 _NOT_BY_SAMPLE = (str, bytes, Set, Mapping)
@@ -22,14 +22,14 @@ def gather(predictions: Any, source: Any, *, latest: bool = False) -> Any:
     """
     from xla_magics.training.context import current  # late, so that `explain` stays quick to import
 
-    sampler, host = sampler_of(source), current()
-    if host is None or host.is_trace:
+    sampler, context = sampler_of(source), current()
+    if context is None or context.is_trace:
         by_rank = predictions
         if not isinstance(by_rank, list | tuple) or not by_rank:
             raise XlaMagicsError("In the notebook, gather takes the list by rank that --out makes.")
         passes = _passes_before(by_rank)
     else:
-        everyone = host.exchange("gather", (predictions, host.passes(sampler)))
+        everyone = context.exchange("gather", (predictions, context.passes(sampler)))
         by_rank, passes = zip(*everyone, strict=True)
     length, shards = find_shards(sampler, passes, latest)
     starts = [0, *itertools.accumulate(map(len, shards))]
@@ -48,7 +48,7 @@ def gather(predictions: Any, source: Any, *, latest: bool = False) -> Any:
     return _in_order(by_rank, [*map(len, shards)], [places[index] for index in range(length)])
 
 
-def _passes_before(by_rank: Any) -> Sequence[Sequence[Pass]]:
+def _passes_before(by_rank: Any) -> Sequence[Sequence[SamplerPass]]:
     """Each core's, when `--out` made this list; or any list, if this one was rebuilt."""
     ipython = sys.modules.get("IPython")
     shell = ipython and ipython.get_ipython()

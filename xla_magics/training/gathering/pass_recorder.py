@@ -13,8 +13,8 @@ from torch.utils.data import dataloader
 from xla_magics.base.frames import frames
 from xla_magics.base.patching import wrap
 from xla_magics.sharing.values import buffers
-from xla_magics.training.gathering.sampler_pass import Pass, sampler_of
-from xla_magics.training.gathering.subsets import Cut, cuts_of
+from xla_magics.training.gathering.sampler_pass import SamplerPass, sampler_of
+from xla_magics.training.gathering.subsets import RowSubset, cuts_of
 
 _NOT_A_LOOP = ("torch.utils.data", "xla_magics.training.gathering.gather")
 _MOST_ROUNDS = 4  # of a sampler that may never end
@@ -26,7 +26,7 @@ class _Record:
     cell: Hashable
     length: int
     indices: "array.array[int]"
-    cuts: list[Cut]
+    cuts: list[RowSubset]
     updates: int  # the core's, when it began
     has_trained: bool | None = None  # None while no later pass has begun
     has_rivals: bool = False
@@ -59,7 +59,7 @@ class Passes:
             new.has_training_rivals = old.has_training_rivals or not is_same
         self._records = [*(each for each in records if each is not old), new]
 
-    def report(self, gathered: Any = None) -> tuple[Pass, ...]:
+    def report(self, gathered: Any = None) -> tuple[SamplerPass, ...]:
         """`gathered` is the sampler or the data set whose predictions are being taken now."""
         passes = []
         for each in self._records:
@@ -71,12 +71,12 @@ class Passes:
             has_rivals = each.has_rivals or (each.has_training_rivals and not is_predicting)
             is_asked_for = gathered is not None and each.sampler() is gathered
             each.is_gathered |= is_asked_for
-            own = Pass(each.length, each.indices, has_trained, has_rivals, is_asked_for)
+            own = SamplerPass(each.length, each.indices, has_trained, has_rivals, is_asked_for)
             passes.append(_with_wholes(own, each.cuts, gathered))
         return tuple(passes)
 
 
-def _with_wholes(own: Pass, cuts: Sequence[Cut], gathered: Any) -> Pass:
+def _with_wholes(own: SamplerPass, cuts: Sequence[RowSubset], gathered: Any) -> SamplerPass:
     """Adds the same pass by the row numbers of each larger data set."""
     if not cuts:
         return own

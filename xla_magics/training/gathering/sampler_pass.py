@@ -6,7 +6,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Pass:
+class SamplerPass:
     """The latest whole pass of one sampler."""
 
     length: int  # of the data set
@@ -16,7 +16,7 @@ class Pass:
     is_asked_for: bool = False  # by the loader or the sampler that `gather` was given
     # Where the data set is some rows of a larger one, as a `Subset` is:
     rows: bytes = b""  # a digest of which
-    in_whole: "Pass | None" = None  # the same pass, by the larger one's row numbers
+    in_whole: "SamplerPass | None" = None  # the same pass, by the larger one's row numbers
     is_of_the_source: bool = False  # `gather` was given this very data set
 
 

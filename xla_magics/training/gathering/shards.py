@@ -6,13 +6,13 @@ from collections.abc import Sequence, Sized
 from typing import Any
 
 from xla_magics.errors import XlaMagicsError
-from xla_magics.training.gathering.sampler_pass import Pass
+from xla_magics.training.gathering.sampler_pass import SamplerPass
 
 _LATEST = "If they are from the last pass, add latest=True."
 
 
 def find_shards(
-    source: Any, passes: Sequence[Sequence[Pass]], latest: bool
+    source: Any, passes: Sequence[Sequence[SamplerPass]], latest: bool
 ) -> tuple[int, list[list[int]]]:
     """The data set's length, and each rank's indices. `source` is a sampler, data or a length."""
     ranks = len(passes)
@@ -42,7 +42,7 @@ def find_shards(
     return length, shards
 
 
-def _in_common_rows(own: Pass, passes: Sequence[Sequence[Pass]]) -> Pass:
+def _in_common_rows(own: SamplerPass, passes: Sequence[Sequence[SamplerPass]]) -> SamplerPass:
     """The pass by the row numbers of a data set that all cores have, and not of a core's part."""
     while whole := own.in_whole:
         is_common = all(any(_has_rows(each, own.rows) for each in other) for other in passes)
@@ -53,11 +53,11 @@ def _in_common_rows(own: Pass, passes: Sequence[Sequence[Pass]]) -> Pass:
     return own
 
 
-def _has_rows(level: Pass | None, rows: bytes) -> bool:
+def _has_rows(level: SamplerPass | None, rows: bytes) -> bool:
     return level is not None and (level.rows == rows or _has_rows(level.in_whole, rows))
 
 
-def _refuse_to_assume(rank: int, share: int, length: int, recorded: Sequence[Pass]) -> None:
+def _refuse_to_assume(rank: int, share: int, length: int, recorded: Sequence[SamplerPass]) -> None:
     """Refuses where a loader may have made the predictions, from rows that are not known."""
     if any(len(each.indices) == share and each.length != length for each in recorded):
         raise XlaMagicsError(
@@ -67,7 +67,7 @@ def _refuse_to_assume(rank: int, share: int, length: int, recorded: Sequence[Pas
         )
 
 
-def _meant(candidates: Sequence[Pass], latest: bool) -> list[int]:
+def _meant(candidates: Sequence[SamplerPass], latest: bool) -> list[int]:
     last = candidates[-1]
     if not latest and any(each.indices != last.indices for each in candidates):
         raise XlaMagicsError(

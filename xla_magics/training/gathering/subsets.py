@@ -11,7 +11,7 @@ from torch.utils.data import Subset, TensorDataset
 from xla_magics.sharing.values import arrays, overlaps
 
 
-class Cut(NamedTuple):
+class RowSubset(NamedTuple):
     """Some rows of a larger data set."""
 
     rows: "array.array[int]"
@@ -19,14 +19,14 @@ class Cut(NamedTuple):
     whole_id: int  # a record must not keep the data alive
 
 
-def cuts_of(data: Any) -> list[Cut]:
+def cuts_of(data: Any) -> list[RowSubset]:
     """The cuts that made this data set, the last first. Empty for one that stands alone."""
     cuts = []
     with contextlib.suppress(TypeError, ValueError):  # its keys are not row numbers
         while found := _rows_in_whole(data):
             rows, data = found
             numbers = numpy.asarray(rows, dtype=numpy.int64) % max(1, len(data))
-            cuts.append(Cut(array.array("q", numbers.tobytes()), len(data), id(data)))
+            cuts.append(RowSubset(array.array("q", numbers.tobytes()), len(data), id(data)))
     return cuts
 
 

@@ -7,7 +7,7 @@ from xla_magics.base.display.chart_style import CORE_COLOURS
 from xla_magics.base.display.html import Rendered, render
 from xla_magics.base.figures import format_bytes, format_seconds
 from xla_magics.training.events import DeviceMemory
-from xla_magics.watch.findings import Finding
+from xla_magics.watch.finding import Finding
 from xla_magics.watch.timeline import Sample, Temporaries, host_warning
 from xla_magics.watch.training import Pace
 

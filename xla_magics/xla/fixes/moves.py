@@ -67,5 +67,5 @@ def _follow_sharding(part: Any, weight: Any) -> None:
 
 
 def _move(tensor: Any, moved: Any) -> None:
-    with core.keeper.moving(tensor) if (core := current_core()) else contextlib.nullcontext():
+    with core.objects.moving(tensor) if (core := current_core()) else contextlib.nullcontext():
         swap(tensor, moved)

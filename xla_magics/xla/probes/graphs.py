@@ -11,7 +11,7 @@ from torch_xla import _XLAC
 from xla_magics.cluster.messages import NoGraph, TracedGraph
 from xla_magics.fit.trace_records import Holdings
 from xla_magics.xla import boundary
-from xla_magics.xla.memory import Meter, live_tensors
+from xla_magics.xla.memory import MemoryMeter, live_tensors
 from xla_magics.xla.probes import counters
 
 _MOST_GRAPHS = 20
@@ -25,7 +25,7 @@ class GraphProbe:
 
     def __init__(
         self,
-        meter: Meter,
+        meter: MemoryMeter,
         describe: Callable[[bytes, list[int], Holdings], TracedGraph],
         send: Callable[[TracedGraph | NoGraph], None],
     ) -> None:
@@ -43,7 +43,7 @@ class GraphProbe:
         if self._has_fallen_back() and (calls_a_model or trains):
             self._report(NoGraph(_SPLIT, is_partial=not trains))
         elif self._is_due(kind):
-            self._look()
+            self._scan()
 
     def before_inference(self, model: Any, kind: Hashable) -> None:
         """A read of its result will launch the graph, and leave nothing for the sync."""
@@ -54,7 +54,7 @@ class GraphProbe:
                 if not torch.compiler.is_compiling() and module is model:
                     self.close()
                     if counters.fallbacks() == fallbacks:
-                        self._look()
+                        self._scan()
                     else:
                         self._report(NoGraph(_SPLIT))
 
@@ -78,7 +78,7 @@ class GraphProbe:
         fallbacks, self._fallbacks = self._fallbacks, counters.fallbacks()
         return fallbacks != self._fallbacks
 
-    def _look(self) -> None:
+    def _scan(self) -> None:
         if torch_xla.experimental.is_eager_mode() or counters.dynamo_runs() != self._dynamo_runs:
             self._give_up("eager mode and torch.compile hide the step's graph")
         elif len(self._seen) >= _MOST_GRAPHS or self._looks.total() > _MOST_LOOKS:

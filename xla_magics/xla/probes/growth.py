@@ -8,13 +8,15 @@ import psutil
 
 from xla_magics.base.frames import function_locals, notebook_frames
 from xla_magics.training.events import Activity, Growth
-from xla_magics.xla.memory import Meter
+from xla_magics.xla.memory import MemoryMeter
 
 _MOST_READINGS = 32
 
 
 class GrowthProbe:
-    def __init__(self, activity: Activity, meter: Meter, queued_bytes: Callable[[], int]) -> None:
+    def __init__(
+        self, activity: Activity, meter: MemoryMeter, queued_bytes: Callable[[], int]
+    ) -> None:
         self._activity, self._meter, self._queued_bytes = activity, meter, queued_bytes
         self._next_step, self._stride = 3, 2
 

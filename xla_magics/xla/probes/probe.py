@@ -16,7 +16,7 @@ from xla_magics.cluster.messages import NoGraph, TracedGraph
 from xla_magics.fit.trace_records import Holdings
 from xla_magics.training.events import Activity, Shapes
 from xla_magics.xla.device import is_readable
-from xla_magics.xla.memory import Meter
+from xla_magics.xla.memory import MemoryMeter
 from xla_magics.xla.probes import counters
 from xla_magics.xla.probes.batches import HASHED_BATCHES, hash_tensors, is_plain_slice
 from xla_magics.xla.probes.graphs import GraphProbe
@@ -34,7 +34,7 @@ class Probe:
     def __init__(
         self,
         filename: str,
-        meter: Meter,
+        meter: MemoryMeter,
         queued_bytes: Callable[[], int],
         on_shapes: Callable[[Shapes, Activity], None],
         is_stopping: Callable[[], bool],

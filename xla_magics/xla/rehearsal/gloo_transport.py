@@ -48,7 +48,7 @@ _CARRIERS = {
 
 
 @dataclass(frozen=True)
-class Call:
+class TracedCollective:
     """A collective as it was traced."""
 
     collective: Collective
@@ -70,16 +70,16 @@ class _Group:
     )  # the step whose were launched by a read, and its line
 
 
-class Carrier:
+class GlooTransport:
     def __init__(self, rank: int, store: Any) -> None:
         self._rank, self._store = rank, store
         self._connect = functools.cache(self._connect_to)
-        self._numbers: dict[Call, int] = {}
-        self._calls: list[Call] = []
+        self._numbers: dict[TracedCollective, int] = {}
+        self._calls: list[TracedCollective] = []
         self._groups: dict[tuple[int, ...], _Group] = {}
         self._run_of: object = None
 
-    def header(self, call: Call, core: "Core") -> list[int]:
+    def header(self, call: TracedCollective, core: "Core") -> list[int]:
         """What `run` needs. The members are there for their number, which shapes the results."""
         if self._numbers.setdefault(call, len(self._calls)) == len(self._calls):
             self._calls.append(call)
@@ -115,7 +115,9 @@ class Carrier:
         for result in results:
             result.fill_(math.nan if result.is_floating_point() else 0)
 
-    def _identify(self, call: Call, number: int, step: int, core: "Core") -> tuple[Collective, Any]:
+    def _identify(
+        self, call: TracedCollective, number: int, step: int, core: "Core"
+    ) -> tuple[Collective, Any]:
         """An extra launch can meet the others' next collective, of the same shape and line."""
         group = self._groups[call.collective.members]
         if step == core.launches.syncs and group.read[0] != step:  # the cell waits in its read
@@ -132,7 +134,7 @@ class Carrier:
             xxhash.xxh32_intdigest(text.encode()),
         ]
 
-    def _carry(self, call: Call, values: list[Any], results: list[Any]) -> None:
+    def _carry(self, call: TracedCollective, values: list[Any], results: list[Any]) -> None:
         members = call.collective.members
         for dtype in sorted({value.dtype for value in values}, key=str):
             pairs = [pair for pair in zip(values, results, strict=True) if pair[0].dtype == dtype]

@@ -18,7 +18,7 @@ from xla_magics.errors import XlaMagicsError
 from xla_magics.xla import nearest_core
 from xla_magics.xla.collective_checks import listed
 from xla_magics.xla.rehearsal import ffi
-from xla_magics.xla.rehearsal.gloo_transport import GATHER, Call, Carrier
+from xla_magics.xla.rehearsal.gloo_transport import GATHER, GlooTransport, TracedCollective
 
 _NAMES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "collective_permute")
 
@@ -26,8 +26,8 @@ Groups = Sequence[Sequence[int]] | None
 
 
 class Operations:
-    def __init__(self, rank: int, world_size: int, carrier: Carrier) -> None:
-        self._rank, self._world, self._carrier = rank, tuple(range(world_size)), carrier
+    def __init__(self, rank: int, world_size: int, transport: GlooTransport) -> None:
+        self._rank, self._world, self._transport = rank, tuple(range(world_size)), transport
         self._token: Any = None  # as torch_xla's: each collective of a step follows the one before
         self._baton: Any = None  # a result of the last graph that had any, to follow that too
 
@@ -36,7 +36,7 @@ class Operations:
         wrap(_XLAC, "_xla_step_marker", "_xla_sync_live_tensors")(self._end_step)
         wrap(_XLAC, "_clear_pending_irs")(self._forget_step)
         for name in ("reduce", GATHER):  # two, since a graph's hash leaves out the results' shapes
-            ffi.register(f"xla_magics_{name}", self._carrier.run)
+            ffi.register(f"xla_magics_{name}", self._transport.run)
 
     def all_reduce(
         self,
@@ -114,7 +114,9 @@ class Operations:
             core.launches.traced, members=members, operands=operands, kind=kind
         )
         # The header is an operand, since a constant would compile anew for every step.
-        header = self._carrier.header(Call(collective, what, scale, output is not None), core)
+        header = self._transport.header(
+            TracedCollective(collective, what, scale, output is not None), core
+        )
         earlier = [token for token in (self._token, self._baton) if token is not None][:1]
         stacked = [len(members)] * (kind == GATHER)
         *results, self._token = _XLAC._xla_custom_call(

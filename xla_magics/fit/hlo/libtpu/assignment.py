@@ -5,7 +5,14 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from xla_magics.fit.hlo.live_ranges import Assignment, Buffer, Life, Memory, at_the_peak, course
+from xla_magics.fit.hlo.live_ranges import (
+    Assignment,
+    Buffer,
+    LiveRange,
+    Memory,
+    at_the_peak,
+    course,
+)
 
 _SUMMARY_LINES = 26
 
@@ -73,7 +80,7 @@ def _add_up(allocations: list[tuple[str, str, str]]) -> Memory:
     )
 
 
-def _lives(allocations: Iterable[str], listing: str, module: str) -> list[Life]:
+def _lives(allocations: Iterable[str], listing: str, module: str) -> list[LiveRange]:
     """In the order of their starts. Each of `allocations` is its lines of values."""
     ranges = {name: (int(start), int(end)) for name, start, end in _LIVE_RANGE.findall(listing)}
     origins = _origins(module)
@@ -89,7 +96,7 @@ def _lives(allocations: Iterable[str], listing: str, module: str) -> list[Life]:
         if start <= end:
             free_from[place] = end + 1
             buffer = Buffer(size, shape, layout or None, name, origins.get(name))
-            lives.append(Life(start, end, buffer))
+            lives.append(LiveRange(start, end, buffer))
     return sorted(lives, key=lambda life: life.start)
 
 

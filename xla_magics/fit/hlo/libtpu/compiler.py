@@ -22,9 +22,9 @@ from xla_magics.base.processes import describe_exit, end_child, start_child
 from xla_magics.base.targets import Target
 from xla_magics.fit.hlo.libtpu import stages
 from xla_magics.fit.hlo.libtpu.cache import Cache
-from xla_magics.fit.hlo.libtpu.stages import Stage
+from xla_magics.fit.hlo.libtpu.stages import CompileStage
 from xla_magics.fit.hlo.live_ranges import Assignment, Buffer, Memory, Moment
-from xla_magics.fit.process_limits import Budget, NoAnswer, OutOfRam
+from xla_magics.fit.process_limits import NoAnswer, OutOfRam, ProcessLimits
 
 _ANSWER_FORMAT = 2  # part of the cache key, so that an answer with other fields is a miss
 _IF_SHARDED = (
@@ -50,7 +50,7 @@ class Compiled:
 
 
 class Compiler:
-    def __init__(self, target: Target, cores: int, sharded: bool, budget: Budget) -> None:
+    def __init__(self, target: Target, cores: int, sharded: bool, budget: ProcessLimits) -> None:
         self._library, self.version = _find_libtpu()
         self._target = target
         self._budget = budget
@@ -72,7 +72,7 @@ class Compiler:
             early = Assignment(memory, peak, course, answer["summary"])
         return Compiled(memory, answer.get("error", ""), early, answer["seconds"], cached)
 
-    def _ask(self, hlo: bytes, stage: Stage) -> tuple[dict[str, Any], bool]:
+    def _ask(self, hlo: bytes, stage: CompileStage) -> tuple[dict[str, Any], bool]:
         """Also whether the answer came from the cache."""
         flags = self._flags, os.environ.get("XLA_FLAGS"), stage.flags, _ANSWER_FORMAT
         key = xxhash.xxh3_128_hexdigest(json.dumps([self._job, self.version, flags]).encode() + hlo)
@@ -84,7 +84,9 @@ class Compiler:
         self._cache.put(key, answer)
         return answer, False
 
-    def _run_within_ram(self, hlo: bytes, stage: Stage, alone: bool = False) -> dict[str, Any]:
+    def _run_within_ram(
+        self, hlo: bytes, stage: CompileStage, alone: bool = False
+    ) -> dict[str, Any]:
         try:
             with self._budget.slot(alone):
                 return self._run(hlo, stage)
@@ -108,7 +110,7 @@ class Compiler:
             f"nothing about the TPU's memory. {cure}"
         )
 
-    def _run(self, hlo: bytes, stage: Stage) -> dict[str, Any]:
+    def _run(self, hlo: bytes, stage: CompileStage) -> dict[str, Any]:
         started = time.monotonic()
         with tempfile.TemporaryDirectory(prefix="tpu_fit-") as name:
             folder = Path(name)
@@ -134,7 +136,7 @@ class Compiler:
         return answer | {"seconds": time.monotonic() - started}
 
     def _wait_for(
-        self, stage: Stage, process: subprocess.Popen[bytes], dumps: Path
+        self, stage: CompileStage, process: subprocess.Popen[bytes], dumps: Path
     ) -> dict[str, Any] | None:
         self._budget.watch(
             process.pid,
@@ -147,7 +149,7 @@ class Compiler:
         finally:
             process.send_signal(signal.SIGCONT)
 
-    def _environment(self, folder: Path, stage: Stage) -> dict[str, str]:
+    def _environment(self, folder: Path, stage: CompileStage) -> dict[str, str]:
         # The host's own TPU_* variables describe its chips, not the target's.
         inherited = {key: value for key, value in os.environ.items() if not key.startswith("TPU_")}
         inherited["XLA_FLAGS"] = f"{inherited.get('XLA_FLAGS', '')} {stage.flags}".strip()

@@ -12,7 +12,7 @@ DUMPS = "dumps"  # relative, since a flag cannot hold a space
 
 
 @dataclass(frozen=True)
-class Stage:
+class CompileStage:
     flags: str  # for XLA_FLAGS
     is_reached: Callable[[Path], bool]
     read: Callable[[Path], dict[str, Any] | None]  # None: the compile must go on to its end
@@ -23,7 +23,7 @@ def _read_memory(dumps: Path) -> dict[str, Any] | None:
     return asdict(early) if (early := assignment.read(dumps)) else None
 
 
-ASSIGNED = Stage(
+ASSIGNED = CompileStage(
     f"--xla_dump_to={DUMPS} --xla_dump_hlo_as_text", assignment.is_dumped, _read_memory
 )
-FINISHED = Stage("", lambda dumps: False, lambda dumps: None, ram_limit=None)
+FINISHED = CompileStage("", lambda dumps: False, lambda dumps: None, ram_limit=None)

@@ -26,12 +26,12 @@ from xla_magics.training.checkpoint.carried.gradients import PendingGradients
 from xla_magics.training.checkpoint.carried.hooks import HookCounts
 from xla_magics.training.checkpoint.carried.variables import LoopVariables
 from xla_magics.training.checkpoint.randomness import GENERATORS
-from xla_magics.training.context import Host
+from xla_magics.training.context import LoopContext
 
 _MOST_BYTES_OF_A_PASS = 16 * MIB  # a larger array that the first lines made is made by them again
 
 
-class Loss(NamedTuple):
+class UnsavedValue(NamedTuple):
     """A value that cannot be put back."""
 
     name: str  # of its variable
@@ -40,12 +40,16 @@ class Loss(NamedTuple):
     bears_on_updates: bool = True
 
 
-class Stage:
+class LoopStage:
     """A loop's variables, and how they looked when the loop or one of its passes began."""
 
-    def __init__(self, host: Host, parts: Mapping[str, Any], variables: LoopVariables) -> None:
-        self._host, self.variables = host, variables
-        self.baseline = Baseline(parts, variables.read(), variables.loop.flow.attributes, host.mark)
+    def __init__(
+        self, context: LoopContext, parts: Mapping[str, Any], variables: LoopVariables
+    ) -> None:
+        self._context, self.variables = context, variables
+        self.baseline = Baseline(
+            parts, variables.read(), variables.loop.flow.attributes, context.mark
+        )
         self._classes = Classes({mark.kind for mark in self.baseline.marks})
 
     def objects(self) -> dict[Mark, Any]:
@@ -77,7 +81,7 @@ class Stage:
                 encoded.changes.append(change)
         return encoded
 
-    def put_back(self, stored: list[Any]) -> list[Loss]:
+    def put_back(self, stored: list[Any]) -> list[UnsavedValue]:
         """Returns what the cell has no place for. A variable that it no longer has is left out."""
         objects = self.objects()
         for action, path, *_ in stored:  # the device may have no room for two states
@@ -89,7 +93,7 @@ class Stage:
                 raise LookupError("the cell no longer has it, or a part of it")
             return value
 
-        decoder, losses = Decoder(find, self._classes, self._host.place), []
+        decoder, losses = Decoder(find, self._classes, self._context.place), []
         for action, path, text, kind, tree in stored:
             try:
                 if action == "refill":
@@ -99,7 +103,7 @@ class Stage:
             except (LookupError, ValueError, RuntimeError) as error:
                 if path[0] in self.variables.by_key or path[0].endswith(PART):
                     why = str(error).partition("\n")[0].rstrip(".")
-                    losses.append(Loss(path[0].removesuffix(PART), text, why))
+                    losses.append(UnsavedValue(path[0].removesuffix(PART), text, why))
         return losses
 
     def _at(self, path: Path, objects: Mapping[Mark, Any]) -> Any:
@@ -132,17 +136,19 @@ class Stage:
 class _Encoded(NamedTuple):
     stored: list[Any]
     changes: list[Change]  # that those stand for
-    losses: list[Loss]
+    losses: list[UnsavedValue]
     new_ids: Mapping[int, int]  # of the objects that the loop has made
 
 
 class CarriedState:
     """The state of one running loop. Make it when the loop takes its first item."""
 
-    def __init__(self, host: Host, parts: Mapping[str, Any], is_over_batches: bool) -> None:
-        self._host, self._parts = host, parts
-        self.start = Stage(host, parts, LoopVariables.at_the_start(is_over_batches))
-        self._this_pass: Stage | None = None
+    def __init__(
+        self, context: LoopContext, parts: Mapping[str, Any], is_over_batches: bool
+    ) -> None:
+        self._context, self._parts = context, parts
+        self.start = LoopStage(context, parts, LoopVariables.at_the_start(is_over_batches))
+        self._this_pass: LoopStage | None = None
         self.has_optimizer = _has_optimizer(self.start)
         self.gradients = PendingGradients(self.start.objects().values())
         self._hooks = HookCounts(self.start.baseline.marks)
@@ -150,9 +156,9 @@ class CarriedState:
     def begin_epoch(self) -> None:
         self._hooks.begin_epoch()
 
-    def begin_pass(self) -> Stage:
+    def begin_pass(self) -> LoopStage:
         self._hooks.begin_pass()
-        self._this_pass = Stage(self._host, self._parts, self.start.variables.at_a_pass())
+        self._this_pass = LoopStage(self._context, self._parts, self.start.variables.at_a_pass())
         self.has_optimizer |= _has_optimizer(self._this_pass)
         return self._this_pass
 
@@ -183,7 +189,7 @@ class CarriedState:
             record["constants of the pass"] = self._constants_of(stage)
         return record
 
-    def _constants_of(self, stage: Stage) -> dict[str, Any]:
+    def _constants_of(self, stage: LoopStage) -> dict[str, Any]:
         """The plain values that the epoch's first lines gave, and the pass has left alone."""
         root, earlier = stage.baseline.root, self.start.baseline.root.parts
         return {
@@ -202,7 +208,7 @@ def changed_data(objects: Mapping[Mark, Any], changes: list[Change]) -> list[Any
     return [value for mark, value in sources if changed & mark.descendants()]
 
 
-def _has_optimizer(stage: Stage) -> bool:
+def _has_optimizer(stage: LoopStage) -> bool:
     marks = stage.baseline.marks
     return any(issubclass(each.kind, torch.optim.Optimizer) or _has_groups(each) for each in marks)
 
@@ -244,7 +250,7 @@ def _is_small_array(value: Any) -> bool:
 
 def _losses_of(
     change: Change, part: Any, objects: Mapping[Mark, Any], is_result: bool
-) -> Iterator[Loss]:
+) -> Iterator[UnsavedValue]:
     """`part` is what in the changed value is not data."""
     holder, name = objects[change.holder], change.path[0].removesuffix(PART)
     if change.action == "assign" and fields.is_a_librarys(holder) and not is_torch_module(part):
@@ -257,15 +263,15 @@ def _losses_of(
     else:
         why = f"it holds an {kind}, which only code can make"
     bears = not is_result and (_bears_on_updates(part) or is_training_state(change.value))
-    yield Loss(name, change.text, why, bears)
+    yield UnsavedValue(name, change.text, why, bears)
 
 
-def _loss_of_a_hook(mark: Mark) -> Loss:
+def _loss_of_a_hook(mark: Mark) -> UnsavedValue:
     why = "the loop has added or removed one of its hooks. Register each hook before the loop"
-    return Loss(mark.path[0].removesuffix(PART), mark.text, why)
+    return UnsavedValue(mark.path[0].removesuffix(PART), mark.text, why)
 
 
-def _losses_of_iterators(objects: Mapping[Mark, Any]) -> Iterator[Loss]:
+def _losses_of_iterators(objects: Mapping[Mark, Any]) -> Iterator[UnsavedValue]:
     """An iterator that the loop uses has a place in its items, which nothing can read."""
     for mark, value in objects.items():
         is_opaque = is_kind(value, Iterator) and fields.is_a_librarys(value)
@@ -273,7 +279,7 @@ def _losses_of_iterators(objects: Mapping[Mark, Any]) -> Iterator[Loss]:
             generators = (each for each in held_by([value]) if type(each) is GeneratorType)
             if not any(each.gi_running for each in generators):  # else it is the loop's own
                 why = f"it is a `{mark.kind.__name__}`, whose place in its items cannot be saved"
-                yield Loss(mark.path[0].removesuffix(PART), mark.text, why)
+                yield UnsavedValue(mark.path[0].removesuffix(PART), mark.text, why)
 
 
 def _bears_on_updates(value: Any) -> bool:

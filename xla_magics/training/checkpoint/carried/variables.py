@@ -46,7 +46,7 @@ class RunningFrame:
     def is_in_its_for_line(self) -> bool:
         return self.opname() in ("FOR_ITER", "END_FOR")
 
-    def variable(self, name: str) -> "Variable":
+    def variable(self, name: str) -> "ScopedVariable":
         code = self.code
         is_a_function = code.co_flags & inspect.CO_OPTIMIZED
         if is_a_function and name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
@@ -54,7 +54,7 @@ class RunningFrame:
         return _Global(name, self.namespace)
 
 
-class Variable:
+class ScopedVariable:
     """A name in one scope."""
 
     def __init__(self, name: str, scope: int, owner: str) -> None:
@@ -69,7 +69,7 @@ class Variable:
         raise NotImplementedError
 
 
-class _Global(Variable):
+class _Global(ScopedVariable):
     def __init__(self, name: str, namespace: dict[str, Any]) -> None:
         super().__init__(name, id(namespace), str(namespace.get("__name__")))
         self._namespace = namespace
@@ -81,7 +81,7 @@ class _Global(Variable):
         self._namespace[self.name] = value
 
 
-class _Local(Variable):
+class _Local(ScopedVariable):
     def __init__(self, name: str, scope: int, frame: RunningFrame) -> None:
         super().__init__(name, scope, frame.code.co_name)
         self._frame = frame
@@ -97,7 +97,7 @@ class _Local(Variable):
             write_local(frame, self.name, value)
 
 
-class _Enclosed(Variable):
+class _Enclosed(ScopedVariable):
     def __init__(self, name: str, cell: CellType, function: FunctionType) -> None:
         super().__init__(name, id(cell), function.__name__)
         self._cell = cell
@@ -133,11 +133,11 @@ class LoopVariables:
 
     def __init__(self, loop: RunningFrame) -> None:
         self.loop = loop
-        self.by_key: dict[str, Variable] = {}
+        self.by_key: dict[str, ScopedVariable] = {}
         self.results: set[str] = set()  # the loop only writes them, for later lines and cells
         self.last_results: set[str] = set()  # of those, the ones that every pass writes anew
         self._keys: dict[Hashable, str] = {}  # by place
-        self._behind: dict[Hashable, list[Variable]] = {}  # by place
+        self._behind: dict[Hashable, list[ScopedVariable]] = {}  # by place
 
     @classmethod
     def at_the_start(cls, is_over_batches: bool) -> "LoopVariables":
@@ -216,7 +216,7 @@ class LoopVariables:
                 if is_renewed:
                     self.last_results.add(key)
 
-    def _add(self, variable: Variable) -> str:
+    def _add(self, variable: ScopedVariable) -> str:
         if variable.place not in self._keys:
             key = variable.name
             while key in self.by_key:
@@ -225,9 +225,9 @@ class LoopVariables:
         return self._keys[variable.place]
 
 
-def _variables_behind(value: Any, frame: RunningFrame) -> list[Variable]:
+def _variables_behind(value: Any, frame: RunningFrame) -> list[ScopedVariable]:
     """The outer variables that the user's functions in a value use, and those behind them."""
-    found: dict[Hashable, Variable] = {}
+    found: dict[Hashable, ScopedVariable] = {}
     values = [value]
     while values:
         functions = [each for each in descendants(values) if type(each) is FunctionType]
@@ -237,7 +237,7 @@ def _variables_behind(value: Any, frame: RunningFrame) -> list[Variable]:
     return [*found.values()]
 
 
-def _variables_of(function: FunctionType, frame: RunningFrame) -> Iterator[Variable]:
+def _variables_of(function: FunctionType, frame: RunningFrame) -> Iterator[ScopedVariable]:
     code = function.__code__
     if not is_users_code(code):
         return

@@ -17,7 +17,7 @@ from xla_magics.training.checkpoint.carried.baseline import PART, Mark
 from xla_magics.training.checkpoint.carried.fields import Path
 from xla_magics.training.checkpoint.resuming import fingerprints
 from xla_magics.training.checkpoint.resuming.fingerprints import Samples, Summary, are_alike
-from xla_magics.training.context import Host
+from xla_magics.training.context import LoopContext
 from xla_magics.training.gathering.sampler_pass import sampler_of
 
 Description = dict[str, Any]  # a data set's `length`, `indices` and `samples`
@@ -29,12 +29,14 @@ _MOST_BYTES_FROM_A_DEVICE = 16 * MIB
 class DataCheck:
     """Describes one run's data. Make it before anything is restored."""
 
-    def __init__(self, host: Host, objects: Mapping[Mark, Any], saved: Mapping[str, Any]) -> None:
-        self._host, self._saved = host, saved
+    def __init__(
+        self, context: LoopContext, objects: Mapping[Mark, Any], saved: Mapping[str, Any]
+    ) -> None:
+        self._context, self._saved = context, saved
         self._samples: dict[int, tuple[weakref.ref[Any], Samples]] = {}  # by the data set's id
         self._indices = weakref.WeakKeyDictionary[Any, dict[str, bytes]]()  # by sampler
         self._marks = {mark.path: mark for mark in objects}
-        with host.uncounted():
+        with context.uncounted():
             self._arrays = {m.path: fingerprints.summarise(a) for m, a in _some_arrays(objects)}
         self._sources = {mark.path: self._describe(each) for mark, each in _sources(objects)}
         self._given = dict(self._samples)
@@ -113,7 +115,7 @@ class DataCheck:
             samples = known[1]
         else:
             in_a_worker = _may_use_a_worker(loader)
-            with self._host.uncounted(), self._host.sharing_draws():
+            with self._context.uncounted(), self._context.sharing_draws():
                 samples = fingerprints.take_samples(dataset, in_a_worker)
             with contextlib.suppress(TypeError):  # a list has no weak reference
                 self._samples[id(dataset)] = weakref.ref(dataset), samples

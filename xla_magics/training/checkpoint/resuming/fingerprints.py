@@ -17,7 +17,7 @@ from xla_magics.sharing.values.arrays import digest, is_a, is_kind, is_table
 from xla_magics.sharing.values.random_state import RandomState, mix
 from xla_magics.training.checkpoint.carried import contents
 from xla_magics.training.checkpoint.carried.fields import ARRAYS, attributes_of
-from xla_magics.training.checkpoint.randomness import Roots, generators_in, reseed
+from xla_magics.training.checkpoint.randomness import RootSeeds, generators_in, reseed
 
 Summary = str | tuple[Any, ...]  # exact, or a shape with a norm and a projection
 Samples = dict[tuple[int, tuple[Any, ...]], Summary]  # by index, and by place in the sample
@@ -111,7 +111,7 @@ def _load_samples(dataset: Any) -> Samples:
     for index in dict.fromkeys(round(place * (length - 1)) for place in _PLACES if length):
         loads = []
         for _ in range(_LOADS):
-            Roots(0, 0, 0).seed("sample", index)
+            RootSeeds(0, 0, 0).seed("sample", index)
             for number, generator in enumerate(generators):
                 reseed(generator, mix("sample", index, number))
             try:

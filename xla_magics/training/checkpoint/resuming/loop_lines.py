@@ -9,7 +9,7 @@ from xla_magics.base.frames import syntax_tree_of
 from xla_magics.source.names import stored_in
 from xla_magics.training.checkpoint.carried.baseline import Mark
 from xla_magics.training.checkpoint.carried.fields import Path, is_clock_reading
-from xla_magics.training.checkpoint.carried.state import Stage
+from xla_magics.training.checkpoint.carried.state import LoopStage
 from xla_magics.training.checkpoint.carried.variables import RunningFrame
 
 _ASSIGNMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign)
@@ -27,7 +27,7 @@ class Exit(NamedTuple):
     lines_before: range = range(0)  # of the statement before that `if`
 
 
-def find_exit(loop: RunningFrame, stage: Stage) -> Exit | None:
+def find_exit(loop: RunningFrame, stage: LoopStage) -> Exit | None:
     """How a `for` loop is being left, asked while its iterator is closed. None for an error."""
     frame = loop.find()
     if frame is None or loop.flow.opname != "FOR_ITER":
@@ -59,7 +59,7 @@ def find_exit(loop: RunningFrame, stage: Stage) -> Exit | None:
     return found._replace(place="last" if is_last else None, lines_before=before)
 
 
-def exit_at_a_limit(loop: RunningFrame, stage: Stage) -> Exit:
+def exit_at_a_limit(loop: RunningFrame, stage: LoopStage) -> Exit:
     """The end of a loop whose `for` line takes only some of the batches, as `islice` does."""
     statement = _statement_at(loop)
     if not isinstance(statement, ast.For):
@@ -86,7 +86,7 @@ def names_of_the_iterable(loop: RunningFrame) -> list[str]:
     return [node.id for node in ast.walk(statement.iter) if isinstance(node, ast.Name)]
 
 
-def recipe_of_the_batches(stage: Stage) -> tuple[list[Path], str]:
+def recipe_of_the_batches(stage: LoopStage) -> tuple[list[Path], str]:
     """The values from which the loop makes the loader that it begins now, and those lines' text."""
     loop = stage.variables.loop
     frame, outer = loop.find(), _statement_at(loop)
@@ -123,7 +123,7 @@ def _leading_to(nodes: list[ast.AST], loop: ast.stmt) -> list[ast.AST]:
     return found
 
 
-def _paths_in(nodes: Iterable[ast.AST], frame: RunningFrame, stage: Stage) -> list[Path]:
+def _paths_in(nodes: Iterable[ast.AST], frame: RunningFrame, stage: LoopStage) -> list[Path]:
     """The values that these lines read, also through the user's functions."""
     variables, baseline = stage.variables, stage.baseline
     paths: list[Path] = []

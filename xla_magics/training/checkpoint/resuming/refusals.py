@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from xla_magics.errors import XlaMagicsError
-from xla_magics.training.checkpoint.carried.state import Loss
+from xla_magics.training.checkpoint.carried.state import UnsavedValue
 from xla_magics.training.checkpoint.resuming.settings import Edit, show
 
 _MOST_SHOWN = 3
@@ -44,7 +44,7 @@ def refuse(folder: str, refusals: Iterable[Refusal], accepted: Collection[str]) 
     raise XlaMagicsError("\n".join([*lines, _FOR_A_NEW_RUN]))
 
 
-def for_a_loss(loss: Loss) -> Refusal:
+def for_a_loss(loss: UnsavedValue) -> Refusal:
     cause = f"`{loss.text}` cannot be put back: {loss.why}"
     return Refusal(loss.name, cause, "go on with the one that the cell gives")
 

@@ -15,7 +15,12 @@ from xla_magics.sharing.values.arrays import is_optimizer, is_torch_module
 from xla_magics.training.checkpoint.carried import fields
 from xla_magics.training.checkpoint.carried.baseline import PART, Change, Mark
 from xla_magics.training.checkpoint.carried.fields import Path
-from xla_magics.training.checkpoint.carried.state import CarriedState, Loss, Stage, changed_data
+from xla_magics.training.checkpoint.carried.state import (
+    CarriedState,
+    LoopStage,
+    UnsavedValue,
+    changed_data,
+)
 from xla_magics.training.checkpoint.optimizers import have_the_same_groups
 from xla_magics.training.checkpoint.resuming import loop_lines, refusals, tuning
 from xla_magics.training.checkpoint.resuming.data_check import DataCheck
@@ -31,7 +36,7 @@ from xla_magics.training.checkpoint.resuming.settings import (
     show,
 )
 from xla_magics.training.checkpoint.resuming.tuning import Tunable
-from xla_magics.training.context import Host
+from xla_magics.training.context import LoopContext
 
 _MOST_EDITS_SHOWN = 5
 # What each folder's last loop in this process had changed: in its variables, and in its states.
@@ -56,14 +61,14 @@ class Resumption:
 
     def __init__(
         self,
-        host: Host,
+        context: LoopContext,
         folder: Folder,
         carried: CarriedState,
         given_to_parts: Mapping[str, Settings],
         saved: Mapping[str, Any],
     ) -> None:
         """`saved` is what `record` gave. It is empty in a new run, and in one of version 1."""
-        self._host, self.folder, self.carried, self._saved = host, folder, carried, saved
+        self._context, self.folder, self.carried, self._saved = context, folder, carried, saved
         self._start = carried.start
         objects = self._start.objects()
         left_in_variables, left_in_states = _left_behind.get(folder.key, ({}, {}))
@@ -74,7 +79,7 @@ class Resumption:
         in_variables = settings_in(self._start.baseline)
         self._variables = History(in_variables, saved.get("variables", {}), left_in_variables)
         self._states = History(in_states, saved.get("states", {}), left_in_states)
-        self._data = DataCheck(host, objects, saved.get("data", {}))
+        self._data = DataCheck(context, objects, saved.get("data", {}))
         self._changed = {path for _, path, *_ in saved.get("changes", ())}
         self._other_arrays = self._data.other_arrays(self._changed)
         self._edits = [*self._edits_of_variables()]
@@ -85,7 +90,7 @@ class Resumption:
         record = self.carried.record(is_in_a_pass, has_ended)
         objects = self._start.objects()
         rates = {mark.path: tuning.rates_by_formula(each) for mark, each in objects.items()}
-        self._name_losses(map(Loss._make, record["losses"]))
+        self._name_losses(map(UnsavedValue._make, record["losses"]))
         changes = self._start.baseline.changed_fields(objects)
         return record | {
             "variables": self._variables.record(_settings_among(changes)),
@@ -122,7 +127,7 @@ class Resumption:
     def resume(self, is_finished: bool) -> None:
         """Puts the variables back and applies the edits, or refuses to."""
         saved = self._saved
-        losses = [Loss._make(each) for each in saved["losses"]]
+        losses = [UnsavedValue._make(each) for each in saved["losses"]]
         self.folder.refuse(self._other_data(is_finished))
         found = [*self._other_weights(), *self._renamed(), *self._edits_of_what_changes()]
         if not is_finished:
@@ -157,7 +162,7 @@ class Resumption:
             new = stage.baseline.root.parts.get(key, old)
             if new != old and not any(_follows_from(old, new, edit) for edit in self._edits):
                 stage.variables.by_key[key].write(old)
-                self._host.note(
+                self._context.note(
                     f"`{key}` stays {show(old)} until this epoch ends, as it was when the epoch "
                     f"began. The epoch's first lines now gave {show(new)}."
                 )
@@ -169,7 +174,7 @@ class Resumption:
         loop = self._start.variables.loop.code
         return loop_lines.conditions_in({code.co_filename for code in (loop, *codes)})
 
-    def _put_back(self, stage: Stage, changes: list[Any]) -> None:
+    def _put_back(self, stage: LoopStage, changes: list[Any]) -> None:
         found = [*map(refusals.for_a_loss, stage.put_back(changes))]
         objects = self._start.objects()
         rates = {mark.path: tuning.rates_by_formula(each) for mark, each in objects.items()}
@@ -179,7 +184,7 @@ class Resumption:
                 scheduler = objects[mark := self._start.baseline.find(path)]
                 tuning.set_rates(scheduler, tuning.rates_by_formula(scheduler) or [])
                 self._edits.append(Edit(f"{mark.text}.get_last_lr()", saved, rates[path]))
-        self._host.settle()
+        self._context.settle()
         self.folder.refuse(found)
 
     def _states_among(self, objects: Mapping[Mark, Any]) -> Iterator[tuple[Mark, Any]]:
@@ -290,7 +295,7 @@ class Resumption:
                 )
                 yield Refusal(key, cause, "go on without it")
 
-    def _name_losses(self, losses: Iterable[Loss]) -> None:
+    def _name_losses(self, losses: Iterable[UnsavedValue]) -> None:
         for loss in losses:
             if loss.name not in self._named:
                 self._named.add(loss.name)
@@ -300,7 +305,7 @@ class Resumption:
                     if is_refused
                     else "A resumed run goes on without it."
                 )
-                self._host.note(
+                self._context.note(
                     f"{self.folder.name} cannot keep `{loss.text}`: {loss.why}. {outcome}"
                 )
 
@@ -313,9 +318,11 @@ class Resumption:
         shown, more = texts[:_MOST_EDITS_SHOWN], len(texts) - _MOST_EDITS_SHOWN
         shown += [plural(more, "more setting")] if more > 0 else []
         if is_finished:
-            self._host.note(f"These edits come too late for the finished run: {'; '.join(shown)}.")
+            self._context.note(
+                f"These edits come too late for the finished run: {'; '.join(shown)}."
+            )
             return
-        self._host.note(f"Your edits take effect from here: {'; '.join(shown)}.{self._rates()}")
+        self._context.note(f"Your edits take effect from here: {'; '.join(shown)}.{self._rates()}")
 
     def _rates(self) -> str:
         """A sentence with the learning rates, which a schedule may have moved from those given."""
