@@ -9,7 +9,6 @@ from xla_magics.diagnose.case import Case
 from xla_magics.diagnose.causes import attention_scores
 from xla_magics.diagnose.facts import lines_to_paste
 from xla_magics.diagnose.model import Advice
-from xla_magics.integrations.registry import FRAMEWORKS
 
 
 def smaller_batch(case: Case) -> Advice | None:
@@ -41,8 +40,7 @@ def accumulating_loop(case: Case) -> Advice | None:
     if not (size and (found := _accumulation(case, size)) and _needs_a_new_loop(case)):
         return None
     steps, effect = found
-    settings = (terms.accumulation for name, terms in FRAMEWORKS.items() if name == case.dialect)
-    setting = next((f": `{name}={steps}`" for name in settings), "")
+    setting = f": `{case.framework.accumulation_keyword}={steps}`" if case.framework else ""
     return Advice(
         "accumulation",
         f"With that batch, accumulate gradients over {steps} steps{setting}.",
@@ -58,8 +56,7 @@ def _batch_alone(case: Case, size: batch_memory.BatchSizing) -> Advice:
         text = f"Divide the {case.batch_noun} by {size.divisor}."
         effect = "For the exact number, pass your batch: `%tpu_explain --batch N`."
     else:
-        name = case.facts.batch_name
-        name = name or (case.trainers_batch_name if case.dialect == "transformers" else None)
+        name = case.facts.batch_name or case.framework_batch_keyword
         subject = f"`{name}`, the {case.batch_noun}," if name else f"the {case.batch_noun}"
         text, effect = f"Set {subject} to {size.batch}.", _need(case, size)
     code = snippets.set_batch(case, size.batch, size.divisor)

@@ -145,13 +145,14 @@ def _no_gradients(case: Case) -> Advice | None:
 
 
 def _keep_predictions_on_host(case: Case) -> Advice:
-    if case.dialect != "transformers":
+    framework = case.framework
+    if not (framework and (setting := framework.predictions_to_host_setting)):
         return _keep_on_host(case)
     return Advice(
         "eval_accumulation",
-        "Move each batch's predictions to the host: `eval_accumulation_steps=1`.",
+        f"Move each batch's predictions to the host: `{setting}`.",
         "They then pile up in host RAM.",
-        snippets.predictions_to_host(),
+        framework.settings_code(setting),
     )
 
 

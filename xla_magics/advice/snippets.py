@@ -9,35 +9,20 @@ _PLACEHOLDERS = (
 )  # fmt: skip
 
 
-def _lightning(*settings: str) -> str:
-    return f"import lightning as L\n\ntrainer = L.Trainer({', '.join(settings)})  # and your own"
-
-
-def _transformers(*settings: str) -> str:
-    lines = "".join(f"    {setting},\n" for setting in settings)
-    return (
-        "from transformers import TrainingArguments\n\n"
-        f'args = TrainingArguments(  # add these to your own\n    output_dir="out",\n{lines})'
-    )
-
-
 def set_batch(case: Case, batch: int | None, divisor: int) -> str:
     name = case.batch_name
     if batch is None:
         return f"{name} = max(1, {name} // {divisor})  # run once, then rebuild the loader"
     if case.facts.batch_spelling:
         return case.facts.batch_spelling.set_to(batch)
-    if case.dialect == "transformers":
-        return _transformers(f"{case.trainers_batch_name}={batch}")
+    if case.framework and (keyword := case.framework_batch_keyword):
+        return case.framework.settings_code(f"{keyword}={batch}")
     return f"{name} = {batch}  # then rebuild the loader"
 
 
 def accumulate(case: Case, batch: int | None, steps: int) -> str:
-    if case.dialect == "lightning":
-        return _lightning(f"accumulate_grad_batches={steps}")
-    if case.dialect == "transformers":
-        size = [f"per_device_train_batch_size={batch}"] if batch else []
-        return _transformers(*size, f"gradient_accumulation_steps={steps}")
+    if case.framework:
+        return case.framework.accumulation_code(batch, steps)
     if case.dialect == "tensorflow":
         return (
             "import keras  # version 3\n\n"
@@ -45,8 +30,6 @@ def accumulate(case: Case, batch: int | None, steps: int) -> str:
         )
     if case.dialect == "jax":
         return f"import optax\n\noptimizer = optax.MultiSteps(optimizer, every_k_schedule={steps})"
-    if case.dialect == "accelerate":
-        return _ACCELERATE_LOOP.format(steps=steps)
     if case.on_gpu:
         return _LOOP.format(steps=steps, update="optimizer.step()")
     return accumulating_loop(steps, case.facts.spmd)
@@ -72,36 +55,14 @@ for i, (x, y) in enumerate(loader):
         {update}
         optimizer.zero_grad()"""
 
-_ACCELERATE_LOOP = """\
-from accelerate import Accelerator
-
-accelerator = Accelerator(gradient_accumulation_steps={steps})
-model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
-for x, y in loader:
-    with accelerator.accumulate(model):
-        accelerator.backward(loss_fn(model(x), y))
-        optimizer.step()
-        optimizer.zero_grad()"""
-
 
 def precision_setting(case: Case) -> str | None:
-    # Kaggle's and Colab's GPUs (T4, P100) have no bfloat16. Lightning refuses bf16-mixed on XLA.
-    short, lightning = ("fp16", "16-mixed") if case.on_gpu else ("bf16", "bf16-true")
-    return {
-        "lightning": f'precision="{lightning}"',
-        "transformers": f"{short}=True",
-        "accelerate": f'mixed_precision="{short}"',
-    }.get(case.dialect)
+    return case.framework.precision_setting(case.on_gpu) if case.framework else None
 
 
 def mixed_precision(case: Case) -> str | None:
-    setting = precision_setting(case) or ""
-    if case.dialect == "lightning":
-        return _lightning(setting)
-    if case.dialect == "transformers":
-        return _transformers(setting)
-    if case.dialect == "accelerate":
-        return f"from accelerate import Accelerator\n\naccelerator = Accelerator({setting})"
+    if framework := case.framework:
+        return framework.settings_code(framework.precision_setting(case.on_gpu))
     if case.dialect == "tensorflow":
         policy = "mixed_float16" if case.on_gpu else "mixed_bfloat16"
         return (
@@ -134,8 +95,8 @@ for x, y in loader:
 
 
 def half_precision_weights(case: Case) -> str | None:
-    if case.dialect == "lightning":
-        return _lightning('precision="bf16-true"')
+    if case.framework and (setting := case.framework.half_weights_setting):
+        return case.framework.settings_code(setting)
     return _BFLOAT16_WEIGHTS if case.uses_torch else None
 
 
@@ -147,8 +108,8 @@ x = x.to(torch.bfloat16) if x.is_floating_point() else x  # for each batch"""
 
 
 def lighter_optimizer(case: Case) -> str | None:
-    if case.dialect == "transformers":
-        return _transformers('optim="adafactor"')
+    if case.framework and (setting := case.framework.lighter_optimizer_setting):
+        return case.framework.settings_code(setting)
     return _ADAFACTOR if case.uses_torch else None
 
 
@@ -258,8 +219,8 @@ def smaller_images(height: int, width: int) -> str:
 
 
 def loader_workers(case: Case, workers: int) -> str:
-    if case.dialect == "transformers":
-        return _transformers(f"dataloader_num_workers={workers}")
+    if case.framework and (keyword := case.framework.workers_keyword):
+        return case.framework.settings_code(f"{keyword}={workers}")
     batch = case.facts.batch_name or case.facts.batch or "BATCH"
     return (
         "from torch.utils.data import DataLoader\n\n"
@@ -322,10 +283,6 @@ with torch.no_grad():  # around the whole evaluation loop
 SMALLER_PREDICTIONS = """\
 def keep_classes(logits, labels):  # Trainer(..., preprocess_logits_for_metrics=keep_classes)
     return (logits[0] if isinstance(logits, tuple) else logits).argmax(-1)"""
-
-
-def predictions_to_host() -> str:
-    return _transformers("eval_accumulation_steps=1")
 
 
 def step_line(old: str | None, flag: str) -> str:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
+from wrapt import register_post_import_hook
+
 from xla_magics.errors import XlaMagicsError
 
 Wrapper = Callable[..., Any]
@@ -58,6 +60,11 @@ def wrap(owner: Any, *names: str) -> Callable[[Wrapper], None]:
                 _undoing[-1].callback(setattr, owner, name, original)
 
     return install
+
+
+def on_import(module: str, patch: Callable[[ModuleType], None]) -> None:
+    """Call `patch` with a module once it is imported, or now if it has been."""
+    register_post_import_hook(patch, module)
 
 
 def wrap_everywhere(wrappers: Iterable[tuple[Any, str, Wrapper]]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from xla_magics.base.hardware import Layout
 from xla_magics.diagnose.model import Report
 from xla_magics.fit.trace_records import Holdings
-from xla_magics.integrations.registry import Framework
+from xla_magics.integrations.interface import Framework
 from xla_magics.sharing.changes.inventory import Inventory
 from xla_magics.sharing.changes.offers import Changes, Place
 from xla_magics.sharing.changes.shipment import Parcel, Shipment

@@ -6,6 +6,8 @@ from xla_magics.base.figures import format_bytes
 from xla_magics.diagnose.facts import RunFacts, SizedChange
 from xla_magics.diagnose.model import Dialect, Report
 from xla_magics.diagnose.shapes import mostly_half_precision
+from xla_magics.integrations.interface import TrainingFramework
+from xla_magics.integrations.registry import FRAMEWORKS
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,13 @@ class Case:
         return self.facts.step_line is not None and self.dialect == "torch_xla"
 
     @property
-    def trainers_batch_name(self) -> str:
-        return f"per_device_{'train' if self.trains else 'eval'}_batch_size"
+    def framework(self) -> TrainingFramework | None:
+        """The framework in whose terms the advice is written, if one drives the training."""
+        return FRAMEWORKS.get(self.dialect)
+
+    @property
+    def framework_batch_keyword(self) -> str | None:
+        return self.framework.batch_keyword(self.trains) if self.framework else None
 
     @property
     def batch_noun(self) -> str:

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from xla_magics.base.figures import Source
-from xla_magics.integrations.registry import FRAMEWORKS, Framework
+from xla_magics.integrations.interface import Framework
+from xla_magics.integrations.registry import FRAMEWORKS
 
 
 @dataclass(frozen=True)

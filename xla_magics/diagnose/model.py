@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from xla_magics.base.figures import Source
 from xla_magics.diagnose.facts import RunFacts
-from xla_magics.integrations.registry import Framework
+from xla_magics.integrations.interface import Framework
 
 Kind = Literal["hbm_compile", "hbm_runtime", "vmem", "host_ram", "gpu", "setup", "none"]
 

@@ -4,12 +4,11 @@ import re
 
 from xla_magics.diagnose.model import Dialect, Report
 from xla_magics.diagnose.patterns import pattern
+from xla_magics.integrations.registry import FRAMEWORKS
 
 # First match wins. PyTorch/XLA's old runtime logged from TensorFlow's source files.
 _DIALECT_SIGNS: tuple[tuple[Dialect, str], ...] = (
-    ("lightning", r"lightning/(?:pytorch/)?(?:trainer|loops|strategies)/"),
-    ("transformers", r"transformers/trainer(?:_seq2seq)?\.py"),
-    ("accelerate", r"accelerate/(?:accelerator|optimizer|launchers)\.py"),
+    *((each.name, each.traceback_pattern) for each in FRAMEWORKS.values()),
     ("torch_xla", r"torch_xla|xla_client/|xrt(?:compile|execute)|aten__|statusor access"),
     (
         "jax",

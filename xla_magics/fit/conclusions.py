@@ -166,8 +166,9 @@ class Conclusions:
         flags, plain = [], []
         steps, capture = plan.accumulation, self._capture
         if steps != capture.accumulation:
-            if terms := FRAMEWORKS.get(capture.framework):
-                lines.append(f"{terms.accumulation} = {steps}  # pass it to {terms.settings}")
+            if framework := FRAMEWORKS.get(capture.framework):
+                keyword, settings = framework.accumulation_keyword, framework.settings_class
+                lines.append(f"{keyword} = {steps}  # pass it to {settings}")
             elif capture.accumulation > self._request.accumulate:
                 lines.append(f"# and have your loop update once in {steps} batches")
             else:

@@ -6,7 +6,7 @@ from typing import Any
 
 from xla_magics.fit.hlo import estimate
 from xla_magics.fit.hlo.live_ranges import Assignment
-from xla_magics.integrations.registry import Framework
+from xla_magics.integrations.interface import Framework
 
 FLOAT32, AUTOCAST, BFLOAT16 = "float32", "bfloat16 autocast", "bfloat16"
 TRAINING, INFERENCE, OTHER_WORK = "training", "inference", "other work"  # how a phase's name begins

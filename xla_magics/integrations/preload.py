@@ -5,10 +5,9 @@ import importlib
 import warnings
 from collections.abc import Iterable
 
-from xla_magics.integrations.registry import BY_PACKAGE
+from xla_magics.integrations.registry import INTEGRATIONS
 
-# Big, and known to start no thread and take no device when imported.
-_PACKAGES = {*BY_PACKAGE, "pandas", "scipy", "sklearn", "timm", "torchvision"}
+_PACKAGES = {package for each in INTEGRATIONS if each.is_preloaded for package in each.packages}
 
 
 def preload(names: Iterable[str]) -> list[str]:

@@ -4,15 +4,18 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import wrapt
+from xla_magics.base.patching import on_import, replace, wrap
+from xla_magics.integrations.interface import Integration
 
-from xla_magics.base.patching import replace, wrap
 
+class Tqdm(Integration):
+    """tqdm's text bars and notebook bars."""
 
-def install(send: Callable[[int, str | None], bool]) -> None:
-    """`send` takes a bar's key and its text, and answers whether it could."""
-    wrapt.register_post_import_hook(lambda module: _redirect(module.tqdm, send), "tqdm.std")
-    wrapt.register_post_import_hook(_use_text_bars, "tqdm.notebook")
+    packages = ("tqdm",)
+
+    def redirect_progress_bars(self, send: Callable[[int, str | None], bool]) -> None:
+        on_import("tqdm.std", lambda module: _redirect(module.tqdm, send))
+        on_import("tqdm.notebook", _use_text_bars)
 
 
 def _redirect(tqdm: Any, send: Callable[[int, str | None], bool]) -> None:

@@ -13,7 +13,8 @@ from typing import Any
 
 from xla_magics.base.frames import is_users_file
 from xla_magics.diagnose.facts import Spelling
-from xla_magics.integrations.registry import FRAMEWORKS, Framework
+from xla_magics.integrations.interface import Framework
+from xla_magics.integrations.registry import FRAMEWORKS
 from xla_magics.source.names import callee
 
 _DEEPEST = 6  # of assignments and calls that a value is followed through
@@ -43,7 +44,7 @@ SIZE = SettingPattern(
     "run this first, and rebuild any data set made with it",
 )
 _ACCUMULATION = SettingPattern(
-    re.compile("|".join(terms.accumulation for terms in FRAMEWORKS.values())),
+    re.compile("|".join(each.accumulation_keyword for each in FRAMEWORKS.values())),
     {},
     re.compile(r"(?i)accum|grad_?acc"),
     "run this first",
@@ -89,12 +90,14 @@ class SettingFinder:
         """At best with the value that the run has `seen`. A `Trainer` without one gets one."""
         self._setting, self._value = _ACCUMULATION, None
         found = [spelling for _, spelling in self._in_calls()]
-        if framework in ("lightning", "transformers"):
-            terms = FRAMEWORKS[framework]
+        terms = FRAMEWORKS.get(framework or "")
+        if terms and terms.runs_the_loop:
             calls = (
-                (s, call) for s, call in self._calls() if callee(call).endswith(terms.settings)
+                (s, call)
+                for s, call in self._calls()
+                if callee(call).endswith(terms.settings_class)
             )
-            found += (self._inserted(*each, terms.accumulation) for each in calls)
+            found += (self._inserted(*each, terms.accumulation_keyword) for each in calls)
             return next(iter(found), None)
         found += map(self._named, self._candidates())
         return min(found, key=lambda each: each.value != seen, default=None)

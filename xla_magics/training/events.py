@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from xla_magics.base.figures import Source
-from xla_magics.integrations.registry import Framework
+from xla_magics.integrations.interface import Framework
 
 Shapes = tuple[tuple[int, ...], ...]
 Phase = Literal[

@@ -18,6 +18,7 @@ import xxhash
 
 from xla_magics.base.frames import frames
 from xla_magics.base.patching import replace, wrap
+from xla_magics.integrations.registry import library_of_pipeline
 from xla_magics.sharing.values.random_state import RandomState, mix
 from xla_magics.training.draws import LoopDraws
 
@@ -101,8 +102,9 @@ class Seeds:
     def seed_pipelines(self, seed: int) -> None:
         generators = numpy.random.default_rng(seed), random.Random(seed)
         for reference in self._pipelines:
-            if (pipeline := reference()) is not None:
-                pipeline.set_random_state(*generators)
+            pipeline = reference()
+            if library := library_of_pipeline(type(pipeline)):
+                library.seed(pipeline, *generators)
 
     @contextlib.contextmanager
     def fetching_here(self, stream: PrivateStream, seed: int) -> Iterator[None]:

@@ -17,7 +17,6 @@ from xla_magics.base.installation import is_tested
 from xla_magics.base.patching import wrap
 from xla_magics.cluster.worker import core_listener
 from xla_magics.cluster.worker.core import Core
-from xla_magics.integrations import hugging_face
 from xla_magics.training import draws, observer, seeds
 from xla_magics.training.accumulation import hooks
 from xla_magics.training.accumulation.accumulator import Accumulator
@@ -30,7 +29,6 @@ from xla_magics.xla.probes import counters, habits
 def prepare() -> None:
     """These search every module. In a fork, that would copy the pages that the cores share."""
     habits.hook_writes()
-    hugging_face.hook_safetensors()
     gradient_checkpointing.install()
     hooks.hook_clipping(_accumulator)
 

@@ -16,10 +16,6 @@ from xla_magics.sharing.values.arrays import is_tensor, is_weight, optimizer_wei
 from xla_magics.xla.memory import tensor_bytes
 
 
-def has_weights_on_device(module: Any) -> bool:
-    return any(weight.is_xla for weight in module.parameters())
-
-
 class WeightHistory:
     """For what the user is told. What travels does not depend on it."""
 

@@ -11,7 +11,7 @@ from xla_magics.cluster.messages import Raised
 from xla_magics.diagnose.clean import printable
 from xla_magics.diagnose.model import Report
 from xla_magics.diagnose.parse import parse
-from xla_magics.integrations.registry import Framework
+from xla_magics.integrations.interface import Framework
 
 _MOST_NAMES = 8
 _STDERR_LINES = 6

@@ -15,7 +15,7 @@ from xla_magics.base.figures import KIB
 from xla_magics.cluster.messages import Bar, Display, Text
 from xla_magics.cluster.worker import displays
 from xla_magics.errors import XlaMagicsError
-from xla_magics.integrations import tqdm
+from xla_magics.integrations.registry import INTEGRATIONS
 from xla_magics.xla import current_core
 
 # Lines go at once, so that a crash cannot swallow the last ones; only a flood is batched.
@@ -122,7 +122,8 @@ def install(kernel: Connection) -> Outbox:
                 handler.setStream(replaced[handler.stream])
     builtins.input = getpass.getpass = _refuse_input
     displays.install(outbox.display)
-    tqdm.install(outbox.bar)
+    for library in INTEGRATIONS:
+        library.redirect_progress_bars(outbox.bar)
     return outbox
 
 

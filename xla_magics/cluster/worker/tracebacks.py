@@ -9,7 +9,8 @@ from xla_magics.advice.explain import read_error
 from xla_magics.base.frames import OUR_FOLDER
 from xla_magics.cluster.messages import Raised
 from xla_magics.cluster.worker.failed_frame import variables_at
-from xla_magics.integrations.registry import BY_PACKAGE, FRAMEWORKS, Framework
+from xla_magics.integrations.interface import Framework
+from xla_magics.integrations.registry import FRAMEWORKS
 
 _NATIVE_STACK = re.compile(r"\*\*\* Begin stack trace \*\*\*.*?\*\*\* End stack trace \*\*\*", re.S)
 _PLUMBING = ("_wrapped_call_impl", "_call_impl", "inner", "__enter__", "__exit__")
@@ -53,11 +54,13 @@ def _is_worth_showing(frame: traceback.FrameSummary, labels: Mapping[str, str]) 
 
 
 def _framework_in(namespace: dict[str, Any]) -> Framework | None:
-    drivers = {
-        (BY_PACKAGE.get(str(cls.__module__).partition(".")[0]), cls.__name__)
+    """The framework whose trainer one of the cell's names holds."""
+    classes = {
+        (str(cls.__module__).partition(".")[0], cls.__name__)
         for value in list(namespace.values())
         for cls in type(value).__mro__
     }
-    return next(
-        (name for name, terms in FRAMEWORKS.items() if (name, terms.driver) in drivers), None
-    )
+    for framework in FRAMEWORKS.values():
+        if any((package, framework.driver) in classes for package in framework.packages):
+            return framework.name
+    return None

@@ -20,10 +20,10 @@ from torch.utils.data import DataLoader
 
 from xla_magics.base.patching import replace, wrap
 from xla_magics.fit.trace.batch_shapes import BatchShapes, shapes_of
+from xla_magics.fit.trace.libraries import is_in_trainer
 from xla_magics.fit.trace.places import Places
 from xla_magics.fit.trace.progress import LoopActivity, TraceProgress
 from xla_magics.fit.trace.stopwatch import Stopwatch
-from xla_magics.fit.trace.trainers import is_in_trainer
 from xla_magics.fit.trace_records import LoaderReading
 from xla_magics.training.events import Shapes
 from xla_magics.xla.boundary import instances_of

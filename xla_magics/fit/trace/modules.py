@@ -11,9 +11,9 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 from torch_xla import _XLAC
 
+from xla_magics.base.type_checks import has_weights_on_device
 from xla_magics.fit.hlo.traced_module import scope_name
 from xla_magics.fit.trace_records import BACKWARD, FORWARD
-from xla_magics.xla.weight_history import has_weights_on_device
 
 
 class Modules:

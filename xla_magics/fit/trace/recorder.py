@@ -11,7 +11,7 @@ from xla_magics.base.frames import frames, is_users_file, package_of
 from xla_magics.base.patching import replace, wrap
 from xla_magics.errors import XlaMagicsError
 from xla_magics.fit.hlo import traced_module
-from xla_magics.fit.trace import caveats, placeholders, resize, trainers, weightless
+from xla_magics.fit.trace import caveats, libraries, placeholders, resize, weightless
 from xla_magics.fit.trace.ending import TraceEnding
 from xla_magics.fit.trace.holdings import HoldingsCounter
 from xla_magics.fit.trace.loaders import Loaders, TracedPass
@@ -40,7 +40,8 @@ from xla_magics.fit.trace_records import (
     UPDATE,
     Capture,
 )
-from xla_magics.integrations.registry import BY_PACKAGE, Framework
+from xla_magics.integrations.interface import Framework
+from xla_magics.integrations.registry import frameworks_among
 from xla_magics.sharing.values.arrays import optimizer_weights
 from xla_magics.source.loop_rewriting import HOOK
 from xla_magics.training import observer
@@ -113,7 +114,7 @@ class Recorder(Listener):
             part.install()
         Safeguards(self.places.here, note=lambda text: None).install()
         weightless.install(self._pretend)
-        trainers.install(self._progress, self.loaders.cut_for_library)
+        libraries.install(self._progress, self.loaders.cut_for_library, self._pretend)
         vars(builtins)[HOOK] = self.loops
         Reads(self._holdings_counter.is_weight, self._on_stand_in, self._stopwatch).install()
         replace(_XLAC, _xla_sync_live_tensors=lambda *args, **kwargs: self.sync(None))
@@ -251,9 +252,8 @@ class Recorder(Listener):
         while self._reads_before_backward:  # they were parts of this step
             self._steps.pop(self._reads_before_backward.pop(), None)
             self._progress.now.steps -= 1
-        if not self._progress.now.passes:
-            for frame in frames():  # the outermost wins
-                self._framework = BY_PACKAGE.get(package_of(frame), self._framework)
+        if not self._progress.now.passes and (found := frameworks_among(map(package_of, frames()))):
+            self._framework = found[-1].name  # the outermost
         self._progress.note_backward()
 
     def _on_new_optimizer(self, original: Any, *args: Any, **kwargs: Any) -> None:

@@ -11,6 +11,7 @@ from torch import nn
 from xla_magics.base.frames import function_locals, notebook_frames
 from xla_magics.errors import XlaMagicsError
 from xla_magics.fit.trace_jobs import Remedy
+from xla_magics.integrations.registry import INTEGRATIONS
 
 _EACH_BLOCK = """\
 for block in {blocks}:  # {where}
@@ -54,10 +55,9 @@ def _checkpointing(found: _Found) -> str:
         for path, module in found.value.named_modules(prefix=found.name)
     }
     for path, module in members.items():
-        if getattr(module, "supports_gradient_checkpointing", False):  # transformers
-            return f"{path}.gradient_checkpointing_enable()  # {where}"
-        if hasattr(module, "set_grad_checkpointing"):  # timm
-            return f"{path}.set_grad_checkpointing()  # {where}"
+        for library in INTEGRATIONS:
+            if call := library.checkpointing_call(module):
+                return f"{path}.{call}  # {where}"
     stacks = [path for path, m in members.items() if isinstance(m, nn.ModuleList | nn.Sequential)]
     if not stacks:
         raise XlaMagicsError("The model has no list of blocks.")

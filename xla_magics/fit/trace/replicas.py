@@ -7,7 +7,7 @@ import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 
 from xla_magics.base.patching import replace
-from xla_magics.integrations import hugging_face
+from xla_magics.integrations.registry import INTEGRATIONS
 from xla_magics.xla.fixes import gradient_checkpointing, started_process
 from xla_magics.xla.given_names import given_names
 
@@ -16,7 +16,8 @@ def become_rank_zero(cores: int, spmd: bool, independent: bool) -> dict[str, Any
     """Returns the names that `%%tpu_step` gives to a cell."""
     replace(xm, xla_device_hw=lambda device: "TPU")  # or torch_xla.amp.autocast switches itself off
     started_process.install(1 if spmd else cores, spmd, lambda: independent)
-    hugging_face.hook_safetensors()
+    for library in INTEGRATIONS:
+        library.patch_file_writers(note_written=lambda path: None)
     gradient_checkpointing.install()
     if spmd:
         xr.use_spmd()

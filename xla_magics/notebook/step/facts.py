@@ -11,7 +11,7 @@ from xla_magics.base.host_memory import oom_kills, read_memory
 from xla_magics.cluster.kernel.failures import Failure
 from xla_magics.cluster.kernel.outcome import Outcome
 from xla_magics.diagnose.facts import RunFacts
-from xla_magics.integrations.registry import Framework
+from xla_magics.integrations.interface import Framework
 from xla_magics.notebook.session import Options, Session
 from xla_magics.notebook.step.collecting import Restart
 from xla_magics.sharing.values.placeholders import without_placeholders

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from xla_magics.base.figures import MIB
 from xla_magics.base.frames import function_locals, notebook_frames
 from xla_magics.errors import XlaMagicsError
+from xla_magics.integrations.registry import AUGMENTATION_LIBRARIES
 from xla_magics.sharing.changes.change_scan import ChangeScan
 from xla_magics.sharing.changes.following import UNNAMED
 from xla_magics.sharing.changes.heap import Heap, Node, held_by, reach
@@ -131,7 +132,9 @@ class CoreHeap(Heap):
 
     def pipelines(self) -> list[Any]:
         """Augmentations that carry a generator of their own."""
-        has_any = "albumentations" in sys.modules
+        has_any = any(
+            name in sys.modules for each in AUGMENTATION_LIBRARIES for name in each.packages
+        )
         return [n.value for n in self.nodes.values() if n.kind is AUGMENTATION] if has_any else []
 
     def modules_held(self) -> list[Any]:

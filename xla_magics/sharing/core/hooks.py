@@ -3,13 +3,25 @@
 from collections.abc import Iterable
 from typing import Any
 
+from xla_magics.integrations.registry import INTEGRATIONS
 from xla_magics.sharing.changes.heap import Node
 from xla_magics.sharing.values.arrays import TENSOR_HOOKS, is_optimizer, is_torch_module
 from xla_magics.sharing.values.identity import TENSOR
 
-_FIELDS = ("_is_full_backward_hook", "forward", "_original_forward")  # Accelerate sets two
+_FIELDS = {"_is_full_backward_hook", "forward"}.union(
+    *(each.process_fields for each in INTEGRATIONS)
+)
+_MARKS = {mark for each in INTEGRATIONS for mark in each.process_marks}
 # Theirs go with attributes that do come home, as for `weight_norm` or hidden states.
-_PART_OF_THE_MODEL = ("torch.nn.utils", "transformers.")
+_PART_OF_THE_MODEL = (
+    "torch.nn.utils",
+    *(
+        f"{package}."
+        for each in INTEGRATIONS
+        if each.are_hooks_part_of_the_model
+        for package in each.packages
+    ),
+)
 
 
 class Hooks:
@@ -26,7 +38,7 @@ class Hooks:
     def stays(self, node: Node, label: Any, value: Any) -> bool:
         """Of a field that has this value."""
         name = label if isinstance(label, str) else ""
-        if name == "_is_accelerate_prepared":  # new cores would skip `prepare`, and its autocast
+        if name in _MARKS:
             return is_torch_module(node.value)
         if not node.is_shared:
             return False

@@ -7,6 +7,7 @@ from typing import Any
 
 from xla_magics.base.figures import MIB
 from xla_magics.base.host_memory import read_memory
+from xla_magics.base.type_checks import is_a
 from xla_magics.sharing.changes.change_scan import Cargo, ChangeScan, StaleReason
 from xla_magics.sharing.changes.heap import Node
 from xla_magics.sharing.changes.offers import Changes, Offer, Place
@@ -19,7 +20,6 @@ from xla_magics.sharing.values import arrays, buffers
 from xla_magics.sharing.values.arrays import (
     MODULE_TABLES,
     Elements,
-    is_a,
     is_on_device,
     is_optimizer,
     is_torch_module,

@@ -4,18 +4,14 @@ import collections
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from xla_magics.base.type_checks import is_kind
+from xla_magics.integrations.registry import is_table
 from xla_magics.sharing.changes.change_scan import ChangeScan, StaleReason
 from xla_magics.sharing.changes.heap import Node, held_by
 from xla_magics.sharing.kernel.kernel_heap import KernelHeap
 from xla_magics.sharing.kernel.ordinary_reads import OrdinaryReads, PartUse
 from xla_magics.sharing.values import overlaps
-from xla_magics.sharing.values.arrays import (
-    MODULE_TABLES,
-    is_kind,
-    is_optimizer,
-    is_table,
-    is_weight,
-)
+from xla_magics.sharing.values.arrays import MODULE_TABLES, is_optimizer, is_weight
 from xla_magics.sharing.values.identity import ATOMS, MOST_ITEMS, is_long
 from xla_magics.sharing.values.kinds import WHOLE, Part
 from xla_magics.sharing.values.members import members_of

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from xla_magics.base.figures import MIB
+from xla_magics.base.type_checks import is_a
 from xla_magics.sharing.values import buffers, empty_weights
 from xla_magics.sharing.values.buffers import Address, Extent, Mappings, ReadableMemory, Segments
 
@@ -14,22 +15,6 @@ Span = tuple[int, int]  # an address and a size
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 _ROWS_BYTES = 16 * MIB
-
-
-def is_a(value: Any, module: str, name: str) -> bool:
-    """`isinstance` would need the import, and would wake lazy proxies through `__class__`."""
-    kind = getattr(sys.modules.get(module), name, None)
-    return kind is not None and issubclass(type(value), kind)
-
-
-def is_kind(value: Any, kinds: Any) -> bool:
-    """`isinstance` without waking a lazy proxy."""
-    return issubclass(type(value), kinds)
-
-
-def is_table(value: Any) -> bool:
-    """Whether it is a pandas DataFrame or Series."""
-    return is_a(value, "pandas.core.generic", "NDFrame")
 
 
 def is_tensor(value: Any) -> bool:

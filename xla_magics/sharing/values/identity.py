@@ -16,15 +16,10 @@ from typing import Any
 import cloudpickle
 
 from xla_magics.base.frames import is_users_file
+from xla_magics.base.type_checks import is_a
+from xla_magics.integrations.registry import TABLE_LIBRARIES, is_table, library_of_pipeline
 from xla_magics.sharing.values import kinds
-from xla_magics.sharing.values.arrays import (
-    is_a,
-    is_dense,
-    is_optimizer,
-    is_table,
-    is_tensor,
-    is_torch_module,
-)
+from xla_magics.sharing.values.arrays import is_dense, is_optimizer, is_tensor, is_torch_module
 from xla_magics.sharing.values.kinds import Kind, Part
 from xla_magics.sharing.values.memmaps import reduce_memmap
 
@@ -206,9 +201,9 @@ def _instance_kind(value: Any) -> Kind | None:
     ):
         return None
     packages = {base.__module__.partition(".")[0] for base in cls.__mro__}
-    if "pandas" in packages:
+    if any(packages.intersection(library.packages) for library in TABLE_LIBRARIES):
         return FRAME if is_table(value) else None
-    if "albumentations" in packages and hasattr(cls, "set_random_state"):
+    if library_of_pipeline(cls):
         return AUGMENTATION
     own = [base for base in cls.__mro__ if base not in _STANDARD]
     special = {name for base in own for name in _PROTOCOL if name in vars(base)}

@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
+from xla_magics.base.type_checks import is_a
 from xla_magics.sharing.values import arrays
 from xla_magics.sharing.values.identity import (
     ARRAY,
@@ -131,14 +132,14 @@ def _parts_of_all(holders: list[Any]) -> Iterator[Any]:
 def _parts_of(holder: Any) -> Iterable[Any]:
     if isinstance(holder, tuple):
         return holder
-    if hasattr(type(holder), "__setstate__") and not arrays.is_a(holder, "numpy", "ndarray"):
+    if hasattr(type(holder), "__setstate__") and not is_a(holder, "numpy", "ndarray"):
         return ()  # its state may be made for the occasion
     fields = _read_fields(holder)
     return *fields.values(), *fields.get(Part.ITEMS, ())
 
 
 def _kind_of_member(value: Any) -> Kind | None:
-    if arrays.is_tensor(value) or arrays.is_a(value, "numpy", "ndarray"):
+    if arrays.is_tensor(value) or is_a(value, "numpy", "ndarray"):
         kind = None if is_lasting(value) else kind_of(value, None)
         return kind if kind in (ARRAY, OBJECT_ARRAY, TENSOR) else None
     if (cls := type(value)) not in _kinds_by_class:

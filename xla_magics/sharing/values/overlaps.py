@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from xla_magics.base.type_checks import is_a
 from xla_magics.sharing.values import arrays
 from xla_magics.sharing.values.arrays import ElementLayout
 
@@ -22,7 +23,7 @@ def has_host_memory(value: Any) -> bool:
     """Whether it is an array or a tensor with plain elements that this process can address."""
     if arrays.is_tensor(value):
         return arrays.is_dense(value) and value.is_cpu and value.numel() > 0
-    return arrays.is_a(value, "numpy", "ndarray") and value.nbytes > 0 and not value.dtype.hasobject
+    return is_a(value, "numpy", "ndarray") and value.nbytes > 0 and not value.dtype.hasobject
 
 
 def pairs(these: Iterable[Any], those: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
@@ -87,7 +88,7 @@ def open_view(view: View, whole: Any, layout: ElementLayout) -> Any:
     # A tensor may be given other memory later, so the view keeps its storage alive.
     owner = whole.untyped_storage() if arrays.is_tensor(whole) else whole
     memory: Any = arrays.memory_at(address, size, owner)
-    if arrays.is_a(layout.dtype, "numpy", "dtype"):  # as a base, it gives the view the same span
+    if is_a(layout.dtype, "numpy", "dtype"):  # as a base, it gives the view the same span
         memory = sys.modules["numpy"].frombuffer(memory, "u1")
     return ElementLayout(layout.dtype, layout.shape, layout.strides, offset).open(memory)
 

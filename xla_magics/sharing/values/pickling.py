@@ -17,8 +17,9 @@ import cloudpickle
 import xxhash
 
 from xla_magics.base.figures import KIB
+from xla_magics.base.type_checks import is_a
 from xla_magics.sharing.values import buffers
-from xla_magics.sharing.values.arrays import is_a, is_on_device, is_tensor, memory_at
+from xla_magics.sharing.values.arrays import is_on_device, is_tensor, memory_at
 from xla_magics.sharing.values.identity import ATOMS, global_generator, is_code, is_importable
 from xla_magics.sharing.values.kinds import find
 from xla_magics.sharing.values.memmaps import reduce_memmap

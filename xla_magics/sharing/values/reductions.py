@@ -8,13 +8,14 @@ import sys
 import types
 from typing import Any
 
-from xla_magics.sharing.values.arrays import is_a, is_optimizer
+from xla_magics.base.type_checks import is_a
+from xla_magics.integrations.registry import library_of_model
+from xla_magics.sharing.values.arrays import is_optimizer
 
 Reduction = tuple[Any, ...]
 
 NEW = vars(copyreg)["__newobj__"]
 _PARAMETRIZE, _OPTIMIZERS = "torch.nn.utils.parametrize", "torch.optim.optimizer"
-_MODELS = "transformers.modeling_utils"
 _FUNCTION_SLOTS = (*functools.WRAPPER_ASSIGNMENTS, "__defaults__", "__kwdefaults__", "__dict__")
 
 
@@ -34,11 +35,10 @@ def whole_state(value: Any) -> Any:
 
 
 def new_instance(kind: Any) -> Any:
-    """transformers returns hidden states only for a class that a constructor has registered."""
+    """An empty instance, whose library knows its class as if the constructor had run."""
     made = kind.__new__(kind)
-    if is_a(made, _MODELS, "PreTrainedModel"):
-        registry = getattr(sys.modules[_MODELS], "_CAN_RECORD_REGISTRY", {})
-        registry.setdefault(str(kind), getattr(kind, "_can_record_outputs", None))
+    if library := library_of_model(made):
+        library.register_model_class(kind)
     return made
 
 
@@ -46,7 +46,7 @@ def reduce_for_copy(value: Any) -> Reduction | None:
     kind = type(value)
     if _is_parametrized(kind):
         return new_instance, (kind,), whole_state(value)
-    if is_a(value, _MODELS, "PreTrainedModel") and (own := value.__reduce_ex__(5))[0] is NEW:
+    if library_of_model(value) and (own := value.__reduce_ex__(5))[0] is NEW:
         return new_instance, *own[1:]
     if issubclass(kind, type) and _is_parametrized(value):
         names = tuple(name for name, part in vars(value).items() if isinstance(part, property))

@@ -17,7 +17,7 @@ from xla_magics.advice.snippets import accumulating_loop
 from xla_magics.base.figures import plural
 from xla_magics.base.frames import frames, function_locals, package_of
 from xla_magics.errors import XlaMagicsError
-from xla_magics.integrations.registry import BY_PACKAGE, FRAMEWORKS
+from xla_magics.integrations.registry import frameworks_among
 from xla_magics.sharing.values.arrays import optimizer_weights
 from xla_magics.training.accumulation.mean_loss import Kind, counted_targets, terms_of
 from xla_magics.xla.probes.batches import tensors_in
@@ -236,14 +236,12 @@ class Accumulator:
             self._refuse(_SEVERAL_PASSES)
 
     def _refuse_framework(self) -> None:
-        names = [
-            BY_PACKAGE[package] for package in map(package_of, frames()) if package in BY_PACKAGE
-        ]
-        if names:
-            terms = FRAMEWORKS[names[-1]]
+        if frameworks := frameworks_among(map(package_of, frames())):
+            outermost = frameworks[-1]
             raise XlaMagicsError(
-                f"`{terms.driver}` accumulates by itself. In place of `--accumulate`, pass "
-                f"`{terms.accumulation}={self._batches}` to `{terms.settings}`."
+                f"`{outermost.driver}` accumulates by itself. In place of `--accumulate`, pass "
+                f"`{outermost.accumulation_keyword}={self._batches}` "
+                f"to `{outermost.settings_class}`."
             )
 
     def _refuse(self, reason: str) -> NoReturn:

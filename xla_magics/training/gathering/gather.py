@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence, Set, Sized
 from typing import Any
 
 from xla_magics.errors import XlaMagicsError
+from xla_magics.integrations.interface import TableLibrary
+from xla_magics.integrations.registry import is_table, library_of_table
 from xla_magics.training.gathering.sampler_pass import SamplerPass, sampler_of
 from xla_magics.training.gathering.shards import find_shards
 
@@ -96,12 +98,15 @@ def _in_order(by_rank: Sequence[Any], counts: list[int], order: list[int], under
                 f"Rank {rank} has {len(own)} predictions{under}, and its sampler gave it "
                 f"{count} samples. Give gather one for each sample, from one whole pass."
             )
+    if library := _library_of_tables(by_rank):
+        return library.join_in_order(by_rank, order)
     joined = _join(by_rank)
-    if not hasattr(joined, "iloc"):
-        return [joined[place] for place in order] if isinstance(joined, list) else joined[order]
-    return (
-        joined.iloc[order].reset_index(drop=True) if _is_numbered(by_rank) else joined.iloc[order]
-    )
+    return [joined[place] for place in order] if isinstance(joined, list) else joined[order]
+
+
+def _library_of_tables(parts: Sequence[Any]) -> TableLibrary | None:
+    """The library of these tables, or None unless every part is one."""
+    return library_of_table(parts[0]) if parts and all(map(is_table, parts)) else None
 
 
 def _is_batch_of_one(part: Any) -> bool:
@@ -134,7 +139,7 @@ def _as_rows(by_rank: Sequence[Any], is_one_each: bool) -> Sequence[Any]:
     sizes = set(map(_first_size, parts))
     if () not in sizes and (sizes == {(1,)} or not is_one_each):
         return [_join(own) for own in by_rank]
-    if all(hasattr(part, "shape") and not hasattr(part, "iloc") for part in parts):
+    if all(hasattr(part, "shape") and not is_table(part) for part in parts):
         return [_join([_as_batch(part) for part in own]) for own in by_rank]
     return by_rank
 
@@ -148,11 +153,6 @@ def _same_keys(mappings: Sequence[Mapping[Any, Any]]) -> list[Any]:
     return list(mappings[0])
 
 
-def _is_numbered(frames: Sequence[Any]) -> bool:
-    """Indexed by row numbers, which are the same on every core, and not by ids."""
-    return all(list(frame.index) == list(range(len(frame))) for frame in frames)
-
-
 def _as_batch(item: Any) -> Any:
     return item[None] if item.shape or hasattr(item, "detach") else item.__array__()[None]
 
@@ -160,14 +160,14 @@ def _as_batch(item: Any) -> Any:
 def _join(parts: Sequence[Any]) -> Any:
     """End to end: as a list of rows, where they differ in kind or in shape."""
     parts = [part.detach().cpu() if hasattr(part, "detach") else part for part in parts]
-    torch, numpy, pandas = map(sys.modules.get, ("torch", "numpy", "pandas"))
-    if pandas and all(hasattr(part, "iloc") for part in parts):
-        return pandas.concat(parts, ignore_index=_is_numbered(parts))
+    if library := _library_of_tables(parts):
+        return library.join(parts)
+    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
     if len({getattr(part, "shape", ())[1:] for part in parts}) == 1:
         if torch and all(map(torch.is_tensor, parts)):
             return torch.cat(parts)
         if numpy and all(isinstance(part, numpy.ndarray) for part in parts):
             return numpy.concatenate(parts)
-    if any(hasattr(part, "iloc") for part in parts):
+    if any(map(is_table, parts)):
         raise XlaMagicsError("gather cannot join a DataFrame or a Series with other values.")
     return [row for part in parts for row in part]

@@ -1,15 +1,17 @@
 """Code that runs without an error and wastes the run: for a GPU, or for a single process."""
 
 import builtins
+import contextlib
 import os
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from wrapt import register_post_import_hook
 
 from xla_magics.base.frames import cell_line, frames, is_users_file, package_of
 from xla_magics.base.patching import wrap, wrap_everywhere
+from xla_magics.integrations.registry import INTEGRATIONS
 from xla_magics.xla import current_core
 from xla_magics.xla.probes import counters
 
@@ -23,12 +25,14 @@ _NO_CUDA = (
 
 def install() -> None:
     _hook_gpu_code()
-    register_post_import_hook(_hook_generate, "transformers.generation.utils")
+    for library in INTEGRATIONS:
+        library.observe_generation(_generating)
 
 
 def hook_writes() -> None:
     wrap_everywhere([(builtins, "open", _open)])
-    register_post_import_hook(_hook_safetensors, "safetensors.torch")
+    for library in INTEGRATIONS:
+        library.patch_file_writers(note_written)
 
 
 def note_written(path: Any, opened: Any = None) -> None:
@@ -46,14 +50,6 @@ def _open(original: Any, file: Any, mode: Any = "r", *args: Any, **kwargs: Any) 
     if "w" in mode:
         note_written(file, opened)
     return opened
-
-
-def _hook_safetensors(module: Any) -> None:
-    def save_file(original: Any, tensors: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
-        note_written(filename)
-        return original(tensors, filename, *args, **kwargs)
-
-    wrap_everywhere([(module, "save_file", save_file)])
 
 
 def _hook_gpu_code() -> None:
@@ -94,15 +90,14 @@ def _note_gpu_code(name: str) -> None:
             core.probe.activity.gpu_code[name] = cell_line(core.filename)
 
 
-def _hook_generate(module: Any) -> None:
-    @wrap(module.GenerationMixin, "generate")
-    def generate(original: Any, *args: Any, **kwargs: Any) -> Any:
-        """It reads after each token, and so compiles with no step boundary to count at."""
-        core, before = current_core(), counters.compiles()
-        try:
-            return original(*args, **kwargs)
-        finally:
-            if core and core.probe:
-                compiles = core.probe.activity.compiles
-                compiles.in_generate += counters.compiles() - before
-                compiles.generate_line = compiles.generate_line or core.line()
+@contextlib.contextmanager
+def _generating() -> Iterator[None]:
+    """Counts the compilations that a library makes while it generates text."""
+    core, before = current_core(), counters.compiles()
+    try:
+        yield
+    finally:
+        if core and core.probe:
+            compiles = core.probe.activity.compiles
+            compiles.in_generate += counters.compiles() - before
+            compiles.generate_line = compiles.generate_line or core.line()

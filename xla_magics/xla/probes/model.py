@@ -7,7 +7,7 @@ import torch
 from torch_xla.experimental import is_eager_mode
 
 from xla_magics.base.frames import cell_line, frames, package_of
-from xla_magics.integrations.registry import BY_PACKAGE
+from xla_magics.integrations.registry import INTEGRATIONS, frameworks_among
 from xla_magics.sharing.values.arrays import optimizer_weights
 from xla_magics.training.events import Activity, Shapes
 from xla_magics.xla.memory import tensor_bytes
@@ -126,7 +126,9 @@ class ModelProbe:
         model.parameter_bytes = tensor_bytes(weights)
         model.has_batch_norm = any("BatchNorm" in type(m).__name__ for m in module.modules())
         trainers = (f for f in frames() if f.f_code.co_filename.endswith("/trainer.py"))
-        model.framework = next(filter(None, map(BY_PACKAGE.get, map(package_of, trainers))), None)
+        frameworks = frameworks_among(map(package_of, trainers))
+        model.framework = frameworks[0].name if frameworks else None
         model.precision = str(weights[0].dtype).removeprefix("torch.")
-        if torch.is_autocast_enabled("xla") or hasattr(module, "_original_forward"):  # Accelerate's
+        is_wrapped = any(library.has_put_under_autocast(module) for library in INTEGRATIONS)
+        if is_wrapped or torch.is_autocast_enabled("xla"):
             model.precision = "bfloat16 autocast"

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from xla_magics.base.patching import Wrapper, replace, wrap_everywhere
+from xla_magics.integrations.registry import INTEGRATIONS
 
 WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 
@@ -81,12 +82,10 @@ class Overlay:
             (torch, "save", on(1, "f", write)),
             (torch, "load", on(0, "f", read)),
         ]
-        if importlib.util.find_spec("safetensors"):
-            safetensors = importlib.import_module("safetensors")
-            wrappers += [
-                (safetensors, "serialize_file", on(1, "filename", write)),
-                (safetensors, "safe_open", on(0, "filename", read)),
-            ]
+        for library in INTEGRATIONS:
+            for call in library.native_file_calls():
+                redirect = on(call.position, call.keyword, write if call.writes else read)
+                wrappers.append((call.owner, call.name, redirect))
         wrap_everywhere(wrappers)
 
         class LikeTheOriginal(type):

@@ -11,8 +11,9 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from xla_magics.base.frames import is_users_code
+from xla_magics.base.type_checks import is_kind
 from xla_magics.sharing.core.outgoing_changes import is_training_state
-from xla_magics.sharing.values.arrays import is_kind, is_torch_module
+from xla_magics.sharing.values.arrays import is_torch_module
 from xla_magics.sharing.values.placeholders import UNBOUND
 from xla_magics.source.attributes import attributes_in, with_those_of_methods
 from xla_magics.training.checkpoint.carried import contents, fields

@@ -9,8 +9,9 @@ import numpy
 import torch
 from torch.utils._pytree import tree_leaves
 
+from xla_magics.base.type_checks import is_kind
+from xla_magics.integrations.registry import library_of_table
 from xla_magics.sharing.values import arrays, buffers
-from xla_magics.sharing.values.arrays import is_kind, is_table
 from xla_magics.sharing.values.identity import global_generator
 from xla_magics.sharing.values.pickling import digest_of, digest_of_plain_data
 from xla_magics.training.checkpoint import optimizers
@@ -32,8 +33,8 @@ def stamp_of(value: Any, device_mark: DeviceMark) -> Hashable:
         if is_kind(value, numpy.memmap):  # its file keeps it
             return None
         return _stamp_of_items(value.tolist()) if value.dtype.hasobject else arrays.digest(value)
-    if is_table(value):
-        columns = [value] if value.ndim == 1 else [column for _, column in value.items()]
+    if library := library_of_table(value):
+        columns = [column for _, column in library.columns(value)]
         return tuple(map(_stamp_of_column, (value.index, *columns)))
     if fields.is_bulk(value):
         return _stamp_of_items(fields.members_of(value))
@@ -71,8 +72,8 @@ def refill(value: Any, contents: Any) -> None:
     """Raises ValueError if the contents do not fit the value."""
     if is_kind(value, fields.ARRAYS):
         _refill_array(value, contents)
-    elif is_table(value):
-        value._update_inplace(contents)
+    elif library := library_of_table(value):
+        library.overwrite(value, contents)
     elif is_kind(value, (dict, list, collections.deque, set)):
         refill_container(value, contents)
     elif fields.has_state_dict(value):

@@ -13,8 +13,11 @@ from typing import Any
 import numpy
 import torch
 
+from xla_magics.base.type_checks import is_kind
+from xla_magics.integrations.interface import TableLibrary
+from xla_magics.integrations.registry import TABLE_LIBRARIES, library_of_table
 from xla_magics.sharing.core.outgoing_changes import is_training_state
-from xla_magics.sharing.values.arrays import is_dense, is_kind, is_leaf, is_table, is_torch_module
+from xla_magics.sharing.values.arrays import is_dense, is_leaf, is_torch_module
 from xla_magics.sharing.values.identity import ATOMS, is_users_class
 from xla_magics.training.checkpoint.carried import contents, fields
 from xla_magics.training.checkpoint.carried.fields import Path
@@ -114,8 +117,8 @@ class Encoder:
             if value.dtype.hasobject:
                 return "objects", value.shape, self._encode_all(value.flat)
             return "array", numpy.asarray(value)
-        if is_table(value):
-            return self._encode_table(value)
+        if library := library_of_table(value):
+            return self._encode_table(library, value)
         if type(value) in _CONTAINERS.values():
             members = self._encode_all(fields.members_of(value))
             return "container", type(value).__name__, self._option_of(value), members
@@ -147,9 +150,9 @@ class Encoder:
     def _encode_all(self, values: Any) -> list[Any]:
         return [each if type(each) in ATOMS else self.encode(each) for each in values]
 
-    def _encode_table(self, table: Any) -> Any:
+    def _encode_table(self, library: TableLibrary, table: Any) -> Any:
         is_series = table.ndim == 1
-        columns = [(table.name, table)] if is_series else [*table.items()]
+        columns = library.columns(table)
         names = self._encode_all(name for name, _ in columns)
         arrays = [(str(each.dtype), self.encode_contents(each.to_numpy())) for _, each in columns]
         index = self.encode_contents(table.index.to_numpy()), [*table.index.names]
@@ -248,16 +251,13 @@ class Decoder:
         return [*map(self.decode, trees)]
 
     def _decode_table(self, is_series: bool, names: list[Any], arrays: Any, index: Any) -> Any:
-        import pandas
-
-        rows = pandas.Index(self.decode_contents(index[0]).tolist()).set_names(index[1])
+        (library,) = TABLE_LIBRARIES  # a save does not say whose table it is
         columns = [
-            pandas.Series(self.decode_contents(tree), rows, name=name).astype(dtype)
+            (name, dtype, self.decode_contents(tree))
             for name, (dtype, tree) in zip(names, arrays, strict=True)
         ]
-        if is_series:
-            return columns[0]
-        return pandas.DataFrame(dict(zip(names, columns, strict=True)), rows)
+        labels, label_names = index
+        return library.build(columns, self.decode_contents(labels), label_names, is_series)
 
     def _class(self, name: tuple[str, str]) -> Any:
         if (kind := self._classes.find(*name)) is None:

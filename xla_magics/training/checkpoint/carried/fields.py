@@ -16,14 +16,14 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from xla_magics.base.figures import MIB
+from xla_magics.base.type_checks import is_a, is_kind
+from xla_magics.integrations.interface import TableLibrary
+from xla_magics.integrations.registry import integration_of, is_table
 from xla_magics.sharing.core.outgoing_changes import is_training_state
 from xla_magics.sharing.values.arrays import (
     MODULE_TABLES,
-    is_a,
-    is_kind,
     is_leaf,
     is_optimizer,
-    is_table,
     is_torch_module,
     size_of,
 )
@@ -245,7 +245,7 @@ def _data_fields(source: Any) -> dict[str, Any]:
 def _object_fields(value: Any) -> dict[str, Any]:
     kind, attributes = type(value), attributes_of(value)
     package = str(kind.__module__).partition(".")[0]
-    if package in ("xla_magics", "pandas"):
+    if package == "xla_magics" or isinstance(integration_of(package), TableLibrary):
         return {}
     if is_torch_module(value):
         if package == "torch_xla":  # FSDP swaps its inner tensors in every step

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import torch
 
 from xla_magics.base.figures import MIB
+from xla_magics.base.type_checks import is_kind
 from xla_magics.sharing.changes.heap import held_by
 from xla_magics.sharing.core.outgoing_changes import is_training_state
-from xla_magics.sharing.values.arrays import is_kind, is_optimizer, is_torch_module, size_of
+from xla_magics.sharing.values.arrays import is_optimizer, is_torch_module, size_of
 from xla_magics.sharing.values.placeholders import UNBOUND
 from xla_magics.source.attributes import is_assigned_by_loading
 from xla_magics.training.checkpoint.carried import contents, fields

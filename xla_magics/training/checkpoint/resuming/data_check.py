@@ -10,8 +10,10 @@ import torch
 from torch.utils.data import DataLoader, Sampler
 
 from xla_magics.base.figures import MIB
+from xla_magics.base.type_checks import is_kind
+from xla_magics.integrations.registry import is_table
 from xla_magics.sharing.changes.heap import held_by
-from xla_magics.sharing.values.arrays import is_dense, is_kind, is_on_device, is_table, size_of
+from xla_magics.sharing.values.arrays import is_dense, is_on_device, size_of
 from xla_magics.training.checkpoint.carried import fields
 from xla_magics.training.checkpoint.carried.baseline import PART, Mark
 from xla_magics.training.checkpoint.carried.fields import Path

@@ -13,7 +13,9 @@ import numpy
 import torch
 from torch.utils.data import IterableDataset, Subset
 
-from xla_magics.sharing.values.arrays import digest, is_a, is_kind, is_table
+from xla_magics.base.type_checks import is_a, is_kind
+from xla_magics.integrations.registry import library_of_table
+from xla_magics.sharing.values.arrays import digest
 from xla_magics.sharing.values.random_state import RandomState, mix
 from xla_magics.training.checkpoint.carried import contents
 from xla_magics.training.checkpoint.carried.fields import ARRAYS, attributes_of
@@ -32,10 +34,10 @@ _forking = threading.Lock()
 
 
 def summarise(array: Any) -> Summary:
-    """Of a tensor, a NumPy array or a pandas table."""
-    if is_table(array):
-        rows = array.iloc[:: len(array) // _MOST_ELEMENTS + 1]
-        return f"{array.shape} {_digest_of_rows(rows)}"
+    """Of a tensor, a NumPy array or a table."""
+    if library := library_of_table(array):
+        hashes = library.hash_rows(array, stride=len(array) // _MOST_ELEMENTS + 1)
+        return f"{array.shape} {digest(hashes).hex()}"
     shape = tuple(array.shape)
     flat = (array.detach().cpu() if torch.is_tensor(array) else array).reshape(-1)
     picked = flat[:: len(flat) // _MOST_ELEMENTS + 1]
@@ -55,16 +57,6 @@ def are_alike(one: Summary, other: Summary) -> bool:
         return one == other
     gap = max(abs(one[1] - other[1]), abs(one[2] - other[2]))
     return bool(one[0] == other[0] and gap <= _TOLERANCE * one[1])
-
-
-def _digest_of_rows(table: Any) -> str:
-    from pandas.util import hash_pandas_object
-
-    try:
-        rows = hash_pandas_object(table)
-    except TypeError:  # a column of lists
-        rows = hash_pandas_object(table.index)
-    return digest(rows.to_numpy()).hex()
 
 
 @functools.cache

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
-from xla_magics.sharing.values.arrays import is_kind, is_optimizer
+from xla_magics.base.type_checks import is_kind
+from xla_magics.sharing.values.arrays import is_optimizer
 from xla_magics.sharing.values.identity import MOST_ITEMS
 from xla_magics.training.checkpoint import states
 from xla_magics.training.checkpoint.carried.baseline import Baseline, Mark

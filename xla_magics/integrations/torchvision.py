@@ -1,0 +1,32 @@
+"""torchvision: a trace builds its models without their pretrained weights."""
+
+from typing import Any
+
+from xla_magics.base.patching import on_import, replace, wrap
+from xla_magics.integrations.interface import Integration, TraceControls
+
+
+class Torchvision(Integration):
+    """Skips torchvision's downloads in a trace."""
+
+    packages = ("torchvision",)
+    is_preloaded = True
+
+    def patch_for_trace(self, trace: TraceControls) -> None:
+        on_import("torchvision.models._api", _skip_pretrained_weights)
+
+
+class _NotLoaded(dict[str, Any]):
+    """An empty state that takes the place of pretrained weights."""
+
+
+def _skip_pretrained_weights(module: Any) -> None:
+    import torch
+
+    replace(module.WeightsEnum, get_state_dict=lambda *args, **kwargs: _NotLoaded())
+
+    @wrap(torch.nn.Module, "load_state_dict")
+    def load(original: Any, model: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(state_dict, _NotLoaded):
+            return original(model, {}, strict=False)
+        return original(model, state_dict, *args, **kwargs)
