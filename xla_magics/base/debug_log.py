@@ -1,0 +1,39 @@
+"""The log of errors that we suppress. `XLA_MAGICS_DEBUG=1` prints it on stderr."""
+
+import logging
+import os
+from types import TracebackType
+
+logger = logging.getLogger("xla_magics")
+if os.environ.get("XLA_MAGICS_DEBUG") == "1":
+    logger.setLevel(logging.DEBUG)
+    logger.addHandler(logging.StreamHandler())
+    logger.propagate = False
+else:
+    logger.setLevel(logging.WARNING)  # a notebook that debugs its own code should not hear ours
+
+
+def log_suppressed(doing: str) -> None:
+    """In an `except` block, log the error that is being dropped, and what we were doing."""
+    logger.debug("xla_magics ignored an error while %s", doing, exc_info=True)
+
+
+class Suppressed:
+    """Like `contextlib.suppress`, but the debug log gets the error and what we were doing."""
+
+    def __init__(self, *errors: type[BaseException], doing: str) -> None:
+        self._errors, self._doing = errors, doing
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> bool:
+        if not isinstance(error, self._errors):
+            return False
+        log_suppressed(self._doing)
+        return True
