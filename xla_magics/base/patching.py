@@ -46,6 +46,13 @@ def replace(owner: Any, **values: Any) -> None:
         setattr(owner, name, value)
 
 
+def add(owner: Any, **values: Any) -> None:
+    """Give a module or a class names that it may not have had."""
+    for name, value in values.items():
+        setattr(owner, name, value)
+        require(owner, name)
+
+
 def wrap(owner: Any, *names: str) -> Callable[[Wrapper], None]:
     """Put the decorated function in place of each name. It gets the original first."""
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from xla_magics.base.flags import RunFlags
 from xla_magics.base.hardware import Layout
 from xla_magics.diagnose.model import Report
-from xla_magics.fit.trace_records import Holdings
 from xla_magics.integrations.interface import Framework
 from xla_magics.sharing.changes.inventory import Inventory
 from xla_magics.sharing.changes.offers import Changes, Place
@@ -61,14 +61,12 @@ class Run:
     sources: tuple[SourceFile, ...]
     settings: Settings
     random_state: RandomState
+    flags: RunFlags
     out: tuple[str, ...] = ()
-    independent: bool = False
     show_all: bool = False
     has_budget: bool = False
     is_skipped: bool = False  # no time is left, so the budget ends it before its first line
     home_bytes: float = math.inf  # the most that comes home by itself
-    accumulate: int = 1
-    bf16: bool = False
     sends_graphs: bool = False  # rank 0 does, to be sized
 
 
@@ -167,25 +165,6 @@ class Display:
     display_id: str | None = None
     update: bool = False
     metadata: dict[str, Any] | None = None
-
-
-@dataclass(frozen=True)
-class TracedGraph:
-    """One that rank 0 is about to launch."""
-
-    hlo: bytes
-    donors: list[int]
-    holdings: Holdings
-    activity: Activity
-    line: int | None
-
-
-@dataclass(frozen=True)
-class NoGraph:
-    """Some of the cell's work cannot be sized."""
-
-    why: str
-    is_partial: bool = False  # the other graphs still say something about the cell
 
 
 @dataclass(frozen=True)

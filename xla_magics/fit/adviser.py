@@ -130,7 +130,7 @@ class Adviser:
     @property
     def _accumulates(self) -> bool:
         is_plain = self.facts.framework == "torch_xla"
-        takes_flag = is_plain and self._judge.written.accumulation == self._request.accumulate
+        takes_flag = is_plain and self._judge.written.accumulation == self._request.flags.accumulate
         return self.facts.trains and bool(
             self.facts.accumulation_setting or (takes_flag and not self._refusal)
         )

@@ -169,11 +169,11 @@ class Conclusions:
             if framework := FRAMEWORKS.get(capture.framework):
                 keyword, settings = framework.accumulation_keyword, framework.settings_class
                 lines.append(f"{keyword} = {steps}  # pass it to {settings}")
-            elif capture.accumulation > self._request.accumulate:
+            elif capture.accumulation > self._request.flags.accumulate:
                 lines.append(f"# and have your loop update once in {steps} batches")
             else:
                 flags.append(f"--accumulate {steps}")
-                plain += [snippets.accumulating_loop(steps, self._request.spmd)] * (steps > 1)
+                plain += [snippets.accumulating_loop(steps, self._request.flags.spmd)] * (steps > 1)
             text += self._cost_of_accumulating(plan.needed_bytes)
         if plan.precision == AUTOCAST != written.precision:
             flags.append("--bf16")
@@ -207,7 +207,7 @@ class Conclusions:
             batch=batch,
             batch_name=request.batch.spelling if request.batch and batch else None,
             trains=trains,
-            world_size=1 if request.independent else request.cores,
+            world_size=1 if request.flags.independent else request.cores,
             input_shapes=shapes,
             parameter_bytes=split.weights if split else None,
             optimizer_bytes=split.optimizer if split else None,
@@ -216,8 +216,8 @@ class Conclusions:
             accumulation=capture.accumulation,
             has_batch_norm=capture.has_batch_norm,
             framework=capture.framework,
-            spmd=request.spmd,
-            batch_step=self._step if request.batch else request.cores if request.spmd else 1,
+            spmd=request.flags.spmd,
+            batch_step=self._step if request.batch else request.cores if request.flags.spmd else 1,
             iterations_in_graph=capture.iterations_in_graph if trains else 1,
             compiled=tuple(
                 each

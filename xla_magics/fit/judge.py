@@ -162,7 +162,7 @@ class Judge:
     def batch_step(self) -> int:
         """What a batch must be a multiple of, for the cores to split it."""
         cores, shards = self._request.cores, self.written.batch_shards
-        is_even = self._request.spmd and (self.batch or 0) % cores == 0
+        is_even = self._request.flags.spmd and (self.batch or 0) % cores == 0
         return shards if shards > 1 else cores if is_even else 1
 
     def not_reached(self, judged: Iterable[Candidate]) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from xla_magics.base.figures import join_names
+from xla_magics.base.flags import RunFlags
 from xla_magics.base.hardware import attached_tpu
 from xla_magics.base.targets import DEFAULT_TARGET, Target, find_target
 from xla_magics.diagnose.facts import Spelling, respell
@@ -47,26 +48,22 @@ class Request:
     batch: Variable | None = None
     trials: tuple[Trial, ...] = ()
     margin: float = DEFAULT_MARGIN
-    core_count: int | None = None  # in place of all the target's
-    spmd: bool = False
+    flags: RunFlags = field(default_factory=RunFlags)
     other_precision: bool = True
-    independent: bool = False
     compiles: bool = True  # where libtpu is installed, to confirm the estimate
     finish: bool = False  # every compile, which also checks the on-chip memories
     times: bool = False
-    accumulate: int = 1
-    bf16: bool = False
     trains: bool | None = None  # the need is then that of the training alone, or of the rest
     literals: Mapping[str, Spelling] = field(default_factory=dict)  # read from these variables
 
     @property
     def cores(self) -> int:
-        return self.core_count or self.target.cores
+        return self.flags.cores or self.target.cores
 
     @property
     def replicas(self) -> int:
         """How many batches make one global batch."""
-        return 1 if self.spmd or self.independent else self.cores
+        return 1 if self.flags.spmd or self.flags.independent else self.cores
 
     @property
     def limit(self) -> int:
@@ -112,12 +109,9 @@ def make_subject(shell: Any, request: Request, on_cores: OnCores) -> TraceSubjec
         earlier_cells=tuple(Cell.parse(each)[0] for each in earlier),
         from_cores=pulled,
         cores=request.cores,
-        spmd=request.spmd,
-        independent=request.independent,
+        flags=request.flags,
         batch=request.batch,
         variables=variables,
-        accumulate=request.accumulate,
-        bf16=request.bf16,
     )
 
 

@@ -45,7 +45,7 @@ def open_judge(
     with ExitStack() as stack:
         # The processes start first: their imports take longer than the snapshot.
         partitioner = None
-        if request.spmd:
+        if request.flags.spmd:
             partitioner = stack.enter_context(closing(Partitioner(request.cores, budget)))
         tracer = stack.enter_context(closing(Tracer(request.cores, budget, partitioner)))
         subject = make_subject(shell, request, on_cores or OnCores(SharedState(shell.user_ns)))
@@ -96,7 +96,7 @@ def run(
             return estimate
         version, seconds = None, list[float]()
         try:
-            compiler = Compiler(request.target, request.cores, request.spmd, budget)
+            compiler = Compiler(request.target, request.cores, request.flags.spmd, budget)
             version, seconds = compiler.version, compiler.seconds
             confirm = functools.partial(_confirm, judge, request, compiler)
             finish([*map(functools.partial(pool.submit, confirm), tracks, tried)], estimate)
@@ -129,7 +129,7 @@ def _conclude(
         capacity_bytes=request.target.capacity_bytes,
         margin=request.margin,
         candidates=candidates,
-        spmd=request.spmd,
+        spmd=request.flags.spmd,
         batch_name=request.batch.spelling if request.batch else None,
         best_batch=conclusions.best_batch,
         is_best_at_cap=conclusions.is_best_at_cap,
@@ -138,7 +138,7 @@ def _conclude(
         notes=(*notes, *conclusions.notes()),
         diagnosis=conclusions.diagnosis(),
         seconds=time.monotonic() - started,
-        independent=request.independent,
+        independent=request.flags.independent,
         not_reached=judge.not_reached(candidates),
         timing=timing,
     )

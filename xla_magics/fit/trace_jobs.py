@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
 
+from xla_magics.base.flags import RunFlags
 from xla_magics.sharing.kernel.snapshot import Snapshot
 from xla_magics.source.cell import Cell
 from xla_magics.source.named_variable import Variable
@@ -21,13 +22,10 @@ class TraceSubject:
     cell: Cell
     earlier_cells: tuple[Cell, ...]  # they made the names that only the live cores hold
     from_cores: dict[str, bytes]  # plain values that the cores assigned, pickled
-    cores: int
-    spmd: bool
-    independent: bool
+    cores: int  # the target's, unless the flags ask for fewer
+    flags: RunFlags
     batch: Variable | None
     variables: tuple[Variable, ...]  # all that some setting changes, the batch included
-    accumulate: int = 1
-    bf16: bool = False
 
     @property
     def labels(self) -> dict[str, str]:

@@ -7,6 +7,7 @@ from typing import Any
 from xla_magics.fit.hlo import estimate
 from xla_magics.fit.hlo.live_ranges import Assignment
 from xla_magics.integrations.interface import Framework
+from xla_magics.xla.graph_records import Holdings
 
 FLOAT32, AUTOCAST, BFLOAT16 = "float32", "bfloat16 autocast", "bfloat16"
 TRAINING, INFERENCE, OTHER_WORK = "training", "inference", "other work"  # how a phase's name begins
@@ -29,24 +30,6 @@ class Origin:
         is_backward = self.module and self.stage == BACKWARD and not self.is_recomputed
         module = f"{self.module} (backward)" if is_backward else self.module
         return "/".join(filter(None, [module, self.operator]))
-
-
-@dataclass(frozen=True)
-class Holdings:
-    """Bytes on one core at a step boundary, counted from shapes."""
-
-    weights: int = 0
-    optimizer: int = 0
-    trainable: int = 0  # of the weights
-    inputs: int = 0  # the batch, and those that the loader has prefetched
-    prefetched: int = 0
-    prefetched_batches: int = 0
-    piled_up: int = 0  # what the passes that were skipped would have added to a list of results
-    untouched: int = 0  # alive, but no part of the graph, so the compiler does not see them
-
-    @property
-    def lasting(self) -> int:
-        return self.weights + self.optimizer + self.inputs
 
 
 @dataclass

@@ -16,6 +16,7 @@ from IPython.utils.capture import capture_output
 
 from xla_magics.base.environment import LAUNCH_BARRIER
 from xla_magics.base.figures import MIB, format_bytes
+from xla_magics.base.flags import RunFlags
 from xla_magics.errors import XlaMagicsError
 from xla_magics.fit.process_limits import ProcessLimits
 from xla_magics.fit.request import Request, choose_target
@@ -163,7 +164,7 @@ class Doctor:
         return passed and is_new, f"after cores with live DataLoader workers: {detail}"
 
     def sharded_readings(self) -> tuple[bool, str]:
-        self._ask(_SHARDED, Options(spmd=True))
+        self._ask(_SHARDED, Options(RunFlags(spmd=True)))
         layout, deadline = self._session.pool.layout, time.monotonic() + _METRICS_SECONDS
         assert layout
         with contextlib.closing(Devices(self._session.pool)) as devices:
@@ -235,7 +236,8 @@ class Doctor:
 
     def _run(self, cell: str, options: Options, names: dict[str, Any]) -> None:
         self._session.shell.user_ns.update(names)
-        options = dataclasses.replace(options, cores=self._cores, timeout=_CELL_SECONDS)
+        flags = dataclasses.replace(options.flags, cores=self._cores)
+        options = dataclasses.replace(options, flags=flags, timeout=_CELL_SECONDS)
         try:
             with capture_output():
                 Step(self._session, _IMPORTS + cell, options).run()

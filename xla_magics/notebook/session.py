@@ -7,10 +7,11 @@ import math
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from xla_magics.base.figures import did_you_mean
+from xla_magics.base.flags import RunFlags
 from xla_magics.base.frames import frames
 from xla_magics.cluster.kernel.pool import Pool
 from xla_magics.errors import XlaMagicsError
@@ -33,19 +34,17 @@ _SETTINGS = re.compile(r"cfg|conf|flags|args|hparams|settings", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Options:
-    cores: int | None = None
+    """All that a `%%tpu_step` line and the configuration ask of one run."""
+
+    flags: RunFlags = field(default_factory=RunFlags)
     out: tuple[str, ...] = ()
     fresh: bool = False
     show_all: bool = False
     timeout: float | None = None
     budget: float | None = None  # 0 or less where `--until` has passed
-    independent: bool = False
-    spmd: bool = False
     ignore: frozenset[str] = frozenset()
     home_bytes: float = math.inf
     watch: bool = False
-    accumulate: int = 1
-    bf16: bool = False
     tpu: str | None = None  # that a rehearsal is sized for
     tpu_only: bool = False
     sizing_seconds: float = 0  # for the advice after an OOM

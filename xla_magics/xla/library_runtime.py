@@ -8,13 +8,16 @@ import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 
 from xla_magics.base.patching import replace
-from xla_magics.xla import current_core, spmd
+from xla_magics.xla import spmd
 
 
 class XlaRuntime:
     """The `Runtime` of `integrations.interface`, for a core and for a trace."""
 
-    def __init__(self, cores: int, is_independent: Callable[[], bool]) -> None:
+    def __init__(
+        self, cores: int, is_independent: Callable[[], bool], is_cell_thread: Callable[[], bool]
+    ) -> None:
+        self._is_cell_thread = is_cell_thread
         self._cores, self._is_independent = cores, is_independent
 
     def device_count(self) -> int:
@@ -30,7 +33,7 @@ class XlaRuntime:
         return bool(xr.is_spmd())
 
     def is_cell_thread(self) -> bool:
-        return current_core() is not None
+        return self._is_cell_thread()
 
     def shard_model(self, model: Any) -> None:
         spmd.shard(model)

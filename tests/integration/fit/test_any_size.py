@@ -3,6 +3,7 @@
 import pytest
 from kernel import most_held
 
+from xla_magics.base.flags import RunFlags
 from xla_magics.fit.process_limits import ProcessLimits
 from xla_magics.source.named_variable import Variable
 
@@ -121,7 +122,7 @@ MOVES = [".to_empty(device=device)", ".to_empty(device='cpu').to(device)"]
 @pytest.mark.parametrize("move", MOVES)
 def test_the_steady_step_has_its_optimizer_s_state_sharded(ask, move):
     ask.run("BATCH = 16")
-    fit = ask.fit(SHARDED.format(move=move, first=0, shards_inputs=True), spmd=True)
+    fit = ask.fit(SHARDED.format(move=move, first=0, shards_inputs=True), flags=RunFlags(spmd=True))
     assert (fit.split.weights, fit.split.optimizer) == (4 * LAYER_BYTES / 8, 6 * LAYER_BYTES / 8)
     assert fit.split.other < LAYER_BYTES / 8 and fit.caveats == ()
     assert fit.split.temporaries < 2 * LAYER_BYTES and "(rough estimate)" in repr(fit)
@@ -130,7 +131,7 @@ def test_the_steady_step_has_its_optimizer_s_state_sharded(ask, move):
 def test_what_is_left_unsharded_is_named(ask):
     ask.run("BATCH = 16")
     cell = SHARDED.format(move=".to_empty(device=device)", first=1, shards_inputs=False)
-    weights, inputs = ask.trace(cell, spmd=True).caveats
+    weights, inputs = ask.trace(cell, flags=RunFlags(spmd=True)).caveats
     assert "`0.weight` (256 MiB)." in weights and "[16, 8192]" in inputs
 
 
@@ -144,7 +145,9 @@ y = x * torch.ones(2**30, device=device)
 
 def test_only_batches_that_the_cores_can_split_are_advised(ask):
     ask.run("BATCH = 100")
-    fit = ask.fit(SPLIT_ROWS, spmd=True, batch=Variable.parse("BATCH"), other_precision=False)
+    fit = ask.fit(
+        SPLIT_ROWS, flags=RunFlags(spmd=True), batch=Variable.parse("BATCH"), other_precision=False
+    )
     assert fit.best_batch == 16 and all(each.batch % 8 == 0 for each in fit.candidates[1:])
 
 
@@ -162,7 +165,7 @@ for ids in pl.MpDeviceLoader(DataLoader(torch.ones(800, 64, dtype=torch.long), 8
     optimizer.step()
 model.save_pretrained("adapter")
 """
-    capture = ask.trace(cell, spmd=True)
+    capture = ask.trace(cell, flags=RunFlags(spmd=True))
     whole = 4 * (2 * 32000 * 1024 + 2 * (4 * 1024**2 + 3 * 1024 * 4096))
     training = next(graph for graph in capture.graphs if graph.phase.startswith("training"))
     assert training.holdings.weights == pytest.approx(whole / 8, rel=0.01)

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from xla_magics.base.figures import MIB
+from xla_magics.base.flags import RunFlags
 from xla_magics.fit.hlo.libtpu import assignment
 from xla_magics.fit.picture import make_picture
 
@@ -55,7 +56,7 @@ def on_cpu(graph):
 
 def training_graph(ask, cell):
     ask.run(SETUP)
-    return max(ask.trace(cell, core_count=1).graphs, key=lambda graph: len(graph.hlo))
+    return max(ask.trace(cell, flags=RunFlags(cores=1)).graphs, key=lambda graph: len(graph.hlo))
 
 
 @pytest.mark.parametrize(

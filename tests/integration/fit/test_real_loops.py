@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from xla_magics.base.flags import RunFlags
 from xla_magics.fit.hlo import estimate
 from xla_magics.fit.trace_jobs import TraceSetting
 from xla_magics.fit.trace_records import AUTOCAST, INFERENCE
@@ -111,7 +112,7 @@ for x in pl.MpDeviceLoader(DataLoader(torch.ones(9999, 256), 4, drop_last=True),
     model(x).mean().backward()
     xm.optimizer_step(optimizer)
 """
-    capture = ask.trace(cell, accumulate=batches, bf16=True)
+    capture = ask.trace(cell, flags=RunFlags(accumulate=batches, bf16=True))
     assert (capture.accumulation, capture.precision, capture.caveats) == (batches, AUTOCAST, ())
     updates = [graph for graph in capture.graphs if b"all-reduce" in graph.hlo]
     assert 0 < len(updates) < len(capture.graphs)
@@ -125,6 +126,6 @@ nn.functional.mse_loss(model(x := torch.ones(4, 256).to(device)), x).backward()
 """
     with ask.tracing(cell) as judge:
         searched = judge._trace(TraceSetting(autocast=True))
-    flagged = ask.trace(cell, bf16=True)
+    flagged = ask.trace(cell, flags=RunFlags(bf16=True))
     assert searched.precision == AUTOCAST
     assert [each.hlo for each in searched.graphs] == [each.hlo for each in flagged.graphs]

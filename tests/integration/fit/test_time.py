@@ -5,6 +5,7 @@ import math
 import pytest
 from kernel import fit_cell
 
+from xla_magics.base.flags import RunFlags
 from xla_magics.base.targets import TARGETS
 from xla_magics.fit.hlo import merging, module, products
 
@@ -102,7 +103,7 @@ def test_workers_load_beside_a_slow_loop_which_waits_for_what_it_reads(timed):
 def test_a_step_is_an_update_with_all_its_batches(timed):
     by_hand = cell().replace("x in pl", "n, x in enumerate(pl").replace("device):", "device), 1):")
     by_hand = by_hand.replace("        xm.opt", "        if n % 6: continue\n        xm.opt")
-    flagged, own = timed(cell(), accumulate=6), timed(by_hand)
+    flagged, own = timed(cell(), flags=RunFlags(accumulate=6)), timed(by_hand)
     for timing in (flagged, own):
         assert (timing.samples, timing.steps_in_a_pass) == (6 * 8 * 4096, 4)
         assert sum(timing.by_module.values()) > 6 * 2.75 * FORWARD_SECONDS
@@ -114,7 +115,7 @@ def test_two_optimizers_that_take_turns_make_one_step(timed):
     start = (
         "other = nn.Sequential(Net()).to(device)\ntheirs = torch.optim.Adam(other.parameters())\n"
     )
-    timing = timed(start + cell(end=second), core_count=1)
+    timing = timed(start + cell(end=second), flags=RunFlags(cores=1))
     first, other = (timing.by_module[name] for name in ("Net.layers.*", "Sequential.*.layers.*"))
     assert first == pytest.approx(other, rel=0.2) and first > 2.75 * FORWARD_SECONDS
     assert (timing.samples, timing.steps_in_a_pass, timing.collective_seconds) == (4096, 24, 0)
@@ -133,7 +134,7 @@ def test_predictions_are_timed_by_the_batch(timed):
 def test_a_sharded_step_is_timed_on_one_core_s_graph(timed):
     rows = "device, input_sharding=xs.ShardingSpec(mesh, ('data', None)))"
     sharded = "import torch_xla.distributed.spmd as xs\n" + cell().replace(", device)", f", {rows}")
-    timing = timed(sharded, spmd=True)
+    timing = timed(sharded, flags=RunFlags(spmd=True))
     assert timing.samples == 4096 and timing.collective_seconds > 0
     assert 2.75 / 8 < timing.by_module["Net.layers.*"] / FORWARD_SECONDS < 2.75
 

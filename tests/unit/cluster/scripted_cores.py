@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 from clock import Clock
 
+from xla_magics.base.flags import RunFlags
 from xla_magics.base.hardware import Layout
 from xla_magics.cluster.kernel.core_processes import Process
 from xla_magics.cluster.kernel.failures import describe_failure
@@ -60,7 +61,9 @@ class ScriptedCores:
 
     def supervise(self, timeout=None, independent=False, budget=None):
         """The failure's message, or None."""
-        run = SimpleNamespace(cell=SimpleNamespace(filename="cell"), independent=independent)
+        run = SimpleNamespace(
+            cell=SimpleNamespace(filename="cell"), flags=RunFlags(independent=independent)
+        )
         relay = SimpleNamespace(add=self.notes.append, note=self.notes.append, tick=lambda: None)
         supervisor = Supervisor(self, run, relay, self.presses, timeout, bool, budget, self.clock)
         self.outcome = supervisor.supervise()

@@ -4,8 +4,9 @@ import pytest
 
 from xla_magics.fit.hlo.libtpu import assignment
 from xla_magics.fit.picture import MemoryPicture, MemoryPoint, Share, make_picture
-from xla_magics.fit.trace_records import Graph, Holdings, Origin
+from xla_magics.fit.trace_records import Graph, Origin
 from xla_magics.fit.views.picture import picture_html, picture_text
+from xla_magics.xla.graph_records import Holdings
 
 LISTING = """\
 allocation 0: size 1000, parameter 0, shape |f32[250]| at ShapeIndex {}, maybe-live-out:

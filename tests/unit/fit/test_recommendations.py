@@ -3,6 +3,7 @@
 import pytest
 
 from xla_magics.base.figures import GIB
+from xla_magics.base.flags import RunFlags
 from xla_magics.base.targets import TARGETS
 from xla_magics.diagnose.batch_memory import keep_global_batch
 from xla_magics.fit.conclusions import Conclusions
@@ -21,7 +22,9 @@ def recommend(seen=1, flag=1, framework="torch_xla"):
         verdict = {"fits": need < 15, "within_margin": need < 15, "needed_bytes": need * GIB}
         return Candidate(precision, batch, accumulation=steps, global_batch=total, **verdict)
 
-    request = Request("", TARGETS["v5e-8"], Variable.parse("CFG.bs"), accumulate=flag)
+    request = Request(
+        "", TARGETS["v5e-8"], Variable.parse("CFG.bs"), flags=RunFlags(accumulate=flag)
+    )
     capture = Capture((Graph(),), FLOAT32, accumulation=seen, framework=framework)
     candidates = [candidate(*setting, need) for setting, need in NEEDS.items()]
     return list(Conclusions(request, capture, candidates, 1).recommendations())

@@ -6,17 +6,9 @@ from typing import Literal
 
 from xla_magics.base.hardware import Layout
 from xla_magics.cluster.kernel.core_processes import Process
-from xla_magics.cluster.messages import (
-    BudgetCut,
-    CellEnded,
-    Finished,
-    Logged,
-    NoGraph,
-    Raised,
-    Status,
-    TracedGraph,
-)
+from xla_magics.cluster.messages import BudgetCut, CellEnded, Finished, Logged, Raised, Status
 from xla_magics.training.events import Activity, Progress
+from xla_magics.xla.graph_records import NoGraph, TracedGraph
 from xla_magics.xla.launch_records import Launched
 
 

@@ -21,16 +21,15 @@ from xla_magics.cluster.messages import (
     Display,
     Finished,
     Logged,
-    NoGraph,
     Note,
     Poll,
     Run,
     Status,
     Text,
-    TracedGraph,
 )
 from xla_magics.training.cue_records import TIME_IS_UP, WRAP_UP_SECONDS
 from xla_magics.training.events import StopOrder
+from xla_magics.xla.graph_records import NoGraph, TracedGraph
 
 _POLL_SECONDS = 0.5
 _POLL_SECONDS_WHILE_STOPPING = 0.1
@@ -65,9 +64,9 @@ class Supervisor:
         self._open_files: dict[tuple[int, str], tuple[int, float]] = {}  # position, and since when
         self._stalls = Stalls(self.outcome, clock)
         self.cue_scheduler = CueScheduler(
-            self.outcome, lambda: self._refresh(hold=True), group.send, run.independent
+            self.outcome, lambda: self._refresh(hold=True), group.send, run.flags.independent
         )
-        self._stopping = Stopping(self, self.outcome, self._stalls, run.independent, clock)
+        self._stopping = Stopping(self, self.outcome, self._stalls, run.flags.independent, clock)
 
     def supervise(self) -> Outcome:
         outcome, stopping = self.outcome, self._stopping

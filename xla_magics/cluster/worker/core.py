@@ -88,15 +88,17 @@ class Core:
             warnings.filterwarnings("ignore", pattern)
         self.objects.begin_run(run)
         self.seeds.begin_run(run.random_state, self.objects.core_heap.pipelines())
-        self.independent = run.independent
+        self.independent = run.flags.independent
         self.statistics.begin_run()
         lacks_mesh = self.layout.spmd and "mesh" not in namespace
         namespace.update(given_names(self.rank, self.layout.ranks, lacks_mesh))
         self._peak_before = self.meter.begin_run()
         self.passes.begin_run(run.stores or run.cell.source)
-        if run.accumulate > 1:
-            self.accumulator = Accumulator(run.accumulate, self.layout.spmd)
-        self.autocast = Autocast() if run.bf16 else None  # before the probe, which looks for it
+        if run.flags.accumulate > 1:
+            self.accumulator = Accumulator(run.flags.accumulate, self.layout.spmd)
+        self.autocast = (
+            Autocast() if run.flags.bf16 else None
+        )  # before the probe, which looks for it
         can_look = self.rank == 0 and not self.layout.is_threaded  # see `live_tensors`
         self.probe = Probe(
             self.filename,
@@ -104,7 +106,7 @@ class Core:
             lambda: loaders.queued_bytes(self),
             self.objects.before_forward,
             is_stopping=lambda: self.gate.is_stopping,
-            compares_data=self.layout.ranks > 1 and not run.independent,
+            compares_data=self.layout.ranks > 1 and not run.flags.independent,
             send_graph=self.send if run.sends_graphs and can_look else None,
         )
         self.context = CoreContext(self, self.probe.activity, self.cues)

@@ -57,7 +57,7 @@ class CoreObjects:
         self._make_room(" ".join(source.text for source in run.sources))
         self._copies = CopyWatch(self.core_heap.namespace, run.parcel)
         self._home_bytes, self._launches = run.home_bytes, counters.launches()
-        self._is_source = self._rank == 0 and not (run.independent and self._layout.ranks > 1)
+        self._is_source = self._rank == 0 and not (run.flags.independent and self._layout.ranks > 1)
         self._shapes_seen: set[Shapes] = set()
         self.trained = TrainedWeights()
 

@@ -110,7 +110,7 @@ class Worker:
         try:
             if not core.xla_failed:
                 core.finish_step(held)
-                is_shown = core.rank == 0 or run.independent or run.show_all
+                is_shown = core.rank == 0 or run.flags.independent or run.show_all
                 if is_shown and not core.launches.is_mismatched:
                     displays.show_result(result)
         except Exception as error:
@@ -128,7 +128,7 @@ class Worker:
         elif budgeted:
             assigned |= budgeted.assigned
         changes, good_steps = None, None
-        if core.xla_failed and not run.independent:
+        if core.xla_failed and not run.flags.independent:
             with contextlib.suppress(Exception):  # the failure itself must still be reported
                 changes, good_steps = core.objects.rescue(held, core.activity().steps)
         held.clear()

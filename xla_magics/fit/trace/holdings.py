@@ -11,9 +11,10 @@ from xla_magics.base.environment import BFLOAT16_SWITCHES
 from xla_magics.base.figures import MIB
 from xla_magics.fit.trace.loaders import Loaders
 from xla_magics.fit.trace.modules import Modules
-from xla_magics.fit.trace_records import AUTOCAST, BFLOAT16, FLOAT32, Holdings
+from xla_magics.fit.trace_records import AUTOCAST, BFLOAT16, FLOAT32
 from xla_magics.training.events import Shapes
 from xla_magics.xla.boundary import Boundary, instances_of, tensor_ids, total_bytes
+from xla_magics.xla.graph_records import Holdings
 from xla_magics.xla.memory import gradients_of
 from xla_magics.xla.sharding import shard_count, splits
 from xla_magics.xla.weight_history import optimizer_state

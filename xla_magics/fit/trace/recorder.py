@@ -66,9 +66,9 @@ _LARGE_BYTES = 16 * MIB
 
 class Recorder(Listener):
     def __init__(self, subject: TraceSubject, outside: TraceServices) -> None:
-        self.given = become_rank_zero(subject.cores, subject.spmd, subject.independent)
-        self.device = placeholders.TracedDevice(subject.spmd)
-        self._spmd, self._outside = subject.spmd, outside
+        self.given = become_rank_zero(subject.cores, subject.flags.spmd, subject.flags.independent)
+        self.device = placeholders.TracedDevice(subject.flags.spmd)
+        self._spmd, self._outside = subject.flags.spmd, outside
         self._progress = TraceProgress()
         self.places = Places(subject.cell.filename, subject.labels)
         self.ending = TraceEnding(self.places)
@@ -128,11 +128,11 @@ class Recorder(Listener):
 
     def apply_flags(self, subject: TraceSubject, setting: TraceSetting) -> None:
         """For the cell that is judged, and not for those that are replayed before it."""
-        if (batches := setting.accumulate or subject.accumulate) > 1:
+        if (batches := setting.accumulate or subject.flags.accumulate) > 1:
             group = batches if setting.timed_by else min(batches, LONGEST_GROUP)
             self._accumulator = Accumulator(batches, self._spmd, group)
             self._batches_per_update = batches
-        if subject.bf16 or setting.autocast:
+        if subject.flags.bf16 or setting.autocast:
             Autocast()
         self._remedy = Remedies(setting.remedy) if setting.remedy else None
         self._stopwatch.ticks_at = setting.timed_by

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 
 from xla_magics.base.frames import is_users_file
 from xla_magics.fit.hlo import traced_module
-from xla_magics.fit.trace_records import Graph, Holdings
+from xla_magics.fit.trace_records import Graph
 from xla_magics.training.events import Shapes
+from xla_magics.xla.graph_records import Holdings
 
 
 @dataclass(eq=False)

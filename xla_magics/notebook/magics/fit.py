@@ -12,6 +12,7 @@ from IPython.core.magic_arguments import argument, magic_arguments
 from xla_magics.advice.explain import diagnose
 from xla_magics.advice.snippets import step_line
 from xla_magics.base.figures import GIB
+from xla_magics.base.flags import RunFlags
 from xla_magics.base.hardware import attached_tpu
 from xla_magics.base.installation import has_libtpu
 from xla_magics.base.targets import TARGETS
@@ -125,10 +126,10 @@ class FitMagics(Magics):
                     "No %%tpu_step cell has run yet. Put %%tpu_fit above your training cell's code."
                 )
             cell, last = self._session.last_cell
-            cores, spmd = cores or last.cores, spmd or last.spmd
-            accumulate, bf16 = accumulate or last.accumulate, bf16 or last.bf16
+            cores, spmd = cores or last.flags.cores, spmd or last.flags.spmd
+            accumulate, bf16 = accumulate or last.flags.accumulate, bf16 or last.flags.bf16
             tpu = tpu or (None if attached_tpu() else last.tpu)
-            independent = (independent or last.independent) and not args.spmd
+            independent = (independent or last.flags.independent) and not args.spmd
         if spmd and independent:
             raise UsageError("--spmd runs one program on all cores, so it cannot be --independent.")
         return Request(
@@ -137,15 +138,11 @@ class FitMagics(Magics):
             batch=Variable.parse(unquoted(args.batch)) if args.batch else None,
             trials=tuple(Trial.parse(unquoted(text)) for text in vars(args)["try"] or ()),
             margin=args.margin / 100,
-            core_count=1 if cores == 1 else None,
-            spmd=spmd,
+            flags=RunFlags(1 if cores == 1 else None, spmd, independent, accumulate or 1, bf16),
             other_precision=not args.no_autocast,
-            independent=independent,
             compiles=not args.no_compile,
             finish=args.finish,
             times=args.time,
-            accumulate=accumulate or 1,
-            bf16=bf16,
         )
 
     def _in_users_names(self, result: FitResult, request: Request, is_last_step: bool) -> FitResult:
@@ -154,11 +151,11 @@ class FitMagics(Magics):
         last = self._session.last_cell
         line = last[1].line if last and is_last_step else ""
         flags = {
-            "--cores 1": request.core_count == 1,
-            "--spmd": request.spmd,
-            "--independent": request.independent,
-            f"--accumulate {request.accumulate}": request.accumulate > 1,
-            "--bf16": request.bf16,
+            "--cores 1": request.flags.cores == 1,
+            "--spmd": request.flags.spmd,
+            "--independent": request.flags.independent,
+            f"--accumulate {request.flags.accumulate}": request.flags.accumulate > 1,
+            "--bf16": request.flags.bf16,
         }
         for flag in (flag for flag, is_given in flags.items() if is_given):
             line = step_line(line, flag)

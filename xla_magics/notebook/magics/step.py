@@ -18,6 +18,7 @@ from IPython.core.magic import (
 from IPython.core.magic_arguments import argument, magic_arguments
 
 from xla_magics.base.figures import GIB, join_names
+from xla_magics.base.flags import RunFlags
 from xla_magics.base.frames import frames, function_locals
 from xla_magics.errors import XlaMagicsError
 from xla_magics.notebook.magics.arguments import (
@@ -111,19 +112,15 @@ class StepMagics(Magics):
             raise UsageError("--accumulate is for the cores, and --cores 0 has none.")
         left = args.until and args.until - (time.time() - psutil.Process().create_time())
         return Options(
-            cores=args.cores,
+            flags=RunFlags(args.cores, args.spmd, args.independent, args.accumulate, args.bf16),
             out=out,
             fresh=args.fresh,
             show_all=args.show == "all",
             timeout=args.timeout,
             budget=min((each for each in (args.budget, left) if each is not None), default=None),
-            independent=args.independent,
-            spmd=args.spmd,
             ignore=frozenset((*ignored, *self.ignore)),
             home_bytes=self.home_gib * GIB,
             watch=args.watch,
-            accumulate=args.accumulate,
-            bf16=args.bf16,
             tpu=args.tpu and unquoted(args.tpu),
             tpu_only=args.tpu_only or self.tpu_only,
             sizing_seconds=self.sizing_seconds,
@@ -133,9 +130,9 @@ class StepMagics(Magics):
     def _run(self, options: Options, cell: str, local: dict[str, Any]) -> None:
         __tracebackhide__ = True
         session = self.session
-        if options.has_no_time and (options.cores == 0 or session.pool.layout is None):
+        if options.has_no_time and (options.flags.cores == 0 or session.pool.layout is None):
             return skip(session, cell, options)
-        if options.cores == 0:
+        if options.flags.cores == 0:
             return InKernel(session, cell, options, local).run()
         step = Step(session, cell, options, local)
         try:

@@ -75,8 +75,8 @@ def step_facts(
         optimizer_bytes=activity.updates.state_bytes,
         optimizer_name=activity.updates.optimizer,
         precision=activity.model.precision,
-        accumulation=options.accumulate
-        if options.accumulate > 1
+        accumulation=options.flags.accumulate
+        if options.flags.accumulate > 1
         else activity.updates.accumulation,
         has_batch_norm=activity.model.has_batch_norm,
         framework=activity.model.framework or framework,

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from xla_magics.base.figures import format_bytes
 from xla_magics.base.hardware import Layout
 from xla_magics.base.targets import Target
-from xla_magics.cluster.messages import NoGraph, TracedGraph
 from xla_magics.fit.estimator import MAY_RECOMPUTE, may_be_recomputed, with_estimate
 from xla_magics.fit.hlo import traced_module
 from xla_magics.fit.partitioner import Partitioner
@@ -18,6 +17,7 @@ from xla_magics.fit.result import Candidate
 from xla_magics.notebook.step.result import Estimate
 from xla_magics.watch.finding import Finding
 from xla_magics.watch.findings import WOULD_NOT_FIT
+from xla_magics.xla.graph_records import NoGraph, TracedGraph
 
 _POLL_SECONDS = 0.1
 

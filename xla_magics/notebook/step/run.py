@@ -14,6 +14,7 @@ from IPython.display import display
 from xla_magics.advice.explain import diagnose
 from xla_magics.base import hardware
 from xla_magics.base.figures import join_names
+from xla_magics.base.flags import RunFlags
 from xla_magics.base.host_memory import oom_kills
 from xla_magics.base.targets import DEFAULT_TARGET, TARGETS, find_target
 from xla_magics.cluster.kernel.failures import (
@@ -94,17 +95,19 @@ class Step:
         if options.tpu_only and tpu is None:
             fix = hardware.how_to_get_a_tpu()
             raise XlaMagicsError(f"No TPU here, and --tpu-only forbids a rehearsal.{fix}")
-        self._layout = hardware.choose_layout(tpu, options.cores, options.spmd, options.line)
+        self._layout = hardware.choose_layout(
+            tpu, options.flags.cores, options.flags.spmd, options.line
+        )
         if live and options.has_no_time:  # they only unset its results, which is worth no restart
             self._layout, self._options = live, dataclasses.replace(options, fresh=False)
         target = find_target(options.tpu or DEFAULT_TARGET)
         self._forecast = Forecast(TARGETS.get(tpu.name, target) if tpu else target, self._layout)
         self._foresees = tpu is None and WOULD_NOT_FIT not in options.ignore
-        self._given = GIVEN | {"mesh"} if options.spmd else GIVEN
+        self._given = GIVEN | {"mesh"} if options.flags.spmd else GIVEN
         self._said: set[str] = set()  # kinds of finding
-        self._are_cores_new, self._training = False, Training(options.independent)
+        self._are_cores_new, self._training = False, Training(options.flags.independent)
         self._relay = Relay(
-            options.show_all or options.independent,
+            options.show_all or options.flags.independent,
             updates_in_place=hasattr(session.shell, "kernel"),
             after_clear=self.show_watch,
         )
@@ -146,9 +149,9 @@ class Step:
             with self._running(plan.sending):
                 outcome = self._run_cell(plan, presses, started)
                 self._observe(outcome)
-                failure = describe_failure(outcome, options.timeout, options.independent)
+                failure = describe_failure(outcome, options.timeout, options.flags.independent)
                 collector = ResultCollector(session, plan, outcome, presses)
-                restart = collector.settle(cell.source, names, options.independent)
+                restart = collector.settle(cell.source, names, options.flags.independent)
                 is_kept = outcome.stop_reason == "budget" and not restart
                 saved = self._save_kept_models(outcome, presses) if is_kept else []
             del plan, collector
@@ -161,7 +164,7 @@ class Step:
             session.shared_state.record_unset(name, name in options.out, name in copies)
         for name in (name for name in options.out if name not in outcome.unset):
             session.shared_state.hold_back(name, _NOT_BROUGHT)  # unless it comes now
-            if failure is None or options.independent:
+            if failure is None or options.flags.independent:
                 for note in bring_back(session, outcome, name):
                     self._relay.note(note)
         withhold(session, cell, {*outcome.unset, *outcome.superseded} - {*self._local}, saved)
@@ -201,7 +204,7 @@ class Step:
         if outcome.cut_files and not failure:
             self._relay.note(describe_cut_files(outcome))
         if failure:
-            error = step_error(outcome, failure, diagnosis, restart, options.independent)
+            error = step_error(outcome, failure, diagnosis, restart, options.flags.independent)
             error.variables = () if diagnosis and diagnosis.is_oom else failure.variables
             error.exit_code = failure.exit_code
             raise error
@@ -221,7 +224,7 @@ class Step:
 
         sound = (report for report in outcome.finished.values() if not report.xla_failed)
         kept = {report.rank: report.kept for report in sound}
-        is_each_alone = self._options.independent and outcome.ranks > 1
+        is_each_alone = self._options.flags.independent and outcome.ranks > 1
         return [*save_models(kept, write, is_each_alone)]
 
     @contextlib.contextmanager
@@ -244,7 +247,7 @@ class Step:
                 self._relay.note(note)
             sources = gather_sources(shell, setup.cell, sending.found.filenames)
             state = setup.settings, RandomState.capture()
-            run = Run(setup.cell, frozenset(), sending.parcel, sources, *state)
+            run = Run(setup.cell, frozenset(), sending.parcel, sources, *state, RunFlags())
             outcome = self._supervise(run, presses, lambda outcome: False)
             if not (failure := describe_failure(outcome, self._options.timeout)):
                 setup.record_run(shared_state.heap, sending)
@@ -270,7 +273,7 @@ class Step:
             *remarks_on_older_code(cell, self._names),
         ):
             self._relay.note(note)
-        if options.accumulate > 1 and not session.has_accumulated:
+        if options.flags.accumulate > 1 and not session.has_accumulated:
             session.has_accumulated = True
             self._relay.note(_ON_ACCUMULATING)
         sources = gather_sources(session.shell, cell, sending.found.filenames)
@@ -282,14 +285,12 @@ class Step:
             sources,
             Settings.capture(),
             RandomState.capture(),
+            options.flags,
             options.out,
-            options.independent,
             options.show_all,
             has_budget=options.budget is not None,
             is_skipped=options.has_no_time,
             home_bytes=options.home_bytes,
-            accumulate=options.accumulate,
-            bf16=options.bf16,
             sends_graphs=self._foresees or session.monitor.is_running,
         )
         session.monitor.begin_run(self._training)
@@ -357,11 +358,7 @@ class Step:
         request = Request(
             self._cell.source,
             self._forecast.target,
-            core_count=self._layout.cores,
-            spmd=options.spmd,
-            independent=options.independent,
-            accumulate=options.accumulate,
-            bf16=options.bf16,
+            flags=dataclasses.replace(options.flags, cores=self._layout.cores),
         )
         seconds = min(options.sizing_seconds, (options.budget or math.inf) - spent)
         if self._local.keys() & self._names.reads:  # a trace has only the notebook's names
@@ -382,7 +379,7 @@ class Step:
 
     def _findings(self, outcome: Outcome) -> tuple[Finding, ...]:
         is_broken_off = outcome.errors or outcome.stop_reason not in (None, "budget")
-        alone = self._options.independent or is_broken_off
+        alone = self._options.flags.independent or is_broken_off
         ignored = self._options.ignore | (REPLICA_KINDS if alone else frozenset())
         memory = next((r.memory for r in outcome.finished.values() if r.memory), None)
         choice = functools.partial(device_choice, self._cell, self._session.shell)

@@ -18,7 +18,7 @@ def skip(session: Session, source: str, options: Options) -> None:
     """Skips a cell for which no time is left. No core is started to find that out."""
     cell = Cell.parse(source)[0]
     skipped, copies = Skipped(cell, 0, session.shell.user_ns), session.shared_state.copies()
-    if options.cores == 0:
+    if options.flags.cores == 0:
         unset = unset_in_the_kernel(session, cell, skipped.results, options.out)
     else:
         unset = sorted(skipped.results)

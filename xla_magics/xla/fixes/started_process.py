@@ -22,7 +22,7 @@ from xla_magics.xla.spmd import install as install_spmd
 
 def install(cores: int, spmd: bool, is_independent: Callable[[], bool]) -> None:
     """`cores` is how many processes or threads run the cell."""
-    runtime = XlaRuntime(cores, is_independent)
+    runtime = XlaRuntime(cores, is_independent, lambda: current_core() is not None)
     replace(tpu, num_available_devices=runtime.device_count)
     _accept_older_code(cores)
     _allow_the_cache_again()

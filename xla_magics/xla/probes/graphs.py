@@ -8,9 +8,8 @@ import torch
 import torch_xla.experimental
 from torch_xla import _XLAC
 
-from xla_magics.cluster.messages import NoGraph, TracedGraph
-from xla_magics.fit.trace_records import Holdings
 from xla_magics.xla import boundary
+from xla_magics.xla.graph_records import Holdings, NoGraph, TracedGraph
 from xla_magics.xla.memory import MemoryMeter, live_tensors
 from xla_magics.xla.probes import counters
 

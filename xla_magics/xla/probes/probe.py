@@ -12,10 +12,9 @@ import torch
 from torch_xla.experimental import is_eager_mode
 
 from xla_magics.base.frames import cell_line
-from xla_magics.cluster.messages import NoGraph, TracedGraph
-from xla_magics.fit.trace_records import Holdings
 from xla_magics.training.events import Activity, Shapes
 from xla_magics.xla.device import is_readable
+from xla_magics.xla.graph_records import Holdings, NoGraph, TracedGraph
 from xla_magics.xla.memory import MemoryMeter
 from xla_magics.xla.probes import counters
 from xla_magics.xla.probes.batches import HASHED_BATCHES, hash_tensors, is_plain_slice
