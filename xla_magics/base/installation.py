@@ -10,12 +10,13 @@ from pathlib import Path
 
 from xla_magics.errors import XlaMagicsError
 
-__version__ = "0.1.0"
-_NEWEST_TESTED = (2, 9)
+__version__ = "0.3.0.dev0"  # the build reads the package's version from this line
+_NEWEST_TESTED = (2, 9)  # the major and minor version of torch_xla
 COLAB_RUNTIME = "and the runtime version 2026.07 under Runtime > Change runtime type"
 
 
 def installed_version(package: str) -> str | None:
+    """Return a package's version without importing it, or None if it is not installed."""
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
@@ -23,21 +24,32 @@ def installed_version(package: str) -> str | None:
 
 
 def is_tested() -> bool:
-    return _minor(installed_version("torch_xla") or "") <= _NEWEST_TESTED
+    """Whether the installed torch_xla, if any, is no newer than those that we test with."""
+    return _major_and_minor(installed_version("torch_xla") or "") <= _NEWEST_TESTED
 
 
 def has_libtpu() -> bool:
+    """Whether libtpu, the TPU's runtime, is installed or is named by `TPU_LIBRARY_PATH`."""
     return bool(os.environ.get("TPU_LIBRARY_PATH") or packaged_libtpu())
 
 
 def packaged_libtpu() -> str | None:
-    """In torch_xla's order: its own copy, then the package's. Importing either has effects."""
-    bundled, own = _file_of("torch_xla", "lib/libtpu.so"), _file_of("libtpu", "libtpu.so")
-    return bundled if bundled and os.path.isfile(bundled) else own
+    """Return the path of the installed libtpu that torch_xla would load, if there is one.
+
+    torch_xla prefers its own copy to that of the `libtpu` package. We import neither package,
+    because both imports have side effects.
+    """
+    bundled = _path_in_package("torch_xla", "lib/libtpu.so")
+    if bundled and os.path.isfile(bundled):
+        return bundled
+    return _path_in_package("libtpu", "libtpu.so")
 
 
 def how_to_attach_a_tpu() -> str | None:
-    """On the two services. Kaggle's images are built on Colab's, and have its variable too."""
+    """Return a sentence on how to attach a TPU on Kaggle or Colab, or None anywhere else.
+
+    Kaggle is checked first: its images are built on Colab's, and have Colab's variable too.
+    """
     if "KAGGLE_KERNEL_RUN_TYPE" in os.environ:
         return "To attach one, choose a TPU under Settings > Accelerator."
     if "COLAB_RELEASE_TAG" in os.environ:
@@ -46,7 +58,11 @@ def how_to_attach_a_tpu() -> str | None:
 
 
 def unsupported_image() -> str | None:
-    """Colab's default. Installing torch_xla there takes an older torch, and breaks torchvision."""
+    """Return a message if this machine has torch-tpu in place of torch_xla, and else None.
+
+    Colab's default image does. The message does not advise installing torch_xla there, because that
+    brings an older torch and breaks torchvision.
+    """
     if not importlib.util.find_spec("torch_tpu") or importlib.util.find_spec("torch_xla"):
         return None
     return (
@@ -57,6 +73,10 @@ def unsupported_image() -> str | None:
 
 
 def check_installation() -> None:
+    """Raise unless torch and torch_xla are installed in versions that match.
+
+    A torch_xla that is newer than the tested ones only gets a warning, once.
+    """
     if problem := unsupported_image():
         raise XlaMagicsError(problem)
     for package in ("torch", "torch_xla"):
@@ -65,11 +85,12 @@ def check_installation() -> None:
             if how := how_to_attach_a_tpu():
                 fix = f"It comes with a TPU. {how}"
             raise XlaMagicsError(f"{package} is not installed. {fix}")
-    torch, torch_xla = installed_version("torch"), installed_version("torch_xla")
-    if torch and torch_xla and _minor(torch) != _minor(torch_xla):
+    torch = installed_version("torch")
+    torch_xla = installed_version("torch_xla")
+    if torch and torch_xla and _major_and_minor(torch) != _major_and_minor(torch_xla):
         raise XlaMagicsError(
             f"torch {torch} does not match torch_xla {torch_xla}: their minor versions must be "
-            'the same. Run: pip install "torch=={}.{}.*"'.format(*_minor(torch_xla))
+            'the same. Run: pip install "torch=={}.{}.*"'.format(*_major_and_minor(torch_xla))
         )
     if not is_tested():
         _warn_once(
@@ -83,10 +104,11 @@ def _warn_once(text: str) -> None:
     print(text, file=sys.stderr)
 
 
-def _file_of(package: str, name: str) -> str | None:
+def _path_in_package(package: str, name: str) -> str | None:
+    """Return the path that a file would have inside a package, or None if that is not installed."""
     spec = importlib.util.find_spec(package)
     return str(Path(spec.origin).parent / name) if spec and spec.origin else None
 
 
-def _minor(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+def _major_and_minor(version: str) -> tuple[int, ...]:
+    return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
