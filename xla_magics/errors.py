@@ -2,11 +2,15 @@
 
 
 class XlaMagicsError(Exception):
-    """A failure whose message says all there is to say: IPython shows none of our frames."""
+    """A failure that its message explains in full, so IPython shows it with no traceback.
+
+    `interrupted` tells whether the stop button caused it.
+    """
 
     def __init__(self, *args: object, interrupted: bool = False) -> None:
         super().__init__(*args)
-        self.interrupted = interrupted  # by the stop button
+        self.interrupted = interrupted
 
     def _render_traceback_(self) -> list[str]:
+        """Return the lines that IPython prints in place of a traceback."""
         return [f"{type(self).__name__}: {self}"]

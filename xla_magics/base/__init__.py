@@ -1,1 +1,4 @@
-"""What every process may use: figures, processes, hardware and patches."""
+"""Helpers that any process may use: figures, child processes, hardware, versions and patching.
+
+This is the bottom layer. It imports nothing of ours but `errors`.
+"""

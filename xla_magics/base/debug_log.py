@@ -19,10 +19,11 @@ def log_suppressed(doing: str) -> None:
 
 
 class Suppressed:
-    """Like `contextlib.suppress`, but the debug log gets the error and what we were doing."""
+    """A `contextlib.suppress` that writes the error, and what we were doing, to the debug log."""
 
     def __init__(self, *errors: type[BaseException], doing: str) -> None:
-        self._errors, self._doing = errors, doing
+        self._errors = errors
+        self._doing = doing
 
     def __enter__(self) -> None:
         pass

@@ -1,9 +1,10 @@
-"""The environment that a child which imports torch_xla or loads libtpu needs."""
+"""The environment variables for a child process that imports torch_xla or loads libtpu."""
 
 from collections.abc import Mapping
 
 from xla_magics.base.hardware import Layout
 
+# With either of these set, torch_xla keeps float32 tensors as bfloat16 on the device.
 BFLOAT16_SWITCHES = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
 # Importing JAX switches this on, and torch_xla then hangs unless all cores run the same programs.
 LAUNCH_BARRIER = "--xla_tpu_use_enhanced_launch_barrier"
@@ -45,10 +46,11 @@ _FLAGS_ADDED_ON_IMPORT = {
 
 
 def core_environment(layout: Layout, notebook: Mapping[str, str]) -> dict[str, str]:
+    """Return the environment that the cores start with, given the notebook's own."""
     # Otherwise importing torch_xla starts a pool of processes for a compiler that XLA does not use.
     environment = {"TORCH_WARM_POOL": "0", **notebook}
-    environment["LIBTPU_INIT_ARGS"] = " ".join(_safe_flags(notebook))
-    environment.pop("MPLBACKEND", None)  # the kernel's would bring ipykernel along
+    environment["LIBTPU_INIT_ARGS"] = " ".join(_flags_with_barrier_off(notebook))
+    environment.pop("MPLBACKEND", None)  # the kernel's backend would import ipykernel
     environment.pop(_USE_SPMD, None)
     if layout.tpu is None:
         environment.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1", GLOO_SOCKET_IFNAME="lo")
@@ -56,8 +58,10 @@ def core_environment(layout: Layout, notebook: Mapping[str, str]) -> dict[str, s
         environment["TPU_ACCELERATOR_TYPE"] = notebook.get("TPU_ACCELERATOR_TYPE") or "v5litepod-8"
         return environment
     environment["PJRT_DEVICE"] = "TPU"
-    # Kaggle's other presets describe one process with every chip. This one costs libtpu's metrics.
-    for name in ("TPU_PROCESS_ADDRESSES",) if layout.spmd else _PER_PROCESS:
+    # Kaggle presets these for one process that has every chip, which is right only under SPMD.
+    # TPU_PROCESS_ADDRESSES goes even then, because with it libtpu serves no metrics.
+    unwanted = ("TPU_PROCESS_ADDRESSES",) if layout.spmd else _PER_PROCESS
+    for name in unwanted:
         value = environment.pop(name, None)
         if value is not None and name in _HOST_EQUIVALENTS:
             environment.setdefault(_HOST_EQUIVALENTS[name], value)
@@ -65,15 +69,21 @@ def core_environment(layout: Layout, notebook: Mapping[str, str]) -> dict[str, s
 
 
 def compiler_flags(generation: int, notebook: Mapping[str, str]) -> str:
-    """The LIBTPU_INIT_ARGS that the cores would end up with."""
-    given = [flag for flag in _safe_flags(notebook) if flag not in _FLAGS_ADDED_ON_IMPORT]
+    """Return the LIBTPU_INIT_ARGS that the cores would have, once they had imported torch_xla."""
+    given = [
+        flag for flag in _flags_with_barrier_off(notebook) if flag not in _FLAGS_ADDED_ON_IMPORT
+    ]
     defaults = _LIBTPU_FLAGS + (_LIBTPU_V5_FLAGS if generation == 5 else ())
     named = {flag.partition("=")[0] for flag in given}
     return " ".join(given + [flag for flag in defaults if flag.partition("=")[0] not in named])
 
 
 def start_up_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    """The variables that a process reads once, less what importing torch_xla or JAX writes."""
+    """Return the user's settings that XLA reads only once, when a process starts.
+
+    What importing torch_xla or JAX writes into them is left out, so that an import is not taken for
+    a change.
+    """
     chosen = {}
     for name, value in environment.items():
         if name.startswith(("XLA_", "LIBTPU_", "PT_XLA_")) and name != _USE_SPMD:
@@ -83,7 +93,8 @@ def start_up_variables(environment: Mapping[str, str]) -> dict[str, str]:
     return chosen
 
 
-def _safe_flags(notebook: Mapping[str, str]) -> list[str]:
+def _flags_with_barrier_off(notebook: Mapping[str, str]) -> list[str]:
+    """Return the notebook's flags for libtpu, with the launch barrier switched off."""
     return [*_without_barrier(notebook.get("LIBTPU_INIT_ARGS", "")), f"{LAUNCH_BARRIER}=false"]
 
 

@@ -7,9 +7,12 @@ from collections.abc import Callable, Iterator
 
 @contextlib.contextmanager
 def noticing_dropped(kind: type[BaseException], on_drop: Callable[[], None]) -> Iterator[None]:
-    """Calls `on_drop` in place of printing "Exception ignored" for an error of this kind.
+    """Within the block, call `on_drop` whenever Python drops an error of this kind.
 
-    A finalizer is a `__del__`, a weak reference's callback, or an abandoned generator's clean-up.
+    Python cannot raise an error out of a finalizer, which is a `__del__`, a weak reference's
+    callback, or an abandoned generator's clean-up. It only prints "Exception ignored", through
+    `sys.unraisablehook`. A stop that lands in a finalizer would be lost that way, so the caller
+    uses `on_drop` to ask for it again.
     """
     earlier = sys.unraisablehook
 

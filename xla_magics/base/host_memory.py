@@ -1,23 +1,42 @@
-"""The host's RAM, as the container sees it."""
+"""Reads how much of the host's RAM is in use, within the limit of the container that we run in."""
 
 import contextlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 
-# For each version: the limit, the usage, and the cache that the system drops when it needs room.
-_V2 = "memory.max", "memory.current", ("active_file", "inactive_file", "slab_reclaimable")
-_V1 = "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")
+
+class _CgroupFiles(NamedTuple):
+    """Where one version of Linux's control groups keeps its figures for memory."""
+
+    limit: str
+    usage: str
+    cache_keys: tuple[str, ...]  # in memory.stat: what the system drops when it needs room
+
+
+_V2 = _CgroupFiles(
+    limit="memory.max",
+    usage="memory.current",
+    cache_keys=("active_file", "inactive_file", "slab_reclaimable"),
+)
+_V1 = _CgroupFiles(
+    limit="memory.limit_in_bytes",
+    usage="memory.usage_in_bytes",
+    cache_keys=("total_active_file", "total_inactive_file"),
+)
 
 
 @dataclass(frozen=True)
 class HostMemory:
+    """The bytes of RAM in use, not counting caches, and the most that may be used."""
+
     used: int
     limit: int
 
@@ -27,35 +46,44 @@ class HostMemory:
 
 
 def read_memory() -> HostMemory:
-    """Against the tightest limit above this process, else against the machine's RAM."""
+    """Return the use and limit of this process's tightest control group, or else the machine's."""
     machine = psutil.virtual_memory()
-    tightest = HostMemory(machine.total - machine.available, machine.total)
-    for folder, (limit_file, usage_file, cache_keys) in _cgroups():
-        with contextlib.suppress(OSError, ValueError):  # "max" is no number, and no limit
-            limit = int((folder / limit_file).read_text())
+    tightest = HostMemory(used=machine.total - machine.available, limit=machine.total)
+    for folder, files in _cgroups():
+        with contextlib.suppress(OSError, ValueError):  # a group with no limit has "max" for one
+            limit = int((folder / files.limit).read_text())
             if limit < tightest.limit:
-                stat = _table(folder / "memory.stat")
-                cache = sum(stat.get(key, 0) for key in cache_keys)
-                tightest = HostMemory(max(0, int((folder / usage_file).read_text()) - cache), limit)
+                counters = _read_counters(folder / "memory.stat")
+                cache = sum(counters.get(key, 0) for key in files.cache_keys)
+                usage = int((folder / files.usage).read_text())
+                tightest = HostMemory(used=max(0, usage - cache), limit=limit)
     return tightest
 
 
 def oom_kills() -> int | None:
-    """How many processes the system has killed for memory since it started."""
+    """Return how many processes the system has killed for memory since it started, if it tells."""
     with contextlib.suppress(OSError, ValueError):
-        return _table(Path("/proc/vmstat")).get("oom_kill")
+        return _read_counters(Path("/proc/vmstat")).get("oom_kill")
     return None
 
 
-def _cgroups() -> Iterator[tuple[Path, tuple[str, str, tuple[str, ...]]]]:
+def _cgroups() -> Iterator[tuple[Path, _CgroupFiles]]:
+    """Yield the folder of each control group for memory that this process is in, at any level."""
     with contextlib.suppress(OSError):
         for line in OWN_CGROUPS.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
-            if controllers == "" or "memory" in controllers.split(","):
-                root, files = (CGROUPS / "memory", _V1) if controllers else (CGROUPS, _V2)
-                own = Path(path.lstrip(os.sep))
-                yield from ((root / level, files) for level in (own, *own.parents))
+            if controllers == "":
+                root, files = CGROUPS, _V2
+            elif "memory" in controllers.split(","):
+                root, files = CGROUPS / "memory", _V1
+            else:
+                continue
+            own = Path(path.lstrip(os.sep))
+            for level in (own, *own.parents):
+                yield root / level, files
 
 
-def _table(path: Path) -> dict[str, int]:
-    return {key: int(value) for key, value in map(str.split, path.read_text().splitlines())}
+def _read_counters(path: Path) -> dict[str, int]:
+    """Read a file that has a name and a number on each line."""
+    rows = (line.split() for line in path.read_text().splitlines())
+    return {name: int(value) for name, value in rows}

@@ -1,4 +1,9 @@
-"""Child processes: starting them, tying them to their parent's life, and ending them."""
+"""Starts child processes, ties them to their parent's life, and ends them.
+
+Children die with their parent, even when that is killed by SIGKILL and can clean nothing up: each
+asks the system for this in `die_with_parent`. They are only ever ended by process id, never by
+name, so that no other process can be hit.
+"""
 
 import contextlib
 import ctypes
@@ -12,13 +17,18 @@ from typing import Any
 
 import psutil
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+# Options of Linux's prctl call, from linux/prctl.h.
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 def start_child(
     module: str, argument: object, environment: Mapping[str, str], **options: Any
 ) -> subprocess.Popen[bytes]:
-    """Run ``main(parent's id, argument)`` of one of our modules, on the notebook's path."""
+    """Start a Python process that calls ``main(parent's id, argument)`` of one of our modules.
+
+    The child gets this process's `sys.path`, and the argument as a string. `options` go to `Popen`.
+    """
     code = (
         "import sys; argument, *sys.path[:] = sys.argv[1:]; del sys.argv[1:]\n"
         f"from {module} import main; main({os.getpid()}, argument)"
@@ -34,13 +44,18 @@ def start_child(
 
 
 def end_child(process: subprocess.Popen[bytes]) -> None:
+    """Kill a child from `start_child`, with its whole process group, and wait for it."""
     if process.returncode is None:  # not reaped, so the id is still ours
         kill_group(process.pid)
     process.wait()
 
 
 def end_forks(server: subprocess.Popen[bytes], connection: Connection) -> None:
-    """Of a child that forks for each job, and then sends the exit code. It can take another."""
+    """Kill the running job of a server, which is a child that forks for each job.
+
+    The server sends a job's exit code last. We read up to that, so it is ready for another job. A
+    server that has no fork is ended itself.
+    """
     forks = psutil.Process(server.pid).children(recursive=True)
     for fork in forks:
         with contextlib.suppress(psutil.Error):
@@ -53,22 +68,28 @@ def end_forks(server: subprocess.Popen[bytes], connection: Connection) -> None:
 
 
 def kill_group(pid: int) -> None:
+    """Kill the process group that this process id leads, if it still exists."""
     with contextlib.suppress(ProcessLookupError):
         os.killpg(pid, signal.SIGKILL)
 
 
 def die_with_parent(parent: int) -> None:
-    """The signal comes when the parent's *thread* ends, so that thread must wait for us."""
+    """Have the system kill this process when its parent ends, and exit if that has happened.
+
+    The signal comes when the *thread* that started us ends, so that thread must wait for us.
+    """
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
 
 
 def adopt_orphans() -> None:
+    """Become the parent of any descendant whose own parent dies, so that we can reap it."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def describe_exit(code: int) -> str:
+    """Return an exit code in words that follow a process's name. A negative code is a signal."""
     if code >= 0:
         return f"exited with code {code}"
     name = signal.Signals(-code).name if -code in set(signal.Signals) else "a signal"

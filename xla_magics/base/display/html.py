@@ -3,14 +3,13 @@
 import functools
 import re
 from dataclasses import dataclass
-from typing import Any
 
 import jinja2
 from markupsafe import Markup, escape
 
 from xla_magics.base.figures import format_bytes, format_seconds
 
-_LONGEST_UNBROKEN = 48
+_LONGEST_UNBROKEN = 48  # characters of code that are kept on one line
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,8 @@ class Rendered:
         return self.html
 
 
-def render(template: str, **values: Any) -> str:
+def render(template: str, **values: object) -> str:
+    """Return the HTML of a template, which is named by its path inside the package."""
     return _environment().get_template(template).render(**values)
 
 
@@ -37,7 +37,11 @@ def _with_code_spans(sentence: str) -> Markup:
 
 
 def _as_code(span: re.Match[str]) -> str:
-    """A shape or a name stays in one piece, which JupyterLab's own style would not leave it."""
+    """Return one backticked part as a `code` element.
+
+    A short one, such as a shape or a name, is kept on one line. JupyterLab's own style would break
+    it.
+    """
     style = ' style="white-space:nowrap"' if len(span[1]) <= _LONGEST_UNBROKEN else ""
     return f"<code{style}>{span[1]}</code>"
 

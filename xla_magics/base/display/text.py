@@ -1,4 +1,4 @@
-"""Text for a terminal: paragraphs beside a margin of titles."""
+"""Lays out text for a terminal, as paragraphs beside a margin of titles."""
 
 import textwrap
 
@@ -7,6 +7,11 @@ _MARGIN = 6
 
 
 def wrap(text: str, first: str = "", rest: str | None = None) -> list[str]:
+    """Return the text as lines that fit beside the margin.
+
+    `first` goes before each paragraph's first line, and `rest` before the others. It defaults to
+    `first`.
+    """
     wrapper = textwrap.TextWrapper(
         _WIDTH - _MARGIN,
         initial_indent=first,
@@ -18,8 +23,14 @@ def wrap(text: str, first: str = "", rest: str | None = None) -> list[str]:
 
 
 def section(title: str, lines: list[str]) -> list[str]:
-    return [f"{'' if n else title:{_MARGIN}}{line}".rstrip() for n, line in enumerate(lines)]
+    """Return the lines behind a margin, which has the title beside the first of them."""
+    indented = []
+    for number, line in enumerate(lines):
+        margin = title if number == 0 else ""
+        indented.append(f"{margin:{_MARGIN}}{line}".rstrip())
+    return indented
 
 
 def join_blocks(blocks: list[list[str]]) -> str:
+    """Join blocks of lines into one text, with an empty line between those that have any."""
     return "\n\n".join("\n".join(block) for block in blocks if block)
