@@ -1,7 +1,7 @@
-"""Samples in files: the log that survives a killed kernel, and the CSV export.
+"""Writes samples to files: a log that survives a killed kernel, and the CSV export.
 
-A log is JSON Lines. A header line gives the version, and stands again wherever a watch was
-started on the same file.
+A log is JSON Lines, with one sample on each line. A header line gives the format's version, and is
+repeated wherever a watch was started again on the same file.
 """
 
 import csv
@@ -19,94 +19,126 @@ from xla_magics.watch.host_load import HostShares
 from xla_magics.watch.timeline import Event, Sample, Timeline
 from xla_magics.watch.training import Pace, Series
 
-FORMAT, VERSION = "xla_magics.hbm_watch", 1
-_LAST_TIME = 2**35
+FORMAT = "xla_magics.hbm_watch"
+VERSION = 1
+
+_LONGEST_HEADER = 1024  # bytes, so that a large file of another kind is not read whole
+_LAST_TIME = 2**35  # seconds since the epoch; a later time is damage, and may not be a valid date
+_LARGEST_NUMBER = 2**63
+_CORE_FIGURES = ("used", "peak", "limit")
+_HOST_PARTS = tuple(field.name for field in dataclasses.fields(HostShares))
 
 
 class Log:
+    """A log file that samples are appended to. It refuses a file that holds anything else."""
+
     def __init__(self, path: str) -> None:
         self.path = os.path.abspath(path)
-        has_content = os.path.isfile(path) and os.path.getsize(path) > 0
-        if has_content:
+        header = json.dumps({"format": FORMAT, "version": VERSION})
+        if os.path.isfile(path) and os.path.getsize(path) > 0:
             with open(path, "rb") as file:
-                _check_header(_parse(file.readline(1024)), path)
-        # The line break ends a last line that was cut off.
-        self._write("\n" * has_content + json.dumps({"format": FORMAT, "version": VERSION}))
+                _check_header(_parse_line(file.readline(_LONGEST_HEADER)), path)
+            header = "\n" + header  # ends a last line that was cut off
+        self._write_line(header)
 
     def append(self, sample: Sample) -> None:
+        # The logged values are written below, which spares `asdict` a copy of them.
         record = dataclasses.asdict(dataclasses.replace(sample, metrics={}))
-        del record["follows_a_stop"]  # the header says so
+        del record["follows_a_stop"]  # a header before the sample says so
         del record["run"]
-        record["metrics"] = {  # JSON has no NaN
-            name: [(step, value if math.isfinite(value) else str(value)) for step, value in series]
-            for name, series in sample.metrics.items()
-        } or None
+        metrics = {name: _series_for_json(series) for name, series in sample.metrics.items()}
+        record["metrics"] = metrics or None
         for name in ("duty_percent", "pace", "metrics"):
             if record[name] is None:
                 del record[name]
-        self._write(json.dumps(record, separators=(",", ":")))
+        self._write_line(json.dumps(record, separators=(",", ":")))
 
-    def _write(self, line: str) -> None:
+    def _write_line(self, line: str) -> None:
+        """Append a line and close the file, so that a killed kernel loses nothing in a buffer."""
         with open(self.path, "a", encoding="utf-8") as file:
             file.write(line + "\n")
 
 
 def read_log(path: str, timeline: Timeline | None = None) -> list[Sample]:
-    timeline, cut, is_first = timeline or Timeline(), None, True
+    """Return a log's samples, thinned by the timeline that they are added to.
+
+    The last line that a kernel wrote may be cut off. Any other damage raises.
+    """
+    timeline = timeline or Timeline()
+    cut_line: int | None = None  # did not parse, so only a header or the end may follow
+    follows_a_header = True
     with open(path, "rb") as file:
-        _check_header(_parse(file.readline(1024)), path)
+        _check_header(_parse_line(file.readline(_LONGEST_HEADER)), path)
         for number, line in enumerate(file, start=2):
             if not line.strip():
                 continue
-            record = _parse(line)
+            record = _parse_line(line)
             if "format" in record:
                 _check_header(record, path)
-                cut, is_first = None, True
-            elif cut:
-                raise XlaMagicsError(f"Line {cut} of {path} is damaged.")
+                cut_line = None
+                follows_a_header = True
+            elif cut_line:
+                raise XlaMagicsError(f"Line {cut_line} of {path} is damaged.")
             elif not record:
-                cut = number  # which is fine for the last line that a kernel wrote
+                cut_line = number
             else:
                 try:
-                    timeline.add(_sample(record, is_first))
+                    timeline.add(_read_sample(record, follows_a_header))
                 except (KeyError, TypeError, ValueError, AttributeError) as error:
                     why = f"it has no {error}" if isinstance(error, KeyError) else error
                     raise XlaMagicsError(f"Line {number} of {path} is damaged: {why}.") from None
-                is_first = False
+                follows_a_header = False
     return timeline.samples()
 
 
 def write_csv(samples: Sequence[Sample], path: str) -> None:
+    """Write a row for each sample. A figure that a sample does not have is left empty."""
     ranks = sorted({rank for sample in samples for rank in sample.cores})
-    parts = [field.name for field in dataclasses.fields(HostShares)]
-    columns = ["time", "host_used_bytes", "host_limit_bytes"]
-    columns += [f"host_{part}_bytes" for part in parts] + ["cpu_percent", "events", "core_source"]
-    figures = ("used", "peak", "limit")
-    columns += [f"core{rank}_{figure}_bytes" for rank in ranks for figure in figures]
-    names = [*dict.fromkeys(name for sample in samples for name in sample.metrics)]
-    columns += ["duty_percent", "step", "steps_per_second", *(f"log_{name}" for name in names)]
+    logged_names = list(dict.fromkeys(name for sample in samples for name in sample.metrics))
     with open(path, "w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
-        writer.writerow(columns)
+        writer.writerow(_csv_columns(ranks, logged_names))
         for sample in samples:
-            writer.writerow(
-                [
-                    datetime.fromtimestamp(sample.time, timezone.utc).isoformat(),
-                    sample.host_used,
-                    sample.host_limit,
-                    *(getattr(sample.host_shares, part, None) for part in parts),
-                    sample.cpu_percent,
-                    " ".join(sample.events),
-                    next((memory.source for memory in sample.cores.values()), None),
-                    *(getattr(sample.cores.get(r), name, None) for r in ranks for name in figures),
-                    sample.duty_percent,
-                    *(getattr(sample.pace, name, None) for name in ("step", "steps_per_second")),
-                    *(sample.metrics[n][-1][1] if sample.metrics.get(n) else None for n in names),
-                ]
-            )
+            writer.writerow(_csv_row(sample, ranks, logged_names))
 
 
-def _parse(line: bytes) -> dict[str, Any]:
+def _csv_columns(ranks: list[int], logged_names: list[str]) -> list[str]:
+    columns = ["time", "host_used_bytes", "host_limit_bytes"]
+    columns += [f"host_{part}_bytes" for part in _HOST_PARTS]
+    columns += ["cpu_percent", "events", "core_source"]
+    for rank in ranks:
+        columns += [f"core{rank}_{figure}_bytes" for figure in _CORE_FIGURES]
+    columns += ["duty_percent", "step", "steps_per_second"]
+    columns += [f"log_{name}" for name in logged_names]
+    return columns
+
+
+def _csv_row(sample: Sample, ranks: list[int], logged_names: list[str]) -> list[object]:
+    """Return a sample's values, in the order of `_csv_columns`."""
+    time = datetime.fromtimestamp(sample.time, timezone.utc).isoformat()
+    row: list[object] = [time, sample.host_used, sample.host_limit]
+    row += [getattr(sample.host_shares, part, None) for part in _HOST_PARTS]
+    source = next((memory.source for memory in sample.cores.values()), None)
+    row += [sample.cpu_percent, " ".join(sample.events), source]
+    for rank in ranks:
+        row += [getattr(sample.cores.get(rank), figure, None) for figure in _CORE_FIGURES]
+    row.append(sample.duty_percent)
+    row += [sample.pace.step, sample.pace.steps_per_second] if sample.pace else [None, None]
+    for name in logged_names:
+        last_value = None
+        if series := sample.metrics.get(name):
+            _, last_value = series[-1]
+        row.append(last_value)
+    return row
+
+
+def _series_for_json(series: Series) -> list[tuple[int, float | str]]:
+    """Return the series with NaN and infinities as strings, since JSON has no such numbers."""
+    return [(step, value if math.isfinite(value) else str(value)) for step, value in series]
+
+
+def _parse_line(line: bytes) -> dict[str, Any]:
+    """Return the JSON object on a line, or an empty dict if the line holds none."""
     try:
         record = json.loads(line)
     except ValueError:
@@ -124,51 +156,69 @@ def _check_header(record: dict[str, Any], path: str) -> None:
         )
 
 
-def _sample(record: dict[str, Any], is_first: bool) -> Sample:
-    shares, pace = record["host_shares"], record.get("pace")
+def _read_sample(record: dict[str, Any], follows_a_stop: bool) -> Sample:
+    """Return the sample in a parsed line, after checking each of its values."""
+    shares = record["host_shares"]
+    pace = record.get("pace")
     return Sample(
         time=float(_number(record, "time", most=_LAST_TIME)),
-        cores={int(rank): _memory(memory) for rank, memory in record["cores"].items()},
+        cores={int(rank): _read_device_memory(memory) for rank, memory in record["cores"].items()},
         host_used=_number(record, "host_used"),
         host_limit=_number(record, "host_limit", least=1),
-        host_shares=HostShares(**{name: _number(shares, name) for name in shares})
-        if shares
-        else None,
-        cpu_percent=_optional(record, "cpu_percent"),
+        host_shares=_read_host_shares(shares) if shares else None,
+        cpu_percent=_optional_number(record, "cpu_percent"),
         events=tuple(_one_of(event, Event) for event in record["events"]),
-        duty_percent=_optional(record, "duty_percent"),
-        follows_a_stop=is_first,
-        pace=_pace(pace) if pace else None,
-        metrics={name: _series(pairs) for name, pairs in record.get("metrics", {}).items()},
+        duty_percent=_optional_number(record, "duty_percent"),
+        follows_a_stop=follows_a_stop,
+        pace=_read_pace(pace) if pace else None,
+        metrics={name: _read_series(pairs) for name, pairs in record.get("metrics", {}).items()},
     )
 
 
-def _pace(record: dict[str, Any]) -> Pace:
-    others = (_optional(record, field.name) for field in dataclasses.fields(Pace)[1:])
-    return Pace(_number(record, "step"), *others)
+def _read_host_shares(record: dict[str, Any]) -> HostShares:
+    return HostShares(**{name: _number(record, name) for name in record})
 
 
-def _series(pairs: list[Any]) -> Series:
-    steps = (_number({"step": step}, "step", least=-(2**63)) for step, _ in pairs)
-    return [(step, float(value)) for step, (_, value) in zip(steps, pairs, strict=True)]
+def _read_pace(record: dict[str, Any]) -> Pace:
+    return Pace(
+        step=_number(record, "step"),
+        steps_per_second=_optional_number(record, "steps_per_second"),
+        batch=_optional_number(record, "batch"),
+        batches=_optional_number(record, "batches"),
+        seconds_left=_optional_number(record, "seconds_left"),
+    )
 
 
-def _memory(record: dict[str, Any]) -> DeviceMemory:
-    sizes = _number(record, "used"), _optional(record, "peak"), _optional(record, "limit")
-    return DeviceMemory(*sizes, _one_of(record["source"], Literal["measured", "rehearsal"]))
+def _read_series(pairs: list[Any]) -> Series:
+    return [
+        (_number({"step": step}, "step", least=-_LARGEST_NUMBER), float(value))
+        for step, value in pairs
+    ]
 
 
-def _number(record: dict[str, Any], name: str, least: int = 0, most: int = 2**63) -> Any:
-    if type(value := record[name]) not in (int, float) or not least <= value <= most:
+def _read_device_memory(record: dict[str, Any]) -> DeviceMemory:
+    return DeviceMemory(
+        used=_number(record, "used"),
+        peak=_optional_number(record, "peak"),
+        limit=_optional_number(record, "limit"),
+        source=_one_of(record["source"], Literal["measured", "rehearsal"]),
+    )
+
+
+def _number(record: dict[str, Any], name: str, least: int = 0, most: int = _LARGEST_NUMBER) -> Any:
+    """Return a field of a record. Raise ValueError unless it is a number within the bounds."""
+    value = record[name]
+    if type(value) not in (int, float) or not least <= value <= most:
         raise ValueError(f"`{name}` is {json.dumps(value):.40}")
     return value
 
 
-def _optional(record: dict[str, Any], name: str) -> Any:
+def _optional_number(record: dict[str, Any], name: str) -> Any:
     return None if record.get(name) is None else _number(record, name)
 
 
-def _one_of(value: Any, choices: Any) -> Any:
+def _one_of(value: Any, choices: object) -> Any:
+    """Return the value. Raise ValueError unless `choices`, a `Literal` type, allows it."""
     if value not in get_args(choices):
         raise ValueError(f"{json.dumps(value):.40} is not one of {', '.join(get_args(choices))}")
     return value

@@ -1,32 +1,53 @@
-"""Samples in, a PNG out. It never touches pyplot, whose figures belong to the user's cells."""
+"""Draws the watch's samples as a PNG: the cores' memory above the host's RAM and CPU.
+
+It never touches pyplot, whose figures belong to the user's cells.
+"""
 
 import functools
 import io
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy
+from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from PIL import Image
 
-from xla_magics.base.display.chart_style import CORE_COLOURS, INK, WIDTH, dress, round_up
+from xla_magics.base.display.chart_style import (
+    CORE_COLOURS,
+    DPI,
+    INK,
+    WIDTH,
+    core_colour,
+    round_up,
+    style_axes,
+)
 from xla_magics.base.figures import GIB, KIB, MIB
 from xla_magics.watch.timeline import Sample, Temporaries, thin
 from xla_magics.watch.views.curve_chart import CurveChart, Points
 
-HEIGHT = 430
+HEIGHT = 430  # pixels, without the curves
 _RED = "#e5534b"
 _MARKERS = "os^Dv<>P"
-_EVENTS = {
+_EVENTS = {  # the colour, marker and label of each
     "cell": (INK, "|", "cell start"),
     "compile": ("#e69f00", "v", "compilation"),
     "oom": (_RED, "X", "OOM"),
 }
 _UNITS = ((GIB, "GiB"), (MIB, "MiB"), (KIB, "KiB"))
 _MOST_POINTS = 300
+_MOST_CORES_IN_LEGEND = 8
+_MARKERS_ACROSS = 40  # on all the cores' lines together, over the whole axis
+_DASH_LENGTH = 6
+_EVENT_HEIGHT = 0.97  # as a share of the panel's
+# Where each panel stands, in shares of the figure: its left, bottom, width and height.
+_DEVICE_BOX = (0.1, 0.6, 0.86, 0.33)
+_RAM_BOX = (0.1, 0.07, 0.5, 0.25)
+_CPU_BOX = (0.68, 0.07, 0.28, 0.25)
+# The time axis has one of these distances between its ticks, and one of these lengths in seconds.
 _TICK_SECONDS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600)
 _SPANS = (30, 60, 120, 300, 600, 1200, 1800, 3600, 7200, 14400, 28800, 43200)
 _TITLES = {
@@ -36,13 +57,16 @@ _TITLES = {
 }
 
 
-class _Frame(NamedTuple):
-    """All that the axes depend on. Drawing them costs far more than drawing the lines."""
+class _AxesPlan(NamedTuple):
+    """All that the axes depend on. They are drawn again only when this changes.
 
-    span: float
+    Drawing the axes costs far more than drawing the lines.
+    """
+
+    span: float  # the seconds that are shown
     source: str | None
     ranks: tuple[int, ...]
-    device_top: float
+    device_top: float  # the bytes at the top of the axis
     device_limit: int | None
     host_top: float
     host_limit: int
@@ -51,13 +75,16 @@ class _Frame(NamedTuple):
 
 
 class Chart:
+    """Draws the memory chart again and again, reusing the picture of its axes where it can."""
+
     def __init__(self) -> None:
-        self._frame: _Frame | None = None
-        self._figure = Figure(figsize=(WIDTH / 100, HEIGHT / 100), dpi=100, facecolor="white")
+        self._plan: _AxesPlan | None = None
+        self._figure = Figure(figsize=(WIDTH / DPI, HEIGHT / DPI), dpi=DPI, facecolor="white")
         self._canvas: Any = FigureCanvasAgg(self._figure)
-        self._lines: dict[Any, Line2D] = {}
-        self._background: Any = None
-        self._curves, self.height = CurveChart(), HEIGHT
+        self._lines: dict[Hashable, Line2D] = {}
+        self._background: object = None  # the pixels of the axes, without the lines
+        self._curve_chart = CurveChart()
+        self.height = HEIGHT  # of the latest image
 
     def draw(
         self,
@@ -66,91 +93,120 @@ class Chart:
         temporaries: Temporaries | None = None,
         curves: Mapping[str, Points] | None = None,
     ) -> bytes:
-        points, temporaries = thin(list(samples), _MOST_POINTS), temporaries or {}
-        frame = _frame_for(points, window, temporaries)
-        if frame != self._frame:
-            self._frame = frame
-            self._draw_axes(frame)
+        """Return a PNG of the samples, with the curves of any logged values above them.
+
+        `window` is the most seconds to show.
+        """
+        points = thin(list(samples), _MOST_POINTS)
+        temporaries = temporaries or {}
+        plan = _plan_axes(points, window, temporaries)
+        if plan != self._plan:
+            self._plan = plan
+            self._draw_axes(plan)
         self._canvas.restore_region(self._background)
-        self._set_data(points, frame, temporaries)
+        self._set_data(points, plan, temporaries)
         for line in self._lines.values():
             self._figure.draw_artist(line)
         pixels = numpy.asarray(self._canvas.buffer_rgba())
-        pixels = numpy.vstack([self._curves.draw(curves), pixels]) if curves else pixels
-        image, self.height = Image.fromarray(pixels).convert("RGB"), len(pixels)
+        if curves:
+            pixels = numpy.vstack([self._curve_chart.draw(curves), pixels])
+        self.height = len(pixels)
+        image = Image.fromarray(pixels).convert("RGB")
         file = io.BytesIO()
         # A palette makes the file a quarter of the size, and quicker to compress.
         image.quantize(255, Image.Quantize.FASTOCTREE).save(file, "png", compress_level=3)
         return file.getvalue()
 
-    def _draw_axes(self, frame: _Frame) -> None:
+    def _draw_axes(self, plan: _AxesPlan) -> None:
+        """Draw all that stands still and keep its pixels. The lines are made with no data yet."""
         self._figure.clear()
         self._lines = {}
-        device = self._axes(
-            (0.1, 0.6, 0.86, 0.33), _TITLES[frame.source], frame.span, frame.device_top
-        )
-        ram = self._axes((0.1, 0.07, 0.5, 0.25), "Host RAM (measured)", frame.span, frame.host_top)
-        busy = "Host CPU; TPU (dashed), %" if frame.has_duty else "Host CPU, %"
-        cpu = self._axes((0.68, 0.07, 0.28, 0.25), busy, frame.span, None)
-        for index, rank in enumerate(frame.ranks):
-            style = {"color": CORE_COLOURS[rank % 8], "marker": _MARKERS[rank % 8]}
-            # Equal cores coincide: their dashes and markers take turns, so each stays in sight.
-            dashes = (6 * index, (6, 6 * (len(frame.ranks) - 1))) if len(frame.ranks) > 1 else "-"
-            self._line(("solid", rank), device, color=style["color"], linewidth=0.7)
-            self._line(rank, device, label=f"core {rank}", linestyle=dashes, markersize=5, **style)
-        if frame.has_temporaries:
-            style = {"color": INK, "linestyle": "-.", "label": "with temporaries (estimate)"}
-            self._line("temporaries", device, linewidth=1.2, **style)
-        self._line("ram", ram, color=CORE_COLOURS[0])
-        self._line("cpu", cpu, color=CORE_COLOURS[2], linewidth=1.2)
-        self._line("duty", cpu, color=CORE_COLOURS[1], linewidth=1.2, linestyle="--")
-        for axes, limit in ((device, frame.device_limit), (ram, frame.host_limit)):
-            if limit:
-                axes.axhline(limit, color=_RED, linestyle="--", linewidth=1)
-                place = axes.get_yaxis_transform(), "offset points"
-                axes.annotate("limit", (0, limit), (3, -10), *place, color=_RED, fontsize=8)
-        along_top = {"linestyle": "", "markersize": 7, "transform": device.get_xaxis_transform()}
-        marks = [
-            self._line(event, device, color=colour, marker=marker, label=label, **along_top)
-            for event, (colour, marker, label) in _EVENTS.items()
-        ]
-        marks += [self._lines["temporaries"]] if frame.has_temporaries else []
-        self._legend([self._lines[rank] for rank in frame.ranks[:8]], 0.54)
-        self._legend(marks, 0.49)
+        device = self._add_panel(_DEVICE_BOX, _TITLES[plan.source], plan.span, plan.device_top)
+        ram = self._add_panel(_RAM_BOX, "Host RAM (measured)", plan.span, plan.host_top)
+        cpu_title = "Host CPU; TPU (dashed), %" if plan.has_duty else "Host CPU, %"
+        cpu = self._add_panel(_CPU_BOX, cpu_title, plan.span, top_bytes=None)
+
+        self._add_core_lines(device, plan.ranks)
+        if plan.has_temporaries:
+            label = "with temporaries (estimate)"
+            self._add_line(
+                "temporaries", device, color=INK, linewidth=1.2, linestyle="-.", label=label
+            )
+        self._add_line("ram", ram, color=CORE_COLOURS[0])
+        self._add_line("cpu", cpu, color=CORE_COLOURS[2], linewidth=1.2)
+        self._add_line("duty", cpu, color=CORE_COLOURS[1], linewidth=1.2, linestyle="--")
+        _draw_limit(device, plan.device_limit)
+        _draw_limit(ram, plan.host_limit)
+        self._add_event_lines(device)
+
+        cores = [self._lines[rank] for rank in plan.ranks[:_MOST_CORES_IN_LEGEND]]
+        others = [self._lines[event] for event in _EVENTS]
+        if plan.has_temporaries:
+            others.append(self._lines["temporaries"])
+        self._add_legend(cores, top=0.54)
+        self._add_legend(others, top=0.49)
         self._canvas.draw()
         self._background = self._canvas.copy_from_bbox(self._figure.bbox)
 
-    def _axes(self, box: Any, title: str, span: float, top: float | None) -> Any:
+    def _add_panel(
+        self,
+        box: tuple[float, float, float, float],
+        title: str,
+        span: float,
+        top_bytes: float | None,
+    ) -> Axes:
+        """Add a panel over time. It shows bytes up to `top_bytes`, or else a percentage."""
         axes = self._figure.add_axes(box, facecolor="none")
-        if top is None:
+        if top_bytes is None:
             axes.set_ylim(0, 104)
             axes.set_yticks([0, 50, 100])
+            _set_time_axis(axes, span, most_intervals=2)
         else:
-            unit, name = next((each for each in _UNITS if top >= each[0]), _UNITS[-1])
-            step = round_up(top / unit / 5) * unit
-            ticks = numpy.arange(0, top + 1, step)
-            axes.set_yticks(ticks, [f"{tick / unit:g}" for tick in ticks])
-            axes.set_ylim(0, top)
-            axes.set_ylabel(name, color=INK, fontsize=9)
-        most = 2 if top is None else 6
-        apart = next(
-            (each for each in _TICK_SECONDS if span <= most * each),
-            round_up(span / most / 3600) * 3600,
-        )
-        unit, name = (3600, "h") if apart >= 3600 else (60, "min") if apart >= 60 else (1, "s")
-        ticks = numpy.arange(0, -span - apart / 1000, -apart)
-        axes.set_xticks(ticks, [f"{tick / unit:g} {name}" if tick else "now" for tick in ticks])
-        axes.set_xlim(-span, 0)
-        dress(axes, title)
+            _set_bytes_axis(axes, top_bytes)
+            _set_time_axis(axes, span, most_intervals=6)
+        style_axes(axes, title)
         return axes
 
-    def _line(self, key: Any, axes: Any, **style: Any) -> Line2D:
-        [self._lines[key]] = axes.plot(
-            [], [], **{"linewidth": 2, "clip_on": False, **style}, animated=True
-        )
-        return self._lines[key]
+    def _add_core_lines(self, axes: Axes, ranks: Sequence[int]) -> None:
+        """Add a thin solid line for each core, and a thick dashed one over it.
 
-    def _legend(self, lines: list[Line2D], top: float) -> None:
+        The lines of equal cores coincide. Their dashes and markers take turns, so each is seen.
+        """
+        gap = _DASH_LENGTH * (len(ranks) - 1)
+        for index, rank in enumerate(ranks):
+            dashes = (_DASH_LENGTH * index, (_DASH_LENGTH, gap)) if gap else "-"
+            self._add_line(("solid", rank), axes, color=core_colour(rank), linewidth=0.7)
+            self._add_line(
+                rank,
+                axes,
+                label=f"core {rank}",
+                color=core_colour(rank),
+                linestyle=dashes,
+                marker=_MARKERS[rank % len(_MARKERS)],
+                markersize=5,
+            )
+
+    def _add_event_lines(self, axes: Axes) -> None:
+        """Add a row of markers for each kind of event, along the top of the panel."""
+        for event, (colour, marker, label) in _EVENTS.items():
+            self._add_line(
+                event,
+                axes,
+                label=label,
+                color=colour,
+                linestyle="",
+                marker=marker,
+                markersize=7,
+                transform=axes.get_xaxis_transform(),
+            )
+
+    def _add_line(self, key: Hashable, axes: Axes, linewidth: float = 2, **style: Any) -> None:
+        """Add an empty line. It is `animated`, which leaves it out of the background's pixels."""
+        [line] = axes.plot([], [], linewidth=linewidth, clip_on=False, animated=True, **style)
+        self._lines[key] = line
+
+    def _add_legend(self, lines: list[Line2D], top: float) -> None:
+        """Add one row of legend, which shows each line's marker, or its dashes if it has none."""
         handles = [Line2D([], [], markersize=5, label=line.get_label()) for line in lines]
         for handle, line in zip(handles, lines, strict=True):
             dashes = "-." if line.get_marker() == "None" else ""
@@ -169,56 +225,119 @@ class Chart:
                 handlelength=1.4,
             )
 
-    def _set_data(self, samples: list[Sample], frame: _Frame, temporaries: Temporaries) -> None:
+    def _set_data(self, samples: list[Sample], plan: _AxesPlan, temporaries: Temporaries) -> None:
+        """Give each line its values, against the seconds before the newest sample."""
         points: list[Sample | None] = []  # None breaks the lines where the watch was stopped
         times: list[float] = []
         for sample in samples:
-            new = [None, sample] if sample.follows_a_stop and points else [sample]
-            points += new
-            times += [sample.time - samples[-1].time] * len(new)
+            time = sample.time - samples[-1].time
+            if sample.follows_a_stop and points:
+                points.append(None)
+                times.append(time)
+            points.append(sample)
+            times.append(time)
 
-        def draw(key: Any, read: Callable[[Sample], float | None]) -> None:
-            values = (read(point) if point else None for point in points)
-            # Beyond the axes, a line would run over the labels.
-            pairs = zip(times, values, strict=True)
-            self._lines[key].set_data(
-                times, [math.nan if v is None or t < -frame.span else v for t, v in pairs]
-            )
+        def set_line(key: Hashable, read: Callable[[Sample], float | None]) -> None:
+            values = []
+            for time, point in zip(times, points, strict=True):
+                # Beyond the axes, a line would run over the labels.
+                value = read(point) if point and time >= -plan.span else None
+                values.append(math.nan if value is None else value)
+            self._lines[key].set_data(times, values)
 
-        spacing = max(1, round(len(points) * frame.span / max(-times[0], 1e-9) / 40))
-        for index, rank in enumerate(frame.ranks):
+        for rank in plan.ranks:
             for key in (("solid", rank), rank):
-                draw(key, functools.partial(_used, ranks=[rank]))
-            stride = min(spacing, max(1, len(points) // len(frame.ranks)))
-            newest = len(points) - 1 - index * stride
-            self._lines[rank].set_markevery(list(range(newest, -1, -stride * len(frame.ranks))))
-        if frame.has_temporaries:
-            draw("temporaries", functools.partial(_with_temporaries, known=temporaries))
-        draw("ram", lambda point: point.host_used)
-        draw("cpu", lambda point: point.cpu_percent)
-        draw("duty", lambda point: point.duty_percent)
+                set_line(key, functools.partial(_most_used, ranks=[rank]))
+        self._place_markers(plan, times)
+        if plan.has_temporaries:
+            set_line("temporaries", functools.partial(_with_temporaries, known=temporaries))
+        set_line("ram", lambda point: point.host_used)
+        set_line("cpu", lambda point: point.cpu_percent)
+        set_line("duty", lambda point: point.duty_percent)
         for event in _EVENTS:
-            when = [t for t, p in zip(times, points, strict=True) if p and event in p.events]
-            self._lines[event].set_data(when, [0.97] * len(when))
+            when = [
+                time
+                for time, point in zip(times, points, strict=True)
+                if point and event in point.events
+            ]
+            self._lines[event].set_data(when, [_EVENT_HEIGHT] * len(when))
+
+    def _place_markers(self, plan: _AxesPlan, times: list[float]) -> None:
+        """Choose the points that get a marker. The cores take turns, from the newest point back."""
+        elapsed = max(-times[0], 1e-9)
+        spacing = max(1, round(len(times) * plan.span / elapsed / _MARKERS_ACROSS))
+        for index, rank in enumerate(plan.ranks):
+            stride = min(spacing, max(1, len(times) // len(plan.ranks)))
+            newest = len(times) - 1 - index * stride
+            self._lines[rank].set_markevery(list(range(newest, -1, -stride * len(plan.ranks))))
 
 
-def _used(sample: Sample, ranks: Sequence[int]) -> int | None:
+def _set_bytes_axis(axes: Axes, top: float) -> None:
+    """Make the vertical axis run from 0 to `top` bytes, with round ticks in a fitting unit."""
+    unit, unit_name = _unit_for(top)
+    step = round_up(top / unit / 5) * unit
+    ticks = numpy.arange(0, top + 1, step)
+    axes.set_yticks(ticks, [f"{tick / unit:g}" for tick in ticks])
+    axes.set_ylim(0, top)
+    axes.set_ylabel(unit_name, color=INK, fontsize=9)
+
+
+def _set_time_axis(axes: Axes, span: float, most_intervals: int) -> None:
+    """Make the horizontal axis run from `span` seconds ago to now, with round ticks."""
+    interval = next(
+        (seconds for seconds in _TICK_SECONDS if span <= most_intervals * seconds),
+        round_up(span / most_intervals / 3600) * 3600,
+    )
+    if interval >= 3600:
+        unit, unit_name = 3600, "h"
+    elif interval >= 60:
+        unit, unit_name = 60, "min"
+    else:
+        unit, unit_name = 1, "s"
+    ticks = numpy.arange(0, -span - interval / 1000, -interval)  # with one at the very end
+    axes.set_xticks(ticks, [f"{tick / unit:g} {unit_name}" if tick else "now" for tick in ticks])
+    axes.set_xlim(-span, 0)
+
+
+def _draw_limit(axes: Axes, limit: int | None) -> None:
+    if not limit:
+        return
+    axes.axhline(limit, color=_RED, linestyle="--", linewidth=1)
+    axes.annotate(
+        "limit",
+        xy=(0, limit),
+        xycoords=axes.get_yaxis_transform(),
+        xytext=(3, -10),
+        textcoords="offset points",
+        color=_RED,
+        fontsize=8,
+    )
+
+
+def _most_used(sample: Sample, ranks: Sequence[int]) -> int | None:
+    """Return the most bytes in use on any of these cores, or None if none has a reading."""
     return max((sample.cores[rank].used for rank in ranks if rank in sample.cores), default=None)
 
 
 def _with_temporaries(sample: Sample, known: Temporaries) -> int | None:
-    temporaries, used = sample.temporaries(known), _used(sample, [*sample.cores])
-    return used + temporaries[0] if temporaries and used is not None else None
+    """Return the fullest core's bytes plus its run's estimated temporaries, if both are known."""
+    temporaries = sample.temporaries(known)
+    used = _most_used(sample, list(sample.cores))
+    if temporaries is None or used is None:
+        return None
+    size, _ = temporaries
+    return used + size
 
 
-def _frame_for(points: list[Sample], window: float | None, temporaries: Temporaries) -> _Frame:
+def _plan_axes(points: list[Sample], window: float | None, temporaries: Temporaries) -> _AxesPlan:
+    """Return axes that hold all these points. Their limits are round, so they seldom change."""
     readings = [memory for point in points for memory in point.cores.values()]
     limit = max((memory.limit or 0 for memory in readings), default=0)
-    raised = [size for point in points if (size := _with_temporaries(point, temporaries))]
-    most = max([*raised, *(memory.used for memory in readings)], default=0)
+    with_temporaries = [size for point in points if (size := _with_temporaries(point, temporaries))]
+    most = max([*with_temporaries, *(memory.used for memory in readings)], default=0)
     elapsed = points[-1].time - points[0].time
     span = next((span for span in _SPANS if span >= elapsed), 3600 * math.ceil(elapsed / 3600))
-    return _Frame(
+    return _AxesPlan(
         span=min(span, window or span),
         source=readings[-1].source if readings else None,
         ranks=tuple(sorted({rank for point in points for rank in point.cores})),
@@ -227,10 +346,18 @@ def _frame_for(points: list[Sample], window: float | None, temporaries: Temporar
         host_top=points[-1].host_limit * 1.05,
         host_limit=points[-1].host_limit,
         has_duty=any(point.duty_percent is not None for point in points),
-        has_temporaries=bool(raised),
+        has_temporaries=bool(with_temporaries),
     )
 
 
 def _round_up_bytes(size: float) -> float:
-    unit = next(unit for unit in (GIB, MIB, KIB) if size >= unit)
+    unit, _ = _unit_for(size)
     return round_up(size / unit) * unit
+
+
+def _unit_for(size: float) -> tuple[int, str]:
+    """Return the bytes and the name of the largest unit that a size reaches, or else of KiB."""
+    for unit, name in _UNITS:
+        if size >= unit:
+            return unit, name
+    return _UNITS[-1]

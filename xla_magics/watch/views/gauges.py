@@ -1,9 +1,9 @@
-"""The latest sample: a bar for each core and one for the host, as HTML and as text."""
+"""Shows the latest sample as a bar for each core and one for the host, in HTML and as text."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from xla_magics.base.display.chart_style import CORE_COLOURS
+from xla_magics.base.display.chart_style import CORE_COLOURS, core_colour
 from xla_magics.base.display.html import Rendered, render
 from xla_magics.base.figures import format_bytes, format_seconds
 from xla_magics.training.events import DeviceMemory
@@ -17,16 +17,19 @@ _CAPTIONS = {
     "rehearsal": "Live XLA tensors in a CPU rehearsal. These are not HBM figures.",
 }
 _NOT_STARTED = "No reading from a core: they start with %%tpu_step."
-_TEXT_BAR = 20
-_MOST_VALUES = 8
+_TEXT_BAR = 20  # characters
+_MOST_VALUES = 8  # of those that were logged
+_RECENT_SAMPLES = 60  # a core keeps its gauge until it has been silent for this many
 
 
 @dataclass(frozen=True)
 class Gauge:
+    """One labelled bar. `used`, `peak` and `temporaries` are shares of its length."""
+
     name: str
     text: str
     colour: str
-    used: float = 0  # shares of the bar
+    used: float = 0
     peak: float = 0
     temporaries: float = 0
 
@@ -39,24 +42,14 @@ def render_gauges(
     why_no_readings: str | None = None,
     values: Mapping[str, float] | None = None,
 ) -> Rendered:
-    last = samples[-1]
-    temporaries = last.temporaries(known or {})
-    ranks = sorted({rank for sample in samples[-60:] for rank in sample.cores})
-    extra = temporaries[0] if temporaries else 0
-    largest = max((max(m.peak or 0, m.used + extra) for m in last.cores.values()), default=0)
-    cores = [_core_gauge(rank, last.cores.get(rank), largest, extra) for rank in ranks]
-    source = next((memory.source for memory in last.cores.values()), None)
-    caption = _CAPTIONS[source] if source else why_no_readings or _NOT_STARTED
-    if temporaries and source:
-        caption += (
-            f" Grey: {format_bytes(extra)} of temporaries (estimate, for a {temporaries[1]})."
-        )
-    wide = [_host_gauge(last)]
-    if (duty := last.duty_percent) is not None:
-        text = f"{duty:.0f}% of the time (measured duty cycle)"
-        wide.insert(0, Gauge("TPU busy", text, CORE_COLOURS[1], min(1, duty / 100)))
-    if (pace := next((each.pace for each in reversed(samples) if each.pace), None)) or values:
-        wide.append(_training_gauge(pace, values or {}))
+    """Return the gauges of the newest sample, followed by any warnings and findings.
+
+    `known` has the runs' estimated temporaries, and `values` the last value of each logged name.
+    """
+    temporaries = samples[-1].temporaries(known or {})
+    caption = _caption(samples[-1], temporaries, why_no_readings)
+    cores = _core_gauges(samples, temporaries[0] if temporaries else 0)
+    wide = _wide_gauges(samples, values or {})
     warnings = [text for text in (host_warning(list(samples)), *remarks) if text]
     lines = [caption, *map(_as_text, [*cores, *wide]), *warnings]
     html = render(
@@ -65,17 +58,59 @@ def render_gauges(
     return Rendered("\n".join(lines), html + render("watch/views/findings.html", findings=findings))
 
 
+def _caption(
+    sample: Sample, temporaries: tuple[int, str] | None, why_no_readings: str | None
+) -> str:
+    """Return the sentence that says what the cores' figures are, or why there are none."""
+    source = next((memory.source for memory in sample.cores.values()), None)
+    if source is None:
+        return why_no_readings or _NOT_STARTED
+    caption = _CAPTIONS[source]
+    if temporaries:
+        size, target = temporaries
+        caption += f" Grey: {format_bytes(size)} of temporaries (estimate, for a {target})."
+    return caption
+
+
+def _core_gauges(samples: Sequence[Sample], temporaries: int) -> list[Gauge]:
+    readings = samples[-1].cores
+    ranks = sorted({rank for sample in samples[-_RECENT_SAMPLES:] for rank in sample.cores})
+    heights = (max(memory.peak or 0, memory.used + temporaries) for memory in readings.values())
+    largest = max(heights, default=0)
+    return [_core_gauge(rank, readings.get(rank), largest, temporaries) for rank in ranks]
+
+
+def _wide_gauges(samples: Sequence[Sample], values: Mapping[str, float]) -> list[Gauge]:
+    """Return the gauges that take a whole row: the duty cycle, the host and the training."""
+    gauges = []
+    duty = samples[-1].duty_percent
+    if duty is not None:
+        text = f"{duty:.0f}% of the time (measured duty cycle)"
+        gauges.append(Gauge("TPU busy", text, CORE_COLOURS[1], used=min(1, duty / 100)))
+    gauges.append(_host_gauge(samples[-1]))
+    latest_pace = next((sample.pace for sample in reversed(samples) if sample.pace), None)
+    if latest_pace or values:
+        gauges.append(_training_gauge(latest_pace, values))
+    return gauges
+
+
 def _core_gauge(rank: int, memory: DeviceMemory | None, largest: int, temporaries: int) -> Gauge:
-    name, colour = f"core {rank}", CORE_COLOURS[rank % len(CORE_COLOURS)]
+    """Return one core's gauge. A full bar is its limit, or the `largest` figure if it has none."""
+    name = f"core {rank}"
+    colour = core_colour(rank)
     if memory is None:
         return Gauge(name, "no reading", colour)
-    text = format_bytes(memory.used) + (f" of {format_bytes(memory.limit)}" if memory.limit else "")
+    text = format_bytes(memory.used)
+    if memory.limit:
+        text += f" of {format_bytes(memory.limit)}"
     if memory.peak is not None:
         text += f", peak {format_bytes(memory.peak)}"
     whole = memory.limit or max(largest, 1)
     used = min(1, memory.used / whole)
     peak = min(1, (memory.peak or 0) / whole)
-    return Gauge(name, text, colour, used, peak, min(1 - used, temporaries / whole))
+    return Gauge(
+        name, text, colour, used=used, peak=peak, temporaries=min(1 - used, temporaries / whole)
+    )
 
 
 def _host_gauge(sample: Sample) -> Gauge:
@@ -91,8 +126,11 @@ def _host_gauge(sample: Sample) -> Gauge:
 
 
 def _training_gauge(pace: Pace | None, values: Mapping[str, float]) -> Gauge:
-    parts, done = [f"step {pace.step:,}"] if pace else [], 0.0
-    if pace and (rate := pace.steps_per_second) is not None:
+    """Return the gauge of the pace and the logged values. Its bar is the loader's pass."""
+    parts = [f"step {pace.step:,}"] if pace else []
+    done = 0.0
+    if pace and pace.steps_per_second is not None:
+        rate = pace.steps_per_second
         parts.append(f"{rate:.3g} steps/s" if rate < 999 else f"{rate:,.0f} steps/s")
     if pace and pace.batch and pace.batches and pace.seconds_left is not None:
         done = min(1, pace.batch / pace.batches)
