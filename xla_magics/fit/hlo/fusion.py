@@ -1,6 +1,7 @@
-"""Which values are written to HBM. Each other one is computed inside whatever reads it.
+"""Decides which of a graph's values are stored in HBM.
 
-The rules are those of XLA's instruction_fusion.cc, and output fusion on the matrix unit.
+Every other value is fused: it is computed inside whatever reads it, and takes no memory. The rules
+are those of XLA's instruction_fusion.cc, and of output fusion on the matrix unit.
 """
 
 from collections import defaultdict
@@ -12,54 +13,65 @@ _MOST_OPERANDS = 96  # of one fusion, as in XLA's gpu_fusible.h
 
 
 class Fusion:
+    """The choice, for each node of a flat graph, between storing it and fusing it.
+
+    `stored` gives the result. `readers` has the nodes that read each node, looking through views.
+    `epilogues` has the matrix products and random draws, with the arithmetic that is fused after
+    them. Those are computed only once, where other fused values are computed again by each reader.
+    """
+
     def __init__(self, flat: FlatGraph) -> None:
-        self._operands = {n: _operands(n) for n in flat.nodes if n.opcode not in VIEWS}
+        self._operands = {node: _operands(node) for node in flat.nodes if node.opcode not in VIEWS}
         self._position = {node: number for number, node in enumerate(self._operands)}
         self._stored: set[GraphNode] = set()
-        self._sources: dict[
-            GraphNode, dict[GraphNode, None]
-        ] = {}  # the stored values that each one reads
-        self._whole = set(flat.results)  # some operation needs them in memory
+        # The stored values that each node is computed from, as a set that keeps its order.
+        self._sources: dict[GraphNode, dict[GraphNode, None]] = {}
+        self._needed_in_memory = set(flat.results)
         self.readers: dict[GraphNode, list[GraphNode]] = defaultdict(list)
-        # A matrix product or random bits, which are made once, and the arithmetic that follows.
         self.epilogues: set[GraphNode] = set()
         for node, operands in self._operands.items():
             for each in operands:
                 self.readers[each].append(node)
             if node.opcode not in FUSIBLE and node.opcode not in FUSING:
-                self._whole.update([node, *operands])
+                self._needed_in_memory.update([node, *operands])
         for node in self._operands:
             self._decide(node)
 
     @property
     def stored(self) -> dict[GraphNode, list[GraphNode]]:
-        """Operands first, each with the stored values that it is computed from."""
+        """The stored nodes, operands first, each with the stored nodes that it is computed from."""
         return {node: [*self._sources[node]] for node in self._operands if node in self._stored}
 
     def _decide(self, node: GraphNode) -> None:
+        """Decide whether a node is stored. This may store some of its operands too."""
         operands = self._operands[node]
-        unfinished = [each for each in operands if each in self.epilogues]
-        unfinished = sorted(set(unfinished) - self._stored, key=self._position.__getitem__)
-        self._stored.update(unfinished[:-1])  # a fusion has room for one
-        if unfinished or node.opcode in MATRIX_PRODUCTS or node.opcode in RANDOM:
+        open_epilogues = sorted(
+            (each for each in operands if each in self.epilogues and each not in self._stored),
+            key=self._position.__getitem__,
+        )
+        self._stored.update(open_epilogues[:-1])  # a node can continue only one: the latest
+        if open_epilogues or node.opcode in MATRIX_PRODUCTS or node.opcode in RANDOM:
             self.epilogues.add(node)
-        sources = (source for each in operands for source in self._read_for(each))
+        sources = (source for each in operands for source in self._loads_for(each))
         self._sources[node] = dict.fromkeys(sources)
-        if node in self._whole or len(self._sources[node]) > _MOST_OPERANDS:
+        if node in self._needed_in_memory or len(self._sources[node]) > _MOST_OPERANDS:
             self._stored.add(node)
         elif not self._ends_a_fusion(node):
             return
         elif self._is_widened_by_readers(node):
+            # Store the narrow operand in place of the wide result.
             self._stored.update(operands)
             self._sources[node] = dict.fromkeys(operands)
             self.epilogues.discard(node)
         else:
             self._stored.add(node)
 
-    def _read_for(self, node: GraphNode) -> list[GraphNode]:
+    def _loads_for(self, node: GraphNode) -> list[GraphNode]:
+        """Return the stored values that a reader of this node has to load."""
         return [node] if node in self._stored else [*self._sources[node]]
 
     def _ends_a_fusion(self, node: GraphNode) -> bool:
+        """Whether this node cannot be fused into its readers, or should not be."""
         readers = self.readers[node]
         if node not in self.epilogues:
             return node.opcode not in FUSIBLE or (len(readers) > 1 and self._costs_to_repeat(node))
@@ -68,10 +80,14 @@ class Fusion:
         return readers[0].opcode not in FUSIBLE or readers[0].array.elements != node.array.elements
 
     def _costs_to_repeat(self, node: GraphNode) -> bool:
-        """Each reader computes a value anew if it is "effectively at most unary"."""
+        """Whether computing this node again in each reader would cost more than storing it.
+
+        XLA repeats a value that is "effectively at most unary": it loads at most one array that is
+        as large as itself.
+        """
 
         def large_sources(each: GraphNode) -> int:
-            return sum(one.array.elements >= node.array.elements for one in self._read_for(each))
+            return sum(one.array.elements >= node.array.elements for one in self._loads_for(each))
 
         if _change_of_width(node) < 0 and node.inputs[0].base.opcode == "parameter":
             return True  # a weight is rounded once
@@ -79,17 +95,27 @@ class Fusion:
         return large_operands > 1 or large_sources(node) > 1
 
     def _is_widened_by_readers(self, node: GraphNode) -> bool:
-        """But a batched product that goes into a softmax keeps the float32 of its sums."""
+        """Whether this node converts to a wider type, which each reader can do for itself.
+
+        The exception is a batched product that goes into a softmax, which keeps the float32 of its
+        sums.
+        """
         if _change_of_width(node) <= 0:
             return False
-        product = node.inputs[0].base
-        is_batched = product.opcode == "dot" and len(product.array.dims) > 2
-        return not (is_batched and any(each.opcode == "reduce" for each in self.readers[node]))
+        operand = node.inputs[0].base
+        is_batched_product = operand.opcode == "dot" and len(operand.array.dims) > 2
+        if not is_batched_product:
+            return True
+        return not any(reader.opcode == "reduce" for reader in self.readers[node])
 
 
 def _operands(node: GraphNode) -> list[GraphNode]:
-    """Through views, and with the barriers that those stand behind."""
-    found, waiting = dict[GraphNode, None](), list(reversed(node.inputs))
+    """Return the distinct nodes that a node reads, looking through views.
+
+    A view from behind a barrier leads both to its value and to the barrier.
+    """
+    found: dict[GraphNode, None] = {}
+    waiting = list(reversed(node.inputs))
     while waiting:
         each = waiting.pop()
         if each.opcode in VIEWS:
@@ -100,4 +126,5 @@ def _operands(node: GraphNode) -> list[GraphNode]:
 
 
 def _change_of_width(node: GraphNode) -> int:
+    """Return the bytes that a conversion adds to each element, or 0 for any other node."""
     return node.array.width - node.inputs[0].array.width if node.opcode == "convert" else 0

@@ -1,7 +1,7 @@
-"""When each buffer is alive under one order, as in XLA's heap simulator."""
+"""Finds when each buffer is alive under one order of the work, as XLA's heap simulator does."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,40 +10,64 @@ from xla_magics.fit.hlo.order import Stored, Task
 
 
 class HeapSimulation(NamedTuple):
+    """The live ranges of a program's buffers under one order, and the room that they need."""
+
     lives: list[LiveRange]  # in the order of their starts
     temporaries: int  # the most that is alive outside the results' own buffers
 
 
 def simulate(order: Sequence[Task]) -> HeapSimulation:
-    ends = {value: time for time, task in enumerate(order) for value in task.reads}
-    successors: dict[Stored, Stored] = {}
-    for time, task in enumerate(order):
-        if task.in_place:
-            dying = [value for value in task.reads if ends[value] == time and not value.is_result]
-            successors |= _take_over(dying, task.writes)
+    """Return what is alive, and when, if the tasks run in this order."""
+    last_reads = {value: time for time, task in enumerate(order) for value in task.reads}
+    successors = _successors(order, last_reads)
 
     lives: list[LiveRange] = []
-    temporary: list[LiveRange] = []
-    in_results: set[Stored] = set()  # their place is a result's, which is set aside all along
-    for time in reversed(range(len(order))):
+    temporary_lives: list[LiveRange] = []
+    # The values that lie in a result's buffer, which is set aside for the whole step anyway.
+    in_results: set[Stored] = set()
+    for time in reversed(range(len(order))):  # backwards, to meet each value's successor first
         task = order[time]
-        for value in (each for each in task.writes if each.size):
-            end = len(order) if value.is_result else ends.get(value, time) - (value in successors)
-            lives.append(LiveRange(time, end, value.buffer))
+        for value in task.writes:
+            if not value.size:
+                continue
+            if value.is_result:
+                end = len(order)
+            elif value in successors:
+                end = last_reads[value] - 1  # from there on, its bytes count as the successor's
+            else:
+                end = last_reads.get(value, time)
+            life = LiveRange(time, end, value.buffer)
+            lives.append(life)
             if value.is_result or successors.get(value) in in_results:
                 in_results.add(value)
             else:
-                temporary.append(lives[-1])
+                temporary_lives.append(life)
         if task.scratch:
-            lives.append(
-                LiveRange(time, time, replace(task.writes[0].buffer, size=task.scratch, shape=""))
-            )
-            temporary.append(lives[-1])
-    return HeapSimulation(lives[::-1], max(totals(temporary), default=0))
+            scratch = replace(task.writes[0].buffer, size=task.scratch, shape="")
+            life = LiveRange(time, time, scratch)
+            lives.append(life)
+            temporary_lives.append(life)
+    return HeapSimulation(lives[::-1], temporaries=max(totals(temporary_lives), default=0))
+
+
+def _successors(order: Sequence[Task], last_reads: Mapping[Stored, int]) -> dict[Stored, Stored]:
+    """Return, for each value that its last reader writes over, the value that takes its place."""
+    successors: dict[Stored, Stored] = {}
+    for time, task in enumerate(order):
+        if task.in_place:
+            dying = [
+                value for value in task.reads if last_reads[value] == time and not value.is_result
+            ]
+            successors |= _take_over(dying, task.writes)
+    return successors
 
 
 def _take_over(dying: list[Stored], written: list[Stored]) -> dict[Stored, Stored]:
-    """A result can replace, element by element, an operand that is no smaller."""
+    """Pair operands that a task reads for the last time with the values that it writes over them.
+
+    A value can replace an operand element by element, if that has as many elements and is no
+    smaller.
+    """
     free: dict[int, list[Stored]] = defaultdict(list)
     for value in sorted(dying, key=lambda each: each.size):
         free[value.elements].append(value)

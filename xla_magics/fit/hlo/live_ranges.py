@@ -1,4 +1,7 @@
-"""What a program's memory holds, and when: the records that our estimate and libtpu both give."""
+"""Records of what a program's memory holds and when, which our estimate and libtpu both give.
+
+Time is counted in instructions, in the order in which they run.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -9,7 +12,7 @@ _MOST_MOMENTS = 240
 
 @dataclass(frozen=True)
 class Memory:
-    """One program's bytes on one core."""
+    """The bytes that one program needs on one core."""
 
     code: int  # only a finished compile knows it
     arguments: int
@@ -24,16 +27,18 @@ class Memory:
 
 @dataclass(frozen=True)
 class Buffer:
-    size: int
-    shape: str
-    layout: str | None
-    instruction: str
+    """The memory of one array that a program makes."""
+
+    size: int  # in bytes, with padding
+    shape: str  # as XLA prints it
+    layout: str | None  # only the compiler gives one
+    instruction: str  # that makes it: the compiler's name for that, or an estimate's opcode
     origin: int | None  # an index into the graph's `origins`
 
 
 @dataclass(frozen=True)
 class Moment:
-    """A run of instructions that make buffers."""
+    """One point in a chart of memory over the step. It covers some consecutive instructions."""
 
     size: int  # the most that is alive during it, without the arguments
     origin: int | None  # of the largest buffer that it makes, among those that have one
@@ -41,13 +46,20 @@ class Moment:
 
 @dataclass(frozen=True)
 class LiveRange:
+    """A buffer, with the first and the last instruction during which it is alive."""
+
     start: int
-    end: int  # the last instruction that it is alive for
+    end: int
     buffer: Buffer
 
 
 @dataclass(frozen=True)
 class Assignment:
+    """A program's memory: its totals, the buffers at its peak, and its course over the step.
+
+    The name is XLA's, whose buffer assignment gives each array its place.
+    """
+
     memory: Memory
     peak: tuple[Buffer, ...]  # the largest first, without the arguments
     course: tuple[Moment, ...]
@@ -56,6 +68,7 @@ class Assignment:
 
 
 def at_the_peak(lives: Sequence[LiveRange]) -> tuple[Buffer, ...]:
+    """Return the buffers that are alive at the last moment of greatest use, the largest first."""
     sizes = totals(lives)
     peak = max(reversed(range(len(sizes))), key=sizes.__getitem__, default=0)
     alive = (life.buffer for life in lives if life.start <= peak <= life.end)
@@ -63,21 +76,24 @@ def at_the_peak(lives: Sequence[LiveRange]) -> tuple[Buffer, ...]:
 
 
 def course(lives: Sequence[LiveRange]) -> tuple[Moment, ...]:
-    """`lives` are in the order of their starts."""
+    """Return the memory over the step, as a limited number of moments.
+
+    `lives` must be in the order of their starts.
+    """
     sizes = totals(lives)
     count = min(len(lives), _MOST_MOMENTS)
     moments = []
     for number in range(count):
-        run = lives[number * len(lives) // count : (number + 1) * len(lives) // count]
-        named = (life.buffer for life in run if life.buffer.origin is not None)
+        covered = lives[number * len(lives) // count : (number + 1) * len(lives) // count]
+        named = (life.buffer for life in covered if life.buffer.origin is not None)
         largest = max(named, key=lambda buffer: buffer.size, default=None)
-        size = max(sizes[life.start] for life in run)
+        size = max(sizes[life.start] for life in covered)
         moments.append(Moment(size, largest.origin if largest else None))
     return tuple(moments)
 
 
 def totals(lives: Sequence[LiveRange]) -> list[int]:
-    """The bytes that are alive at each instruction."""
+    """Return the bytes that are alive at each instruction."""
     changes = [0] * max((life.end + 2 for life in lives), default=0)
     for life in lives:
         changes[life.start] += life.buffer.size

@@ -1,22 +1,25 @@
-"""What each kind of operation does to memory. One that is in no set here has no rule."""
+"""Sorts HLO's opcodes into sets, by what each kind of operation does to memory.
+
+The estimate has no rule for an opcode that is not in `KNOWN`, and says so.
+"""
 
 
-def _named(names: str) -> frozenset[str]:
+def _opcodes(names: str) -> frozenset[str]:
     return frozenset(names.split())
 
 
-# Layout assignment makes these a new reading of their operand's bytes.
-VIEWS = _named("reshape transpose bitcast copy Sharding after-barrier")
+# These take no memory: XLA chooses layouts in which they are another view of their operand's bytes.
+VIEWS = _opcodes("reshape transpose bitcast copy Sharding after-barrier")
 
 # They only choose among their operands' values, so rounding before or after is the same
 # (XLA's float_support.cc).
-MOVES = _named(
+MOVES = _opcodes(
     "broadcast slice dynamic-slice dynamic-update-slice concatenate pad reverse select maximum "
     "minimum clamp abs"
 )
 
 # Each element of the result can be computed alone, inside whatever reads it.
-FUSIBLE = MOVES | _named(
+FUSIBLE = MOVES | _opcodes(
     "constant iota replica-id partition-id convert bitcast-convert reduce-precision add subtract "
     "multiply divide remainder power negate sign floor ceil round-nearest-afz round-nearest-even "
     "exponential exponential-minus-one log log-plus-one logistic sqrt rsqrt cbrt erf sine cosine "
@@ -24,30 +27,31 @@ FUSIBLE = MOVES | _named(
     "shift-right-arithmetic count-leading-zeros popcnt real imag complex map normalize"
 )
 
-MATRIX_PRODUCTS = _named("dot convolution")
-RANDOM = _named("rng rng-bit-generator")
-WINDOWS = _named("reduce-window select-and-scatter")
+MATRIX_PRODUCTS = _opcodes("dot convolution")
+RANDOM = _opcodes("rng rng-bit-generator")
+WINDOWS = _opcodes("reduce-window select-and-scatter")
 
 # Each runs once, and computes its fusible operands as it reads them.
 FUSING = MATRIX_PRODUCTS | RANDOM | {"reduce"}
 
 # A rehearsal's collectives are custom calls.
-ALL_REDUCES = _named("all-reduce xla_magics_reduce")
+ALL_REDUCES = _opcodes("all-reduce xla_magics_reduce")
 
 # These write over an operand that nothing else needs.
-IN_PLACE = ALL_REDUCES | _named("while scatter sort")
+IN_PLACE = ALL_REDUCES | _opcodes("while scatter sort")
 
-WITH_BODIES = _named("while conditional")
+# These run other computations, which are estimated apart.
+WITH_BODIES = _opcodes("while conditional")
 
-RESIZES = _named("ResizeNearest ResizeNearestGrad ResizeBilinear ResizeBilinearGrad")
+RESIZES = _opcodes("ResizeNearest ResizeNearestGrad ResizeBilinear ResizeBilinearGrad")
 
-# Their operands and results are whole in memory, and they need no more.
+# These are never fused: their operands and results are all stored, and they need nothing more.
 UNFUSED = (
     IN_PLACE
     | WITH_BODIES
     | WINDOWS
     | RESIZES
-    | _named(
+    | _opcodes(
         "opt-barrier gather topk TopK all-gather reduce-scatter all-to-all collective-permute "
         "collective-broadcast xla_magics_gather after-all get-dimension-size set-dimension-size"
     )

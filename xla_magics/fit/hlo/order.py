@@ -1,4 +1,7 @@
-"""In which order the work runs. XLA's hlo_memory_scheduler.cc tries a few, and keeps the best."""
+"""Proposes orders in which a graph's work may run, since the order decides the peak of memory.
+
+XLA's hlo_memory_scheduler.cc likewise tries a few orders, and keeps the best.
+"""
 
 import heapq
 import itertools
@@ -11,7 +14,7 @@ from xla_magics.fit.hlo.live_ranges import Buffer
 
 @dataclass(eq=False, repr=False, slots=True)
 class Stored:
-    """A value in HBM."""
+    """A value that is stored in HBM, with the task that writes it."""
 
     buffer: Buffer  # of size 0 for an argument, and for a result that takes over one
     elements: int
@@ -25,34 +28,35 @@ class Stored:
 
 @dataclass(eq=False, repr=False, slots=True)
 class Task:
-    """A fusion, or an operation that runs alone."""
+    """A unit of work to be ordered: a fusion, or an operation that runs alone."""
 
     reads: list[Stored]
     in_place: bool  # it may write over a value that it is the last to read
-    scratch: int  # what its loop body or its branch needs while it runs
+    scratch: int  # the bytes that its loop body or its branch needs while it runs
     writes: list[Stored] = field(default_factory=list)
 
     @property
-    def after(self) -> list["Task"]:
+    def predecessors(self) -> list["Task"]:
+        """The tasks that write what this one reads."""
         return list(dict.fromkeys(value.writer for value in self.reads))
 
 
 def orders(tasks: Sequence[Task]) -> list[list[Task]]:
-    """`tasks` has each one after those that it reads from."""
+    """Return two orders for the tasks, each of which must be given after its predecessors."""
     followers: dict[Task, list[Task]] = {task: [] for task in tasks}
     for task in tasks:
-        for earlier in task.after:
+        for earlier in task.predecessors:
             followers[earlier].append(task)
     remaining: dict[Task, int] = {}  # the longest chain of tasks that waits for each
     for task in reversed(tasks):
         remaining[task] = 1 + max((remaining[each] for each in followers[task]), default=0)
 
     def frees_most(task: Task, gain: int) -> tuple[int, int]:
-        """XLA's list scheduler."""
+        """Rank a task as XLA's list scheduler does, by the bytes that it frees."""
         return gain, len(followers[task])
 
     def just_in_time(task: Task, gain: int) -> tuple[int, int]:
-        """As its depth-first schedulers, nothing takes memory before the step waits for it."""
+        """Rank a task like XLA's depth-first schedulers: it takes memory only once it must."""
         return gain >= 0, remaining[task]
 
     return [_schedule(followers, priority) for priority in (frees_most, just_in_time)]
@@ -61,37 +65,45 @@ def orders(tasks: Sequence[Task]) -> list[list[Task]]:
 def _schedule(
     followers: Mapping[Task, list[Task]], priority: Callable[[Task, int], tuple[int, int]]
 ) -> list[Task]:
-    """A task's gain is what it would free, less what it writes. It only ever rises."""
+    """Return the order that always runs, of the tasks that are ready, the highest in priority.
+
+    `priority` gets a task and its gain: the bytes that it would free, less those that it writes.
+    A gain only ever rises. So a task is simply queued again then, and its old entry is skipped.
+    """
     readers: dict[Stored, list[Task]] = defaultdict(list)
     for task in followers:
         for value in task.reads:
             readers[value].append(task)
-    unread = {value: len(each) + value.is_result for value, each in readers.items()}
-    waits = {task: len(task.after) for task in followers}
+    reads_left = {value: len(tasks) for value, tasks in readers.items()}
+    predecessors_left = {task: len(task.predecessors) for task in followers}
     gains = {task: -sum(value.size for value in task.writes) for task in followers}
-    for value, count in unread.items():
-        gains[readers[value][0]] += value.size * (count == 1)
-    ready: list[tuple[int, int, int, Task]] = []
-    turns, order = itertools.count(), dict[Task, None]()
+    for value, tasks in readers.items():
+        if len(tasks) == 1 and not value.is_result:  # a result is never freed
+            gains[tasks[0]] += value.size
 
-    def offer(task: Task) -> None:
-        if not waits[task]:
+    ready: list[tuple[int, int, int, Task]] = []  # a heap; of equals, the latest comes first
+    arrivals = itertools.count()
+    order: dict[Task, None] = {}
+
+    def queue_if_ready(task: Task) -> None:
+        if not predecessors_left[task]:
             first, second = priority(task, gains[task])
-            heapq.heappush(ready, (-first, -second, -next(turns), task))
+            heapq.heappush(ready, (-first, -second, -next(arrivals), task))
 
     for task in followers:
-        offer(task)
+        queue_if_ready(task)
     while ready:
-        if (task := heapq.heappop(ready)[-1]) in order:
+        task = heapq.heappop(ready)[-1]
+        if task in order:
             continue
         order[task] = None
         for value in task.reads:
-            unread[value] -= 1
-            if unread[value] == 1 and not value.is_result:
-                last = next(each for each in readers[value] if each not in order)
-                gains[last] += value.size
-                offer(last)
+            reads_left[value] -= 1
+            if reads_left[value] == 1 and not value.is_result:
+                last_reader = next(reader for reader in readers[value] if reader not in order)
+                gains[last_reader] += value.size
+                queue_if_ready(last_reader)
         for follower in followers[task]:
-            waits[follower] -= 1
-            offer(follower)
+            predecessors_left[follower] -= 1
+            queue_if_ready(follower)
     return list(order)

@@ -1,6 +1,7 @@
-"""A graph's time on one core: its arithmetic, its bytes in HBM and its bytes between chips.
+"""Estimates a graph's time on one core, from its arithmetic and the bytes that it moves.
 
-They are added, which is a roofline's upper bound, since no chip keeps up its published rates.
+The times for arithmetic, for HBM and for the links between chips are added. That is a roofline
+model's upper bound, which suits because no chip keeps up its published rates.
 """
 
 from collections import defaultdict
@@ -27,7 +28,7 @@ RANGE = 0.8, 2.0
 # How many times a collective's largest array goes round the ring of chips.
 _ROUNDS = dict.fromkeys(["all-gather", "reduce-scatter", "all-to-all", "collective-permute"], 1)
 _ROUNDS["all-reduce"] = 2
-_READ_A_PART = {"slice", "dynamic-slice", "gather"}
+_READS_A_PART = {"slice", "dynamic-slice", "gather"}
 _FUSIONS = FUSIBLE | FUSING
 _NO_WORK = {"parameter", "opt-barrier"}
 _UNCOUNTED = {
@@ -38,12 +39,16 @@ _UNCOUNTED = {
 
 
 class Cost(NamedTuple):
+    """The time of one piece of a graph's work, and the number of the origin that it belongs to."""
+
     seconds: float
     origin: int | None
     is_collective: bool = False
 
 
 class Roofline(NamedTuple):
+    """A graph's estimated time, as the costs of its pieces."""
+
     costs: list[Cost]
     uncounted: set[str]  # in words, the work that we have no rate for
 
@@ -53,25 +58,28 @@ class Roofline(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Kernel:
-    """What runs in one go. It streams through each value that it reads, once."""
+class _Pass:
+    """Work that the chip does in one go. It streams once through each value that it reads."""
 
-    root: GraphNode
-    depth: int  # of the longest chain of kernels that it waits for
-    reads: dict[GraphNode, float] = field(default_factory=dict)  # the share of each
+    root: GraphNode  # the first value that it writes
+    depth: int  # the length of the longest chain of passes that it waits for
+    reads: dict[GraphNode, float] = field(default_factory=dict)  # the share that it reads of each
     writes: list[GraphNode] = field(default_factory=list)
 
 
 def roofline(proto: bytes, target: Target) -> Roofline:
-    """`proto` is an HloModuleProto for one core."""
+    """Return the time that one core of the target takes to run an encoded HloModuleProto."""
     program = module.read(proto)
     return _roofline(program, program.entry, target)
 
 
 def _roofline(program: module.Module, computation: int, target: Target) -> Roofline:
+    """Return the time of one computation. A loop's body, and each branch, is counted once."""
     flat = merging.flatten(program, computation)
-    fusion, rates = Fusion(flat), target.rates
-    layouts, found = Layouts(flat, fusion), Roofline([], set())
+    fusion = Fusion(flat)
+    layouts = Layouts(flat, fusion)
+    rates = target.rates
+    found = Roofline(costs=[], uncounted=set())
     for node in flat.nodes:
         if node.opcode in MATRIX_PRODUCTS:
             seconds = products.operations(node, rates.matrix_side) / rates.operations
@@ -82,36 +90,51 @@ def _roofline(program: module.Module, computation: int, target: Target) -> Roofl
                 found.uncounted.update(body.uncounted)
         if node.opcode in _UNCOUNTED or node.opcode not in KNOWN:
             found.uncounted.add(_UNCOUNTED.get(node.opcode, f"`{node.opcode}`"))
-    for kernel in _kernels(flat, fusion):
-        read = sum(layouts.stored(each)[1] * share for each, share in kernel.reads.items())
-        written = sum(layouts.stored(each)[1] for each in kernel.writes)
-        rounds = _ROUNDS.get(kernel.root.opcode, 0)
-        sent = rounds * max(read, written) * (1 - 1 / target.chips) / 2  # half goes each way
-        seconds = (read + written) / rates.hbm_bytes + sent / rates.link_bytes
-        found.costs.append(Cost(seconds, kernel.root.instruction.origin, rounds > 0))
+    found.costs.extend(_traffic_cost(work, layouts, target) for work in _passes(flat, fusion))
     return found
 
 
-def _kernels(flat: FlatGraph, fusion: Fusion) -> list[_Kernel]:
-    writers: dict[GraphNode, _Kernel] = {}
-    for node, reads in _reads(flat, fusion).items():
+def _traffic_cost(work: _Pass, layouts: Layouts, target: Target) -> Cost:
+    """Return the time that a pass spends on moving bytes, in HBM and between chips."""
+    read = sum(layouts.stored(node).size * share for node, share in work.reads.items())
+    written = sum(layouts.stored(node).size for node in work.writes)
+    rounds = _ROUNDS.get(work.root.opcode, 0)
+    sent = rounds * max(read, written) * (1 - 1 / target.chips) / 2  # half goes each way
+    rates = target.rates
+    seconds = (read + written) / rates.hbm_bytes + sent / rates.link_bytes
+    return Cost(seconds, work.root.instruction.origin, is_collective=rounds > 0)
+
+
+def _passes(flat: FlatGraph, fusion: Fusion) -> list[_Pass]:
+    """Group the stored values into the passes that write them.
+
+    A value joins an earlier pass if that one pass writes all of its latest inputs, and XLA would
+    fuse the two.
+    """
+    writers: dict[GraphNode, _Pass] = {}
+    for node, reads in _shares_read(flat, fusion).items():
         depth = max((writers[each].depth for each in reads), default=0)
         latest = [each for each in reads if writers[each].depth == depth]
-        if len({writers[each] for each in latest}) == 1 and all(
-            _joins(node, each, writers[each], fusion) for each in latest
-        ):
-            kernel = writers[node] = writers[latest[0]]
+        waits_for_one = len({writers[each] for each in latest}) == 1
+        if waits_for_one and all(_joins(node, each, writers[each], fusion) for each in latest):
+            work = writers[latest[0]]
+        elif node.opcode == "parameter":
+            work = _Pass(node, depth)
         else:
-            kernel = writers[node] = _Kernel(node, depth + (node.opcode != "parameter"))
-        kernel.writes.append(node)
+            work = _Pass(node, depth + 1)
+        writers[node] = work
+        work.writes.append(node)
         for source, share in reads.items():
-            if writers[source] is not kernel:
-                kernel.reads[source] = max(share, kernel.reads.get(source, 0))
+            if writers[source] is not work:
+                work.reads[source] = max(share, work.reads.get(source, 0))
     return [each for each in dict.fromkeys(writers.values()) if each.root.opcode not in _NO_WORK]
 
 
-def _joins(node: GraphNode, value: GraphNode, writer: _Kernel, fusion: Fusion) -> bool:
-    """XLA's multi-output fusion: a sum of a value, or more arithmetic on it, joins its writer."""
+def _joins(node: GraphNode, value: GraphNode, writer: _Pass, fusion: Fusion) -> bool:
+    """Whether `node` can be computed in the pass that writes `value`, which it reads.
+
+    This is XLA's multi-output fusion: a sum of a value, or more arithmetic on it, joins its writer.
+    """
     if node.opcode == "part":
         return True
     if value.opcode == "reduce" or writer.root.opcode not in _FUSIONS:
@@ -122,14 +145,17 @@ def _joins(node: GraphNode, value: GraphNode, writer: _Kernel, fusion: Fusion) -
     return is_plain and value.array.elements == node.array.elements
 
 
-def _reads(flat: FlatGraph, fusion: Fusion) -> dict[GraphNode, dict[GraphNode, float]]:
-    """For each stored value, the share of each other one that goes into it."""
-    stored, shares = fusion.stored, dict[GraphNode, dict[GraphNode, float]]()
+def _shares_read(flat: FlatGraph, fusion: Fusion) -> dict[GraphNode, dict[GraphNode, float]]:
+    """Return, for each stored value, the share of each other stored value that goes into it."""
+    stored = fusion.stored
+    shares: dict[GraphNode, dict[GraphNode, float]] = {}
     for node in flat.nodes:
-        own = shares[node] = defaultdict(float)
-        for number, each in enumerate(node.inputs):
-            is_cut = node.opcode in _READ_A_PART and number == 0
-            part = node.array.elements / max(each.array.elements, 1) if is_cut else 1
-            for source, share in ({each: 1.0} if each in stored else shares[each]).items():
+        own: dict[GraphNode, float] = defaultdict(float)
+        for number, operand in enumerate(node.inputs):
+            is_cut = node.opcode in _READS_A_PART and number == 0
+            part = node.array.elements / max(operand.array.elements, 1) if is_cut else 1
+            sources = {operand: 1.0} if operand in stored else shares[operand]
+            for source, share in sources.items():
                 own[source] = min(1, own[source] + share * part)
+        shares[node] = own
     return {node: shares[node] for node in stored}

@@ -1,4 +1,12 @@
-"""Read a traced HLO module, and prepare it for the compiler. Field numbers are from hlo.proto."""
+"""Reads an HLO module as torch_xla traced it, and prepares it for the estimate and the compiler.
+
+`prepare` tags each instruction with a number, and not with a name. The tracer's scopes give an
+instruction its stage and its module. Those stay with us, in the graph's `origins`, and the number
+is an index into that list. The number survives the compiler, so its buffers can be traced back to
+the user's code. It also leaves the cache's key alone, where a name or a line would change it.
+
+The field numbers are from XLA's hlo.proto and xla_data.proto.
+"""
 
 import contextlib
 import re
@@ -9,19 +17,58 @@ from xla_magics.base import wire
 from xla_magics.fit.hlo.module import HloArray, read_shape
 from xla_magics.fit.trace_records import BACKWARD, FORWARD, UPDATE, Graph, Origin
 
-_MODULE_COMPUTATION, _MODULE_ID, _MODULE_FRAMES, _MODULE_DONORS = 3, 5, 17, 18
-_PROTO_MODULE, _MODULE_RESULT_SHARDING = 1, 12
-_TUPLE_SHARDINGS, _REPLICATES_LAST, _TILING = 5, 6, (3, 4, 9, 10)
-_MODULE_ENTRY, _COMPUTATION_INSTRUCTION, _COMPUTATION_ID = 6, 2, 5
-_OPCODE, _SHAPE, _METADATA, _PARAMETER_NUMBER, _SHARDING = 2, 3, 7, 9, 40
-_OP_TYPE, _OP_NAME, _FRAME_ID = 1, 2, 15
+# The field of an HloProto that holds its module, and the fields of that module.
+_PROTO_MODULE = 1
+_MODULE_COMPUTATION = 3
+_MODULE_ID = 5
+_MODULE_ENTRY = 6
+_MODULE_RESULT_SHARDING = 12
+_MODULE_FRAMES = 17
+_MODULE_DONORS = 18
+
+# The field for each entry among the donors, and the entry's own field.
+_DONOR_ENTRY = 1
+_DONOR_PARAMETER = 1
+
+# Fields of a computation.
+_COMPUTATION_INSTRUCTION = 2
+_COMPUTATION_ID = 5
+
+# Fields of an instruction.
+_OPCODE = 2
+_SHAPE = 3
+_METADATA = 7
+_PARAMETER_NUMBER = 9
+_SHARDING = 40
+
+# Fields of an instruction's metadata.
+_OP_TYPE = 1
+_OP_NAME = 2
+_FRAME_ID = 15
+
+# Fields of a sharding. Its devices are either listed, or counted, reshaped and transposed.
+_TILE_DIMENSIONS = 3
+_TILE_DEVICES = 4
+_TUPLE_SHARDINGS = 5
+_REPLICATES_LAST = 6
+_IOTA_DIMENSIONS = 9
+_IOTA_ORDER = 10
+
+# The tables in a module's index of stack frames, and the fields of their rows.
+_INDEX_FILES = 1
+_INDEX_PLACES = 3
+_INDEX_FRAMES = 4
+_PLACE_FILE = 1
+_PLACE_LINE = 3
+_FRAME_PLACE = 1
+_FRAME_CALLER = 2
 
 _SCOPE = re.compile(rf"({FORWARD}|{BACKWARD}|{UPDATE})<([^<>]*)>")
 _NUMBERED_OPERATOR = re.compile(r'Operator: [^\n]*?op_name="origin(\d+)[^\n]*')
 
 
 def scope_name(stage: str, module: str = "") -> str:
-    """The torch_xla scope that marks what is traced inside it as this stage's and module's."""
+    """Return the name of a torch_xla scope that marks its work as this stage's and module's."""
     return f"{stage}<{module}>"
 
 
@@ -30,10 +77,11 @@ def prepare(
     donors: Iterable[int] = (),
     is_users: Callable[[str], bool] = bool,
 ) -> Graph:
-    """Mark the donated parameters, and swap each instruction's source location for a number.
+    """Return a graph with its donated parameters marked, and numbers for its source locations.
 
-    A cell's file name changes whenever it is edited. Without it, equal steps give equal bytes
-    and share a cache entry; `name_origins` puts the locations back into the compiler's report.
+    A cell's file name changes whenever the cell is edited. Without it, equal steps give equal bytes
+    and share a cache entry. `name_origins` puts the locations back into the compiler's report.
+    `is_users` tells whether a file is the user's.
     """
     graph = Graph()
     parts = list(wire.fields(traced))
@@ -42,22 +90,18 @@ def prepare(
     kept = []
     for number, value, encoding in parts:
         if number == _MODULE_COMPUTATION:
-            members = (
-                _prepare_instruction(member, locations, graph)
-                if kind == _COMPUTATION_INSTRUCTION
-                else whole
-                for kind, member, whole in wire.fields(value)
-            )
-            kept.append(wire.nested(number, *members))
+            kept.append(_prepare_computation(value, locations, graph))
         elif number not in (_MODULE_ID, _MODULE_FRAMES):
             kept.append(encoding)
-    entries = (wire.nested(1, wire.number(1, parameter)) for parameter in donors)
+    entries = (
+        wire.nested(_DONOR_ENTRY, wire.number(_DONOR_PARAMETER, parameter)) for parameter in donors
+    )
     graph.hlo = b"".join(kept) + wire.nested(_MODULE_DONORS, *entries)
     return graph
 
 
 def name_origins(report: str, origins: Sequence[Origin], labels: Mapping[str, str]) -> str:
-    """The compiler's report, with each allocation traced to its module and source line."""
+    """Return the compiler's report, with a module and a source line in place of each number."""
 
     def describe(match: re.Match[str]) -> str:
         origin = origins[int(match[1])]
@@ -69,8 +113,9 @@ def name_origins(report: str, origins: Sequence[Origin], labels: Mapping[str, st
 
 
 def parameters(module: bytes) -> list[tuple[HloArray, str]]:
-    """In order, each with its sharding if it has one."""
-    entry, found = wire.last_values(module).get(_MODULE_ENTRY), {}
+    """Return a module's parameters in order, each with its sharding as XLA prints it, or ""."""
+    entry = wire.last_values(module).get(_MODULE_ENTRY)
+    found = {}
     for number, computation, _ in wire.fields(module):
         if number != _MODULE_COMPUTATION or wire.last_values(computation)[_COMPUTATION_ID] != entry:
             continue
@@ -85,8 +130,8 @@ def parameters(module: bytes) -> list[tuple[HloArray, str]]:
 
 
 def dumped_module(dumped: bytes) -> bytes | None:
-    """From the HloProto that XLA dumps. None while that is still being written."""
-    with contextlib.suppress(IndexError):
+    """Return the module in an HloProto that XLA has dumped, or None while it is being written."""
+    with contextlib.suppress(IndexError):  # the file ends in the middle of a number
         module: bytes = wire.last_values(dumped).get(_PROTO_MODULE, b"")
         if module and dumped.startswith(wire.nested(_PROTO_MODULE, module)):
             return module
@@ -94,27 +139,46 @@ def dumped_module(dumped: bytes) -> bytes | None:
 
 
 def result_shardings(module: bytes) -> tuple[str, ...]:
-    """How the partitioner chose to shard each result, as XLA prints it."""
-    if (whole := wire.last_values(module).get(_MODULE_RESULT_SHARDING)) is None:
+    """Return how the partitioner chose to shard each of a module's results, as XLA prints it."""
+    whole = wire.last_values(module).get(_MODULE_RESULT_SHARDING)
+    if whole is None:
         return ()
     parts = [value for number, value, _ in wire.fields(whole) if number == _TUPLE_SHARDINGS]
     return tuple(map(_print_sharding, parts or [whole]))
 
 
 def _print_sharding(sharding: bytes) -> str:
+    """Return an encoded sharding as XLA prints it, such as `{devices=[2,1]0,1}`."""
     values = wire.last_values(sharding)
-    tiles, listed, counted, order = (
-        ",".join(map(str, wire.unpack(values.get(field, b"")))) for field in _TILING
-    )
+
+    def joined(field: int) -> str:
+        return ",".join(str(number) for number in wire.unpack(values.get(field, b"")))
+
+    tiles = joined(_TILE_DIMENSIONS)
     if not tiles:
         return "{replicated}"
+    devices = joined(_TILE_DEVICES) or f"<=[{joined(_IOTA_DIMENSIONS)}]T({joined(_IOTA_ORDER)})"
     ending = " last_tile_dim_replicate" if values.get(_REPLICATES_LAST) else ""
-    return f"{{devices=[{tiles}]{listed or f'<=[{counted}]T({order})'}{ending}}}"
+    return f"{{devices=[{tiles}]{devices}{ending}}}"
+
+
+def _prepare_computation(
+    computation: bytes, locations: dict[int, tuple[str, int]], graph: Graph
+) -> bytes:
+    """Return a computation as a field of its module, with each of its instructions prepared."""
+    members = []
+    for number, value, encoding in wire.fields(computation):
+        if number == _COMPUTATION_INSTRUCTION:
+            members.append(_prepare_instruction(value, locations, graph))
+        else:
+            members.append(encoding)
+    return wire.nested(_MODULE_COMPUTATION, *members)
 
 
 def _prepare_instruction(
     instruction: bytes, locations: dict[int, tuple[str, int]], graph: Graph
 ) -> bytes:
+    """Return an instruction with a number for its metadata, and record it in the graph."""
     kept = []
     metadata = b""
     for number, value, encoding in wire.fields(instruction):
@@ -123,8 +187,10 @@ def _prepare_instruction(
             continue
         if number == _OPCODE:
             graph.opcodes.add(value.decode())
-        elif number == _SHAPE and isinstance(shape := read_shape(value), HloArray):
-            graph.unfused_bytes += shape.elements * shape.width
+        elif number == _SHAPE:
+            shape = read_shape(value)
+            if isinstance(shape, HloArray):
+                graph.unfused_bytes += shape.elements * shape.width
         kept.append(encoding)
     label = wire.nested(_OP_NAME, b"origin%d" % len(graph.origins))
     graph.origins.append(_origin(metadata, locations))
@@ -132,30 +198,36 @@ def _prepare_instruction(
 
 
 def _origin(metadata: bytes, locations: dict[int, tuple[str, int]]) -> Origin:
+    """Return where an instruction came from, by its scopes and its stack frame.
+
+    The outermost scope gives the stage, and the innermost the module. A forward scope inside the
+    backward pass is a recomputation.
+    """
     values = wire.last_values(metadata)
-    scopes = _SCOPE.findall(values.get(_OP_NAME, b"").decode())
-    (stage, _), (inner, module) = (scopes[0], scopes[-1]) if scopes else [(FORWARD, "")] * 2
-    is_recomputed = (stage, inner) == (BACKWARD, FORWARD)
+    scopes = _SCOPE.findall(values.get(_OP_NAME, b"").decode()) or [(FORWARD, "")]
+    stage, _ = scopes[0]
+    inner_stage, module = scopes[-1]
+    is_recomputed = stage == BACKWARD and inner_stage == FORWARD
     file, line = locations.get(values.get(_FRAME_ID, 0), ("", 0))
     return Origin(values.get(_OP_TYPE, b"").decode(), module, stage, file, line, is_recomputed)
 
 
 def _locations(index: bytes, is_users: Callable[[str], bool]) -> dict[int, tuple[str, int]]:
-    """For each stack frame, the innermost line at or above it that the user wrote."""
+    """Return, by frame id, the innermost file and line of the user's at or above that frame."""
     tables: defaultdict[int, list[bytes]] = defaultdict(list)
     for number, value, _ in wire.fields(index):
         tables[number].append(value)
-    files = [name.decode() for name in tables[1]]
+    files = [name.decode() for name in tables[_INDEX_FILES]]
     users_files = set(filter(is_users, files))
-    places = [wire.last_values(place) for place in tables[3]]
+    places = [wire.last_values(place) for place in tables[_INDEX_PLACES]]
     locations: dict[int, tuple[str, int]] = {}
     # Ids count from 1, and a caller is listed before the frames that it calls.
-    for frame_id, encoded in enumerate(tables[4], start=1):
+    for frame_id, encoded in enumerate(tables[_INDEX_FRAMES], start=1):
         frame = wire.last_values(encoded)
-        place = places[frame[1] - 1]
-        file = files[place[1] - 1]
+        place = places[frame[_FRAME_PLACE] - 1]
+        file = files[place[_PLACE_FILE] - 1]
         if file in users_files:
-            locations[frame_id] = (file, place.get(3, 0))
-        elif frame.get(2) in locations:
-            locations[frame_id] = locations[frame[2]]
+            locations[frame_id] = (file, place.get(_PLACE_LINE, 0))
+        elif frame.get(_FRAME_CALLER) in locations:
+            locations[frame_id] = locations[frame[_FRAME_CALLER]]
     return locations

@@ -1,1 +1,4 @@
-"""The TPU compiler's second opinion on a graph. Nothing else needs libtpu."""
+"""Asks the TPU's own compiler, libtpu, for a second opinion on a graph's memory.
+
+The rest of a fit works without libtpu.
+"""

@@ -1,4 +1,12 @@
-"""The points at which a compile has told enough, and can be stopped."""
+"""The stages at which a compile has told us enough, and can be stopped.
+
+libtpu knows a graph's memory long before it has generated the code. We see that it has got there by
+watching the files that it dumps, and then end its process. If those files cannot be read, the
+compile runs to its end and answers through the API.
+
+The partitioner, which is the CPU's compiler, is stopped in the same way. A trace under SPMD waits
+for it to choose the shardings.
+"""
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -8,22 +16,31 @@ from typing import Any
 from xla_magics.base.figures import GIB
 from xla_magics.fit.hlo.libtpu import assignment
 
-DUMPS = "dumps"  # relative, since a flag cannot hold a space
+DUMPS = "dumps"  # a relative path, since a flag cannot hold one that has a space
 
 
 @dataclass(frozen=True)
 class CompileStage:
+    """A point in a compile, with how to see in its dumps that it has come and what it tells."""
+
     flags: str  # for XLA_FLAGS
     is_reached: Callable[[Path], bool]
     read: Callable[[Path], dict[str, Any] | None]  # None: the compile must go on to its end
-    ram_limit: int | None = 6 * GIB  # a 9B model takes a quarter of it, so more is a runaway
+    # A model of 9B parameters takes a quarter of this, so a compile that takes more has run away.
+    ram_limit: int | None = 6 * GIB
 
 
 def _read_memory(dumps: Path) -> dict[str, Any] | None:
-    return asdict(early) if (early := assignment.read(dumps)) else None
+    """Return the dumped buffer assignment as plain data for the cache, if it can be read."""
+    assigned = assignment.read(dumps)
+    return asdict(assigned) if assigned else None
 
 
 ASSIGNED = CompileStage(
-    f"--xla_dump_to={DUMPS} --xla_dump_hlo_as_text", assignment.is_dumped, _read_memory
+    flags=f"--xla_dump_to={DUMPS} --xla_dump_hlo_as_text",
+    is_reached=assignment.is_dumped,
+    read=_read_memory,
 )
-FINISHED = CompileStage("", lambda dumps: False, lambda dumps: None, ram_limit=None)
+FINISHED = CompileStage(
+    flags="", is_reached=lambda dumps: False, read=lambda dumps: None, ram_limit=None
+)
