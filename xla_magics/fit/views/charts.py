@@ -1,4 +1,4 @@
-"""A fit's charts against a core's capacity: the candidates, and memory over one step."""
+"""Draws a fit's two charts against a core's capacity: the candidates, and memory over one step."""
 
 import io
 
@@ -12,12 +12,15 @@ from xla_magics.fit.result import Candidate
 from xla_magics.fit.trace_records import BACKWARD, FORWARD, UPDATE
 from xla_magics.fit.views.table import COLOURS, Table, need_in_words
 
-_WIDEST = 1.6  # of the capacity: a bar far beyond it would flatten the rest
-_LEAST_SHARE = 0.25  # of the capacity: a line that far above would flatten the step
+# A bar is cut at this multiple of the capacity, since a far longer one would dwarf the rest.
+_WIDEST = 1.6
+# A step that needs less of the capacity gets no line for it, which would flatten the step.
+_LEAST_SHARE = 0.25
 _STAGE_COLOURS = {FORWARD: "#56b4e9", BACKWARD: "#e69f00", UPDATE: "#009e73"}
 
 
 def chart_png(table: Table, capacity: int, margin: float) -> bytes:
+    """Return a PNG with a bar for each candidate's need, beside the capacity and its margin."""
     rows = [row for row in table.rows if row.candidate.needed_bytes]
     limit = capacity / GIB
     figure = Figure(figsize=(7.2, 0.7 + 0.22 * len(rows)), layout="constrained")
@@ -49,13 +52,15 @@ def chart_png(table: Table, capacity: int, margin: float) -> bytes:
 
 
 def course_png(picture: MemoryPicture, capacity: int) -> bytes:
+    """Return a PNG of the memory in use over one step, coloured by stage."""
     shows_capacity = picture.peak_bytes >= _LEAST_SHARE * capacity
-    top = max(picture.peak_bytes, capacity * shows_capacity)
+    top = max(picture.peak_bytes, capacity) if shows_capacity else picture.peak_bytes
     unit, unit_name = (GIB, "GiB") if top >= GIB else (MIB, "MiB")
     figure = Figure(figsize=(3.3, 2.0), layout="constrained")
     FigureCanvasAgg(figure)
     axes = figure.add_subplot()
-    points, held = picture.course, picture.held_bytes / unit
+    points = picture.course
+    held = picture.held_bytes / unit
     axes.axhspan(0, held, color="#c4c7cc", linewidth=0, label="held")
     for stage, colour in _STAGE_COLOURS.items():
         if any(point.stage == stage for point in points):
@@ -85,6 +90,9 @@ def _png(figure: Figure) -> bytes:
 
 
 def _label(candidate: Candidate) -> str:
+    """Return the label of a candidate's bar, with long `--try` values cut short."""
     parts = [f"{value!s:.24}" for value in candidate.values.values()]
-    batch = [f"batch {candidate.batch}"] if candidate.batch else []
-    return ", ".join([*parts, candidate.precision, *batch])
+    parts.append(candidate.precision)
+    if candidate.batch:
+        parts.append(f"batch {candidate.batch}")
+    return ", ".join(parts)

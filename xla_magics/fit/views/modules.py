@@ -1,34 +1,47 @@
-"""A model's many modules as a few rows."""
+"""Groups a model's many modules into the few rows that a table has room for."""
 
 from collections import defaultdict
 from collections.abc import Mapping
 
-_LEAST_SHARE = 0.1
+_LEAST_SHARE = 0.1  # of the total, for a module to get a row of its own
 _LONGEST_NAME = 40
 
 
 def group_modules(amounts: Mapping[str, float]) -> dict[str, list[str]]:
-    """Each row's words and its modules. One that has little is counted with its parent."""
-    least, groups = _LEAST_SHARE * sum(amounts.values()), {name: [name] for name in amounts}
+    """Return each row's label and the modules that it covers, given each module's bytes or time.
+
+    A module that has little is counted with its parent. The largest row comes first, and a last
+    one has all that is still too small.
+    """
+    least = _LEAST_SHARE * sum(amounts.values())
+    groups = {name: [name] for name in amounts}
 
     def total(group: str) -> float:
         return sum(amounts[name] for name in groups[group])
 
-    for depth in range(max((name.count(".") for name in amounts), default=0), 0, -1):
-        for small in [g for g in groups if g.count(".") == depth and total(g) < least]:
-            groups.setdefault(small.rpartition(".")[0], []).extend(groups.pop(small))
-    named = sorted((g for g in groups if g and total(g) >= least), key=total, reverse=True)
+    deepest = max((name.count(".") for name in amounts), default=0)
+    for depth in range(deepest, 0, -1):
+        small = [group for group in groups if group.count(".") == depth and total(group) < least]
+        for group in small:
+            parent = group.rpartition(".")[0]
+            groups.setdefault(parent, []).extend(groups.pop(group))
+
+    large = [group for group in groups if group and total(group) >= least]
     rows = defaultdict[str, list[str]](list)
-    for group in named:
-        has_parts = any(other.startswith(f"{group}.") for other in groups)
-        rows["the rest of " * has_parts + f"`{_shortened(group)}`"] += groups[group]
-    if others := [name for group in groups if group not in named for name in groups[group]]:
+    for group in sorted(large, key=total, reverse=True):
+        label = f"`{_shortened(group)}`"
+        if any(other.startswith(f"{group}.") for other in groups):
+            label = f"the rest of {label}"
+        rows[label] += groups[group]
+    others = [name for group in groups if group not in large for name in groups[group]]
+    if others:
+        # Work outside any module has the empty name.
         rows["elsewhere" if any(others) else "outside any module"] = others
     return rows
 
 
 def _shortened(path: str) -> str:
-    """Its end says the most."""
+    """Return a module's path, cut at the front if it is long, since its end says the most."""
     if len(path) <= _LONGEST_NAME:
         return path
     end = path[-_LONGEST_NAME:]

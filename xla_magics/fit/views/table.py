@@ -1,4 +1,4 @@
-"""Candidates as rows of words, for the text, the HTML and the chart alike."""
+"""Turns a fit's candidates into rows of words, for the text, the HTML and the chart alike."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from xla_magics.base.figures import format_bytes
 from xla_magics.fit.result import Candidate
 
-COLOURS = {
+COLOURS = {  # by verdict
     "fits": "#2f9e63",
     "tight": "#d4920b",
     "too close to call": "#d4920b",
@@ -17,18 +17,23 @@ COLOURS = {
 
 @dataclass(frozen=True)
 class Row:
+    """One candidate in the table, with its text for each column."""
+
     candidate: Candidate
     cells: list[str]
     verdict: str
-    remark: str
+    remark: str  # after the verdict, such as "(as written)"
 
 
 @dataclass(frozen=True)
 class Table:
+    """The candidates of a fit. `titles` names the columns that come before the verdict."""
+
     titles: list[str]
     rows: list[Row]
 
     def lines(self) -> list[str]:
+        """Return the table as lines of text, with its columns aligned."""
         grid = [[*self.titles, "Verdict"]]
         grid += [[*row.cells, f"{row.verdict}  {row.remark}"] for row in self.rows]
         widths = [max(map(len, column)) for column in zip(*grid, strict=True)]
@@ -36,38 +41,55 @@ class Table:
 
 
 def verdict_of(candidate: Candidate) -> str:
+    """Return a candidate's verdict in words, which is a key of `COLOURS`."""
     if candidate.fits is None:
         return "not judged"
     if candidate.is_too_close:
         return "too close to call"
-    return "fits" if candidate.within_margin else "tight" if candidate.fits else "does not fit"
+    if candidate.within_margin:
+        return "fits"
+    return "tight" if candidate.fits else "does not fit"
 
 
 def need_in_words(candidate: Candidate) -> str:
+    """Return a candidate's need, such as "at least 15.7 GiB", or "" if it is not known."""
     if candidate.needed_bytes is None:
         return ""
-    return ("at least " if candidate.is_lower_bound else "") + format_bytes(candidate.needed_bytes)
+    size = format_bytes(candidate.needed_bytes)
+    return f"at least {size}" if candidate.is_lower_bound else size
 
 
 def make_table(
     candidates: Sequence[Candidate], batch_name: str | None, final: bool = True
 ) -> Table:
-    tracks: dict[str, list[Candidate]] = {}
+    """Return the table of candidates. Those that differ only in their batch stand together.
+
+    The group of the cell as written comes first. Once a search for the batch is `final`, each
+    group's largest batch within the margin is marked.
+    """
+    groups: dict[str, list[Candidate]] = {}
     for candidate in sorted(candidates, key=lambda each: not each.as_written):
-        tracks.setdefault(repr((candidate.values, candidate.precision)), []).append(candidate)
+        groups.setdefault(repr((candidate.values, candidate.precision)), []).append(candidate)
     rows = []
-    for track in tracks.values():
-        track.sort(key=lambda each: each.batch or 0)
-        best = [each for each in track if each.within_margin][-1:] if final and batch_name else []
-        for candidate in track:
-            remarks = {"as written": candidate.as_written, "largest": candidate in best}
-            remark = ", ".join(words for words, applies in remarks.items() if applies)
-            rows.append(
-                Row(candidate, _cells(candidate), verdict_of(candidate), remark and f"({remark})")
-            )
+    for group in groups.values():
+        group.sort(key=lambda each: each.batch or 0)
+        fitting = [each for each in group if each.within_margin]
+        largest = fitting[-1] if fitting and final and batch_name else None
+        rows += [_row(candidate, is_largest=candidate == largest) for candidate in group]
     titles = [*candidates[0].values, "Precision"]
-    titles += [batch_name, "Accumulate", "Global batch"] if batch_name else []
+    if batch_name:
+        titles += [batch_name, "Accumulate", "Global batch"]
     return Table([*titles, "Need", "Source"], rows)
+
+
+def _row(candidate: Candidate, is_largest: bool) -> Row:
+    remarks = []
+    if candidate.as_written:
+        remarks.append("as written")
+    if is_largest:
+        remarks.append("largest")
+    remark = f"({', '.join(remarks)})" if remarks else ""
+    return Row(candidate, _cells(candidate), verdict_of(candidate), remark)
 
 
 def _cells(candidate: Candidate) -> list[str]:
