@@ -29,6 +29,8 @@ RULES = ("advice", "halve it")
 
 @dataclass(frozen=True)
 class Outcome:
+    """What the compiler said of one case's batch sizes, and of the batch that each rule picked."""
+
     failing: int
     largest: int  # that was seen to fit
     too_large: int  # the next above it that was seen not to

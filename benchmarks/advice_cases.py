@@ -114,6 +114,8 @@ _LOSSES = {
 
 @dataclass(frozen=True)
 class Case:
+    """A model and a TPU, with a batch from which to search for one that runs out of memory."""
+
     family: str
     target: str
     model: str

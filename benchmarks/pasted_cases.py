@@ -47,6 +47,8 @@ def tokens(length):
 
 
 class Case(NamedTuple):
+    """A notebook, and a cell of it that runs out of memory, on which to try the advice."""
+
     name: str
     batch: int  # that fails, times the cell's own accumulation
     notebook: str

@@ -36,6 +36,8 @@ for _ in range(9):
 
 
 class Run(NamedTuple):
+    """A published training run, with the time that its step took on a real TPU."""
+
     flags: str
     model: str
     shape: tuple[int, ...]
