@@ -16,6 +16,7 @@ from xla_magics.base.frames import frames
 from xla_magics.cluster.kernel.pool import Pool
 from xla_magics.errors import XlaMagicsError
 from xla_magics.fit.request import OnCores
+from xla_magics.notebook.step import summary
 from xla_magics.notebook.step.result import RunResult
 from xla_magics.notebook.survey import survey
 from xla_magics.sharing.kernel.bring_home import OutdatedError, bring_home, warnings_on_gradients
@@ -82,7 +83,7 @@ class Session:
         except BaseException as error:
             is_stop = isinstance(error, KeyboardInterrupt) or getattr(error, "interrupted", False)
             if self.last_run is None or self.last_run is earlier:
-                self.last_run = RunResult.of_no_run("stopped" if is_stop else "failed")
+                self.last_run = summary.of_no_run("stopped" if is_stop else "failed")
             elif self.last_run.status == "ok" and not is_stop:
                 self.last_run = replace(self.last_run, status="failed")
             raise

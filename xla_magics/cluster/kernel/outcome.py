@@ -2,10 +2,10 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Literal
 
 from xla_magics.base.hardware import Layout
 from xla_magics.cluster.kernel.core_processes import Process
+from xla_magics.cluster.kernel.deadline import StopReason
 from xla_magics.cluster.messages import BudgetCut, CellEnded, Finished, Logged, Raised, Status
 from xla_magics.training.events import Activity, Progress
 from xla_magics.xla.graph_records import NoGraph, TracedGraph
@@ -20,7 +20,7 @@ class Outcome:
     left: dict[int, CellEnded] = field(default_factory=dict)  # in the order of leaving
     finished: dict[int, Finished] = field(default_factory=dict)
     dead: list[Process] = field(default_factory=list)
-    stop_reason: Literal["button", "timeout", "budget"] | None = None
+    stop_reason: StopReason | None = None
     was_forced: bool = False  # stopped away from a step boundary
     wrap_up_was_cut: bool = False  # the cell had caught the stop, and was interrupted again
     was_killed: bool = False
@@ -35,8 +35,13 @@ class Outcome:
         return self.layout.ranks
 
     @property
+    def dead_ranks(self) -> list[int]:
+        return [rank for process in self.dead for rank in process.ranks]
+
+    @property
     def over(self) -> set[int]:
-        return {*self.finished, *(rank for process in self.dead for rank in process.ranks)}
+        """The ranks from which nothing more will come, since they have finished or died."""
+        return {*self.finished, *self.dead_ranks}
 
     @property
     def in_cell(self) -> set[int]:
@@ -58,7 +63,7 @@ class Outcome:
 
     @property
     def cut_files(self) -> list[str]:
-        dead = (self.statuses.get(rank) for process in self.dead for rank in process.ranks)
+        dead = (self.statuses.get(rank) for rank in self.dead_ranks)
         saves = (status.saving for status in dead if status and status.saving)
         stopped = (path for report in self.finished.values() for path in report.cut_files)
         return sorted({*self.killed_writing, *saves, *stopped})
@@ -101,6 +106,16 @@ class Outcome:
     @property
     def activities(self) -> list[Activity]:
         return [self.activity(rank) for rank in range(self.ranks)]
+
+    @property
+    def busiest(self) -> Activity:
+        """The activity of the core that has run the most steps."""
+        return max(self.activities, key=lambda activity: activity.steps)
+
+    @property
+    def compilations(self) -> int:
+        """The most graphs that any one core has compiled."""
+        return max(activity.compiles.count for activity in self.activities)
 
     @property
     def last_steps(self) -> list[int]:

@@ -10,6 +10,7 @@ import psutil
 from xla_magics.cluster.kernel import waits
 from xla_magics.cluster.kernel.core_processes import CoreDied, CoreProcesses
 from xla_magics.cluster.kernel.cue_scheduler import CueScheduler
+from xla_magics.cluster.kernel.deadline import Deadline
 from xla_magics.cluster.kernel.interrupts import StopPresses
 from xla_magics.cluster.kernel.outcome import Outcome
 from xla_magics.cluster.kernel.relay import Relay
@@ -27,7 +28,7 @@ from xla_magics.cluster.messages import (
     Status,
     Text,
 )
-from xla_magics.training.cue_records import TIME_IS_UP, WRAP_UP_SECONDS
+from xla_magics.training.cue_records import TIME_IS_UP
 from xla_magics.training.events import StopOrder
 from xla_magics.xla.graph_records import NoGraph, TracedGraph
 
@@ -56,10 +57,8 @@ class Supervisor:
         self._presses, self._observe, self._clock = presses, observe, clock
         self._asks_the_time = asks_the_time
         self.outcome = Outcome(group.layout, run.cell.filename)
-        now = self._clock()
-        self._deadline = now + timeout if timeout else math.inf
-        self._budget_ends = math.inf if budget is None else now + budget
-        self._polled = now - _POLL_SECONDS / 2
+        self._deadline = Deadline(timeout, budget, clock)
+        self._polled = clock() - _POLL_SECONDS / 2
         self._said: set[str] = set()
         self._open_files: dict[tuple[int, str], tuple[int, float]] = {}  # position, and since when
         self._stalls = Stalls(self.outcome, clock)
@@ -151,26 +150,22 @@ class Supervisor:
             self.say(warning)
 
     def _notice_stop(self) -> None:
+        """Sets the outcome's reason to stop, once the button or the deadline gives one."""
         outcome = self.outcome
-        if outcome.stop_reason not in (None, "budget"):
-            return
-        if self._presses.count:
+        if self._presses.count and outcome.stop_reason in (None, "budget"):
             outcome.stop_reason = "button"
-        elif self._clock() > self._deadline:
-            outcome.stop_reason = "timeout"
-        elif self._clock() > self._budget_ends and not self._may_wrap_up():
-            outcome.stop_reason = "budget"
+        due = self._deadline.due(outcome.stop_reason, self._can_wrap_up)
+        if due == "wrap_up":
+            self.say(TIME_IS_UP)
+            self.cue_scheduler.give_once("time")
+        elif due:
+            outcome.stop_reason = due
 
-    def _may_wrap_up(self) -> bool:
-        """A cell that calls `time_is_up` is told so, and left to end by itself."""
-        standings = (status.standing for status in self.outcome.statuses.values())
-        asks = self._asks_the_time or any(each.has_asked for each in standings)
-        is_late = self._clock() > self._budget_ends + WRAP_UP_SECONDS
-        if not asks or is_late or self._stopping.state is not State.RUNNING:
-            return False
-        self.say(TIME_IS_UP)
-        self.cue_scheduler.give_once("time")
-        return True
+    def _can_wrap_up(self) -> bool:
+        """Whether the cell calls `time_is_up`, and is still running undisturbed."""
+        statuses = self.outcome.statuses.values()
+        asks = self._asks_the_time or any(status.standing.has_asked for status in statuses)
+        return asks and self._stopping.state is State.RUNNING
 
     def _look_at_files(self) -> None:
         """From outside, since a writer may hold the GIL. A memmap's position never moves."""

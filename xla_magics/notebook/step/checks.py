@@ -1,4 +1,4 @@
-"""Before a run: what was asked for, and whether the running cores can do it."""
+"""Reads a cell before it runs, for mistakes to refuse or remark on and for `time_is_up`."""
 
 import ast
 import dis
@@ -9,10 +9,7 @@ from typing import Any
 
 from xla_magics.base.environment import BFLOAT16_SWITCHES
 from xla_magics.base.figures import did_you_mean, join_names
-from xla_magics.base.hardware import Layout
-from xla_magics.cluster.kernel.failures import describe_loss
 from xla_magics.errors import XlaMagicsError
-from xla_magics.notebook.session import Session
 from xla_magics.sharing.kernel.shared_state import Plan
 from xla_magics.source.cell import Cell
 from xla_magics.source.names import Names, Read, globals_read, nested_code
@@ -22,10 +19,14 @@ from xla_magics.source.scripts import RUNNER
 def check_out_name(
     name: str, cell: Cell, names: Names, notebook: dict[str, Any], on_cores: set[str]
 ) -> None:
+    """Raises if nothing could give this `--out` name a value.
+
+    A name that only the notebook has is added to the cell's reads, so that it goes to the cores.
+    """
     known = {*names.stores, *on_cores}
     if name in notebook and name not in names.stores:  # say, a list that a function fills
         names.reads.setdefault(name, Read(1, frozenset()))
-    elif RUNNER in names.reads:  # the script may
+    elif RUNNER in names.reads:  # the cell runs a script, which may assign it
         return
     elif name not in known and name not in _assigned_by_functions(cell, notebook):
         raise XlaMagicsError(
@@ -35,30 +36,37 @@ def check_out_name(
 
 
 def _assigned_by_functions(cell: Cell, notebook: dict[str, Any]) -> set[str]:
-    own = [f for f in notebook.values() if type(f) is FunctionType and f.__module__ == "__main__"]
+    """Returns the globals that the cell or any of the notebook's functions may assign."""
+    functions = [value for value in notebook.values() if type(value) is FunctionType]
+    own = [function for function in functions if function.__module__ == "__main__"]
     return {
-        step.argval
+        instruction.argval
         for code in (cell.compile(), *(function.__code__ for function in own))
         for inner in nested_code(code)
-        for step in dis.get_instructions(inner)
-        if step.opname == "STORE_GLOBAL"
+        for instruction in dis.get_instructions(inner)
+        if instruction.opname == "STORE_GLOBAL"
     }
 
 
 def asks_the_time(cell: Cell, notebook: Mapping[str, Any]) -> bool:
     """Whether the cell names `time_is_up`, or a function of the notebook's that does."""
-    codes, seen = [cell.compile()], set[str]()
-    for code in codes:
+    codes = [cell.compile()]
+    seen: set[str] = set()
+    for code in codes:  # the list grows as functions are found
         new = globals_read(code) - seen
         seen |= new
-        codes += [f.__code__ for f in map(notebook.get, new) if type(f) is FunctionType]
+        values = [notebook.get(name) for name in new]
+        codes += [value.__code__ for value in values if type(value) is FunctionType]
     return any("time_is_up" in inner.co_names for code in codes for inner in nested_code(code))
 
 
 def remarks_on_shadowing(
     plan: Plan, local: Mapping[str, Any], notebook: dict[str, Any]
 ) -> list[str]:
-    """The cores have one namespace, for the cell and for the functions that it calls."""
+    """Returns a note if a variable of the calling function hides a global that is also used.
+
+    The cores have one namespace, for the cell and for the functions that it calls.
+    """
     both = sorted(plan.sending.found.globals & local.keys() & notebook.keys())
     if shadowed := [name for name in both if local[name] is not notebook[name]]:
         return [
@@ -69,6 +77,7 @@ def remarks_on_shadowing(
 
 
 def remarks_on_older_code(cell: Cell, names: Names) -> list[str]:
+    """Returns a note for each bfloat16 environment variable that the cell sets too late."""
     if not names.attributes & {"environ", "putenv"}:
         return []
     constants = {getattr(node, "value", None) for node in ast.walk(ast.parse(cell.source))}
@@ -78,33 +87,3 @@ def remarks_on_older_code(cell: Cell, names: Names) -> list[str]:
         for switch in BFLOAT16_SWITCHES
         if switch in constants and switch not in os.environ
     ]
-
-
-def restart_if_needed(session: Session, layout: Layout, names: Names, fresh: bool) -> str | None:
-    """Returns what the user is to be told."""
-    pool, shared_state = session.pool, session.shared_state
-    if fresh:
-        return describe_loss(lost) if (lost := pool.close(rewinds=True)) else None
-    reason, is_asked_for = pool.reason_to_restart(layout), pool.layout != layout
-    undo = "Use the same flags as before"
-    old, new = shared_state.setup_on_cores, shared_state.setup
-    if not reason and old and new and not (old is new or old.is_like(new)):
-        reason, is_asked_for = "The `%%tpu_setup` cell has changed.", True
-        undo = "Run it as it was before"
-    if reason:
-        losable = [name for name in shared_state.losable_names() if name in shared_state.holdings]
-        needed = [
-            name for name in losable if name in names.reads and shared_state.holdings[name].trained
-        ]
-        if needed and is_asked_for:
-            raise XlaMagicsError(
-                f"{reason} That needs a restart, and the trained {join_names(needed)} would be "
-                f"lost. {undo}, or `%tpu_pull {needed[0]}` and add --fresh."
-            )
-        return f"{reason} {describe_loss(pool.stop_cores())}"
-    if not (pool.layout and (change := pool.outdated())):
-        return None
-    if shared_state.losable_names():
-        return f"{change} They need --fresh to see that, which empties them."
-    pool.close()
-    return f"{change} They held nothing of their own, and were restarted."

@@ -7,10 +7,11 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Literal
 
 from xla_magics.base.finalizers import noticing_dropped
 from xla_magics.base.frames import frames
+from xla_magics.cluster.kernel.deadline import Deadline, StopReason
+from xla_magics.cluster.kernel.interrupts import PRESS_AGAIN
 from xla_magics.training.context import LoopContext
 from xla_magics.training.cue_records import TIME_IS_UP, TO_A_SAVE, WRAP_UP_SECONDS, Cue
 from xla_magics.training.events import Stopped
@@ -20,23 +21,29 @@ _NOT_TO_BE_CUT = ("torch.optim.", "torch.serialization")
 
 
 class KernelSupervisor:
+    """Stops a `--cores 0` cell for the stop button or a deadline, from signal handlers."""
+
     def __init__(
         self,
         context: LoopContext,
-        budget: float | None,
-        timeout: float | None,
+        deadline: Deadline,
         asks_the_time: bool,
         observe: Callable[[], None],
     ) -> None:
-        self._context, self._asks_the_time, self._observe = context, asks_the_time, observe
-        now = time.monotonic()
-        self._budget_ends, self._deadline = now + (budget or math.inf), now + (timeout or math.inf)
-        self._stop_at, self._pid = math.inf, os.getpid()
-        self._is_told = self._is_observing = False
-        self.reason: Literal["button", "timeout", "budget"] | None = None
+        """`asks_the_time` is whether the cell names `time_is_up`. `observe` is called each tick."""
+        self._context = context
+        self._deadline = deadline
+        self._asks_the_time = asks_the_time
+        self._observe = observe
+        self._pid = os.getpid()
+        self._stop_at = math.inf  # when to raise `Stopped` in the cell
+        self._has_said_time_is_up = False
+        self._is_observing = False
+        self.reason: StopReason | None = None
 
     @contextlib.contextmanager
     def armed(self) -> Iterator[None]:
+        """Handles the stop button, and ticks, for as long as the block runs."""
         handlers = {signal.SIGINT: self._on_press, signal.SIGALRM: self._on_tick}
         earlier = {number: signal.signal(number, each) for number, each in handlers.items()}
         signal.siginterrupt(signal.SIGALRM, False)  # a library's system calls go on
@@ -50,10 +57,12 @@ class KernelSupervisor:
                 signal.signal(number, handler)
 
     def stop(self) -> None:
+        """Raises `Stopped` in the cell."""
         self._stop_at = math.inf
         raise Stopped
 
     def _stop_at_next_tick(self) -> None:
+        """Asks for the stop again, after Python has dropped one that was raised in a finalizer."""
         self._stop_at = time.monotonic()
 
     def _on_press(self, _: int, frame: FrameType | None) -> None:
@@ -64,31 +73,44 @@ class KernelSupervisor:
         self._begin_stop("button")
 
     def _on_tick(self, _: int, frame: FrameType | None) -> None:
-        now, cues = time.monotonic(), self._context.cues
-        if self.reason in (None, "budget") and now > self._deadline:
-            self._begin_stop("timeout")
-        elif self.reason is None and now > self._budget_ends:
-            asks = self._asks_the_time or cues.standing(0).has_asked
-            if not asks or now > self._budget_ends + WRAP_UP_SECONDS:
-                self._begin_stop("budget")
-            elif not self._is_told:
-                self._is_told = True
-                self._context.note(TIME_IS_UP)
-                cues.give(Cue("time"))
-        modules = (str(each.f_globals.get("__name__")) for each in frames(frame))
-        is_due = now >= self._stop_at or (self._stop_at < math.inf and not cues.is_looping)
-        if is_due and not any(name.startswith(_NOT_TO_BE_CUT) for name in modules):
+        self._check_deadline()
+        if self._is_stop_due() and not _is_updating_or_saving(frame):
             self.stop()
         if not self._is_observing:  # a tick may interrupt the one before
             self._is_observing = True
             self._observe()
             self._is_observing = False
 
-    def _begin_stop(self, reason: Literal["button", "timeout", "budget"]) -> None:
-        self.reason, self._stop_at = reason, time.monotonic()
+    def _check_deadline(self) -> None:
+        due = self._deadline.due(self.reason, self._can_wrap_up)
+        if due == "wrap_up":
+            if not self._has_said_time_is_up:
+                self._has_said_time_is_up = True
+                self._context.note(TIME_IS_UP)
+                self._context.cues.give(Cue("time"))
+        elif due:
+            self._begin_stop(due)
+
+    def _can_wrap_up(self) -> bool:
+        return self._asks_the_time or self._context.cues.standing(0).has_asked
+
+    def _is_stop_due(self) -> bool:
+        """Whether a stop has begun, and no `Checkpoint`'s loop is to be waited for any longer."""
+        if self._stop_at == math.inf:
+            return False
+        return time.monotonic() >= self._stop_at or not self._context.cues.is_looping
+
+    def _begin_stop(self, reason: StopReason) -> None:
+        """Has the cell stopped at the next tick, or at its next save if a `Checkpoint` loops."""
+        self.reason = reason
+        self._stop_at = time.monotonic()
         if self._context.cues.is_looping:
             self._stop_at += WRAP_UP_SECONDS
             self._context.cues.give(Cue("stop"))
-            self._context.note(
-                TO_A_SAVE + " Press stop again to cut that short." * (reason == "button")
-            )
+            self._context.note(f"{TO_A_SAVE} {PRESS_AGAIN}" if reason == "button" else TO_A_SAVE)
+
+
+def _is_updating_or_saving(frame: FrameType | None) -> bool:
+    """Whether the stack is inside an optimizer or `torch.save`, which must not be cut halfway."""
+    modules = (str(each.f_globals.get("__name__")) for each in frames(frame))
+    return any(name.startswith(_NOT_TO_BE_CUT) for name in modules)

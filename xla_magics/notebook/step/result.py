@@ -1,4 +1,4 @@
-"""What `xla_magics.last_run()` returns."""
+"""What a step leaves for the user's code: the result of `xla_magics.last_run()`, or an error."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -26,22 +26,26 @@ class Estimate:
     def __str__(self) -> str:
         if self.needed_bytes is None:
             return f"no estimate for a {self.target}: {self.gap}"
-        need = "at most " * self.is_upper_bound + format_bytes(self.needed_bytes)
+        need = format_bytes(self.needed_bytes)
+        if self.is_upper_bound:
+            need = f"at most {need}"
         gap = f"; {self.gap}" if self.gap else ""
         return f"{need} of {format_bytes(self.capacity_bytes)} on a {self.target} (estimate{gap})"
 
 
 @dataclass(frozen=True)
 class RunResult:
+    """How a `%%tpu_step` went. As text, it is the line that closes the step's output."""
+
     status: RunStatus
-    cores: int  # 0 in the kernel
-    tpu: str | None  # None in a rehearsal
-    seconds: float
-    steps: int
-    seconds_per_step: float | None  # leaving out the steps that compiled
-    compilations: int
-    peak_bytes: int | None  # of the fullest core
-    peak_source: Source | None
+    cores: int = 0  # 0 in the kernel
+    tpu: str | None = None  # None in a rehearsal and in the kernel
+    seconds: float = 0.0
+    steps: int = 0
+    seconds_per_step: float | None = None  # leaving out the steps that compiled
+    compilations: int = 0
+    peak_bytes: int | None = None  # of the fullest core
+    peak_source: Source | None = None
     findings: tuple[Finding, ...] = ()
     failed_ranks: tuple[int, ...] = ()
     diagnosis: Diagnosis | None = None
@@ -49,15 +53,11 @@ class RunResult:
     unset: tuple[str, ...] = ()  # the names that the skipped lines would have assigned
     estimate: Estimate | None = None
     metrics: dict[str, list[tuple[int, float]]] = field(default_factory=dict, repr=False)
-    step_number: int | None = None  # that a resumed `Checkpoint`'s run has reached in all
-
-    @classmethod
-    def of_no_run(cls, status: RunStatus, unset: tuple[str, ...] = ()) -> "RunResult":
-        """The result of a cell that ended before its first line."""
-        return cls(status, 0, None, 0.0, 0, None, 0, None, None, unset=unset)
+    step_number: int | None = None  # the step reached in all, if a `Checkpoint` resumed the run
 
     @property
     def rehearsal(self) -> bool:
+        """Whether the cell ran on CPU processes that stood in for a TPU's cores."""
         return self.tpu is None and self.cores > 0
 
     def __str__(self) -> str:
@@ -84,7 +84,7 @@ class RunResult:
 
 
 class StepError(XlaMagicsError):
-    """A `%%tpu_step` that failed or was stopped."""
+    """The error of a `%%tpu_step` that failed or was stopped."""
 
     variables: tuple[tuple[str, str], ...] = ()  # of the frame that failed: names and descriptions
     exit_code: int | None = None  # that the cell gave to `sys.exit`

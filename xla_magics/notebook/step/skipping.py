@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterable, Sequence
 
 from xla_magics.base.figures import join_names
 from xla_magics.notebook.session import Options, Session
+from xla_magics.notebook.step import summary
 from xla_magics.notebook.step.closing import after_step, describe_skipped
 from xla_magics.notebook.step.model_files import SavedModel
-from xla_magics.notebook.step.result import RunResult
 from xla_magics.sharing.changes.following import GIVEN, IPYTHON_OWN
 from xla_magics.source.cell import Cell
 from xla_magics.source.loop_variables import loop_variables
@@ -17,16 +17,17 @@ from xla_magics.training.budget.skipped_code import Skipped
 def skip(session: Session, source: str, options: Options) -> None:
     """Skips a cell for which no time is left. No core is started to find that out."""
     cell = Cell.parse(source)[0]
-    skipped, copies = Skipped(cell, 0, session.shell.user_ns), session.shared_state.copies()
+    skipped = Skipped(cell, 0, session.shell.user_ns)
+    copies = session.shared_state.copies()
     if options.flags.cores == 0:
         unset = unset_in_the_kernel(session, cell, skipped.results, options.out)
     else:
         unset = sorted(skipped.results)
         for name in unset:
             session.shared_state.record_unset(name, name in options.out, name in copies)
-    withhold(session, cell, unset, ())
-    print(describe_ending(session, skipped, unset, 0))
-    session.last_run = RunResult.of_no_run("budget", tuple(unset))
+    withhold(session, cell, unset, models=())
+    print(describe_ending(session, skipped, unset, step=0))
+    session.last_run = summary.of_no_run("budget", unset)
 
 
 def unset_in_the_kernel(
@@ -42,7 +43,7 @@ def unset_in_the_kernel(
 def withhold(
     session: Session, cell: Cell, names: Iterable[str], models: Sequence[SavedModel]
 ) -> None:
-    """From now on, a read of one of these names fails, and tells of the models that were kept."""
+    """Makes a later read of these names fail, with a message about the models that were kept."""
     on_kept = ""
     if models:
         kept = join_names(each.model.name for each in models)
@@ -53,13 +54,13 @@ def withhold(
 
 
 def describe_ending(session: Session, skipped: Skipped, unset: list[str], step: int) -> str:
-    """The note for a cell that the budget has ended in the kernel, or before its first line."""
+    """Returns the note for a cell that the budget ended in the kernel, or before it began."""
     saves = [*dict.fromkeys(ast.unparse(call) for _, call in skipped.saves)]
     unfinished = sorted(skipped.changes.keys() & session.shell.user_ns.keys() - {*unset})
     headline = f"The budget ended the cell {after_step(step)}."
-    return describe_skipped(headline, saves, unset, [], unfinished)
+    return describe_skipped(headline, saves, unset, left_out=[], unfinished=unfinished)
 
 
 def _not_results(cell: Cell) -> set[str]:
-    """The names whose value in the notebook nobody takes for this cell's result."""
+    """Returns the names whose value in the notebook nobody would take for this cell's result."""
     return {"_", *GIVEN, *IPYTHON_OWN, *loop_variables(ast.parse(cell.text))}
