@@ -1,4 +1,34 @@
-"""What the kernel, the launcher and the cores say to each other."""
+"""The records that the kernel, the launcher and the cores send each other.
+
+Records cross a process boundary, not prose: no message is written in order to be parsed. Each core
+process has a channel to the kernel, and pipes for what C++ writes and for stack dumps. A thread
+beside the cell answers on the channel.
+
+The exchanges, by occasion:
+
+- A start: `Fork` to the launcher. `Forked` comes from it and `Ready` from each core, in any order,
+  or else `StartFailed`.
+- A cell, or `%%tpu_setup` before it: `Run`. Each core sends any number of `Text`, `Display`, `Bar`
+  and `Note`, then `CellEnded` and `Finished`. Rank 0 may send a `TracedGraph` for each new graph,
+  or a last `NoGraph`.
+- Twice a second in a cell, and for the watch between cells: `Poll`. Each core sends its `Logged`
+  values and a `Status`. One also comes unasked before a save, and when a rehearsal's collectives
+  do not match.
+- A save is due, time is up, or a stop finds a `Checkpoint`: `Poll(hold=True)`, then a `Cue` with
+  the first place that no core has passed.
+- A stop: `Poll(hold=True)`, then a `StopOrder` to park at a place that no core has passed, which is
+  moved on if one goes further. When all are parked, or their time is up, one follows with `now`.
+- One core raises: a `StopOrder` that keeps the others from the next collective.
+- The cores' collectives do not match: a `StopOrder` with `now`.
+- A budget has stopped a function that held a model: `WriteWeights` to one core, or to each if they
+  hold different weights.
+- A cell has changed shared objects: `Fetch` to one core, then `Settle` to all.
+- An ordinary cell reads a name that is behind, or an object that the last run did not reach:
+  `Survey` to all, then `Fetch` and `Settle`.
+- The cores must be ended, and one has finished: `Rescue` to that one, then `Fetch`.
+- `%tpu_pull`: `Pull` to one core.
+- A restart: `Kill` to the launcher. `Exited` also comes unasked, after a dead core's last output.
+"""
 
 import math
 from collections.abc import Sequence
@@ -23,12 +53,17 @@ from xla_magics.training.events import Activity, DeviceMemory, LoggedPoint, Phas
 from xla_magics.training.gathering.sampler_pass import SamplerPass
 from xla_magics.xla.launch_records import Launched
 
+_SUMMARY_LENGTH = 200
+
 # Kernel and launcher
 
 
 @dataclass(frozen=True)
 class Fork:
-    """Followed by each process's descriptors: its channel, stdout, stderr and stack dumps."""
+    """Asks the launcher to import some modules, and then to fork the core processes.
+
+    It is followed by each process's descriptors: its channel, stdout, stderr and stack dumps.
+    """
 
     layout: Layout
     preload: tuple[str, ...]
@@ -36,16 +71,20 @@ class Fork:
 
 @dataclass(frozen=True)
 class Kill:
-    pass
+    """Asks the launcher to end every core process. An `Exited` comes for each."""
 
 
 @dataclass(frozen=True)
 class Forked:
+    """The launcher's answer to `Fork`."""
+
     pids: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Exited:
+    """The launcher's news that a core process has ended, whether or not it was asked to."""
+
     pid: int
     code: int  # negative for a signal
 
@@ -55,6 +94,8 @@ class Exited:
 
 @dataclass(frozen=True)
 class Run:
+    """Asks every core to run a cell. Each answers with `CellEnded`, and then with `Finished`."""
+
     cell: Cell
     stores: frozenset[str]  # assigned on every path through the cell
     parcel: Parcel
@@ -67,7 +108,7 @@ class Run:
     has_budget: bool = False
     is_skipped: bool = False  # no time is left, so the budget ends it before its first line
     home_bytes: float = math.inf  # the most that comes home by itself
-    sends_graphs: bool = False  # rank 0 does, to be sized
+    sends_graphs: bool = False  # rank 0 sends each new graph, for the kernel to size
 
 
 @dataclass(frozen=True)
@@ -98,7 +139,7 @@ class Rescue:
 
 @dataclass(frozen=True)
 class Settle:
-    """The notebook has taken these changes, and no core needs those objects."""
+    """Tells every core which changes the notebook took, and which objects it may forget."""
 
     accepted: Sequence[Place] = ()
     forgotten: Sequence[int] = ()
@@ -106,6 +147,8 @@ class Settle:
 
 @dataclass(frozen=True)
 class Pull:
+    """Asks one core for the value of a name, for `%tpu_pull`."""
+
     name: str
     rank: int
     is_stale: bool = False
@@ -125,8 +168,8 @@ class WriteWeights:
 class Poll:
     """Asks for a Status from each core of the process."""
 
-    hold: bool = False  # and keeps its counts still until the next StopOrder
-    memory: bool = False
+    hold: bool = False  # each also keeps its counts still, until a StopOrder or a Cue
+    memory: bool = False  # each also reads its memory
 
 
 # Core to kernel
@@ -134,16 +177,22 @@ class Poll:
 
 @dataclass(frozen=True)
 class Ready:
+    """Says that a core has its device, and can run a cell."""
+
     rank: int
 
 
 @dataclass(frozen=True)
 class StartFailed:
+    """Says that the cores could not be started."""
+
     reason: str
 
 
 @dataclass(frozen=True)
 class Text:
+    """Text that a core has written to stdout or stderr."""
+
     rank: int
     stream: str
     text: str
@@ -160,6 +209,8 @@ class Bar:
 
 @dataclass(frozen=True)
 class Display:
+    """A core's call of `display`, `update_display` or `clear_output`."""
+
     rank: int
     data: dict[str, Any] | None  # None clears the output
     display_id: str | None = None
@@ -169,18 +220,22 @@ class Display:
 
 @dataclass(frozen=True)
 class Note:
+    """A message of our own for the user, which is shown once however many cores send it."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class Status:
+    """Where a core is and what it has done. It answers a `Poll`, and sometimes comes unasked."""
+
     rank: int
     phase: Phase
     progress: Progress
     line: int | None
     activity: Activity
     memory: DeviceMemory | None
-    saving: str | None
+    saving: str | None  # the file that it is saving to
     launched: Launched
     was_stopped: bool
     answers_poll: bool
@@ -189,12 +244,16 @@ class Status:
 
 @dataclass(frozen=True)
 class Logged:
+    """The values that a core has given to `xla_magics.log` since it last sent any."""
+
     rank: int
     points: list[LoggedPoint]
 
 
 @dataclass(frozen=True)
 class Raised:
+    """An error that the cell raised on a core, as text and facts."""
+
     kind: str
     message: str
     traceback: str
@@ -205,10 +264,15 @@ class Raised:
     variables: tuple[tuple[str, str], ...] = ()  # of the user's innermost frame, described
     exit_code: int | None = None  # of a `sys.exit`
 
+    @property
+    def summary(self) -> str:
+        """The start of the message's first line."""
+        return self.message.partition("\n")[0][:_SUMMARY_LENGTH]
+
 
 @dataclass(frozen=True)
 class CellEnded:
-    """The cell is over on this core, but its last step may still wait for the others."""
+    """Says that the cell is over on a core, whose last step may still wait for the others."""
 
     rank: int
     progress: Progress
@@ -219,7 +283,7 @@ class CellEnded:
 
 @dataclass(frozen=True)
 class Value:
-    """A pickle, or why there is none."""
+    """A pickled value, or why there is none."""
 
     stream: bytes | None = None
     problem: str | None = None
@@ -228,7 +292,7 @@ class Value:
 
 @dataclass(frozen=True)
 class BudgetCut:
-    """The budget ended the cell on this core."""
+    """Where the budget ended the cell on a core, and what that left undone."""
 
     line: int | None
     unset: frozenset[str]
@@ -240,6 +304,8 @@ class BudgetCut:
 
 @dataclass(frozen=True)
 class Finished:
+    """A core's last message of a run: what it did, what it holds and what it has changed."""
+
     rank: int
     activity: Activity
     raised: Raised | None
@@ -247,7 +313,7 @@ class Finished:
     inventory: Inventory | None  # None if the parcel did not load
     launched: Launched = field(default_factory=Launched)
     changes: Changes | None = None
-    good_steps: int | None = None  # that a rescue's changes stand after
+    good_steps: int | None = None  # in a rescue, how many steps the changes include
     random_state: RandomState | None = None
     switches: Switches = field(default_factory=dict)  # those that the cell has changed
     values: dict[str, Value] = field(default_factory=dict)

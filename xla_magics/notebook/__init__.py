@@ -1,1 +1,1 @@
-"""The kernel: the extension, its session and its magics."""
+"""The part that the user meets, which runs in the kernel: the extension, its magics and steps."""

@@ -12,19 +12,18 @@ from xla_magics.errors import XlaMagicsError
 from xla_magics.notebook.step.result import StepError
 from xla_magics.source.scripts import RUNNER
 
-_FAILED, _BAD_INPUT, _STOPPED = 1, 2, 130
+_FAILED = 1
+_BAD_INPUT = 2
+_STOPPED = 130
 
 
 def run_script(words: list[str]) -> int:
-    """Returns the exit status. The words before the script are the step's flags."""
+    """Runs a script on the cores, and returns the exit status. The words before it are flags."""
     place = next((place for place, word in enumerate(words) if word.endswith(".py")), None)
-    if place is None or not os.path.isfile(words[place]):
-        problem = (
-            "Name a script, as in: run train.py"
-            if place is None
-            else f"There is no {words[place]}."
-        )
-        return _complain(problem, _BAD_INPUT)
+    if place is None:
+        return _complain("Name a script, as in: run train.py", _BAD_INPUT)
+    if not os.path.isfile(words[place]):
+        return _complain(f"There is no {words[place]}.", _BAD_INPUT)
     # Advice is sized by the notebook's variables, and here there are none.
     config = Config({"HistoryManager": {"enabled": False}, "StepMagics": {"sizing_seconds": 0}})
     shell = InteractiveShell.instance(config=config)
@@ -35,11 +34,14 @@ def run_script(words: list[str]) -> int:
     except UsageError as error:
         return _complain(error, _BAD_INPUT)
     except XlaMagicsError as error:
-        own = error.exit_code if isinstance(error, StepError) else None
-        return _complain(error, _STOPPED if error.interrupted else own or _FAILED)
+        if error.interrupted:
+            return _complain(error, _STOPPED)
+        script_status = error.exit_code if isinstance(error, StepError) else None
+        return _complain(error, script_status or _FAILED)
     return 0
 
 
 def _complain(problem: object, status: int) -> int:
+    """Prints the problem, and returns the exit status that it was given."""
     print(f"error: {problem}", file=sys.stderr)
     return status

@@ -1,4 +1,4 @@
-"""Loading and unloading: every magic and hook is listed here, once."""
+"""Loads and unloads the extension. Every magic and hook is listed here, once."""
 
 import atexit
 import contextlib
@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from IPython.core.getipython import get_ipython
+from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
 
 from xla_magics.base.installation import unsupported_image
 from xla_magics.cluster.kernel.interrupts import counting_presses
@@ -23,10 +24,13 @@ from xla_magics.sharing.kernel import assignments
 
 
 class Extension:
-    def __init__(self, shell: Any) -> None:
-        self._shell = shell
+    """All that `%load_ext xla_magics` adds to a shell, so that it can be taken out again."""
+
+    def __init__(self, shell: InteractiveShell) -> None:
+        self._shell: Any = shell  # IPython annotates its `configurables` as a list of shells
         self.session = session = Session(shell)
-        hooks, explain = CellHooks(session), ExplainMagics(shell, session.monitor.mark)
+        hooks = CellHooks(session)
+        explain = ExplainMagics(shell, session.monitor.mark)
         self._transformer = hooks
         self._watch = WatchMagics(shell, session)
         self._magics = [
@@ -37,10 +41,11 @@ class Extension:
             FitMagics(shell, session, explain),
             DoctorMagics(shell, session),
         ]
-        after: list[Any] = [hooks, explain, self._watch]
         self._hooks: list[tuple[str, Callable[[Any], None]]] = [
             ("pre_run_cell", hooks.before_cell),
-            *(("post_run_cell", _undisturbed(each.after_cell)) for each in after),
+            ("post_run_cell", _undisturbed(hooks.after_cell)),
+            ("post_run_cell", _undisturbed(explain.after_cell)),
+            ("post_run_cell", _undisturbed(self._watch.after_cell)),
         ]
 
     def load(self) -> None:
@@ -74,10 +79,14 @@ class Extension:
             print(f"The cores are stopped. Lost with them: {', '.join(lost)}.")
 
 
-def _undisturbed(hook: Callable[[Any], None]) -> Callable[[Any], None]:
-    """A second press of stop comes after the cell, where IPython would print our traceback."""
+def _undisturbed(hook: Callable[[ExecutionResult], None]) -> Callable[[ExecutionResult], None]:
+    """Returns the hook, made deaf to the stop button.
 
-    def call(result: Any) -> None:
+    The second press of a double click comes after the cell, where IPython would print our
+    traceback.
+    """
+
+    def call(result: ExecutionResult) -> None:
         with counting_presses():
             hook(result)
 
@@ -85,6 +94,7 @@ def _undisturbed(hook: Callable[[Any], None]) -> Callable[[Any], None]:
 
 
 def current_session() -> Session:
+    """Returns the session of the running shell. Raises if the extension is not loaded."""
     shell = get_ipython()
     if shell is None or "xla_magics" not in shell.meta:
         raise XlaMagicsError("The extension is not loaded here: run %load_ext xla_magics.")

@@ -1,9 +1,10 @@
-"""What is checked around every ordinary cell."""
+"""The checks that run before and after every cell of the notebook."""
 
 import ast
 import sys
 from typing import Any
 
+from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult
 from IPython.display import display
 
 from xla_magics import xla
@@ -16,16 +17,23 @@ from xla_magics.sharing.kernel.assignments import Marking, PartMarking
 
 
 class CellHooks(ast.NodeTransformer):
+    """IPython's callbacks around a cell, and the transformer that sees the cell's code."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
         self._has_tpu = hardware.attached_tpu() is not None
         self._said_device_taken = False
 
-    def before_cell(self, info: Any) -> None:
+    def before_cell(self, info: ExecutionInfo) -> None:
         self._session.monitor.mark("cell")
 
     def visit(self, node: ast.AST) -> Any:
-        """IPython shows its transformers all code that it is about to run, under `%%time` too."""
+        """Brings home what this code reads, and marks its assignments and its stale reads.
+
+        IPython shows its transformers all code that it is about to run, under `%%time` too. The
+        marks are needed because `best = 0`, run again, changes nothing that could be seen
+        afterwards.
+        """
         if isinstance(node, ast.Module):
             self._session.begin_code(node)
         shared_state = self._session.shared_state
@@ -33,25 +41,30 @@ class CellHooks(ast.NodeTransformer):
             node = PartMarking(stale).visit(node)
         return Marking(shared_state.assigning_cells()).visit(node)
 
-    def after_cell(self, result: Any) -> None:
-        shared_state = self._session.shared_state
-        shared_state.notice_rebinding()
+    def after_cell(self, result: ExecutionResult | None) -> None:
+        """Explains an error that has to do with the cores, and warns if the cell took the TPU."""
+        self._session.shared_state.notice_rebinding()
         error = result.error_in_exec if result else None
         if isinstance(error, StepError) and error.variables:  # here, to be under the traceback
             display(render_variables(error.variables))
-        name = error.name or "" if isinstance(error, NameError) else ""
+        if isinstance(error, NameError) and error.name:
+            self._explain_missing_name(error.name)
+        if isinstance(error, AttributeError):
+            self._explain_list_by_rank(error.obj)
+        if not self._said_device_taken:
+            self._warn_if_device_taken()
+
+    def _explain_missing_name(self, name: str) -> None:
+        shared_state = self._session.shared_state
         if name in shared_state.unset:
             _warn(shared_state.unset.explain(name))
         elif name in shared_state.holdings or shared_state.spare_of(name):
             _warn(f"`{name}` is on the cores. Bring it here with: %tpu_pull {name}")
         elif shared_state.was_lost(name):
             _warn(f"`{name}` was lost when the cores restarted. Run the step that makes it again.")
-        if isinstance(error, AttributeError):
-            self._explain_list_by_rank(error.obj)
-        if not self._said_device_taken:
-            self._warn_if_device_taken()
 
     def _explain_list_by_rank(self, value: object) -> None:
+        """Says so if the object that lacked an attribute is a list that `--out` made."""
         session = self._session
         for name in session.shared_state.copies() & session.passes.keys():
             if type(value) is list and session.shell.user_ns.get(name) is value:

@@ -1,4 +1,4 @@
-"""`%tpu_status` as text."""
+"""Writes the text of `%tpu_status`."""
 
 import platform
 import textwrap
@@ -33,16 +33,20 @@ def describe_status(pool: Pool, shared_state: SharedState) -> str:
         "Cores": _processes(pool) or ["not started"],
         "Variables": _holdings(shared_state),
     }
-    return "\n".join(
-        f"{'' if index else title:<10} {line}"
-        for title, lines in sections.items()
-        for index, line in enumerate(lines)
-    )
+    rows = []
+    for title, lines in sections.items():
+        for index, line in enumerate(lines):
+            label = title if index == 0 else ""
+            rows.append(f"{label:<10} {line}")
+    return "\n".join(rows)
 
 
 def _processes(pool: Pool) -> list[str]:
-    readings, lines = pool.read_memory(newer_than=1), []
-    for process in sorted(pool.group.processes, key=lambda p: p.ranks) if pool.group else ():
+    """Returns a line for each core process, with its ranks and their memory."""
+    readings = pool.read_memory(newer_than=1)
+    processes = pool.group.processes if pool.group else []
+    lines = []
+    for process in sorted(processes, key=lambda process: process.ranks):
         line = f"{format_ranks(process.ranks, 0)}: process {process.pid}"
         if process.exit_code is not None:
             line += f" {describe_exit(process.exit_code)}"
@@ -54,9 +58,13 @@ def _processes(pool: Pool) -> list[str]:
 
 
 def _holdings(shared_state: SharedState) -> list[str]:
-    holdings = {name: h for name, h in shared_state.holdings.items() if h.kind != "module"}
+    """Returns a line for each variable on the cores: the trained first, then the cores' own."""
+    holdings = {
+        name: holding for name, holding in shared_state.holdings.items() if holding.kind != "module"
+    }
     stale = shared_state.stale_names()
-    owned, width = shared_state.owned_by_cores(), max(map(len, holdings), default=0)
+    owned = shared_state.owned_by_cores()
+    width = max(map(len, holdings), default=0)
     lines = []
     for name in sorted(holdings, key=lambda n: (not holdings[n].trained, n not in owned, n)):
         holding = holdings[name]

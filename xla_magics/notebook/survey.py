@@ -45,14 +45,16 @@ def _exchange(
     nodes: Collection[Node],
     presses: StopPresses,
 ) -> dict[str, str]:
+    """Collects every core's offers, fetches what they agree on, and tells them what was taken."""
     sending = shared_state.plan_survey(names, nodes)
     try:
         notes = [*shared_state.notes_on_objects(sending)]
         answers = pool.ask_all(Survey([*names], sending.parcel, Settings.capture()), presses)
         if isinstance(answers, str):
             raise _CoresGone(answers)
-        if problem := next((each.value.problem for each in answers if not each.changes), None):
-            return dict.fromkeys(names, f"cannot come home ({problem})")
+        problems = [answer.value.problem for answer in answers if not answer.changes]
+        if problems and problems[0]:
+            return dict.fromkeys(names, f"cannot come home ({problems[0]})")
         sending.commit()
     finally:
         sending.scan.close()
@@ -60,7 +62,8 @@ def _exchange(
         print(note, file=sys.stderr, flush=True)
 
     def fetch(accepted: list[Place]) -> Shipment | None:
-        if isinstance(answer := pool.fetch(0, accepted, presses), str):
+        answer = pool.fetch(0, accepted, presses)
+        if isinstance(answer, str):
             raise _CoresGone(answer)
         return answer.shipment
 

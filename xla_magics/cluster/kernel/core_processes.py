@@ -1,4 +1,10 @@
-"""The kernel's side of the launcher and the core processes: descriptors in, events out."""
+"""Starts the launcher and the core processes, and turns what they send into events.
+
+The kernel is never forked to make a core, and never given the TPU. One CPU `backward()` or large
+matmul in an earlier cell breaks or hangs a forked child, and a process that has held the TPU cannot
+launch again. So the kernel starts a fresh launcher, and the launcher forks the cores. Processes are
+only ever ended by their id.
+"""
 
 import codecs
 import contextlib
@@ -13,7 +19,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
-from typing import Any
 
 import psutil
 
@@ -23,11 +28,15 @@ from xla_magics.base.processes import start_child
 from xla_magics.cluster.messages import Exited, Fork, Forked, Kill, Poll, Ready, Status, Text
 
 _KEPT_STDERR = 256 * KIB  # an abort leaves its reason only there
+_KEPT_LAUNCHER_STDERR = 8 * KIB
+_READ_SIZE = 64 * KIB
 _EXIT_SECONDS = 5.0
 
 
 @dataclass(eq=False)
 class Process:
+    """The kernel's record of one core process: how to reach it, and what it last wrote."""
+
     channel: Connection
     pipes: dict[str, int]  # stdout, stderr and stacks
     pid: int = 0
@@ -39,25 +48,29 @@ class Process:
     unanswered: int = 0  # statuses asked for and not yet received
 
     def keep(self, name: str, text: str) -> None:
+        """Appends to `stderr`, `stacks` or `start_output`, and keeps only the end of it."""
         setattr(self, name, (getattr(self, name) + text)[-_KEPT_STDERR:])
 
 
 @dataclass(frozen=True)
 class CoreDied:
+    """The event that a core process has exited."""
+
     process: Process
 
 
 class CoreProcesses:
-    """The launcher outlives its cores, so a restart does not import torch again."""
+    """The launcher and its cores. It outlives them, so a restart does not import torch again."""
 
     def __init__(self, environment: Mapping[str, str], dying: list[psutil.Process]) -> None:
-        """`dying` gets what is killed, which holds the chips until it has gone."""
-        self.environment, self.dying = dict(environment), dying
+        """`dying` collects the processes that are killed, which hold the chips until they go."""
+        self.environment = dict(environment)
+        self.dying = dying
         self.layout: Layout | None = None
         self.processes: list[Process] = []
         self.launcher_stderr = ""
         self._poller = select.poll()
-        self._readers: dict[int, Callable[[], list[Any]]] = {}
+        self._readers: dict[int, Callable[[], list[object]]] = {}
         ours, theirs = socket.socketpair()
         with theirs:
             end = theirs.fileno()
@@ -78,6 +91,7 @@ class CoreProcesses:
         return [process for process in self.processes if process.exit_code is None]
 
     def fork(self, layout: Layout, preload: tuple[str, ...]) -> None:
+        """Asks the launcher to import these modules and fork the cores. It does not wait."""
         self.layout = layout
         self._channel.send(Fork(layout, preload))
         for _ in range(layout.processes):
@@ -86,18 +100,25 @@ class CoreProcesses:
             for descriptor in (theirs.detach(), *(write for _, write in pipes.values())):
                 send_handle(self._channel, descriptor, self.launcher.pid)
                 os.close(descriptor)
-            self._adopt(Process(Connection(ours.detach()), {n: p[0] for n, p in pipes.items()}))
+            read_ends = {name: read for name, (read, _) in pipes.items()}
+            self._adopt(Process(Connection(ours.detach()), read_ends))
 
-    def send(self, message: Any, only_if_answering: bool = False) -> None:
-        """`only_if_answering` spares a process that is stuck from a full channel."""
+    def send(self, message: object, only_if_answering: bool = False) -> None:
+        """Sends a message to every living process.
+
+        `only_if_answering` skips one that owes an answer, so that a stuck one's channel never
+        fills.
+        """
         stream = pickle.dumps(message)
         for process in self.living:
             if not (only_if_answering and process.unanswered):
                 with contextlib.suppress(ConnectionError):  # its death arrives as an event
                     process.channel.send_bytes(stream)
-                    process.unanswered += len(process.ranks) * isinstance(message, Poll)
+                    if isinstance(message, Poll):
+                        process.unanswered += len(process.ranks)
 
-    def receive(self, timeout: float) -> list[Any]:
+    def receive(self, timeout: float) -> list[object]:
+        """Returns the messages and deaths that have come, waiting up to `timeout` seconds."""
         events = []
         for descriptor, _ in self._poller.poll(timeout * 1000):
             if descriptor in self._readers:
@@ -105,13 +126,14 @@ class CoreProcesses:
         return events
 
     def dump_stacks(self, process: Process) -> None:
-        """They arrive in `process.stacks`."""
+        """Asks a process for its Python stacks, which then arrive in `process.stacks`."""
         if process.exit_code is None and process.ranks:
             process.stacks = ""
             with contextlib.suppress(ProcessLookupError):
                 os.kill(process.pid, signal.SIGUSR1)
 
     def kill_cores(self) -> None:
+        """Ends the core processes and their children, and keeps the launcher."""
         if self.processes and self.launcher.poll() is None:
             with contextlib.suppress(ConnectionError, psutil.Error):
                 self.dying += psutil.Process(self.launcher.pid).children(recursive=True)
@@ -128,6 +150,7 @@ class CoreProcesses:
         self.processes, self.layout = [], None
 
     def close(self) -> None:
+        """Ends the cores and the launcher."""
         if any(process.pid for process in self.processes) or not self.processes:
             self.kill_cores()
             end = socket.socket(fileno=os.dup(self._channel.fileno()))
@@ -143,13 +166,14 @@ class CoreProcesses:
         self.launcher.stderr.close()
 
     def _adopt(self, process: Process) -> None:
+        """Starts listening to a new process's channel and pipes."""
         self.processes.append(process)
         self._watch(process.channel.fileno(), lambda: self._read_channel(process))
         for name, descriptor in process.pipes.items():
             os.set_blocking(descriptor, False)
             self._watch(descriptor, self._pipe_reader(process, name))
 
-    def _watch(self, descriptor: int, reader: Callable[[], list[Any]]) -> None:
+    def _watch(self, descriptor: int, reader: Callable[[], list[object]]) -> None:
         self._readers[descriptor] = reader
         self._poller.register(descriptor, select.POLLIN)
 
@@ -157,7 +181,7 @@ class CoreProcesses:
         if self._readers.pop(descriptor, None):
             self._poller.unregister(descriptor)
 
-    def _read_channel(self, process: Process) -> list[Any]:
+    def _read_channel(self, process: Process) -> list[object]:
         try:
             message = process.channel.recv()
         except (EOFError, OSError):
@@ -167,16 +191,16 @@ class CoreProcesses:
             process.ranks = sorted([*process.ranks, message.rank])
         elif isinstance(message, Text) and not process.ranks:
             process.keep("start_output", message.text)
-        elif isinstance(message, Status):
-            process.unanswered -= message.answers_poll
+        elif isinstance(message, Status) and message.answers_poll:
+            process.unanswered -= 1
         return [message]
 
-    def _pipe_reader(self, process: Process, name: str) -> Callable[[], list[Any]]:
+    def _pipe_reader(self, process: Process, name: str) -> Callable[[], list[object]]:
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
-        def read() -> list[Any]:
+        def read() -> list[object]:
             try:
-                data = os.read(process.pipes[name], 64 * KIB)
+                data = os.read(process.pipes[name], _READ_SIZE)
             except BlockingIOError:
                 return []
             if not data:
@@ -192,23 +216,29 @@ class CoreProcesses:
 
         return read
 
-    def _read_launcher(self) -> list[Any]:
+    def _read_launcher(self) -> list[object]:
         try:
             message = self._channel.recv()
         except (EOFError, OSError):  # its cores die with it
             self._unwatch(self._channel.fileno())
-            return [event for p in self.living for event in self._bury(p, -signal.SIGKILL)]
+            return [
+                event
+                for process in self.living
+                for event in self._record_exit(process, -signal.SIGKILL)
+            ]
         if isinstance(message, Forked):
             for process, pid in zip(self.processes, message.pids, strict=True):
                 process.pid = pid
             return []
         if isinstance(message, Exited):
             ended = [process for process in self.living if process.pid == message.pid]
-            return [event for process in ended for event in self._bury(process, message.code)]
+            return [
+                event for process in ended for event in self._record_exit(process, message.code)
+            ]
         return [message]
 
-    def _bury(self, process: Process, code: int) -> list[Any]:
-        """Its last words come before the news of its death."""
+    def _record_exit(self, process: Process, code: int) -> list[object]:
+        """Returns all that a dead process had still to say, followed by its `CoreDied`."""
         events = []
         for descriptor in (process.channel.fileno(), *process.pipes.values()):
             waiting = select.poll()
@@ -218,10 +248,11 @@ class CoreProcesses:
         process.exit_code = code
         return [*events, CoreDied(process)]
 
-    def _read_launcher_stderr(self) -> list[Any]:
+    def _read_launcher_stderr(self) -> list[object]:
         assert self.launcher.stderr
-        data = os.read(self.launcher.stderr.fileno(), 64 * KIB)
+        data = os.read(self.launcher.stderr.fileno(), _READ_SIZE)
         if not data:
             self._unwatch(self.launcher.stderr.fileno())
-        self.launcher_stderr = (self.launcher_stderr + data.decode(errors="replace"))[-8 * KIB :]
+        text = self.launcher_stderr + data.decode(errors="replace")
+        self.launcher_stderr = text[-_KEPT_LAUNCHER_STDERR:]
         return []

@@ -1,4 +1,4 @@
-"""One message for a run that went wrong, however many cores saw it."""
+"""Words one message for a run that went wrong, however many cores saw it."""
 
 import signal
 from dataclasses import dataclass, replace
@@ -19,6 +19,8 @@ _STDERR_LINES = 6
 
 @dataclass(frozen=True)
 class Failure:
+    """What went wrong in a run: the message for the user, and the facts for a diagnosis."""
+
     message: str
     evidence: tuple[Report, str] | None = None  # what to diagnose, and the text to show with it
     ranks: tuple[int, ...] = ()
@@ -31,9 +33,11 @@ class Failure:
 def describe_failure(
     outcome: Outcome, timeout: float | None, independent: bool = False
 ) -> Failure | None:
+    """Returns what went wrong, or None if the cell ended well or as its budget had planned."""
     parts = [*_deaths(outcome), *_errors(outcome)]
     are_replicas = not independent and outcome.furthest().collectives
-    is_level = not are_replicas or len({a.optimizer_steps for a in outcome.activities}) == 1
+    update_counts = {activity.optimizer_steps for activity in outcome.activities}
+    is_level = not are_replicas or len(update_counts) == 1
     is_cut_off = outcome.was_killed or outcome.wrap_up_was_cut
     is_planned = outcome.stop_reason == "budget" and is_level and not is_cut_off
     if outcome.stop_reason and not is_planned and not outcome.hang:
@@ -58,6 +62,7 @@ def describe_cut_files(outcome: Outcome) -> str:
 
 
 def describe_loss(names: list[str]) -> str:
+    """Returns the note that the cores were restarted, and that these names were lost."""
     if not names:
         return "The cores were restarted; they held nothing of their own."
     shown = [f"`{name}`" for name in names[:_MOST_NAMES]]
@@ -67,14 +72,18 @@ def describe_loss(names: list[str]) -> str:
 
 
 def _deaths(outcome: Outcome) -> list[Failure]:
+    """Returns a failure for each exit code with which processes have died."""
     by_code: dict[int, list[Process]] = {}
     for process in outcome.dead:
         by_code.setdefault(process.exit_code or 0, []).append(process)
     failures = []
     for code, processes in by_code.items():
-        first, ranks = processes[0], tuple(rank for p in processes for rank in p.ranks)
+        first = processes[0]
+        ranks = tuple(rank for process in processes for rank in process.ranks)
         line = outcome.dumped_line(first) if code != -signal.SIGKILL else None
-        how = describe_exit(code).replace("was", "were") if len(ranks) > 1 else describe_exit(code)
+        how = describe_exit(code)
+        if len(ranks) > 1:
+            how = how.replace("was", "were")
         message = f"{format_ranks(ranks, outcome.ranks).capitalize()} {how}"
         message += f" at cell line {line}." if line else "."
         words = [text for text in first.stderr.splitlines() if _says_something(text)]
@@ -88,11 +97,12 @@ def _deaths(outcome: Outcome) -> list[Failure]:
 
 
 def _says_something(line: str) -> bool:
-    """Not a frame of a native stack trace."""
+    """Whether a line of stderr is neither blank nor a frame of a native stack trace."""
     return bool(line.strip()) and not line.startswith(("\t", "    @", "***"))
 
 
 def _errors(outcome: Outcome) -> list[Failure]:
+    """Returns a failure for each distinct error that the cores raised, the earliest first."""
     alike: dict[object, dict[int, Raised]] = {}
     for rank, raised in outcome.errors.items():
         alike.setdefault((raised.kind, raised.place), {})[rank] = raised
@@ -103,27 +113,29 @@ def _errors(outcome: Outcome) -> list[Failure]:
         if raised.kind == "XlaMagicsError" and not raised.place:
             message = raised.message
         elif failures:  # the earliest failure is the likely cause; the rest get a line each
-            summary = raised.message.partition("\n")[0][:200]
-            message = f"Also {where}{f' (cell line {raised.line})' * bool(raised.line)}: {summary}"
+            at_line = f" (cell line {raised.line})" if raised.line else ""
+            message = f"Also {where}{at_line}: {raised.summary}"
         else:
-            differ = len({error.message for error in errors.values()}) > 1
-            message = f"{where}{f' (as rank {ranks[0]} saw it)' * differ}\n{raised.traceback}"
+            if len({error.message for error in errors.values()}) > 1:
+                where += f" (as rank {ranks[0]} saw it)"
+            message = f"{where}\n{raised.traceback}"
         evidence = raised.report, printable(raised.traceback)
         failures.append(
             Failure(
                 message,
                 evidence,
-                ranks,
-                raised.line,
-                raised.framework,
-                raised.variables,
-                raised.exit_code,
+                ranks=ranks,
+                line=raised.line,
+                framework=raised.framework,
+                variables=raised.variables,
+                exit_code=raised.exit_code,
             )
         )
     return failures
 
 
 def _hang(outcome: Outcome) -> str:
+    """Returns the message for cores that hung, or that had to be killed."""
     if outcome.hang and not outcome.errors:
         return outcome.hang
     if not outcome.was_killed:
@@ -134,24 +146,31 @@ def _hang(outcome: Outcome) -> str:
 
 
 def _stop(outcome: Outcome, timeout: float | None) -> Failure:
+    """Returns why the run was stopped, and how that has left the cores."""
     timed_out = outcome.stop_reason == "timeout"
-    lines = [f"Timed out after {timeout:g} s." if timed_out else "Stopped."]
-    if outcome.stop_reason == "budget":
-        lines = ["The budget ran out."]
-    if outcome.wrap_up_was_cut:
-        lines[0] += " The cell caught the stop, and its wrap-up had to be cut short."
-    updates = {activity.optimizer_steps for activity in outcome.activities}
-    steps = set(outcome.last_steps)
-    samples = {activity.model.weight_sample for activity in outcome.activities}
-    if outcome.was_killed or outcome.is_spoiled:
-        lines[0] += " The cores could not stop at the same step, and had to be ended."
-    elif outcome.ranks > 1 and (len(updates) > 1 or len(samples) > 1):
-        lines[0] += " The cores keep their variables, but their weights are not the same."
-    elif len(steps) == 1 and max(steps):
-        equal = ", with equal weights" * (outcome.ranks > 1 and samples != {()})
-        lines[0] += f" Every core stands after step {max(steps):,}{equal}, and keeps its variables."
+    if timed_out:
+        headline = f"Timed out after {timeout:g} s."
+    elif outcome.stop_reason == "budget":
+        headline = "The budget ran out."
     else:
-        lines[0] += " The cores keep their variables."
+        headline = "Stopped."
+    if outcome.wrap_up_was_cut:
+        headline += " The cell caught the stop, and its wrap-up had to be cut short."
+    lines = [f"{headline} {_state_after_a_stop(outcome)}"]
     if timed_out or outcome.was_killed or outcome.was_forced:
         lines += ["Where they stood:", *outcome.positions]
     return Failure("\n".join(lines))
+
+
+def _state_after_a_stop(outcome: Outcome) -> str:
+    if outcome.was_killed or outcome.is_spoiled:
+        return "The cores could not stop at the same step, and had to be ended."
+    updates = {activity.optimizer_steps for activity in outcome.activities}
+    samples = {activity.model.weight_sample for activity in outcome.activities}
+    if outcome.ranks > 1 and (len(updates) > 1 or len(samples) > 1):
+        return "The cores keep their variables, but their weights are not the same."
+    steps = set(outcome.last_steps)
+    if len(steps) == 1 and max(steps):
+        equal = ", with equal weights" if outcome.ranks > 1 and samples != {()} else ""
+        return f"Every core stands after step {max(steps):,}{equal}, and keeps its variables."
+    return "The cores keep their variables."

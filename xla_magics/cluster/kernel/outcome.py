@@ -14,10 +14,12 @@ from xla_magics.xla.launch_records import Launched
 
 @dataclass
 class Outcome:
+    """The state of one run, which the supervisor fills in as messages come. Dicts are by rank."""
+
     layout: Layout
-    filename: str
+    filename: str  # under which the cell was compiled
     statuses: dict[int, Status] = field(default_factory=dict)
-    left: dict[int, CellEnded] = field(default_factory=dict)  # in the order of leaving
+    left: dict[int, CellEnded] = field(default_factory=dict)  # in the order of leaving the cell
     finished: dict[int, Finished] = field(default_factory=dict)
     dead: list[Process] = field(default_factory=list)
     stop_reason: StopReason | None = None
@@ -25,13 +27,14 @@ class Outcome:
     wrap_up_was_cut: bool = False  # the cell had caught the stop, and was interrupted again
     was_killed: bool = False
     hang: str | None = None  # why the cores could never have gone on
-    positions: list[str] = field(default_factory=list)  # when it was stopped or killed
-    killed_writing: list[str] = field(default_factory=list)
+    positions: list[str] = field(default_factory=list)  # where the cores were, when stopped
+    killed_writing: list[str] = field(default_factory=list)  # files open when they were killed
     graphs: list[TracedGraph | NoGraph] = field(default_factory=list)  # not yet taken to be sized
-    logged: list[Logged] = field(default_factory=list)  # not yet taken either
+    logged: list[Logged] = field(default_factory=list)  # not yet taken into the metrics
 
     @property
     def ranks(self) -> int:
+        """How many ranks run the cell."""
         return self.layout.ranks
 
     @property
@@ -45,24 +48,28 @@ class Outcome:
 
     @property
     def in_cell(self) -> set[int]:
+        """The ranks that are still running the cell's code."""
         return set(range(self.ranks)) - self.left.keys() - self.over
 
     @property
     def stopped(self) -> set[int]:
+        """The ranks in whose cell a stop has been raised."""
         return {rank for rank, status in self.statuses.items() if status.was_stopped}
 
     @property
     def parked(self) -> set[int]:
+        """The ranks that wait between two iterations, during a stop."""
         return {rank for rank, status in self.statuses.items() if status.phase == "parked"}
 
     @property
     def done_launching(self) -> set[int]:
-        """The cores that have finished, or that only wait for rank 0 to."""
+        """The ranks that launch no more collectives: they have finished, or wait for rank 0."""
         waiting = (rank for rank, status in self.statuses.items() if status.phase == "waiting")
         return {*self.finished, *(self.left.keys() & waiting)}
 
     @property
     def cut_files(self) -> list[str]:
+        """The files that a stop, a kill or a death has left half written."""
         dead = (self.statuses.get(rank) for rank in self.dead_ranks)
         saves = (status.saving for status in dead if status and status.saving)
         stopped = (path for report in self.finished.values() for path in report.cut_files)
@@ -74,29 +81,33 @@ class Outcome:
 
     @property
     def errors(self) -> dict[int, Raised]:
-        """The earliest first."""
-        return {r.rank: r.raised for r in self._reports if r.raised}
+        """By rank, what the cell raised, with the earliest first."""
+        return {report.rank: report.raised for report in self._reports if report.raised}
 
     @property
     def xla_failed(self) -> list[int]:
+        """The ranks on which XLA has failed."""
         return sorted({report.rank for report in self._reports if report.xla_failed})
 
     @property
     def survivors(self) -> list[Finished]:
-        """The cores that can give up the training state: those whose XLA failed, or else one."""
+        """The reports of the cores to rescue from: those whose XLA failed, or else one replica."""
         if self.dead or self.is_spoiled:
             return []
         reports = [report for _, report in sorted(self.finished.items()) if report.changes]
         failed = [report for report in reports if report.xla_failed]
         failed = [report for report in failed if report.good_steps == failed[0].good_steps]
+        if failed:
+            return failed
         are_replicas = self.furthest().collectives and self.furthest().updates
-        return failed or reports[: bool(are_replicas)]
+        return reports[:1] if are_replicas else []
 
     def progress(self, rank: int) -> Progress:
         report = self.left.get(rank) or self.statuses.get(rank)
         return report.progress if report else Progress()
 
     def furthest(self) -> Progress:
+        """Returns the progress of the core that is ahead of the others."""
         return max(map(self.progress, range(self.ranks)))
 
     def activity(self, rank: int) -> Activity:
@@ -123,9 +134,11 @@ class Outcome:
         return [activity.step_number or activity.steps for activity in self.activities]
 
     def is_saving(self, rank: int) -> bool:
-        return bool((status := self.statuses.get(rank)) and status.saving)
+        status = self.statuses.get(rank)
+        return bool(status and status.saving)
 
     def launched(self, rank: int) -> Launched:
+        """Returns what a core has launched on its device, as last heard."""
         report = self.finished.get(rank) or self.statuses.get(rank)
         return report.launched if report else Launched()
 
@@ -141,11 +154,12 @@ class Outcome:
 
     @property
     def cuts(self) -> dict[int, BudgetCut]:
+        """By rank, how the budget ended the cell."""
         return {rank: report.cut for rank, report in sorted(self.finished.items()) if report.cut}
 
     @property
     def unset(self) -> list[str]:
-        """The names that a cut has taken from every core."""
+        """The names that the budget has left unset on every core."""
         each = [set(cut.unset) for cut in self.cuts.values()]
         return sorted(set.intersection(*each)) if len(each) == self.ranks else []
 
@@ -155,5 +169,6 @@ class Outcome:
         return sorted({name for cut in self.cuts.values() for name in cut.superseded})
 
     def dumped_line(self, process: Process) -> int | None:
+        """Returns the cell's line in this process's latest stack dump, if it has one."""
         found = re.search(rf'File "{re.escape(self.filename)}", line (\d+)', process.stacks)
         return int(found[1]) if found else None

@@ -1,4 +1,4 @@
-"""The cores' output in the notebook: in batches, and never more than a browser can take."""
+"""Shows the cores' output in the notebook: in batches, and never more than a browser can take."""
 
 import base64
 import collections
@@ -20,6 +20,7 @@ _TAIL_SECONDS = 5.0
 _TAIL_LINES = 10
 _LINE_COST = 40  # a browser pays for each line as well as for each character
 _LONGEST_LINE = 64 * KIB
+_KEPT_LINE_LENGTH = 2 * KIB  # of a line that is held back
 _KEPT_LINES = 100  # of a rank that is not shown: this many first ones and last ones
 _KEPT_IMAGES = 4  # of such a rank
 _HELD_DISPLAYS = 50  # the latest of a flood
@@ -30,13 +31,17 @@ _NATIVE_FRAME = re.compile(
 
 
 class _Allowance:
-    """A burst, and then a steady rate."""
+    """A rate limit, which allows a burst and then a steady rate."""
 
     def __init__(self, burst: float, per_second: float, clock: Callable[[], float]) -> None:
-        self._burst, self._per_second, self._clock = burst, per_second, clock
-        self._left, self._time = burst, self._clock()
+        self._burst = burst
+        self._per_second = per_second
+        self._clock = clock
+        self._left = burst
+        self._time = self._clock()
 
     def take(self, amount: float) -> bool:
+        """Spends this amount if that much is left, and returns whether it was."""
         now = self._clock()
         self._left = min(self._burst, self._left + (now - self._time) * self._per_second)
         self._time = now
@@ -50,7 +55,7 @@ class _Excerpt:
     """The first and last lines of a text of any length."""
 
     def __init__(self, first: int, last: int) -> None:
-        self._room = first
+        self._most_head_lines = first
         self._head: list[str] = []
         self._tail: collections.deque[str] = collections.deque(maxlen=last)
         self._skipped = 0
@@ -61,12 +66,14 @@ class _Excerpt:
 
     def add(self, text: str) -> None:
         *lines, partial = (self._partial + text).split("\n")
-        self._partial = _as_seen(partial)[-2 * KIB :] + "\r" * partial.endswith("\r")
-        room = self._room - len(self._head)
-        self._head += [_as_seen(line)[: 2 * KIB] for line in lines[:room]]
+        self._partial = _as_seen(partial)[-_KEPT_LINE_LENGTH:]
+        if partial.endswith("\r"):
+            self._partial += "\r"
+        room = self._most_head_lines - len(self._head)
+        self._head += [_as_seen(line)[:_KEPT_LINE_LENGTH] for line in lines[:room]]
         rest, most = lines[room:], self._tail.maxlen or 0
         self._skipped += max(0, len(self._tail) + len(rest) - most)
-        self._tail.extend(_as_seen(line)[: 2 * KIB] for line in rest[-most:])
+        self._tail.extend(_as_seen(line)[:_KEPT_LINE_LENGTH] for line in rest[-most:])
 
     def text(self) -> str:
         gap = [f"[{plural(self._skipped, 'line')} not shown]"] if self._skipped else []
@@ -74,11 +81,13 @@ class _Excerpt:
 
 
 def _as_seen(line: str) -> str:
-    """A progress bar's last state."""
+    """Returns what follows a line's last carriage return, which is a progress bar's last state."""
     return line.rstrip("\r").rpartition("\r")[2]
 
 
 class Relay:
+    """Shows one step's text, displays and progress bars. Only rank 0's, unless `show_all`."""
+
     def __init__(
         self,
         show_all: bool,
@@ -86,25 +95,30 @@ class Relay:
         updates_in_place: bool = True,
         after_clear: Callable[[], object] = lambda: None,
     ) -> None:
-        self._show_all, self._clock = show_all, clock
-        self._updates_in_place, self._after_clear = updates_in_place, after_clear
+        """`updates_in_place` is False in a terminal. `after_clear` follows a `clear_output()`."""
+        self._show_all = show_all
+        self._clock = clock
+        self._updates_in_place = updates_in_place
+        self._after_clear = after_clear
         self._bars = BarPanel()
         self.hidden_images: dict[int, collections.deque[str]] = {}  # as data URLs
-        self._held: collections.deque[Display] = collections.deque()
+        self._held: collections.deque[Display] = collections.deque()  # over their allowance
         self._updates: dict[tuple[int, str | None], Display] = {}  # only the latest of each
         self._is_clear_due = False
-        self._hidden: dict[int, _Excerpt] = {}
-        self._unfinished: dict[tuple[int, str], str] = {}
-        self._waiting: list[tuple[str, list[str]]] = []
-        self._text_allowance = _Allowance(256 * KIB, 4 * KIB, clock)
-        self._display_allowance = _Allowance(200, 2, clock)
-        self._flood: _Excerpt | None = None
+        self._hidden: dict[int, _Excerpt] = {}  # the text of each rank that is not shown
+        self._unfinished: dict[tuple[int, str], str] = {}  # open lines, by rank and stream
+        self._waiting: list[tuple[str, list[str]]] = []  # streams and texts to flush
+        self._text_allowance = _Allowance(burst=256 * KIB, per_second=4 * KIB, clock=clock)
+        self._display_allowance = _Allowance(burst=200, per_second=2, clock=clock)
+        self._flood: _Excerpt | None = None  # the text that is over its allowance
         self._skipped_displays = 0
         self._flushed = self._flood_shown = self._clock()
-        self._update_allowance = _Allowance(200, 10, clock)
-        self._stream, self._open_line = "stdout", ""
+        self._update_allowance = _Allowance(burst=200, per_second=10, clock=clock)
+        self._stream = "stdout"  # the one that was last written to
+        self._open_line = ""  # what it has had since its last newline
 
     def add(self, event: Text | Display | Bar) -> None:
+        """Takes one piece of a core's output, to be shown by a later flush or kept as hidden."""
         if event.rank != 0 and not self._show_all:
             self._hide(event)
         elif isinstance(event, Bar):
@@ -115,41 +129,47 @@ class Relay:
             self._queue(event.stream, self._prefixed(event) if self._show_all else event.text)
 
     def note(self, text: str) -> None:
+        """Shows a message of our own at once, on a line of its own on stderr."""
         self.flush()
         stream, bar = self._stream, self._open_line
-        if "\r" in bar:  # the note takes its line, and it goes on below
+        if "\r" in bar:  # the note takes the bar's line, and the bar goes on below
             self._write(stream, f"\r{text.ljust(len(_as_seen(bar)))}\n\r{_as_seen(bar)}")
             return
         self._end_line()
         self._write("stderr", text + "\n")
 
     def tick(self) -> None:
+        """Flushes, if the last flush was long enough ago."""
         if self._clock() - self._flushed > _FLUSH_SECONDS:
             self.flush()
 
     def flush(self) -> None:
+        """Shows what is waiting, as far as the allowances go."""
         self._flushed = self._clock()
         if self._is_clear_due:
-            self._is_clear_due, self._open_line = False, ""
+            self._is_clear_due = False
+            self._open_line = ""
             clear_output(wait=True)
             self._bars.forget_display()
             self._after_clear()
         waiting, self._waiting = self._waiting, []
         for stream, parts in waiting:
-            self._show(stream, _OVERWRITTEN.sub(r"\1", _NATIVE_FRAME.sub("", "".join(parts))))
+            text = _NATIVE_FRAME.sub("", "".join(parts))
+            self._show(stream, _OVERWRITTEN.sub(r"\1", text))
         if self._flood is not None and self._flushed - self._flood_shown > _TAIL_SECONDS:
             self._end_flood()
         while self._held and self._display_allowance.take(1):
             self._publish(self._held.popleft())
         while self._updates and self._update_allowance.take(1):
-            self._publish(self._updates.pop(next(iter(self._updates))))
+            oldest = next(iter(self._updates))
+            self._publish(self._updates.pop(oldest))
         if self._updates_in_place:
             self._bars.show()
         elif (lines := self._bars.lines) and _as_seen(self._open_line) != lines[-1]:
             self._write("stderr", f"\r{lines[-1]}")
 
     def close(self) -> dict[int, str]:
-        """Returns what the ranks that were not shown have printed."""
+        """Shows all that is left. Returns, by rank, the text of those that were not shown."""
         for (rank, stream), text in list(self._unfinished.items()):
             if text.strip():
                 self.add(Text(rank, stream, "\n"))
@@ -178,11 +198,14 @@ class Relay:
         self._bars.set(rank, key, f"[rank {rank}] {text}" if text and self._show_all else text)
 
     def _prefixed(self, event: Text) -> str:
-        """Whole lines only, or the ranks would cut into each other's."""
+        """Returns the finished lines, each with its rank. Parts of lines would mix the ranks up."""
         key = event.rank, event.stream
         *lines, rest = (self._unfinished.get(key, "") + event.text).split("\n")
-        seen, is_bar = _as_seen(rest)[-_LONGEST_LINE:], "\r" in rest  # one that is written by hand
-        self._unfinished[key] = "\r" * is_bar + seen + "\r" * rest.endswith("\r")
+        seen = _as_seen(rest)[-_LONGEST_LINE:]
+        is_bar = "\r" in rest  # a progress bar that the cell prints by itself
+        opening = "\r" if is_bar else ""
+        ending = "\r" if rest.endswith("\r") else ""
+        self._unfinished[key] = opening + seen + ending
         self._set_bar(event.rank, event.stream, seen if is_bar and seen else None)
         return "".join(f"[rank {event.rank}] {_as_seen(line)}\n" for line in lines)
 
@@ -192,6 +215,7 @@ class Relay:
         self._waiting[-1][1].append(text)
 
     def _show(self, stream: str, text: str) -> None:
+        """Writes as many lines as the allowance has room for, and adds the rest to the flood."""
         if self._flood is None:
             lines = text.splitlines(keepends=True)
             shown = 0
@@ -201,18 +225,22 @@ class Relay:
             if shown == len(lines):
                 return
             text = "".join(lines[shown:])
-            self._flood, self._flood_shown = _Excerpt(0, _TAIL_LINES), self._clock()
+            self._flood = _Excerpt(0, _TAIL_LINES)
+            self._flood_shown = self._clock()
         self._flood.add(text)
 
     def _end_flood(self) -> None:
+        """Shows the last lines of the text that was over the allowance."""
         if self._flood:
             self._end_line()
             self._write("stdout", self._flood.text())
         self._flood = None
 
     def _display(self, event: Display) -> None:
-        if event.data is None:  # all that still waits would be cleared at once
-            self._waiting, self._flood, self._skipped_displays = [], None, 0
+        if event.data is None:  # `clear_output()`, which would clear all that waits anyway
+            self._waiting = []
+            self._flood = None
+            self._skipped_displays = 0
             self._held.clear()
             self._updates.clear()
             self._is_clear_due = True
@@ -230,6 +258,7 @@ class Relay:
                 self._skipped_displays += 1
 
     def _update(self, event: Display) -> None:
+        """Queues a display's update, and applies it to that display if it is still held back."""
         key = event.rank, event.display_id
         for place, held in enumerate(self._held):
             if (held.rank, held.display_id) == key:
@@ -243,7 +272,8 @@ class Relay:
         if event.display_id:
             options["transient"] = {"display_id": f"{event.display_id}-{event.rank}"}
         publish_display_data(event.data, event.metadata, **options)
-        self._open_line *= event.update
+        if not event.update:
+            self._open_line = ""
 
     def _end_line(self) -> None:
         if self._open_line:
@@ -254,11 +284,14 @@ class Relay:
             target = getattr(sys, stream)
             target.write(text)
             target.flush()
-            line = (self._open_line * (stream == self._stream) + text).rpartition("\n")[2]
-            self._stream, self._open_line = stream, line[-2 * KIB :]
+            earlier = self._open_line if stream == self._stream else ""
+            line = (earlier + text).rpartition("\n")[2]
+            self._stream = stream
+            self._open_line = line[-_KEPT_LINE_LENGTH:]
 
 
 def _as_image(event: Display) -> str | None:
+    """Returns a display's image as a data URL, if it has one."""
     for kind in ("image/png", "image/jpeg"):
         if content := (event.data or {}).get(kind):
             text = base64.b64encode(content).decode() if isinstance(content, bytes) else content

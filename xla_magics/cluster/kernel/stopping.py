@@ -1,4 +1,10 @@
-"""How a run that must end is brought to its end: the gentlest way first, and each for a time."""
+"""Brings a run that must end to its end: the gentlest way first, and each for a limited time.
+
+Cores park before they stop. Nobody can know whether a loop has another collective to come, and a
+core that waits in one on the device cannot be interrupted. So each core waits at the end of an
+iteration until all stand level, and only then are they stopped. A core that parks before a sync
+which another has entered is sent on past it. `State` lists the stages, from there to killing.
+"""
 
 import collections
 import dataclasses
@@ -9,14 +15,17 @@ from typing import NamedTuple, Protocol
 
 from xla_magics.cluster.kernel import waits
 from xla_magics.cluster.kernel.cue_scheduler import CueScheduler
+from xla_magics.cluster.kernel.interrupts import PRESS_AGAIN
 from xla_magics.cluster.kernel.outcome import Outcome
 from xla_magics.cluster.kernel.stalls import Stalls
 from xla_magics.training.cue_records import TO_A_SAVE, WRAP_UP_SECONDS
 from xla_magics.training.events import Progress, StopOrder
 
 RESCUE_SECONDS = 120.0
+
+# Each grace is how many seconds a state lasts, unless a `Wait` prolongs it.
 _STEP_GRACE = 3.0  # for a step to end
-_BUDGET_GRACE = 30.0  # the same, when nobody is waiting
+_BUDGET_GRACE = 30.0  # for a step to end under a budget, when no user is waiting
 _FAILURE_GRACE = 5.0  # for the other cores to reach the same error
 _LEVELLING_GRACE = 4.0
 _INTERRUPT_GRACE = 3.0
@@ -29,6 +38,8 @@ _IDLE_GRACE = 30.0  # for a wrap-up or a last step that shows no sign of work
 
 
 class State(enum.Enum):
+    """How far the stopping of a run has got."""
+
     RUNNING = enum.auto()
     SAVING = enum.auto()  # each goes on to the same place in a `Checkpoint`'s loop, saves and waits
     PARKING = enum.auto()  # each core goes on to the end of the same iteration, and waits there
@@ -43,23 +54,29 @@ class State(enum.Enum):
 
 
 class Wait(NamedTuple):
-    """Work that holds off the next state."""
+    """Work on the cores that is worth waiting for, and so holds off the next state."""
 
     reason: str
     most_seconds: float  # in all, for this kind of work
     quiet_seconds: float = _STEP_GRACE  # before it is worth mentioning
 
 
-_COMPILE = Wait("A step is compiling, which cannot be interrupted without losing weights.", 1800, 1)
-_LAST_STEP = Wait("The cores are finishing their last step.", 600)
+_COMPILE = Wait(
+    "A step is compiling, which cannot be interrupted without losing weights.",
+    most_seconds=1800,
+    quiet_seconds=1,
+)
+_LAST_STEP = Wait("The cores are finishing their last step.", most_seconds=600)
 _WRAP_UP = Wait("The cell has caught the stop, and is wrapping up.", WRAP_UP_SECONDS)
 _TO_A_SAVE = Wait(TO_A_SAVE, WRAP_UP_SECONDS)
 _RESCUE = Wait("XLA has failed. Saving the models that survive.", RESCUE_SECONDS)
-_SAVE = Wait("Waiting for {files} to be written.", 300, 1)
+_SAVE = Wait("Waiting for {files} to be written.", most_seconds=300, quiet_seconds=1)
 _WRITE = _SAVE._replace(most_seconds=60)  # it may be a log, which never ends
 
 
 class StoppableCores(Protocol):
+    """What `Stopping` needs of the supervisor."""
+
     cue_scheduler: CueScheduler
 
     def order(self, order: StopOrder) -> None: ...
@@ -69,7 +86,7 @@ class StoppableCores(Protocol):
 
 
 class Stopping:
-    """Call `advance` as news comes in. Each state but the first lasts for a bounded time."""
+    """The state machine that ends a run. Each state but the first lasts for a bounded time."""
 
     def __init__(
         self,
@@ -79,18 +96,24 @@ class Stopping:
         independent: bool,
         clock: Callable[[], float],
     ) -> None:
-        self._cores, self._outcome, self._stalls, self._clock = cores, outcome, stalls, clock
+        self._cores = cores
+        self._outcome = outcome
+        self._stalls = stalls
+        self._clock = clock
         self._together = not independent
-        self.state, self.order = State.RUNNING, StopOrder()
+        self.state = State.RUNNING
+        self.order = StopOrder()
         self._entered = self._put_off_until = clock()
-        self._waited = collections.defaultdict[Wait, float](float)
+        self._waited = collections.defaultdict[Wait, float](float)  # seconds so far, by kind
         self._stuck_since = math.inf
         self._presses = 0
+        # The count of presses when the user was told that another would cut the wait short.
         self._presses_when_offered: float = math.inf
 
     def advance(self, presses: int) -> None:
+        """Moves on to the next state if that is due. Call it whenever news has come in."""
         self._presses = presses
-        state = self._overriding_state() or getattr(self, f"_when_{self.state.name.lower()}")()
+        state = self._overriding_state() or self._next_state()
         if state and state is not self.state:
             self.state = state
             self._enter()
@@ -100,7 +123,24 @@ class Stopping:
     def _seconds_in_state(self) -> float:
         return self._clock() - self._entered
 
+    def _next_state(self) -> State | None:
+        """Returns the state to move on to by the present one's own rule, or None to stay."""
+        rules = {
+            State.RUNNING: self._when_running,
+            State.SAVING: self._when_saving,
+            State.PARKING: self._when_parking,
+            State.FAILING: self._when_failing,
+            State.LEVELLING: self._when_levelling,
+            State.WRAPPING_UP: self._when_wrapping_up,
+            State.INTERRUPTING: self._when_interrupting,
+            State.FINISHING: self._when_finishing,
+            State.RESCUING: self._when_rescuing,
+            State.DYING: self._when_dying,
+        }
+        return rules[self.state]()
+
     def _overriding_state(self) -> State | None:
+        """Returns the state that a death, an XLA failure, a hang or the cell's end calls for."""
         outcome, state = self._outcome, self.state
         if state in (State.DYING, State.GIVEN_UP):
             return None
@@ -122,8 +162,10 @@ class Stopping:
         return None
 
     def _after_deadlock(self, stuck: set[int]) -> State | None:
+        """Records the hang, and interrupts the cores, or gives up if none of them can be."""
         outcome = self._outcome
-        if not (outcome.hang or (outcome.was_forced and outcome.stopped)):  # else it is our doing
+        is_our_doing = outcome.was_forced and outcome.stopped  # we stopped some in mid-step
+        if not (outcome.hang or is_our_doing):
             outcome.hang = waits.describe_hang(outcome, stuck)
         if len(outcome.over | (stuck - waits.waiting_on_host(outcome))) == outcome.ranks:
             return State.GIVEN_UP
@@ -144,7 +186,7 @@ class Stopping:
         if outcome.in_cell <= outcome.parked:
             return State.LEVELLING
         is_working = self._stalls.still_for("host", "device", "python") < _IDLE_GRACE
-        work = self._compile() or (_TO_A_SAVE if is_working else None)
+        work = self._compile_in_progress() or (_TO_A_SAVE if is_working else None)
         is_over = cue_scheduler.looping <= outcome.parked or self._is_overdue(_STEP_GRACE, work)
         return State.PARKING if is_over else None
 
@@ -160,7 +202,7 @@ class Stopping:
             return State.LEVELLING
         grace = _BUDGET_GRACE if outcome.stop_reason == "budget" else _STEP_GRACE
         is_syncing = any(status.phase == "sync" for status in outcome.statuses.values())
-        if not self._is_overdue(grace, self._compile() if is_syncing else None):
+        if not self._is_overdue(grace, self._compile_in_progress() if is_syncing else None):
             return None
         outcome.was_forced = True
         return State.LEVELLING
@@ -172,9 +214,8 @@ class Stopping:
         outcome = self._outcome
         if outcome.in_cell <= outcome.stopped and not outcome.wrap_up_was_cut:
             return State.WRAPPING_UP
-        return (
-            State.INTERRUPTING if self._is_overdue(_LEVELLING_GRACE, self._device_work()) else None
-        )
+        is_overdue = self._is_overdue(_LEVELLING_GRACE, self._device_work())
+        return State.INTERRUPTING if is_overdue else None
 
     def _when_wrapping_up(self) -> State | None:
         idle = min(self._stalls.still_for("host", "device", "python"), self._seconds_in_state)
@@ -190,9 +231,9 @@ class Stopping:
         outcome = self._outcome
         is_waiting = any(own.is_waiting for own in outcome.launches)
         is_lost = is_waiting and self._stalls.still_for("device") > _IDLE_GRACE
-        if is_lost and not self._presses:  # whoever has pressed can judge that
+        if is_lost and not self._presses:  # a user who has pressed stop can decide that
             return State.GIVEN_UP
-        is_overdue = self._is_overdue(_IDLE_GRACE, self._compile() or _LAST_STEP)
+        is_overdue = self._is_overdue(_IDLE_GRACE, self._compile_in_progress() or _LAST_STEP)
         return State.GIVEN_UP if is_overdue else None
 
     def _when_rescuing(self) -> State | None:
@@ -206,6 +247,7 @@ class Stopping:
         return State.GIVEN_UP if self._seconds_in_state >= _DEATH_GRACE else None
 
     def _enter(self) -> None:
+        """Gives the cores the order with which the new state begins."""
         outcome, state = self._outcome, self.state
         if state in (State.PARKING, State.LEVELLING):
             self._cores.hold()
@@ -214,8 +256,8 @@ class Stopping:
             next_step = furthest._replace(boundaries=furthest.boundaries + 1)
             self._give(StopOrder(park_at=next_step if self._together else Progress()))
         elif state in (State.FAILING, State.RESCUING) and outcome.errors:
-            first = next(iter(outcome.errors))
-            self._give(StopOrder(max_collectives=outcome.progress(first).collectives))
+            first_to_fail = next(iter(outcome.errors))
+            self._give(StopOrder(max_collectives=outcome.progress(first_to_fail).collectives))
         elif state is State.LEVELLING:
             order = StopOrder(now=True, again=outcome.wrap_up_was_cut)
             if self._together and furthest.collectives:  # else they are not replicas
@@ -229,7 +271,7 @@ class Stopping:
             self._presses_when_offered = math.inf
 
     def _level(self, before: Progress) -> Progress:
-        """Where the cores must get to, now that the furthest has found the end of an iteration."""
+        """Returns where all cores must get to, once the furthest has ended an iteration."""
         if not self._together:
             return before
         collectives, updates, _ = self._outcome.furthest()
@@ -256,9 +298,12 @@ class Stopping:
         return is_parked and is_awaited and traced.collectives > 0
 
     def _rests_at(self, level: Progress, rank: int) -> bool:
+        """Whether this core has got to the level, and will go no further by itself."""
         outcome = self._outcome
-        phase = status.phase if (status := outcome.statuses.get(rank)) else None
+        status = outcome.statuses.get(rank)
+        phase = status.phase if status else None
         if phase == "waiting" or rank in waits.waiting_on_host(outcome) or self._cannot_park(rank):
+            # It will not get to the iteration's end, so only its collectives and updates count.
             return outcome.progress(rank)[:2] >= level[:2]
         return phase == "parked" and outcome.progress(rank) >= level
 
@@ -275,13 +320,17 @@ class Stopping:
         self._cores.order(self.order)
 
     def _is_overdue(self, grace: float, work: Wait | None = None) -> bool:
-        """A write or `work` puts the deadline off, until its time is spent or stop is pressed."""
+        """Whether this state has had its time.
+
+        A file that is being written, or `work`, prolongs it until the time for that kind of wait is
+        spent or the user presses stop again.
+        """
         if self._presses > self._presses_when_offered:
             return self._seconds_in_state >= min(grace, _HASTY_GRACE)
         now, deadline = self._clock(), max(self._entered + grace, self._put_off_until)
         files = self._cores.files_being_written()
-        is_save = any(status.saving in files for status in self._outcome.statuses.values())
-        write = _SAVE if is_save else _WRITE if files else None
+        write = self._write_in_progress(files)
+        # Each kind of wait comes with the time that the cores get once that work has ended.
         for wait, afterwards in ((write, min(grace, _HASTY_GRACE)), (work, grace)):
             if wait and self._waited[wait] < wait.most_seconds and now + afterwards >= deadline:
                 self._put_off_until = now + afterwards
@@ -291,19 +340,30 @@ class Stopping:
                 return False
         return now >= deadline
 
+    def _write_in_progress(self, files: list[str]) -> Wait | None:
+        """Returns how to wait for these files: longer for a known save than for any other."""
+        if any(status.saving in files for status in self._outcome.statuses.values()):
+            return _SAVE
+        return _WRITE if files else None
+
     def _mention(self, reason: str) -> None:
+        """Tells the user what the stop waits for, and of the error that caused it, if any."""
         outcome = self._outcome
-        for rank, raised in [*outcome.errors.items()][: not outcome.xla_failed]:
-            summary = raised.message.partition("\n")[0][:200]
-            self._cores.say(f"Rank {rank} raised {raised.kind}: {summary}")
+        if outcome.errors and not outcome.xla_failed:
+            first_to_fail = next(iter(outcome.errors))
+            raised = outcome.errors[first_to_fail]
+            self._cores.say(f"Rank {first_to_fail} raised {raised.kind}: {raised.summary}")
         if self._presses:
             self._presses_when_offered = self._presses
-        self._cores.say(reason + " Press stop again to cut that short." * bool(self._presses))
+            reason = f"{reason} {PRESS_AGAIN}"
+        self._cores.say(reason)
 
-    def _compile(self) -> Wait | None:
+    def _compile_in_progress(self) -> Wait | None:
         return _COMPILE if any(own.is_compiling for own in self._outcome.launches) else None
 
     def _device_work(self) -> Wait | None:
-        """A cell that waits for a compile, or for its queued steps, cannot be interrupted yet."""
-        device, host = self._stalls.still_for("device"), self._stalls.still_for("host")
-        return self._compile() or (_LAST_STEP if device < min(host, _QUEUE_GRACE) else None)
+        """Returns the compile or the queued steps that keep the cell from being interrupted."""
+        device_still = self._stalls.still_for("device")
+        host_still = self._stalls.still_for("host")
+        has_queued_steps = device_still < min(host_still, _QUEUE_GRACE)
+        return self._compile_in_progress() or (_LAST_STEP if has_queued_steps else None)

@@ -1,4 +1,4 @@
-"""Show a diagnosis at once, and again as its advice gets sized."""
+"""Shows a diagnosis at once, and again as the memory that each piece of advice needs is found."""
 
 import contextlib
 import time
@@ -9,6 +9,7 @@ from dataclasses import replace
 from IPython.display import display
 
 from xla_magics.advice.explain import diagnose
+from xla_magics.base.debug_log import log_suppressed
 from xla_magics.diagnose.model import Diagnosis
 from xla_magics.fit.adviser import Adviser, with_spellings
 from xla_magics.fit.process_limits import ProcessLimits
@@ -17,7 +18,7 @@ from xla_magics.fit.run import open_judge
 from xla_magics.notebook.session import Session
 
 _POLL_SECONDS = 0.1
-# No setting that a trace can try is their cure.
+# No setting that a trace could try cures these causes.
 _UNSIZED_CAUSES = ("growth", "many_steps", "predictions", "embeddings")
 
 
@@ -28,12 +29,13 @@ def show_sized(
     seconds: float,
     is_stopped: Callable[[], bool],
 ) -> Diagnosis:
-    """Returns it as it stands in the end."""
+    """Shows a diagnosis, sizes its advice for up to `seconds`, and returns it as it then stands."""
     is_sizable = diagnosis.kind.startswith("hbm") and diagnosis.cause_name not in _UNSIZED_CAUSES
     if not is_sizable or seconds <= 0 or is_stopped():
         display(diagnosis)
         return diagnosis
-    in_place, deadline = hasattr(session.shell, "kernel"), time.monotonic() + seconds
+    in_place = hasattr(session.shell, "kernel")
+    deadline = time.monotonic() + seconds
     working = f"Sizing the changes, for up to {seconds:.0f} s. The stop button ends that."
     handle = display(replace(diagnosis, check=working), display_id=in_place or None)
     remark = None
@@ -48,24 +50,31 @@ def show_sized(
                     remark = f"Sizing {why}, so not every change was tried."
                     break
     except Exception as error:  # the diagnosis stands without it
+        log_suppressed("sizing the advice for an out-of-memory error")
         lines = str(error).splitlines() or [type(error).__name__]
         remark = f"The changes could not be sized. {lines[0]}"
     if remark:
         diagnosis = replace(diagnosis, notes=(remark, *diagnosis.notes))
-    (handle.update if in_place else display)(diagnosis)
+    if in_place:
+        handle.update(diagnosis)
+    else:
+        display(diagnosis)
     return diagnosis
 
 
 def _revisions(
     session: Session, diagnosis: Diagnosis, request: Request
 ) -> Generator[Diagnosis, None, None]:
-    """One at each poll, which is the same object until something is learnt."""
-    report, facts, budget = diagnosis.report, diagnosis.facts, ProcessLimits(jobs=1)
+    """Yields the diagnosis at each poll. It is the same object until something new is learnt."""
+    report = diagnosis.report
+    facts = diagnosis.facts
+    limits = ProcessLimits(jobs=1)
     assert facts
     capacity = report.capacity_bytes or request.target.capacity_bytes
     request = replace(request, target=replace(request.target, capacity_bytes=capacity))
-    request, pool = with_spellings(request, facts), ThreadPoolExecutor(1, "tpu_step")
-    with open_judge(session.shell, request, budget, session.on_cores()) as judge:
+    request = with_spellings(request, facts)
+    pool = ThreadPoolExecutor(1, "tpu_step")
+    with open_judge(session.shell, request, limits, session.on_cores()) as judge:
         adviser = Adviser(judge, request, report, facts)
         work = pool.submit(adviser.run)
         try:
@@ -77,5 +86,5 @@ def _revisions(
                 if is_done:
                     return work.result()
         finally:
-            budget.cancelled.set()
+            limits.cancelled.set()
             pool.shutdown(wait=False)

@@ -30,10 +30,10 @@ def describe_cut(outcome: Outcome, result: RunResult) -> str:
     when = after_step(max(outcome.last_steps))
     headline = f"The budget ended the cell{place}, {when}, on {who}."
     # Often only the master writes files, so ask the core that skipped the fewest saves.
-    saves = list(min((cut.skipped_saves for cut in cuts), key=len, default=()))
+    saves = min((cut.skipped_saves for cut in cuts), key=len, default=())
     left_out = sorted({name for cut in cuts for name in cut.left_out})
     unfinished = sorted({name for cut in cuts for name in cut.unfinished})
-    return describe_skipped(headline, saves, [*result.unset], left_out, unfinished)
+    return describe_skipped(headline, list(saves), list(result.unset), left_out, unfinished)
 
 
 def after_step(number: int) -> str:

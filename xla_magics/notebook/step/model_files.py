@@ -1,6 +1,5 @@
 """Saves the models that a budget has stopped, since nobody may be there to pull them."""
 
-import itertools
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -52,7 +51,8 @@ def save_models(kept: Mapping[int, Kept], write: Write, independent: bool) -> It
         for model in kept[rank].models:
             holders.setdefault(model.name, {})[rank] = model
     for by_rank in holders.values():
-        rank, model = next(iter(by_rank.items()))
+        rank = min(by_rank)
+        model = by_rank[rank]
         stem = _free_stem(model.file_stem)
         if independent or model.is_sharded:
             files = {each: Path(f"{stem}.rank{each}.pt") for each in by_rank}
@@ -62,13 +62,15 @@ def save_models(kept: Mapping[int, Kept], write: Write, independent: bool) -> It
 
 
 def _save(model: KeptModel, stem: str, files: Mapping[int, Path], write: Write) -> SavedModel:
+    """Writes all of a model's weights, or if that fails, only those that trained."""
     problem = _write_all(model, files, write, only_trained=False)
     only_trained = problem is not None and 0 < model.trained_size < model.size
     if only_trained:
         problem = _write_all(model, files, write, only_trained=True)
     if problem:
         return SavedModel(model, problem=problem)
-    return SavedModel(model, stem, tuple(map(str, files.values())), only_trained)
+    paths = tuple(str(path) for path in files.values())
+    return SavedModel(model, stem, paths, only_trained)
 
 
 def _write_all(
@@ -93,9 +95,12 @@ def _write_all(
 
 
 def _free_stem(stem: str) -> str:
-    """The stem itself, or else the first numbered one, under which there is no file of weights."""
-    numbered = (f"{stem}_{number}" for number in itertools.count(2))
-    return next(each for each in itertools.chain([stem], numbered) if not _is_taken(each))
+    """Returns the stem, with a number added if a file of weights already has that name."""
+    free, number = stem, 1
+    while _is_taken(free):
+        number += 1
+        free = f"{stem}_{number}"
+    return free
 
 
 def _is_taken(stem: str) -> bool:

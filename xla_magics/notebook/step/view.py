@@ -1,4 +1,4 @@
-"""What is shown under a `%%tpu_step`, beside its own output."""
+"""Renders what is shown under a `%%tpu_step`, beside the cell's own output."""
 
 import re
 import textwrap
@@ -14,9 +14,11 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 def render_other_ranks(
     texts: Mapping[int, str], images: Mapping[int, Iterable[str]], world_size: int
 ) -> Rendered:
+    """Renders the hidden ranks' output, folded, with a section for each distinct output."""
     alike: dict[tuple[str, tuple[str, ...]], list[int]] = {}
     for rank, text in texts.items():
-        alike.setdefault((_COLOUR.sub("", text), tuple(images.get(rank, ()))), []).append(rank)
+        output = _COLOUR.sub("", text), tuple(images.get(rank, ()))
+        alike.setdefault(output, []).append(rank)
     who = format_ranks(texts, world_size)
     sections = [(format_ranks(ranks, world_size), *shown) for shown, ranks in alike.items()]
     return Rendered(
@@ -35,6 +37,7 @@ def render_findings(findings: Sequence[Finding]) -> Rendered:
 
 
 def render_variables(variables: Sequence[tuple[str, str]]) -> Rendered:
+    """Renders the names and descriptions of the variables in the frame that failed."""
     title = "Variables where it failed (%debug cannot reach the cores)"
     lines = [f"{title}:", *(f"  {name}: {description}" for name, description in variables)]
     return Rendered(
