@@ -28,11 +28,11 @@ SESSION = "get_ipython().meta.xla_magics.session"
 NO_COMPILER = str(Path(__file__).with_name("no_compiler.txt"))
 # What `%tpu_fit` does with its line and its cell, up to the first sizing.
 TRACE = """
-from xla_magics.fit.run import Budget, open_judge
+from xla_magics.fit.run import ProcessLimits, open_judge
 from xla_magics.notebook.magics.arguments import parse_line
 magics = shell.magics_manager.registry["FitMagics"]
 request = magics._request(parse_line(magics.tpu_fit, line), cell)
-with open_judge(shell, request, Budget(), magics._session.on_cores()) as judge:
+with open_judge(shell, request, ProcessLimits(), magics._session.on_cores()) as judge:
     judge.start()
     judge.check_variables_matter()
 print(__import__("pickle").dumps(judge.written).hex())
