@@ -27,7 +27,7 @@ def smaller_batch(case: Case) -> Advice | None:
     )
     if not (setting := case.facts.accumulation_setting):
         plain = snippets.accumulate(case, size.batch, steps)
-        line = snippets.step_line(case.facts.step_line, f"--accumulate {steps}")
+        line = snippets.step_line(case.facts.step_line, "--accumulate", steps)
         return replace(advice, step_line=line, plain_code=plain)
     if case.facts.batch_spelling and size.batch:
         changes = {setting: steps, case.facts.batch_spelling: size.batch}
@@ -82,7 +82,9 @@ def _need(case: Case, size: batch_memory.BatchSizing) -> str:
 def _needs_a_new_loop(case: Case) -> bool:
     if change := case.sized("batch"):
         return not change.accumulates
-    is_plain = case.takes_flags and (case.facts.has_flag or (case.facts.accumulation or 1) == 1)
+    is_plain = case.takes_flags and (
+        case.facts.accumulates_by_flag or (case.facts.accumulation or 1) == 1
+    )
     return not (is_plain or case.facts.accumulation_setting)
 
 

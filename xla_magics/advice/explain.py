@@ -6,13 +6,15 @@ from dataclasses import fields, replace
 
 from xla_magics.advice import wording
 from xla_magics.advice.device_advice import device_advice
-from xla_magics.advice.host_ram import host_advice, host_cause
-from xla_magics.advice.on_chip import on_chip_advice, on_chip_cause
+from xla_magics.advice.host_ram import host_advice
+from xla_magics.advice.on_chip import on_chip_advice
+from xla_magics.advice.setup_advice import setup_advice
 from xla_magics.base.figures import Source
 from xla_magics.diagnose.case import Case
-from xla_magics.diagnose.causes import device_cause
+from xla_magics.diagnose.causes import device_cause, on_chip_cause
 from xla_magics.diagnose.clean import printable
 from xla_magics.diagnose.facts import CompiledCandidate, RunFacts
+from xla_magics.diagnose.host_causes import host_cause
 from xla_magics.diagnose.input_text import (
     UnreadableInput,
     exception_frames,
@@ -22,8 +24,9 @@ from xla_magics.diagnose.input_text import (
 from xla_magics.diagnose.model import Advice, Cause, Diagnosis, Report
 from xla_magics.diagnose.other_causes import other_causes
 from xla_magics.diagnose.parse import parse
-from xla_magics.diagnose.setup_errors import SETUP_ERRORS, setup_advice
+from xla_magics.diagnose.setup_errors import SETUP_ERRORS
 from xla_magics.diagnose.shapes import infer_batch
+from xla_magics.diagnose.view import DisplayableDiagnosis
 
 _MAX_BATCH = 10**9
 _FROM_THE_REPORT = {f.name for f in fields(Report)} & {f.name for f in fields(Diagnosis)}
@@ -93,7 +96,7 @@ def diagnose(
     case = Case(report, known, stated or _batch_in_shapes(report, known))
     inferred = stated is None and case.batch is not None
     cause, advice = _cause_and_advice(case)
-    return Diagnosis(
+    return DisplayableDiagnosis(
         **{name: getattr(report, name) for name in _FROM_THE_REPORT},
         headline=wording.headline(case),
         figures_source=_figures_source(report),
@@ -144,10 +147,7 @@ def _cause_and_advice(case: Case) -> tuple[Cause, tuple[Advice, ...]]:
             return _NOT_RECOGNISED, ()
         case "setup":
             form = case.report.form
-            advice = setup_advice(form, case.report.missing_name)
-            if case.facts.step_line is not None:
-                advice = tuple(each for each in advice if each.action != "tpu_step")
-            return Cause(form, SETUP_ERRORS[form].cause), advice
+            return Cause(form, SETUP_ERRORS[form].cause), setup_advice(case)
         case "host_ram":
             return host_cause(case), host_advice(case)
         case "vmem":

@@ -3,19 +3,9 @@
 import re
 
 from xla_magics.diagnose.case import Case
-from xla_magics.diagnose.model import Advice, Cause
+from xla_magics.diagnose.model import Advice
 
 _KERNEL = re.compile("custom.call|splash|flash|attention|attn|mha|pallas|mosaic|kernel|gmm")
-
-
-def on_chip_cause(case: Case) -> Cause:
-    report = case.report
-    operation = f"One operation, `{report.operation}`," if report.operation else "One operation"
-    return Cause(
-        "on_chip",
-        f"{operation} needs more {report.space or 'vmem'} than the chip has. This is a small "
-        "scratch memory, separate from HBM, so a smaller batch is usually not the cure.",
-    )
 
 
 def on_chip_advice(case: Case) -> tuple[Advice, ...]:

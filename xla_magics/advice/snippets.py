@@ -2,6 +2,7 @@
 
 import re
 
+from xla_magics.base.magic_line import StepLine
 from xla_magics.diagnose.case import Case
 
 _PLACEHOLDERS = (
@@ -285,11 +286,9 @@ def keep_classes(logits, labels):  # Trainer(..., preprocess_logits_for_metrics=
     return (logits[0] if isinstance(logits, tuple) else logits).argmax(-1)"""
 
 
-def step_line(old: str | None, flag: str) -> str:
-    """The cell's own first line, with this flag in place of any older value of it."""
-    name = flag.partition(" ")[0]
-    line = re.sub(rf"%%tpu_step|{name}(?:[ =]+\d+)?|#.*", "", old or "")
-    return " ".join(["%%tpu_step", *line.split(), flag])
+def step_line(old: str | None, flag: str, value: int | None = None) -> str:
+    """Return the cell's own first line, with this flag in place of any earlier use of it."""
+    return str(StepLine.parse(old).with_flag(flag, value))
 
 
 def placeholders_in(code: str) -> list[str]:

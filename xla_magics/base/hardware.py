@@ -10,6 +10,7 @@ import psutil
 
 from xla_magics.base.figures import plural
 from xla_magics.base.installation import has_libtpu, how_to_attach_a_tpu
+from xla_magics.base.magic_line import StepLine
 from xla_magics.errors import XlaMagicsError
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
@@ -97,22 +98,37 @@ def _find_chips() -> Tpu | None:
 
 
 def choose_layout(tpu: Tpu | None, cores: int | None, spmd: bool = False, line: str = "") -> Layout:
-    """`line` has the flags as they were typed."""
+    """Return the layout of a run on this TPU, or of a rehearsal if there is none.
+
+    `cores` is None for all of them. A number that torch_xla cannot use is refused with a
+    correction of `line`, the step's flags as they were typed.
+    """
     if tpu is None:
         cores = cores or REHEARSAL_CORES
         # Rehearses the layout of a v2 or v3, without collectives: they abort between CPU threads.
         threaded = os.environ.get("XLA_MAGICS_THREADS") == "1"
-        return Layout(cores, 1 if spmd or threaded else cores, None, spmd)
-    allowed = {tpu.cores} if spmd else {1, tpu.cores}
-    if cores is not None and cores not in allowed:
-        others = re.sub(r"--c\w*[ =]+\S+", "", line or "--spmd" * spmd).split()
-        raise XlaMagicsError(
-            f"--cores {cores}: on this {tpu.name}, torch_xla can use {'1 or ' * (len(allowed) > 1)}"
-            f"{plural(tpu.cores, 'core')}{' with --spmd' * spmd}. Start the cell with:\n"
-            + " ".join(["%%tpu_step --cores", str(tpu.cores), *others])
-        )
+        return Layout(cores, processes=1 if spmd or threaded else cores, spmd=spmd)
+    if cores is not None:
+        _check_core_count(tpu, cores, spmd, line)
     cores = cores or tpu.cores
-    return Layout(cores, 1 if spmd or cores == 1 else tpu.chips, tpu, spmd)
+    return Layout(cores, processes=1 if spmd or cores == 1 else tpu.chips, tpu=tpu, spmd=spmd)
+
+
+def _check_core_count(tpu: Tpu, cores: int, spmd: bool, line: str) -> None:
+    """Raise unless torch_xla can use this many cores: all of them, or without SPMD also one."""
+    if cores == tpu.cores or (cores == 1 and not spmd):
+        return
+    usable = plural(tpu.cores, "core")
+    if spmd:
+        usable += " with --spmd"
+        line = line or "--spmd"
+    elif tpu.cores > 1:
+        usable = f"1 or {usable}"
+    corrected = StepLine.parse(line).with_flag("--cores", tpu.cores, first=True)
+    raise XlaMagicsError(
+        f"--cores {cores}: on this {tpu.name}, torch_xla can use {usable}. "
+        f"Start the cell with:\n{corrected}"
+    )
 
 
 def check_chips(tpu: Tpu) -> None:

@@ -34,6 +34,16 @@ def device_cause(case: Case) -> Cause:
     return next((cause for rule in rules if (cause := rule(case))), None) or _activations(case)
 
 
+def on_chip_cause(case: Case) -> Cause:
+    report = case.report
+    operation = f"One operation, `{report.operation}`," if report.operation else "One operation"
+    return Cause(
+        "on_chip",
+        f"{operation} needs more {report.space or 'vmem'} than the chip has. This is a small "
+        "scratch memory, separate from HBM, so a smaller batch is usually not the cure.",
+    )
+
+
 def most_padded(allocations: Sequence[Allocation]) -> tuple[Allocation, Shape, int] | None:
     """The tensor that loses most to padding, with its shape and the axis to blame."""
     for allocation in sorted(allocations, key=_padding_of, reverse=True):

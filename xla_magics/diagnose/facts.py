@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from xla_magics.base.figures import Source
+from xla_magics.base.flags import RunFlags
 from xla_magics.integrations.interface import Framework
 from xla_magics.integrations.registry import FRAMEWORKS
 
@@ -108,19 +109,21 @@ class RunFacts:
     batch_spelling: Spelling | None = None
     size_spelling: Spelling | None = None  # of the images' side, or the sequences' length
     names: frozenset[str] | None = None  # that the notebook and the cell have
-    step_line: str | None = None  # the flags of the `%%tpu_step` that failed
+    step_line: str | None = None  # the flags of the `%%tpu_step` that failed, as they were typed
     accumulation_spelling: Spelling | None = None
     sized: SizedAdvice | None = None
     resumed_steps: int = 0  # that a `Checkpoint` brought from earlier runs; `step` includes them
+    flags: RunFlags = field(default_factory=RunFlags)  # what `step_line` was parsed as
 
     @property
-    def has_flag(self) -> bool:
-        return "--accumulate" in (self.step_line or "")
+    def accumulates_by_flag(self) -> bool:
+        """Whether `--accumulate` does the accumulating, and not the user's own code."""
+        return self.flags.accumulate > 1
 
     @property
     def accumulation_setting(self) -> Spelling | None:
         """A variable may be named for accumulation, and never be used."""
-        spelling = None if self.has_flag else self.accumulation_spelling
+        spelling = None if self.accumulates_by_flag else self.accumulation_spelling
         if not spelling or self.accumulation not in (None, spelling.value):
             return None
         # At 1, a plain loop is better served by `--accumulate`.

@@ -89,7 +89,10 @@ class Advice:
 
 @dataclass(frozen=True, repr=False)
 class Diagnosis:
-    """The verdict, the cause and the ranked changes. Shows itself as HTML or as text."""
+    """The verdict on an error, its cause, and the ranked changes that cure it.
+
+    Those that `explain` returns show themselves as HTML or as text: see `DisplayableDiagnosis`.
+    """
 
     kind: Kind
     ambiguous: bool  # the message makes this kind likely, and does not prove it
@@ -135,14 +138,3 @@ class Diagnosis:
                 if name.endswith("_bytes") and name not in values
             },
         }
-
-    # The views are imported late, so that this package needs only the standard library.
-    def __repr__(self) -> str:
-        from xla_magics.diagnose.view import diagnosis_text
-
-        return diagnosis_text(self)
-
-    def _repr_html_(self) -> str:
-        from xla_magics.diagnose.view import diagnosis_html
-
-        return diagnosis_html(self)

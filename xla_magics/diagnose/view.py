@@ -3,7 +3,6 @@
 import textwrap
 from dataclasses import dataclass
 
-from xla_magics.base.display.html import render
 from xla_magics.base.display.text import join_blocks, section, wrap
 from xla_magics.base.figures import format_bytes, format_gap, join_words
 from xla_magics.diagnose.model import Allocation, Diagnosis
@@ -12,6 +11,19 @@ _BAR_CELLS = 20
 _LONG_CODE_LINES = 6
 _TENSOR_ROWS_IN_TEXT = 3
 _MESSAGE_LINES_IN_TEXT = 4
+
+
+class DisplayableDiagnosis(Diagnosis):
+    """A diagnosis that shows itself: as HTML in a notebook, and as text anywhere else.
+
+    Every diagnosis is made as one of these, so that the model need not import its view.
+    """
+
+    def __repr__(self) -> str:
+        return diagnosis_text(self)
+
+    def _repr_html_(self) -> str:
+        return diagnosis_html(self)
 
 
 @dataclass(frozen=True)
@@ -27,6 +39,9 @@ class _TensorRow:
 
 def diagnosis_html(diagnosis: Diagnosis, is_brief: bool = False) -> str:
     """A brief one is a part of another card, and folds all that follows its first change."""
+    # Imported here because it needs jinja2, and `explain` must work without it.
+    from xla_magics.base.display.html import render
+
     return render(
         "diagnose/diagnosis.html",
         is_brief=is_brief,

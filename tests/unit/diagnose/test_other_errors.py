@@ -6,6 +6,7 @@ import oom_messages as messages
 import pytest
 
 from xla_magics.advice.explain import explain
+from xla_magics.advice.setup_advice import SETUP_CURES
 from xla_magics.diagnose.facts import RunFacts
 from xla_magics.diagnose.setup_errors import SETUP_ERRORS
 
@@ -173,3 +174,7 @@ def test_a_tensor_without_data_is_the_oom_above_it():
 def test_a_kernel_that_overflows_vmem_is_told_to_shrink_its_blocks():
     text = messages.MESSAGES["scoped"][0].replace("fusion", "flash_attention")
     assert actions(text)[0] == "block_size"
+
+
+def test_every_setup_error_has_its_cures():
+    assert SETUP_CURES.keys() == SETUP_ERRORS.keys()

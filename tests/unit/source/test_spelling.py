@@ -4,6 +4,7 @@ import oom_messages as messages
 import pytest
 
 from xla_magics.advice.explain import explain
+from xla_magics.base.flags import RunFlags
 from xla_magics.diagnose.facts import RunFacts, lines_to_paste
 from xla_magics.source.setting_finder import BATCH, SIZE, SettingFinder
 
@@ -84,7 +85,8 @@ def test_names_that_the_notebook_lacks_are_said_to_be_stand_ins():
 
 
 def test_a_step_is_given_flags_with_the_plain_code_beside_them():
-    facts = RunFacts(batch=32, accumulation=2, step_line="--spmd --accumulate=2  # fold 0")
+    line, flags = "--spmd --accumulate=2  # fold 0", RunFlags(spmd=True, accumulate=2)
+    facts = RunFacts(batch=32, accumulation=2, step_line=line, flags=flags)
     advice = {each.action: each for each in explain(messages.ATTENTION, facts=facts).advice}
     steps = 2 * 32 // advice["batch"].batch
     assert advice["batch"].step_line == f"%%tpu_step --spmd --accumulate {steps}"

@@ -2,26 +2,56 @@
 
 import argparse
 import math
-import re
 from typing import Any
 
+from IPython.core.error import UsageError
 from IPython.core.magic_arguments import parse_argstring
 
 from xla_magics.base.figures import read_duration
+from xla_magics.base.flags import RunFlags
 from xla_magics.base.frames import frames, package_of
+from xla_magics.base.magic_line import without_comment
 
-_QUOTED_OR_COMMENT = re.compile(r"""(?<!\w)("[^"]*"|'[^']*')|(?<!\S)#.*""")
 _BETWEEN_USER_AND_MAGIC = ("xla_magics", "IPython", "decorator")
 NAME_LIST = {"nargs": "+", "action": "extend", "default": []}  # read it with `split_names`
 
 
 def parse_line(magic: Any, line: str, expand: bool = True) -> argparse.Namespace:
-    """For a `no_var_expand` magic: IPython would evaluate `$x` and `{x}` in the comment too."""
-    line = _QUOTED_OR_COMMENT.sub(lambda found: found[1] or "", line)
+    """Parse the line of a magic, which is a bound method with IPython's argument decorators.
+
+    The magic must be marked `no_var_expand`, or IPython would evaluate `$x` and `{x}` in the
+    comment too. They are expanded here instead, once the comment is gone.
+    """
+    line = without_comment(line)
     if expand:
         is_users = [package_of(frame) not in _BETWEEN_USER_AND_MAGIC for frame in [*frames()]]
-        line = magic.__self__.shell.var_expand(line, is_users.index(True))
+        depth_of_users_frame = is_users.index(True)
+        line = magic.__self__.shell.var_expand(line, depth_of_users_frame)
     return parse_argstring(magic, line)  # type: ignore[no-any-return]
+
+
+def read_run_flags(
+    args: argparse.Namespace, *, on_conflict: str, inherited: RunFlags | None = None
+) -> RunFlags:
+    """Return the run's flags from the parsed line of `%%tpu_step` or `%%tpu_fit`.
+
+    `inherited` fills in those that the line leaves out. `on_conflict` is the magic's own message
+    for `--spmd` together with `--independent`.
+    """
+    defaults = inherited or RunFlags()
+    independent = args.independent or defaults.independent
+    if inherited and args.spmd:
+        independent = False  # the user asks how the same cell would do under SPMD
+    flags = RunFlags(
+        cores=defaults.cores if args.cores is None else args.cores,
+        spmd=args.spmd or defaults.spmd,
+        independent=independent,
+        accumulate=args.accumulate or defaults.accumulate,
+        bf16=args.bf16 or defaults.bf16,
+    )
+    if flags.spmd and flags.independent:
+        raise UsageError(on_conflict)
+    return flags
 
 
 def positive_count(text: str) -> int:

@@ -8,13 +8,15 @@ from typing import Any
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_expand
 from IPython.core.magic_arguments import argument, magic_arguments
+from IPython.utils.text import DollarFormatter
 
 from xla_magics.advice.explain import diagnose
-from xla_magics.advice.snippets import step_line
+from xla_magics.base.debug_log import log_suppressed
 from xla_magics.base.figures import GIB
 from xla_magics.base.flags import RunFlags
 from xla_magics.base.hardware import attached_tpu
 from xla_magics.base.installation import has_libtpu
+from xla_magics.base.magic_line import StepLine
 from xla_magics.base.targets import TARGETS
 from xla_magics.errors import XlaMagicsError
 from xla_magics.fit.conclusions import compiled_candidates
@@ -27,6 +29,7 @@ from xla_magics.notebook.magics.arguments import (
     parse_line,
     positive_count,
     positive_number,
+    read_run_flags,
     unquoted,
 )
 from xla_magics.notebook.magics.explain import ExplainMagics
@@ -36,6 +39,7 @@ from xla_magics.source.cell import Cell
 from xla_magics.source.named_variable import Variable
 
 _MARGIN = "the share of the core that a recommended batch leaves free (default: %(default)g)"
+_CONFLICT = "--spmd runs one program on all cores, so it cannot be --independent."
 
 
 @magics_class
@@ -117,28 +121,26 @@ class FitMagics(Magics):
         self._share(result, request.source)
 
     def _request(self, args: Namespace, cell: str | None) -> Request:
-        cores, spmd, independent = args.cores, args.spmd, args.independent
-        accumulate, bf16 = args.accumulate, args.bf16
-        tpu = args.tpu and unquoted(args.tpu)
+        """Return what to fit: this cell, or else the last step's cell with that step's flags."""
+        tpu = unquoted(args.tpu) if args.tpu else None
+        inherited = None
         if cell is None:
             if self._session.last_cell is None:
                 raise UsageError(
                     "No %%tpu_step cell has run yet. Put %%tpu_fit above your training cell's code."
                 )
-            cell, last = self._session.last_cell
-            cores, spmd = cores or last.flags.cores, spmd or last.flags.spmd
-            accumulate, bf16 = accumulate or last.flags.accumulate, bf16 or last.flags.bf16
-            tpu = tpu or (None if attached_tpu() else last.tpu)
-            independent = (independent or last.flags.independent) and not args.spmd
-        if spmd and independent:
-            raise UsageError("--spmd runs one program on all cores, so it cannot be --independent.")
+            cell, last_options = self._session.last_cell
+            inherited = last_options.flags
+            if not tpu and not attached_tpu():
+                tpu = last_options.tpu
+        flags = read_run_flags(args, on_conflict=_CONFLICT, inherited=inherited)
         return Request(
             source=cell,
             target=choose_target(tpu),
             batch=Variable.parse(unquoted(args.batch)) if args.batch else None,
             trials=tuple(Trial.parse(unquoted(text)) for text in vars(args)["try"] or ()),
             margin=args.margin / 100,
-            flags=RunFlags(1 if cores == 1 else None, spmd, independent, accumulate or 1, bf16),
+            flags=_on_one_core_or_all(flags),
             other_precision=not args.no_autocast,
             compiles=not args.no_compile,
             finish=args.finish,
@@ -146,22 +148,33 @@ class FitMagics(Magics):
         )
 
     def _in_users_names(self, result: FitResult, request: Request, is_last_step: bool) -> FitResult:
-        if not ((found := result.diagnosis) and found.facts):
+        """Return the result with its advice reworded for the user's own variables and line."""
+        diagnosis = result.diagnosis
+        if diagnosis is None or diagnosis.facts is None:
             return result
-        last = self._session.last_cell
-        line = last[1].line if last and is_last_step else ""
-        flags = {
-            "--cores 1": request.flags.cores == 1,
-            "--spmd": request.flags.spmd,
-            "--independent": request.flags.independent,
-            f"--accumulate {request.flags.accumulate}": request.flags.accumulate > 1,
-            "--bf16": request.flags.bf16,
-        }
-        for flag in (flag for flag, is_given in flags.items() if is_given):
-            line = step_line(line, flag)
-        facts = replace(found.facts, batch=found.batch, step_line=line)
-        facts = in_users_names(facts, self.shell, Cell.parse(request.source)[0])
-        return replace(result, diagnosis=diagnose(found.report, found.message, facts=facts))
+        line = self._step_line(request.flags, is_last_step)
+        facts = replace(
+            diagnosis.facts, batch=diagnosis.batch, step_line=str(line), flags=request.flags
+        )
+        cell, _ = Cell.parse(request.source)
+        facts = in_users_names(facts, self._session.shell, cell)
+        return replace(result, diagnosis=diagnose(diagnosis.report, diagnosis.message, facts=facts))
+
+    def _step_line(self, flags: RunFlags, is_last_step: bool) -> StepLine:
+        """Return the `%%tpu_step` line that runs the cell with the flags that it was fitted for."""
+        line, line_flags = StepLine(), RunFlags()
+        if is_last_step and self._session.last_cell:
+            _, options = self._session.last_cell
+            line, line_flags = StepLine.parse(options.line), _on_one_core_or_all(options.flags)
+        return line.with_run_flags(line_flags, flags, self._expand)
+
+    def _expand(self, word: str) -> str:
+        """Return a word with the notebook's variables filled in, or as it is if that fails."""
+        try:
+            return DollarFormatter().vformat(word, (), self._session.shell.user_ns)
+        except Exception:  # an `{expression}` is the user's code
+            log_suppressed("expanding a variable in the last step's line")
+            return word
 
     def _share(self, result: FitResult, source: str) -> None:
         """Give the figures to the last diagnosis."""
@@ -170,3 +183,8 @@ class FitMagics(Magics):
             self._explainer.last_diagnosis = result.diagnosis
         elif last is not None and last[0].strip() == source.strip():
             self._explainer.add_compiled(compiled_candidates(result.candidates))
+
+
+def _on_one_core_or_all(flags: RunFlags) -> RunFlags:
+    """Return the flags as a fit reads them: any number of cores but 1 means all of them."""
+    return flags if flags.cores == 1 else replace(flags, cores=None)

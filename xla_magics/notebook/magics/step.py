@@ -2,6 +2,7 @@
 
 import inspect
 import time
+from argparse import Namespace
 from types import FrameType
 from typing import Any
 
@@ -18,7 +19,6 @@ from IPython.core.magic import (
 from IPython.core.magic_arguments import argument, magic_arguments
 
 from xla_magics.base.figures import GIB, join_names
-from xla_magics.base.flags import RunFlags
 from xla_magics.base.frames import frames, function_locals
 from xla_magics.errors import XlaMagicsError
 from xla_magics.notebook.magics.arguments import (
@@ -28,6 +28,7 @@ from xla_magics.notebook.magics.arguments import (
     parse_line,
     positive_count,
     positive_number,
+    read_run_flags,
     split_names,
     unquoted,
 )
@@ -39,6 +40,7 @@ from xla_magics.notebook.step.skipping import skip
 from xla_magics.watch.findings import KINDS
 
 _FOR_THE_CORES = ("spmd", "bf16", "fresh", "tpu", "tpu_only")
+_CONFLICT = "--independent runs a copy on each core, --spmd one over all: choose."
 
 
 @magics_class
@@ -96,32 +98,27 @@ class StepMagics(Magics):
         session.go_on_after_a_step()
 
     def _options(self, line: str) -> Options:
+        """Return what a line and the configuration ask of a run, or raise a UsageError."""
         args = parse_line(self.tpu_step, line)
+        flags = read_run_flags(args, on_conflict=_CONFLICT)
         out, ignored = split_names(args.out), split_names(args.ignore)
-        if args.independent and args.spmd:
-            raise UsageError("--independent runs a copy on each core, --spmd one over all: choose.")
         if wrong := [name for name in out if not name.isidentifier()]:
             raise UsageError(f"--out takes variable names, not {join_names(wrong)}.")
         if wrong := [kind for kind in ignored if kind not in KINDS]:
             raise UsageError(f"--ignore takes {', '.join(KINDS)}; not {join_names(wrong)}.")
-        if args.cores == 0 and (flag := next(filter(vars(args).get, _FOR_THE_CORES), None)):
-            raise UsageError(
-                f"--{flag.replace('_', '-')} is for the cores, and --cores 0 has none."
-            )
-        if args.cores == 0 and args.accumulate > 1:
-            raise UsageError("--accumulate is for the cores, and --cores 0 has none.")
-        left = args.until and args.until - (time.time() - psutil.Process().create_time())
+        if flags.cores == 0:
+            _refuse_flags_for_the_cores(args)
         return Options(
-            flags=RunFlags(args.cores, args.spmd, args.independent, args.accumulate, args.bf16),
+            flags=flags,
             out=out,
             fresh=args.fresh,
             show_all=args.show == "all",
             timeout=args.timeout,
-            budget=min((each for each in (args.budget, left) if each is not None), default=None),
+            budget=_seconds_left(args.budget, args.until),
             ignore=frozenset((*ignored, *self.ignore)),
             home_bytes=self.home_gib * GIB,
             watch=args.watch,
-            tpu=args.tpu and unquoted(args.tpu),
+            tpu=unquoted(args.tpu) if args.tpu else None,
             tpu_only=args.tpu_only or self.tpu_only,
             sizing_seconds=self.sizing_seconds,
             line=line,
@@ -186,6 +183,24 @@ class StepMagics(Magics):
         print(message + (f" Lost with them: {join_names(lost)}." if lost else ""))
         if any(node.rewinds for node in self.session.shared_state.heap.nodes.values()):
             print("The notebook keeps what came home, but the next step starts without it.")
+
+
+def _refuse_flags_for_the_cores(args: Namespace) -> None:
+    """Raise if a line with `--cores 0` has a flag that only the cores can obey."""
+    given = [name.replace("_", "-") for name in _FOR_THE_CORES if getattr(args, name)]
+    if args.accumulate > 1:
+        given.append("accumulate")
+    if given:
+        raise UsageError(f"--{given[0]} is for the cores, and --cores 0 has none.")
+
+
+def _seconds_left(budget: float | None, until: float | None) -> float | None:
+    """Return the time that `--budget` and `--until` leave a cell, or None if neither is given."""
+    if until is None:
+        return budget
+    kernel_age = time.time() - psutil.Process().create_time()
+    left = until - kernel_age
+    return left if budget is None else min(budget, left)
 
 
 def _calling_function() -> FrameType | None:

@@ -86,6 +86,7 @@ def step_facts(
         batch_step=layout.cores if layout.spmd else 1,
         trains=trains,
         step_line=options.line,
+        flags=options.flags,
     )
     return in_users_names(facts, session.shell, cell)
 
