@@ -10,16 +10,25 @@ from collections.abc import Sequence
 from xla_magics.advice.explain import explain
 from xla_magics.diagnose.input_text import MAX_BYTES, UnreadableInput, check_size
 
-DIAGNOSED, NO_OOM_FOUND, BAD_INPUT = 0, 1, 2
+# The exit statuses of `explain`.
+DIAGNOSED = 0
+NO_OOM_FOUND = 1
+BAD_INPUT = 2
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = [*(sys.argv[1:] if argv is None else argv)]
+    """Run a command, and return its exit status."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    # The words after `run` are the step's and the script's, so our parser only gives its help.
     if words[:1] == ["run"] and words[1:2] not in (["-h"], ["--help"]):
         from xla_magics.notebook.command import run_script
 
         return run_script(words[1:])
-    args = _parser().parse_args(words)
+    return _explain(_parser().parse_args(words))
+
+
+def _explain(args: argparse.Namespace) -> int:
+    """Print the diagnosis of a file, and return the exit status."""
     try:
         diagnosis = explain(_read(args.file), args.batch, label=args.label)
     except OSError as error:
@@ -64,6 +73,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _read(path: str) -> bytes:
+    """Return the bytes of a file, or of standard input for `-`, up to just over the limit."""
     if path == "-":
         if sys.stdin.isatty():
             print("Paste the message, then press Ctrl-D.", file=sys.stderr)

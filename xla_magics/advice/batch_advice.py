@@ -1,4 +1,4 @@
-"""A smaller batch, and the accumulation that keeps the global one."""
+"""The advice to use a smaller batch, and the accumulation that keeps the global one."""
 
 from dataclasses import replace
 
@@ -12,20 +12,26 @@ from xla_magics.diagnose.model import Advice
 
 
 def smaller_batch(case: Case) -> Advice | None:
-    """With its accumulation, where that takes no change to the loop."""
-    if not (size := batch_memory.size_batch(case.report, case.facts, case.batch)):
+    """Return the advice to cut the batch, or None if no smaller one would fit.
+
+    It includes the accumulation that keeps the global batch, where a flag or a setting gives that.
+    """
+    size = batch_memory.size_batch(case.report, case.facts, case.batch)
+    if not size:
         return None
     advice = _batch_alone(case, size)
-    if not (found := _accumulation(case, size)) or _needs_a_new_loop(case):
+    accumulation = _accumulation(case, size)
+    if not accumulation or _needs_a_new_loop(case):
         return advice
-    steps, effect = found
+    steps, effect = accumulation
     advice = replace(
         advice,
         text=f"{advice.text.removesuffix('.')}, and update once in {steps} batches.",
         effect=f"{advice.effect} {effect}",
         accumulation=steps,
     )
-    if not (setting := case.facts.accumulation_setting):
+    setting = case.facts.accumulation_setting
+    if not setting:
         plain = snippets.accumulate(case, size.batch, steps)
         line = snippets.step_line(case.facts.step_line, "--accumulate", steps)
         return replace(advice, step_line=line, plain_code=plain)
@@ -36,10 +42,14 @@ def smaller_batch(case: Case) -> Advice | None:
 
 
 def accumulating_loop(case: Case) -> Advice | None:
+    """Return the advice to accumulate, where that takes code beside the smaller batch."""
     size = batch_memory.size_batch(case.report, case.facts, case.batch)
-    if not (size and (found := _accumulation(case, size)) and _needs_a_new_loop(case)):
+    if not size or not _needs_a_new_loop(case):
         return None
-    steps, effect = found
+    accumulation = _accumulation(case, size)
+    if not accumulation:
+        return None
+    steps, effect = accumulation
     setting = f": `{case.framework.accumulation_keyword}={steps}`" if case.framework else ""
     return Advice(
         "accumulation",
@@ -52,18 +62,28 @@ def accumulating_loop(case: Case) -> Advice | None:
 
 
 def _batch_alone(case: Case, size: batch_memory.BatchSizing) -> Advice:
+    """Return the advice to cut the batch, with no word of accumulation."""
     if size.batch is None:
         text = f"Divide the {case.batch_noun} by {size.divisor}."
         effect = "For the exact number, pass your batch: `%tpu_explain --batch N`."
     else:
         name = case.facts.batch_name or case.framework_batch_keyword
         subject = f"`{name}`, the {case.batch_noun}," if name else f"the {case.batch_noun}"
-        text, effect = f"Set {subject} to {size.batch}.", _need(case, size)
-    code = snippets.set_batch(case, size.batch, size.divisor)
-    return Advice("batch", text, effect, code, size.source, size.batch, None, size.needed_bytes)
+        text = f"Set {subject} to {size.batch}."
+        effect = _describe_need(case, size)
+    return Advice(
+        "batch",
+        text,
+        effect,
+        code=snippets.set_batch(case, size.batch, size.divisor),
+        source=size.source,
+        batch=size.batch,
+        needed_bytes=size.needed_bytes,
+    )
 
 
-def _need(case: Case, size: batch_memory.BatchSizing) -> str:
+def _describe_need(case: Case, size: batch_memory.BatchSizing) -> str:
+    """Return a sentence on what the smaller batch needs, and how sure that is."""
     if change := case.sized("batch"):
         return case.describe_need(change)
     if size.needed_bytes is None:
@@ -80,16 +100,20 @@ def _need(case: Case, size: batch_memory.BatchSizing) -> str:
 
 
 def _needs_a_new_loop(case: Case) -> bool:
+    """Whether accumulating takes new code, since neither the flag nor a setting can give it."""
     if change := case.sized("batch"):
         return not change.accumulates
-    is_plain = case.takes_flags and (
-        case.facts.accumulates_by_flag or (case.facts.accumulation or 1) == 1
-    )
-    return not (is_plain or case.facts.accumulation_setting)
+    facts = case.facts
+    accumulates_by_hand = (facts.accumulation or 1) != 1 and not facts.accumulates_by_flag
+    flag_will_do = case.takes_flags and not accumulates_by_hand
+    return not (flag_will_do or facts.accumulation_setting)
 
 
 def _accumulation(case: Case, size: batch_memory.BatchSizing) -> tuple[int, str] | None:
-    """The batches for each update, and what they do."""
+    """Return the number of batches for each update, and the text on what that does.
+
+    It is None where the number stays as it is, or the step does not train.
+    """
     facts, setting = case.facts, case.facts.accumulation_setting
     before = facts.accumulation or (setting.value if setting else 1)
     steps = size.divisor * before

@@ -1,4 +1,7 @@
-"""The changes that cure a device's OOM, ranked for its cause."""
+"""The changes that cure an OOM in a TPU's HBM or on a GPU, ranked for its cause.
+
+Each rule returns one change, or None where that change does not apply.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,79 +13,90 @@ from xla_magics.base.figures import format_bytes
 from xla_magics.diagnose import batch_memory
 from xla_magics.diagnose.case import Case
 from xla_magics.diagnose.causes import attention_scores, most_padded
+from xla_magics.diagnose.facts import CompiledCandidate
 from xla_magics.diagnose.model import Advice, Cause
 from xla_magics.diagnose.shapes import is_feature_map, shape_of
 
 _MOST_ADVICE = 5
+_USUAL_CORES = 8  # where the run does not tell
+
+_Rule = Callable[[Case], Advice | None]
+_Rules = tuple[_Rule, ...]
 
 
 def device_advice(case: Case, cause: Cause) -> tuple[Advice, ...]:
+    """Return the best few changes for a cause.
+
+    Those that a trace has shown to fit come first, and those that it found too small come last.
+    """
+    ranked = list(sized_advice(case, fits=True))
+    for rule in _rules_for(case, cause):
+        if rule in _SIZED_AS and case.sized(_SIZED_AS[rule]):
+            continue
+        if advice := rule(case):
+            ranked.append(advice)
+    ranked += sized_advice(case, fits=False)
+    return tuple(ranked[:_MOST_ADVICE])
+
+
+def _rules_for(case: Case, cause: Cause) -> _Rules:
+    """Return the rules to try for a cause, the best first."""
     rules = _RANKING.get(cause.name, _FOR_ACTIVATIONS)
-    if rules is _FOR_ACTIVATIONS and not _has_a_batch(case):
+    if rules is _FOR_ACTIVATIONS and not _smaller_batch_fits(case):
         rules = (_input_size, _checkpointing, _precision, _sync, _sharding, _freeze)
     if cause.name == "weights" and any(c.fits for c in batch_memory.own_compiled(case.facts)):
-        rules = (smaller_batch, accumulating_loop, _weights_precision, _optimizer, _sharding)
+        rules = (
+            smaller_batch,
+            accumulating_loop,
+            _weights_precision,
+            _lighter_optimizer,
+            _sharding,
+        )
     if cause.name == "padding" and _pads_feature_map(case):
         rules = (smaller_batch, accumulating_loop, _padding, _input_size, _precision)
-    if not case.trains:
-        if rules is _FOR_ACTIVATIONS or cause.name in ("resident", "kept_tensors"):
-            rules = (
-                _no_gradients,
-                smaller_batch,
-                _keep_predictions_on_host,
-                _input_size,
-                _precision,
-            )
-        rules = tuple(rule for rule in rules if rule not in (_checkpointing, _optimizer, _freeze))
-    unsized = (rule(case) for rule in rules if not case.sized(_SIZED_AS.get(rule, "")))
-    ranked = (*sized_advice(case, True), *filter(None, unsized), *sized_advice(case, False))
-    return ranked[:_MOST_ADVICE]
+    if case.trains:
+        return rules
+    if rules is _FOR_ACTIVATIONS or cause.name in ("resident", "kept_tensors"):
+        return (_no_gradients, smaller_batch, _keep_predictions_on_host, _input_size, _precision)
+    only_for_training = (_checkpointing, _lighter_optimizer, _freeze)
+    return tuple(rule for rule in rules if rule not in only_for_training)
 
 
-def _has_a_batch(case: Case) -> bool:
-    least = case.sized("batch")
-    return (
-        least.fits if least else bool(batch_memory.size_batch(case.report, case.facts, case.batch))
-    )
+def _smaller_batch_fits(case: Case) -> bool:
+    """Whether some smaller batch should fit with no other change."""
+    if sized := case.sized("batch"):
+        return sized.fits
+    return batch_memory.size_batch(case.report, case.facts, case.batch) is not None
 
 
 def _pads_feature_map(case: Case) -> bool:
-    """Its channels are the model's design, so the batch is the easier change."""
+    """Whether the worst padding is in the batch or the channels of a feature map.
+
+    Its channels are the model's design, so the batch is then the easier change.
+    """
     worst = most_padded(case.report.allocations)
-    return bool(worst and case.batch and is_feature_map(worst[1], case.batch) and worst[2] < 2)
+    if not worst or not case.batch:
+        return False
+    return is_feature_map(worst.shape, case.batch) and worst.axis < 2
 
 
 def _precision(case: Case) -> Advice | None:
+    """Advise computing in 16 bits, unless the step already does."""
     if case.computes_in_half_precision:
         return None
     others = {"tensorflow": "a Keras mixed precision policy", "jax": "the layers' `dtype`"}
-    own = snippets.precision_setting(case)
-    setting = f"`{own}`" if own else others.get(case.dialect, "autocast")
-    known = case.facts.precision or case.report.allocations
-    text = (
-        f"Compute in {'float16' if case.on_gpu else 'bfloat16'}, with {setting}"
-        f"{'' if known else ', unless you already do'}."
-    )
+    frameworks_own = snippets.precision_setting(case)
+    setting = f"`{frameworks_own}`" if frameworks_own else others.get(case.dialect, "autocast")
+    dtype = "float16" if case.on_gpu else "bfloat16"
+    is_known = case.facts.precision or case.report.allocations
+    proviso = "" if is_known else ", unless you already do"
+    text = f"Compute in {dtype}, with {setting}{proviso}."
     advice = Advice("precision", text, code=snippets.mixed_precision(case))
     if case.takes_flags:
         line = snippets.step_line(case.facts.step_line, "--bf16")
         advice = replace(advice, code=None, step_line=line, plain_code=advice.code)
-    if compiled := [c for c in case.facts.compiled if "bfloat16" in c.precision]:
-        fitting = [candidate for candidate in compiled if candidate.fits]
-        best = (
-            max(fitting, key=lambda c: c.batch) if fitting else min(compiled, key=lambda c: c.batch)
-        )
-        effect = (
-            f"With {best.precision}, batch {best.batch} {'fits' if best.fits else 'does not fit'}: "
-            f"needs {format_bytes(best.needed_bytes)} ({best.source})."
-        )
-        return replace(
-            advice,
-            effect=effect,
-            source=best.source,
-            batch=best.batch,
-            needed_bytes=best.needed_bytes,
-        )
+    if compiled := [each for each in case.facts.compiled if "bfloat16" in each.precision]:
+        return _with_best_candidate(advice, compiled)
     if case.on_gpu:
         effect = "Shrinks activations, not weights. On an A100 or newer, prefer bfloat16."
     elif setting == "autocast" and attention_scores(case.report.allocations):
@@ -92,48 +106,95 @@ def _precision(case: Case) -> Advice | None:
     return replace(advice, effect=effect)
 
 
+def _with_best_candidate(advice: Advice, candidates: list[CompiledCandidate]) -> Advice:
+    """Return the advice with the figures of the largest batch that fits, or else the smallest."""
+    if fitting := [candidate for candidate in candidates if candidate.fits]:
+        best = max(fitting, key=lambda candidate: candidate.batch)
+    else:
+        best = min(candidates, key=lambda candidate: candidate.batch)
+    effect = (
+        f"With {best.precision}, batch {best.batch} {'fits' if best.fits else 'does not fit'}: "
+        f"needs {format_bytes(best.needed_bytes)} ({best.source})."
+    )
+    return replace(
+        advice, effect=effect, source=best.source, batch=best.batch, needed_bytes=best.needed_bytes
+    )
+
+
 def _input_size(case: Case) -> Advice | None:
-    """Unsized: where the message's own tensors show the gain, or no smaller batch is left."""
-    scores, has_batch = attention_scores(case.report.allocations), _has_a_batch(case)
-    if has_batch and (case.facts.sized or not scores):
+    """Advise smaller images or shorter sequences, with no trace behind the figures.
+
+    It does so only where the message's own tensors show the gain, or no smaller batch is left.
+    """
+    scores = attention_scores(case.report.allocations)
+    if _smaller_batch_fits(case) and (case.facts.sized or not scores):
         return None
-    images = [s for s in case.facts.input_shapes if len(s) == 4 and min(s[2:]) >= 64 and s[1] <= 4]
-    if images:
-        height, width = images[0][2:]
-        new_height, new_width = (side * 3 // 4 // 32 * 32 for side in (height, width))
-        saving = 1 - new_height * new_width / (height * width)
-        return Advice(
-            "image_size",
-            f"Shrink the images from {height} x {width} to {new_height} x {new_width}.",
-            f"About {saving:.0%} less for activations (estimate), at some cost in accuracy.",
-            _respelled(case, height, new_height) or snippets.smaller_images(new_height, new_width),
-            "estimate",
-        )
-    if scores and (shape := shape_of(scores[0])) and (length := shape.attention_length):
-        tile = 128 if length >= 512 else 32
-        shorter = length * 3 // 4 // tile * tile
-        return Advice(
-            "sequence_length",
-            f"Shorten the sequences from {length:,} to {shorter:,} tokens (or image patches).",
-            f"Attention scores shrink by {1 - (shorter / length) ** 2:.0%} and other activations "
-            f"by {1 - shorter / length:.0%} (estimate). Longer inputs get cut.",
-            _respelled(case, length, shorter)
-            or (snippets.shorter_sequences(shorter) if case.uses_torch else None),
-            "estimate",
-        )
+    for input_shape in case.facts.input_shapes:
+        if _looks_like_images(input_shape):
+            return _smaller_images(case, height=input_shape[2], width=input_shape[3])
+    shape = shape_of(scores[0]) if scores else None
+    if shape and shape.attention_length:
+        return _shorter_sequences(case, shape.attention_length)
     if case.batch == 1:
         effect = "The batch is already 1, and activations grow with the size of one sample."
         return Advice("input_size", "Use smaller images or shorter sequences.", effect)
     return None
 
 
-def _respelled(case: Case, old: int, new: int) -> str | None:
+def _looks_like_images(shape: tuple[int, ...]) -> bool:
+    if len(shape) != 4:
+        return False
+    _, channels, height, width = shape
+    return channels <= 4 and min(height, width) >= 64
+
+
+def _three_quarters(size: int, multiple: int) -> int:
+    """Return three quarters of a size, rounded down to this multiple."""
+    return size * 3 // 4 // multiple * multiple
+
+
+def _smaller_images(case: Case, height: int, width: int) -> Advice:
+    new_height = _three_quarters(height, multiple=32)
+    new_width = _three_quarters(width, multiple=32)
+    saving = 1 - new_height * new_width / (height * width)
+    code = _users_line_with_size(case, height, new_height) or snippets.smaller_images(
+        new_height, new_width
+    )
+    return Advice(
+        "image_size",
+        f"Shrink the images from {height} x {width} to {new_height} x {new_width}.",
+        f"About {saving:.0%} less for activations (estimate), at some cost in accuracy.",
+        code,
+        source="estimate",
+    )
+
+
+def _shorter_sequences(case: Case, length: int) -> Advice:
+    shorter = _three_quarters(length, multiple=128 if length >= 512 else 32)
+    code = _users_line_with_size(case, length, shorter)
+    if not code and case.uses_torch:
+        code = snippets.shorter_sequences(shorter)
+    return Advice(
+        "sequence_length",
+        f"Shorten the sequences from {length:,} to {shorter:,} tokens (or image patches).",
+        f"Attention scores shrink by {1 - (shorter / length) ** 2:.0%} and other activations "
+        f"by {1 - shorter / length:.0%} (estimate). Longer inputs get cut.",
+        code,
+        source="estimate",
+    )
+
+
+def _users_line_with_size(case: Case, old: int, new: int) -> str | None:
+    """Return the user's own line with the new size, if it is known where they set the old one."""
     spelling = case.facts.size_spelling
     return spelling.set_to(new) if spelling and spelling.value == old else None
 
 
 def _no_gradients(case: Case) -> Advice | None:
-    """Frameworks switch them off, and a run knows whether they are."""
+    """Advise `torch.no_grad()` for a plain evaluation that may still record gradients.
+
+    Frameworks switch them off by themselves, and a run knows whether they are off.
+    """
     if case.dialect not in ("torch", "torch_xla") or not case.facts.trains:
         return None
     return Advice(
@@ -146,8 +207,9 @@ def _no_gradients(case: Case) -> Advice | None:
 
 def _keep_predictions_on_host(case: Case) -> Advice:
     framework = case.framework
-    if not (framework and (setting := framework.predictions_to_host_setting)):
+    if not framework or not framework.predictions_to_host_setting:
         return _keep_on_host(case)
+    setting = framework.predictions_to_host_setting
     return Advice(
         "eval_accumulation",
         f"Move each batch's predictions to the host: `{setting}`.",
@@ -176,6 +238,7 @@ def _checkpointing(case: Case) -> Advice:
 
 
 def _sync(case: Case) -> Advice | None:
+    """Advise a sync in each iteration, unless the run or a trace rules out that one is missing."""
     if case.dialect != "torch_xla" or case.facts.iterations_in_graph == 1 or case.facts.sized:
         return None
     return _sync_each_iteration(case)
@@ -201,10 +264,10 @@ def _weights_precision(case: Case) -> Advice | None:
         return Advice("precision", text, effect, code)
     size = format_bytes((batch_memory.fixed_bytes(case.report, case.facts) or 0) / 2)
     effect = f"Weights and optimizer state then take about {size} (estimate). {cost}"
-    return Advice("precision", text, effect, code, "estimate")
+    return Advice("precision", text, effect, code, source="estimate")
 
 
-def _optimizer(case: Case) -> Advice | None:
+def _lighter_optimizer(case: Case) -> Advice | None:
     facts = case.facts
     if facts.optimizer_name == "Adafactor" or (facts.optimizer_name and facts.optimizer_bytes == 0):
         return None
@@ -217,7 +280,7 @@ def _optimizer(case: Case) -> Advice | None:
         f"Use Adafactor in place of {facts.optimizer_name or 'this optimizer'}.",
         f"Frees nearly {format_bytes(facts.optimizer_bytes)} (estimate). Retune the learning rate.",
         code,
-        "estimate",
+        source="estimate",
     )
 
 
@@ -232,12 +295,13 @@ def _sharding(case: Case) -> Advice | None:
         text = "Check that every large weight is sharded: the rest are copied to each core."
     elif case.dialect != "torch_xla":
         text += " This takes a plain loop."
-    cores = case.facts.world_size if (case.facts.world_size or 0) > 1 else 8
+    world_size = case.facts.world_size or 0
+    cores = world_size if world_size > 1 else _USUAL_CORES
     fixed = batch_memory.fixed_bytes(case.report, case.facts)
-    if not fixed or not cores or case.facts.spmd:
+    if not fixed or case.facts.spmd:
         return Advice("sharding", text, effect, snippets.SHARD)
     effect = f"Each of {cores} cores then holds about {format_bytes(fixed / cores)} (estimate)."
-    return Advice("sharding", text, effect, snippets.SHARD, "estimate")
+    return Advice("sharding", text, effect, snippets.SHARD, source="estimate")
 
 
 def _freeze(case: Case) -> Advice:
@@ -250,6 +314,7 @@ def _freeze(case: Case) -> Advice:
 
 
 def _padding(case: Case) -> Advice | None:
+    """Advise a change to the dimension that is padded most."""
     if not (worst := most_padded(case.report.allocations)):
         return Advice(
             "padding",
@@ -304,7 +369,7 @@ def _restart(case: Case) -> Advice | None:
     )
 
 
-def _prefetch(case: Case) -> Advice | None:
+def _prefetch_less(case: Case) -> Advice | None:
     if case.dialect != "torch_xla":
         return None
     return Advice(
@@ -315,7 +380,7 @@ def _prefetch(case: Case) -> Advice | None:
     )
 
 
-def _allocator(case: Case) -> Advice | None:
+def _expandable_segments(case: Case) -> Advice | None:
     if case.report.torch_cached_bytes is None:
         return None
     return Advice(
@@ -335,7 +400,7 @@ def _free_the_gpu(case: Case) -> Advice:
     )
 
 
-def _embeddings(case: Case) -> Advice:
+def _smaller_embeddings(case: Case) -> Advice:
     return Advice(
         "embeddings",
         "Shrink the embedding tables, or spread them over more chips.",
@@ -343,23 +408,25 @@ def _embeddings(case: Case) -> Advice:
     )
 
 
-_Rules = tuple[Callable[[Case], Advice | None], ...]
+# The ranking for every cause that `_RANKING` does not name.
 _FOR_ACTIVATIONS: _Rules = (smaller_batch, accumulating_loop, _input_size, _precision, _sync)
-_SIZED_AS: dict[Callable[[Case], Advice | None], str] = {
+# The sized change that takes a rule's place, once a trace has found it.
+_SIZED_AS: dict[_Rule, str] = {
     smaller_batch: "batch",
     accumulating_loop: "batch",
     _precision: "precision",
     _checkpointing: "checkpointing",
     _input_size: "size",
 }
+# The rules for each cause, the best first.
 _RANKING: dict[str, _Rules] = {
     "predictions": (_smaller_predictions, _keep_predictions_on_host),
-    "weights": (_weights_precision, _sharding, _optimizer, _freeze, smaller_batch),
+    "weights": (_weights_precision, _sharding, _lighter_optimizer, _freeze, smaller_batch),
     "many_steps": (_sync_each_iteration, smaller_batch),
     "growth": (_keep_on_host, _sync),
     "outputs": (_keep_on_host, _sharding, smaller_batch, accumulating_loop),
     "other_process": (_free_the_gpu,),
-    "fragmentation": (_allocator, smaller_batch, accumulating_loop, _restart, _precision),
+    "fragmentation": (_expandable_segments, smaller_batch, accumulating_loop, _restart, _precision),
     "padding": (_padding, smaller_batch, accumulating_loop, _precision),
     "one_tensor": (smaller_batch, accumulating_loop, _input_size, _find_tensor, _precision),
     "resident": (
@@ -368,8 +435,8 @@ _RANKING: dict[str, _Rules] = {
         _sharding,
         smaller_batch,
         accumulating_loop,
-        _prefetch,
+        _prefetch_less,
     ),
-    "kept_tensors": (smaller_batch, accumulating_loop, _keep_on_host, _prefetch, _restart),
-    "embeddings": (_embeddings, smaller_batch),
+    "kept_tensors": (smaller_batch, accumulating_loop, _keep_on_host, _prefetch_less, _restart),
+    "embeddings": (_smaller_embeddings, smaller_batch),
 }

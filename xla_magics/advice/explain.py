@@ -1,4 +1,4 @@
-"""Put a diagnosis together."""
+"""The making of a diagnosis: it reads a message, finds the cause and adds the advice."""
 
 import operator
 from collections.abc import Sequence
@@ -29,6 +29,7 @@ from xla_magics.diagnose.shapes import infer_batch
 from xla_magics.diagnose.view import DisplayableDiagnosis
 
 _MAX_BATCH = 10**9
+# The fields that a diagnosis copies from its report.
 _FROM_THE_REPORT = {f.name for f in fields(Report)} & {f.name for f in fields(Diagnosis)}
 _NOT_RECOGNISED = Cause(
     "none", "The text holds no out-of-memory message that we know, and no TPU setup error."
@@ -48,15 +49,18 @@ def explain(
     shown above the result. Raises UnreadableInput, a ValueError, for input that is empty, binary
     or too large.
     """
-    return diagnose(*read_error(source), batch, facts, label)
+    report, message = read_error(source)
+    return diagnose(report, message, batch, facts, label)
 
 
 def read_error(source: str | bytes | BaseException) -> tuple[Report, str]:
-    """What a message says, and the text that says it."""
+    """Return what an error says, and the part of its text that says it."""
     if isinstance(source, BaseException):
-        text, frames = relevant_text(exception_text(source)), exception_frames(source)
+        text = relevant_text(exception_text(source))
+        frames = exception_frames(source)
     elif isinstance(source, str | bytes):
-        text, frames = relevant_text(source), ""
+        text = relevant_text(source)
+        frames = ""
     else:
         raise TypeError(f"Expected text, bytes or an exception, not {type(source).__name__}.")
     return parse(text, frames), printable(text)
@@ -69,14 +73,14 @@ def revise(
     compiled: Sequence[CompiledCandidate] = (),
     label: str | None = None,
 ) -> Diagnosis:
-    """The same failure, diagnosed again with what has been learnt since."""
+    """Return the same failure, diagnosed again with what has been learnt since."""
     facts = diagnosis.facts
     if compiled:
         facts = facts or RunFacts()
         latest = {(c.batch, c.precision): c for c in (*facts.compiled, *compiled)}
         facts = replace(facts, compiled=tuple(latest.values()), sized=None)
     if facts and batch not in (None, diagnosis.batch):
-        facts = replace(facts, sized=None)
+        facts = replace(facts, sized=None)  # it was traced with the other batch
     if batch is None and not diagnosis.batch_inferred:
         batch = diagnosis.batch
     return diagnose(diagnosis.report, diagnosis.message, batch, facts, label or diagnosis.label)
@@ -89,10 +93,10 @@ def diagnose(
     facts: RunFacts | None = None,
     label: str | None = None,
 ) -> Diagnosis:
-    """`message` is only shown."""
+    """Return the diagnosis of a report that has been read already. `message` is only shown."""
     known = facts or RunFacts()
     report = _with_facts(report, known)
-    stated = known.batch if batch is None else _checked(batch)
+    stated = known.batch if batch is None else _checked_batch(batch)
     case = Case(report, known, stated or _batch_in_shapes(report, known))
     inferred = stated is None and case.batch is not None
     cause, advice = _cause_and_advice(case)
@@ -115,7 +119,7 @@ def diagnose(
     )
 
 
-def _checked(batch: int) -> int:
+def _checked_batch(batch: int) -> int:
     is_integer = hasattr(batch, "__index__") and not isinstance(batch, bool)
     if not is_integer or not 1 <= batch <= _MAX_BATCH:
         raise UnreadableInput(
@@ -125,13 +129,15 @@ def _checked(batch: int) -> int:
 
 
 def _with_facts(report: Report, facts: RunFacts) -> Report:
-    # The count is the whole machine's, so it only confirms a death.
+    """Return the report, corrected where the run knows better than the message."""
+    # The count of OOM kills is the whole machine's, so it can only confirm a death.
     if facts.killed_for_memory and report.kind == "host_ram":
         report = replace(report, ambiguous=False)
     return replace(report, dialect=facts.framework) if facts.framework else report
 
 
 def _batch_in_shapes(report: Report, facts: RunFacts) -> int | None:
+    """Return the batch that the inputs' shapes suggest, or else the listed tensors' shapes."""
     if report.kind not in ("hbm_compile", "hbm_runtime", "gpu"):
         return None
     leading = {shape[0] for shape in facts.input_shapes if shape and shape[0]}
@@ -158,6 +164,7 @@ def _cause_and_advice(case: Case) -> tuple[Cause, tuple[Advice, ...]]:
 
 
 def _figures_source(report: Report) -> Source | None:
+    """Return where a report's figures come from, or None for a kind that has no figures."""
     if report.kind in ("none", "setup"):
         return None
     if report.form == "xla_cpu" and report.kind == "host_ram":

@@ -1,4 +1,4 @@
-"""Failures in the host's RAM, which no change to HBM cures."""
+"""The changes that cure a lack of host RAM, which no change to HBM does."""
 
 from xla_magics.advice import snippets
 from xla_magics.diagnose.case import Case
@@ -7,6 +7,7 @@ from xla_magics.diagnose.model import Advice
 
 
 def host_advice(case: Case) -> tuple[Advice, ...]:
+    """Return the changes for a failure in host RAM, the best first."""
     report = case.report
     confirm = Advice(
         "confirm",
@@ -52,18 +53,25 @@ def host_advice(case: Case) -> tuple[Advice, ...]:
         ranked = (_fewer_workers(case), memory_map, load_once)
     else:
         ranked = (load_once, _fewer_workers(case), memory_map)
-    return tuple(filter(None, (confirm if report.ambiguous else None, *ranked)))
+    if report.ambiguous:
+        ranked = (confirm, *ranked)
+    return tuple(advice for advice in ranked if advice)
 
 
 def _fewer_workers(case: Case) -> Advice | None:
     present = case.facts.loader_workers
     if present == 0 or not case.uses_torch:
         return None
-    workers = present // 4 if present else 0 if case.report.form == "shared_memory" else 1
+    if present:
+        workers = present // 4
+    elif case.report.form == "shared_memory":
+        workers = 0  # only workers use it
+    else:
+        workers = 1
+    instead = f", not {present}" if present else ""
     return Advice(
         "workers",
-        f"Use fewer DataLoader workers: `num_workers={workers}`"
-        + (f", not {present}." if present else "."),
+        f"Use fewer DataLoader workers: `num_workers={workers}`{instead}.",
         "The number is per core, and each worker holds two batches and a copy of the data set.",
         snippets.loader_workers(case, workers),
     )

@@ -1,14 +1,16 @@
-"""Failures in vmem and smem, the small memories that one operation works in."""
+"""The changes that cure a lack of vmem or smem, the small memories that one operation works in."""
 
 import re
 
 from xla_magics.diagnose.case import Case
 from xla_magics.diagnose.model import Advice
 
-_KERNEL = re.compile("custom.call|splash|flash|attention|attn|mha|pallas|mosaic|kernel|gmm")
+# The names of operations that are custom kernels, whose block sizes the user chooses.
+_CUSTOM_KERNEL = re.compile("custom.call|splash|flash|attention|attn|mha|pallas|mosaic|kernel|gmm")
 
 
 def on_chip_advice(case: Case) -> tuple[Advice, ...]:
+    """Return the changes for a failure in a memory on the chip, the best first."""
     rewrite = Advice(
         "operation",
         "Find the operation, and run it on the CPU or in smaller pieces.",
@@ -32,6 +34,6 @@ def on_chip_advice(case: Case) -> tuple[Advice, ...]:
     )
     if case.report.space in ("smem", "sflag"):
         return shorter, blocks, upgrade
-    if case.report.form == "allocation" or _KERNEL.search(case.report.operation or ""):
+    if case.report.form == "allocation" or _CUSTOM_KERNEL.search(case.report.operation or ""):
         return blocks, rewrite, upgrade
     return rewrite, blocks, upgrade

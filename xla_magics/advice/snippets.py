@@ -1,16 +1,22 @@
-"""Code to paste, in each framework's own terms, with the names that most notebooks have."""
+"""The code that advice gives to paste, in each framework's own terms.
+
+It uses the names that most notebooks have. A function returns None where we have no code for the
+user's library.
+"""
 
 import re
 
 from xla_magics.base.magic_line import StepLine
 from xla_magics.diagnose.case import Case
 
+# The names that a snippet takes the notebook to have.
 _PLACEHOLDERS = (
     "BATCH", "model", "optimizer", "loader", "dataset", "loss_fn", "x", "y", "tokenizer", "texts"
 )  # fmt: skip
 
 
 def set_batch(case: Case, batch: int | None, divisor: int) -> str:
+    """Return the code that sets the batch, or divides it where the new one is not known."""
     name = case.batch_name
     if batch is None:
         return f"{name} = max(1, {name} // {divisor})  # run once, then rebuild the loader"
@@ -22,6 +28,7 @@ def set_batch(case: Case, batch: int | None, divisor: int) -> str:
 
 
 def accumulate(case: Case, batch: int | None, steps: int) -> str:
+    """Return the code that updates once in `steps` batches."""
     if case.framework:
         return case.framework.accumulation_code(batch, steps)
     if case.dialect == "tensorflow":
@@ -32,20 +39,22 @@ def accumulate(case: Case, batch: int | None, steps: int) -> str:
     if case.dialect == "jax":
         return f"import optax\n\noptimizer = optax.MultiSteps(optimizer, every_k_schedule={steps})"
     if case.on_gpu:
-        return _LOOP.format(steps=steps, update="optimizer.step()")
+        return _ACCUMULATING_LOOP.format(steps=steps, update="optimizer.step()")
     return accumulating_loop(steps, case.facts.spmd)
 
 
 def accumulating_loop(steps: int, spmd: bool) -> str:
+    """Return a plain torch_xla loop that updates once in `steps` batches."""
     update = "xm.optimizer_step(optimizer)  # the only all-reduce"
     imports = "import torch_xla\nimport torch_xla.core.xla_model as xm\n\n"
     if spmd:
-        update, imports = "optimizer.step()", "import torch_xla\n\n"
+        update = "optimizer.step()"
+        imports = "import torch_xla\n\n"
     sync = "\n    torch_xla.sync()  # without it, the micro-batches are one graph and save nothing"
-    return imports + _LOOP.format(steps=steps, update=update) + sync
+    return imports + _ACCUMULATING_LOOP.format(steps=steps, update=update) + sync
 
 
-_LOOP = """\
+_ACCUMULATING_LOOP = """\
 ACCUMULATE = {steps}
 optimizer.zero_grad()
 for i, (x, y) in enumerate(loader):
@@ -58,6 +67,7 @@ for i, (x, y) in enumerate(loader):
 
 
 def precision_setting(case: Case) -> str | None:
+    """Return the framework's keyword argument for 16 bits, if a framework drives the training."""
     return case.framework.precision_setting(case.on_gpu) if case.framework else None
 
 
@@ -155,8 +165,9 @@ for x, y in loader:  # one loader, with the global batch and no DistributedSampl
 def checkpointing(case: Case) -> str | None:
     if not case.uses_torch:
         return None
-    on_gpu = _CHECKPOINT.format(origin="torch.utils.checkpoint import checkpoint")
-    return on_gpu if case.on_gpu else XLA_CHECKPOINT
+    if case.on_gpu:
+        return _CHECKPOINT.format(origin="torch.utils.checkpoint import checkpoint")
+    return XLA_CHECKPOINT
 
 
 _CHECKPOINT = """\
@@ -292,6 +303,6 @@ def step_line(old: str | None, flag: str, value: int | None = None) -> str:
 
 
 def placeholders_in(code: str) -> list[str]:
-    """The names that it takes to be the notebook's."""
+    """Return the names that a snippet takes to be the notebook's own."""
     code = re.sub(r"#.*", "", code)
     return [name for name in _PLACEHOLDERS if re.search(rf"(?<![\w.]){name}\b(?!=)", code)]

@@ -5,11 +5,13 @@ from collections.abc import Iterator, Sequence
 from xla_magics.advice.snippets import placeholders_in
 from xla_magics.base.figures import format_bytes, format_ranks, join_names
 from xla_magics.diagnose.case import Case
-from xla_magics.diagnose.model import Advice
+from xla_magics.diagnose.facts import RunFacts
+from xla_magics.diagnose.model import Advice, Report
 from xla_magics.diagnose.setup_errors import SETUP_ERRORS
 
 
 def headline(case: Case) -> str:
+    """Return a diagnosis's first line: which memory ran out, where and when."""
     report, facts = case.report, case.facts
     if report.earlier_error:
         return "Not out of memory: a process died of an earlier error"
@@ -17,29 +19,37 @@ def headline(case: Case) -> str:
         return "No out-of-memory error found"
     if report.kind == "setup":
         return f"Not out of memory: {SETUP_ERRORS[report.form].title}"
-    memory = {
-        "vmem": f"on-chip memory ({report.space or 'vmem'})",
-        "host_ram": "shared memory in host RAM" if report.form == "shared_memory" else "host RAM",
-        "gpu": "GPU memory",
-    }.get(report.kind, "TPU memory (HBM)")
+    memory = _memory_name(report)
     if report.is_estimate:
         where = "" if case.trains else ", in evaluation"
         return f"Would run out of {memory}{where}" + _at_line(facts.cell_line)
     text = f"{'Likely out' if report.ambiguous else 'Out'} of {memory}"
     if facts.failed_ranks and (facts.world_size or 0) > 1:
         text += f" on {format_ranks(facts.failed_ranks, facts.world_size or 0)}"
-    step = f" step {facts.step:,}" if facts.step else ""
+    return text + _when(case) + _at_line(facts.cell_line)
+
+
+def _memory_name(report: Report) -> str:
+    if report.kind == "vmem":
+        return f"on-chip memory ({report.space or 'vmem'})"
+    if report.kind == "host_ram":
+        return "shared memory in host RAM" if report.form == "shared_memory" else "host RAM"
+    return "GPU memory" if report.kind == "gpu" else "TPU memory (HBM)"
+
+
+def _when(case: Case) -> str:
+    """Return the headline's clause on when memory ran out, with its leading comma."""
+    report = case.report
+    step = f" step {case.facts.step:,}" if case.facts.step else ""
     if not case.trains and report.kind != "host_ram":
-        text += ", in evaluation" + (f" after{step}" if step else "")
-    elif report.kind in ("hbm_compile", "vmem"):
-        text += f", while compiling{step}"
-    elif report.form == "program":
-        text += f", while loading{step or ' the compiled step'}"
-    elif step:
-        text += f", in{step}"
-    elif report.kind == "hbm_runtime":
-        text += ", at run time"
-    return text + _at_line(facts.cell_line)
+        return f", in evaluation after{step}" if step else ", in evaluation"
+    if report.kind in ("hbm_compile", "vmem"):
+        return f", while compiling{step}"
+    if report.form == "program":
+        return f", while loading{step or ' the compiled step'}"
+    if step:
+        return f", in{step}"
+    return ", at run time" if report.kind == "hbm_runtime" else ""
 
 
 def _at_line(line: int | None) -> str:
@@ -47,7 +57,7 @@ def _at_line(line: int | None) -> str:
 
 
 def fit_check(case: Case, ran_in_step: bool) -> str | None:
-    """The offer to size the advice from the step's own graph."""
+    """Return the offer to size the advice with `%tpu_fit`, unless it is sized or cannot be."""
     is_sized = case.facts.compiled or case.sized("batch")
     if not case.report.kind.startswith("hbm") or not case.uses_torch or is_sized:
         return None
@@ -59,23 +69,21 @@ def fit_check(case: Case, ran_in_step: bool) -> str | None:
 
 
 def notes(case: Case, batch_inferred: bool, advice: Sequence[Advice]) -> Iterator[str]:
+    """Yield the remarks that follow the advice."""
     report, facts = case.report, case.facts
-    yield from facts.sized.remarks if facts.sized else ()
+    if facts.sized:
+        yield from facts.sized.remarks
     if batch_inferred:
         yield (
             f"The batch of {case.batch} was inferred from the shapes. If it is wrong, run "
             "`%tpu_explain --batch N`."
         )
     if report.kind.startswith("hbm"):
-        yield _per_core(case)
+        yield _note_on_cores(case)
     if report.kind == "host_ram" and facts.host_used_bytes and facts.host_limit_bytes:
         used, limit = format_bytes(facts.host_used_bytes), format_bytes(facts.host_limit_bytes)
         yield f"Host RAM reached {used} of {limit} (measured)."
-    # Sized code is in the user's own names, and so is a batch that has its spelling.
-    spelled = ("batch",) if facts.batch_spelling else ()
-    ours = (a for a in advice if a.action not in spelled and not (facts.sized and a.needed_bytes))
-    assumed = (name for each in ours for name in placeholders_in(each.code or ""))
-    if lacking := [name for name in dict.fromkeys(assumed) if name not in (facts.names or ())]:
+    if lacking := _lacking_names(facts, advice):
         known = "" if facts.names is None else ", which this notebook does not have"
         yield f"Put your own names in the code for {join_names(lacking)}{known}."
     yield from report.gaps
@@ -87,7 +95,20 @@ def notes(case: Case, batch_inferred: bool, advice: Sequence[Advice]) -> Iterato
         yield "The cores were restarted, so a rerun has all their memory."
 
 
-def _per_core(case: Case) -> str:
+def _lacking_names(facts: RunFacts, advice: Sequence[Advice]) -> list[str]:
+    """Return the names that the advice's code assumes, and the notebook is not known to have."""
+    assumed: list[str] = []
+    for each in advice:
+        # Sized code is in the user's own names, and so is a batch whose spelling was found.
+        is_sized = facts.sized and each.needed_bytes
+        is_spelled = facts.batch_spelling and each.action == "batch"
+        if each.code and not is_sized and not is_spelled:
+            assumed += placeholders_in(each.code)
+    return [name for name in dict.fromkeys(assumed) if name not in (facts.names or ())]
+
+
+def _note_on_cores(case: Case) -> str:
+    """Return the note on how the batch and the memory are divided among the cores."""
     if case.facts.spmd:
         return "With `--spmd` the batch is the global one, split over the cores if you shard it."
     if not case.uses_torch:

@@ -1,4 +1,7 @@
-"""What is attached, and how cores are laid out on it. Imports neither torch nor libtpu."""
+"""The TPU that is attached, and how a run's cores are laid out on it.
+
+It imports neither torch nor libtpu, so asking never takes the TPU.
+"""
 
 import os
 import re
@@ -22,7 +25,8 @@ KERNEL_HOLDS_TPU = (
     "use the device (torch_xla.device(), .to('xla'), JAX) only inside %%tpu_step."
 )
 
-_GOOGLE = "0x1ae0"
+_GOOGLE_VENDOR_ID = "0x1ae0"
+# The generation of a chip, by its PCI device id.
 _GENERATIONS = {
     "0x0027": "v3",  # v2 has the same id, and its own subsystem id
     "0x005e": "v4",
@@ -37,24 +41,30 @@ _DEVICE_FILE = re.compile(r"/dev/(accel|vfio/)\d+")
 
 @dataclass(frozen=True)
 class Tpu:
+    """The TPU chips that are attached to this machine."""
+
     generation: str
     chips: int
 
     @property
     def cores(self) -> int:
-        """The devices that torch_xla sees: two a chip up to v3, then one."""
+        """The number of devices that torch_xla sees: two for each chip up to v3, then one."""
         return self.chips * (2 if self.generation in ("v2", "v3") else 1)
 
     @property
     def name(self) -> str:
-        return f"{self.generation}-{self.chips * (1 if self.generation.endswith('e') else 2)}"
+        """Google's name for it, such as v5e-8, whose number counts TensorCores and not chips."""
+        per_chip = 1 if self.generation.endswith("e") else 2
+        return f"{self.generation}-{self.chips * per_chip}"
 
 
 @dataclass(frozen=True)
 class Layout:
+    """How many cores a run uses, and how many processes they are spread over."""
+
     cores: int
     processes: int
-    tpu: Tpu | None = None
+    tpu: Tpu | None = None  # None in a rehearsal on the CPU
     spmd: bool = False
 
     @property
@@ -69,32 +79,43 @@ class Layout:
 
 
 def attached_tpu() -> Tpu | None:
-    """None also when the user asked for PJRT_DEVICE=CPU."""
+    """Return the attached TPU, or None if there is none or the user has set PJRT_DEVICE=CPU."""
     return None if _has_asked_for_the_cpu() else _find_chips()
 
 
 def how_to_get_a_tpu() -> str:
-    """To follow a sentence that says there is none. Empty where we cannot know."""
+    """Return advice to append to a sentence that says there is no TPU.
+
+    It starts with a space, and is empty where we cannot know what to do.
+    """
     if tpu := _find_chips():
         return f" PJRT_DEVICE=CPU hides the {tpu.name} that is attached: unset it to use that."
-    return f" {how}" if (how := how_to_attach_a_tpu()) else ""
+    how = how_to_attach_a_tpu()
+    return f" {how}" if how else ""
 
 
 def _has_asked_for_the_cpu() -> bool:
-    """Importing torch_xla sets the same variable, where it finds no libtpu."""
+    """Whether the user has set PJRT_DEVICE=CPU.
+
+    Importing torch_xla sets the same variable where it finds no libtpu. In that case only the
+    environment that the process started with counts.
+    """
     if os.environ.get("PJRT_DEVICE") != "CPU":
         return False
-    may_be_its_doing = "torch_xla" in sys.modules and not has_libtpu()
-    return not may_be_its_doing or psutil.Process().environ().get("PJRT_DEVICE") == "CPU"
+    may_be_set_by_import = "torch_xla" in sys.modules and not has_libtpu()
+    return not may_be_set_by_import or psutil.Process().environ().get("PJRT_DEVICE") == "CPU"
 
 
 def _find_chips() -> Tpu | None:
-    chips = []
+    """Return the TPU that the machine's PCI devices make up, if any."""
+    generations = []
     for device in sorted(PCI_DEVICES.glob("*")):
-        if _read(device / "vendor") == _GOOGLE and _read(device / "device") in _GENERATIONS:
-            is_v2 = _read(device / "subsystem_device") == _V2_SUBSYSTEM
-            chips.append("v2" if is_v2 else _GENERATIONS[_read(device / "device")])
-    return Tpu(chips[0], len(chips)) if chips else None
+        if _read_or_empty(device / "vendor") != _GOOGLE_VENDOR_ID:
+            continue
+        if generation := _GENERATIONS.get(_read_or_empty(device / "device")):
+            is_v2 = _read_or_empty(device / "subsystem_device") == _V2_SUBSYSTEM
+            generations.append("v2" if is_v2 else generation)
+    return Tpu(generations[0], chips=len(generations)) if generations else None
 
 
 def choose_layout(tpu: Tpu | None, cores: int | None, spmd: bool = False, line: str = "") -> Layout:
@@ -132,7 +153,7 @@ def _check_core_count(tpu: Tpu, cores: int, spmd: bool, line: str) -> None:
 
 
 def check_chips(tpu: Tpu) -> None:
-    """Before cores start on them."""
+    """Raise if cores cannot start on this TPU, since the kernel holds it or libtpu is missing."""
     if kernel_holds_tpu():
         raise XlaMagicsError(KERNEL_HOLDS_TPU)
     if not has_libtpu():
@@ -144,12 +165,15 @@ def check_chips(tpu: Tpu) -> None:
 
 
 def kernel_holds_tpu() -> bool:
-    """By its open device files, so that JAX and TensorFlow count too."""
+    """Whether this process has a chip open.
+
+    It goes by the open device files, so that JAX and TensorFlow count too.
+    """
     return _has_device_open(OPEN_FILES)
 
 
 def tpu_holders() -> list[int]:
-    """The ids of the processes that have a chip open, as far as we may look."""
+    """Return the ids of the processes that have a chip open, among those that we may inspect."""
     return [
         int(files.parent.name) for files in PROCESSES.glob("[0-9]*/fd") if _has_device_open(files)
     ]
@@ -158,11 +182,11 @@ def tpu_holders() -> list[int]:
 def _has_device_open(files: Path) -> bool:
     try:
         return any(_DEVICE_FILE.fullmatch(os.path.realpath(fd)) for fd in files.iterdir())
-    except OSError:
+    except OSError:  # the process has ended, or is another user's
         return False
 
 
-def _read(path: Path) -> str:
+def _read_or_empty(path: Path) -> str:
     try:
         return path.read_text().strip()
     except OSError:

@@ -1,8 +1,12 @@
-"""Why a device ran out of memory: one rule per cause, tried from the most specific."""
+"""The rules that tell why a device ran out of memory.
+
+Each rule returns its cause, or None where the evidence for it is lacking.
+"""
 
 import itertools
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from xla_magics.base.figures import GIB, format_bytes
 from xla_magics.diagnose import batch_memory
@@ -12,9 +16,21 @@ from xla_magics.diagnose.shapes import Shape, shape_of
 
 # For messages that state no capacity: a core of Kaggle's v3 or v5e.
 _USUAL_CAPACITY = 16 * GIB
+# The first steps add the optimizer's state and fill the prefetch queue, which is not growth.
+_WARM_UP_STEPS = 2
+_FEWEST_READINGS = 4  # that can show growth
+
+
+class PaddedTensor(NamedTuple):
+    """A tensor that loses memory to padding, with the axis that is padded most."""
+
+    allocation: Allocation
+    shape: Shape
+    axis: int
 
 
 def device_cause(case: Case) -> Cause:
+    """Return why a TPU's HBM or a GPU ran out, by the most specific rule that applies."""
     rules = (
         _predictions,
         _sparse_core,
@@ -31,10 +47,14 @@ def device_cause(case: Case) -> Cause:
         _many_small_tensors,
         _full_before_the_step,
     )
-    return next((cause for rule in rules if (cause := rule(case))), None) or _activations(case)
+    for rule in rules:
+        if cause := rule(case):
+            return cause
+    return _activations(case)
 
 
 def on_chip_cause(case: Case) -> Cause:
+    """Return why vmem or smem ran out: one operation needs more than the chip has."""
     report = case.report
     operation = f"One operation, `{report.operation}`," if report.operation else "One operation"
     return Cause(
@@ -44,29 +64,26 @@ def on_chip_cause(case: Case) -> Cause:
     )
 
 
-def most_padded(allocations: Sequence[Allocation]) -> tuple[Allocation, Shape, int] | None:
-    """The tensor that loses most to padding, with its shape and the axis to blame."""
-    for allocation in sorted(allocations, key=_padding_of, reverse=True):
+def most_padded(allocations: Sequence[Allocation]) -> PaddedTensor | None:
+    """Return the tensor that loses most to padding, among those whose layout shows where."""
+    for allocation in sorted(allocations, key=lambda each: each.padding_bytes, reverse=True):
         shape = shape_of(allocation)
-        if _padding_of(allocation) and shape and shape.most_padded_axis is not None:
-            return allocation, shape, shape.most_padded_axis
+        if allocation.padding_bytes and shape and shape.most_padded_axis is not None:
+            return PaddedTensor(allocation, shape, shape.most_padded_axis)
     return None
 
 
 def attention_scores(allocations: Sequence[Allocation]) -> list[Allocation]:
+    """Return the tensors whose shapes look like attention scores."""
     return [a for a in allocations if (shape := shape_of(a)) and shape.attention_length]
 
 
-def _padding_of(allocation: Allocation) -> int:
-    return max(0, allocation.size_bytes - (allocation.unpadded_bytes or allocation.size_bytes))
-
-
-def _total(allocations: Sequence[Allocation]) -> int:
+def _total_bytes(allocations: Sequence[Allocation]) -> int:
     return sum(allocation.size_bytes for allocation in allocations)
 
 
-def _largest_group(allocations: Sequence[Allocation]) -> str:
-    """``12 tensors of `f32[64,512]` take 9 GiB``, for the shape that takes most."""
+def _describe_largest_group(allocations: Sequence[Allocation]) -> str:
+    """Return words such as "12 tensors of `f32[64,512]` take 9 GiB", for the costliest shape."""
     sizes: Counter[str | None] = Counter()
     for allocation in allocations:
         sizes[allocation.shape] += allocation.size_bytes
@@ -98,7 +115,8 @@ def _sparse_core(case: Case) -> Cause | None:
     )
 
 
-def _fixed_part(case: Case) -> str:
+def _describe_fixed_part(case: Case) -> str:
+    """Return a clause on the memory that the step holds at any batch."""
     facts = case.facts
     if not facts.parameter_bytes:
         size = format_bytes(case.report.argument_bytes or 0)
@@ -111,31 +129,36 @@ def _fixed_part(case: Case) -> str:
 
 
 def _weights_alone(case: Case) -> Cause | None:
+    """Blame weights and optimizer state that fill the core by themselves."""
     if not batch_memory.no_batch_fits(case.report, case.facts):
         return None
     return Cause(
         "weights",
-        f"Weights and optimizer state. {_fixed_part(case)} before any activation is stored, "
-        "so no batch will fit.",
+        f"Weights and optimizer state. {_describe_fixed_part(case)} before any activation "
+        "is stored, so no batch will fit.",
     )
 
 
 def _mostly_weights(case: Case) -> Cause | None:
-    fixed, capacity = batch_memory.fixed_bytes(case.report, case.facts), case.report.capacity_bytes
-    # Training adds a gradient for each weight.
-    if not fixed or fixed + (case.facts.parameter_bytes or 0) < 0.7 * (capacity or _USUAL_CAPACITY):
+    """Blame weights, optimizer state and gradients that take most of the core."""
+    fixed = batch_memory.fixed_bytes(case.report, case.facts)
+    gradients = case.facts.parameter_bytes or 0  # training adds one for each weight
+    capacity = case.report.capacity_bytes or _USUAL_CAPACITY
+    if not fixed or fixed + gradients < 0.7 * capacity:
         return None
     return Cause(
         "weights",
-        f"Weights and optimizer state. {_fixed_part(case)}, and gradients come on top. "
+        f"Weights and optimizer state. {_describe_fixed_part(case)}, and gradients come on top. "
         "That leaves little for activations, so a smaller batch may not be enough.",
     )
 
 
 def _many_steps(case: Case) -> Cause | None:
+    """Blame a missing sync, where the run counted several passes in one graph."""
     passes = case.facts.iterations_in_graph or 0
     # Two passes in a step are ordinary: a GAN, a siamese network.
-    if passes < (2 if (case.facts.accumulation or 1) > 1 else 3):
+    accumulates = (case.facts.accumulation or 1) > 1
+    if passes < (2 if accumulates else 3):
         return None
     return Cause(
         "many_steps",
@@ -145,6 +168,7 @@ def _many_steps(case: Case) -> Cause | None:
 
 
 def _many_small_tensors(case: Case) -> Cause | None:
+    """Suspect a missing sync, where the program is far larger than its largest tensor."""
     report = case.report
     program = report.program_bytes or 0
     if report.kind != "hbm_compile" or report.ambiguous or not report.allocations:
@@ -161,14 +185,16 @@ def _many_small_tensors(case: Case) -> Cause | None:
 
 
 def _growth(case: Case) -> Cause | None:
-    # The first steps add the optimizer's state and fill the prefetch queue.
-    readings = [reading for reading in case.facts.memory_by_step if reading[0] > 2]
-    if len(readings) < 4:
+    """Blame tensors that pile up, where memory rose in most steps and by a large amount."""
+    readings = [(step, used) for step, used in case.facts.memory_by_step if step > _WARM_UP_STEPS]
+    if len(readings) < _FEWEST_READINGS:
         return None
-    (first_step, first), (last_step, last) = readings[0], readings[-1]
-    rises = sum(after[1] > before[1] for before, after in itertools.pairwise(readings))
-    enough = max(0.25 * first, 0.1 * (case.report.capacity_bytes or 0))
-    if rises < 0.7 * (len(readings) - 1) or last - first < enough:
+    first_step, first = readings[0]
+    last_step, last = readings[-1]
+    rises = sum(after > before for (_, before), (_, after) in itertools.pairwise(readings))
+    is_steady = rises >= 0.7 * (len(readings) - 1)
+    is_large = last - first >= max(0.25 * first, 0.1 * (case.report.capacity_bytes or 0))
+    if not (is_steady and is_large):
         return None
     source = f" ({case.facts.memory_source})" if case.facts.memory_source else ""
     first_step += case.facts.resumed_steps
@@ -182,11 +208,11 @@ def _growth(case: Case) -> Cause | None:
 
 
 def _large_outputs(case: Case) -> Cause | None:
+    """Blame the step's results, where they exceed the core and dwarf the step's arguments."""
     report = case.report
     outputs = report.output_bytes or 0
-    if outputs < (report.capacity_bytes or _USUAL_CAPACITY) or outputs < 2 * (
-        report.argument_bytes or 0
-    ):
+    capacity = report.capacity_bytes or _USUAL_CAPACITY
+    if outputs < capacity or outputs < 2 * (report.argument_bytes or 0):
         return None
     return Cause(
         "outputs",
@@ -196,6 +222,7 @@ def _large_outputs(case: Case) -> Cause | None:
 
 
 def _other_process(case: Case) -> Cause | None:
+    """Blame another user of the GPU, where much of it is neither PyTorch's nor free."""
     report = case.report
     capacity, allocated = report.capacity_bytes, report.torch_allocated_bytes
     if not capacity or allocated is None or report.free_bytes is None:
@@ -214,7 +241,8 @@ def _other_process(case: Case) -> Cause | None:
 def _fragmentation(case: Case) -> Cause | None:
     report = case.report
     requested, free = report.requested_bytes, report.free_bytes
-    cached, lost = report.torch_cached_bytes or 0, report.fragmentation_bytes or 0
+    cached = report.torch_cached_bytes or 0
+    lost = report.fragmentation_bytes or 0
     if requested and cached > max(requested, 0.15 * (report.capacity_bytes or 0)):
         detail = f"PyTorch holds {format_bytes(cached)} unused, but in pieces that are too small"
     elif requested and free and free >= requested and not case.on_gpu:
@@ -230,8 +258,8 @@ def _fragmentation(case: Case) -> Cause | None:
 
 def _padding(case: Case) -> Cause | None:
     report = case.report
-    whole = report.program_bytes or report.used_bytes or _total(report.allocations)
-    wasted = report.padding_bytes or sum(map(_padding_of, report.allocations))
+    whole = report.program_bytes or report.used_bytes or _total_bytes(report.allocations)
+    wasted = report.padding_bytes or sum(each.padding_bytes for each in report.allocations)
     if not wasted or wasted < 0.3 * whole:
         return None
     text = f"Padding. {format_bytes(wasted)} holds no data: a TPU stores tensors in 8 x 128 tiles."
@@ -246,6 +274,7 @@ def _padding(case: Case) -> Cause | None:
 
 
 def _one_tensor(case: Case) -> Cause | None:
+    """Blame a single tensor that takes half of the core or more."""
     report = case.report
     largest = max(report.allocations, key=lambda a: a.size_bytes, default=None)
     size = largest.size_bytes if largest else 0
@@ -262,24 +291,25 @@ def _one_tensor(case: Case) -> Cause | None:
 
 def _attention(case: Case) -> Cause | None:
     scores = attention_scores(case.report.allocations)
-    if not scores or _total(scores) < 0.5 * _total(case.report.allocations):
+    if not scores or _total_bytes(scores) < 0.5 * _total_bytes(case.report.allocations):
         return None
     return Cause(
         "attention",
-        f"Activations. {_largest_group(scores)}: by their shape attention scores, which grow "
-        "with the batch and with the square of the sequence length.",
+        f"Activations. {_describe_largest_group(scores)}: by their shape attention scores, "
+        "which grow with the batch and with the square of the sequence length.",
     )
 
 
 def _full_before_the_step(case: Case) -> Cause | None:
+    """Blame what the core already held, where a buffer was refused at run time."""
     report = case.report
     if report.kind != "hbm_runtime" or report.form == "program":
         return None
     if case.facts.parameter_bytes:
         return Cause(
             "kept_tensors",
-            f"Tensors kept on the device. {_fixed_part(case)}; the rest is prefetched batches, "
-            "the step's results and whatever other variables hold.",
+            f"Tensors kept on the device. {_describe_fixed_part(case)}; the rest is prefetched "
+            "batches, the step's results and whatever other variables hold.",
         )
     return Cause(
         "resident",
@@ -290,6 +320,7 @@ def _full_before_the_step(case: Case) -> Cause | None:
 
 
 def _activations(case: Case) -> Cause:
+    """Blame the activations, which is what remains when no other rule applies."""
     report = case.report
     scaling = "Activations are the results inside a step, and grow with the batch and input size."
     if report.form == "program":
@@ -298,7 +329,7 @@ def _activations(case: Case) -> Cause:
             "weights, optimizer state and batches that are already on the core."
         )
     elif report.allocations and report.program_bytes:
-        text = f"Activations. {_largest_group(report.allocations)}. {scaling}"
+        text = f"Activations. {_describe_largest_group(report.allocations)}. {scaling}"
     elif report.program_bytes or case.facts.parameter_bytes:
         text = f"Activations. The step's working memory is too large. {scaling}"
     else:

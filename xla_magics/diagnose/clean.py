@@ -1,4 +1,4 @@
-"""Undo what terminals, loggers, forums and `repr` do to a message."""
+"""The cleaning of a message: it undoes what terminals, loggers, forums and `repr` do to one."""
 
 import html
 import re
@@ -43,13 +43,13 @@ _NOISE = re.compile(r"[\s*`\\\u2500-\u257f]+")
 
 
 def printable(text: str) -> str:
-    """The text as it looked on screen: no colour codes or control characters."""
+    """Return the text as it looked on screen, with no colour codes or control characters."""
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     return _CONTROL.sub("", _COLOUR.sub("", text))
 
 
 def plain_lines(text: str) -> str:
-    """The message's own lines, without escapes or log prefixes."""
+    """Return the message's own lines, without escapes or log prefixes."""
     text = _ESCAPED_BREAK.sub("\n", printable(text))
     text = _ESCAPED_ASCII.sub(lambda match: chr(int(match[1], 16)), text)
     text = _ENTITY.sub(lambda match: html.unescape(match[0]), text)
@@ -58,7 +58,10 @@ def plain_lines(text: str) -> str:
 
 
 def without_source(lines: str) -> str:
-    """`if "out of memory" in str(e)` or a comment, quoted by a traceback, proves nothing."""
+    """Return the lines without the source code that a traceback quotes.
+
+    A quoted comment, or `if "out of memory" in str(e)`, proves nothing.
+    """
     return _QUOTED_SOURCE.sub(lambda match: match[1] or match[2], lines)
 
 
@@ -71,5 +74,5 @@ def compact(text: str) -> str:
 
 
 def fold_case(text: str) -> str:
-    """Lower case with every offset kept, which `str.lower` does not promise."""
+    """Return the text in lower case with every offset kept, which `str.lower` does not promise."""
     return text.encode("ascii", errors="replace").decode().lower()

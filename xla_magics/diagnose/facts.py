@@ -11,7 +11,7 @@ from xla_magics.integrations.registry import FRAMEWORKS
 
 @dataclass(frozen=True)
 class CompiledCandidate:
-    """A setting that ``%tpu_fit`` judged for the same cell."""
+    """A batch and a precision that ``%tpu_fit`` judged for the same cell."""
 
     batch: int
     precision: str
@@ -22,62 +22,75 @@ class CompiledCandidate:
 
 @dataclass(frozen=True)
 class Spelling:
-    """Where the user's code sets a number: in a variable, or else in one line."""
+    """The place where the user's code sets a number: a variable, or else a literal in one line."""
 
     value: int
-    name: str | None
-    line: str
-    spans: tuple[tuple[int, int], ...]  # of the line, which the number replaces
-    remark: str
-    number: int = 0  # of a line that is quoted from a cell
-    form: str = "{}"
+    name: str | None  # of the variable, if there is one
+    line: str  # the code to paste, before the new number is put in
+    spans: tuple[tuple[int, int], ...]  # the parts of `line` that the new number replaces
+    remark: str  # the comment that says where to paste it
+    number: int = 0  # the line's number in its cell, or 0 if it is not quoted from one
+    form: str = "{}"  # how the new number is written into a span
     rebuilds: tuple[str, ...] = ()  # the notebook's statements that made loaders with it
 
     def set_to(self, value: int) -> str:
+        """Return the code that the user pastes to give the number this value."""
         return lines_to_paste({self: value})
 
 
 def respell(changes: Mapping[Spelling, object]) -> dict[Spelling, str]:
-    """The new lines, each under its first spelling: two numbers may share a line."""
-    lines: dict[tuple[int, str], list[Spelling]] = {}
+    """Return the user's lines with these new values in them.
+
+    Two numbers may share a line, which is then returned once, under the first of its spellings.
+    """
+    by_line: dict[tuple[int, str], list[Spelling]] = {}
     for spelling in changes:
-        lines.setdefault((spelling.number, spelling.line), []).append(spelling)
-    new = {}
-    for (_, line), group in lines.items():
+        by_line.setdefault((spelling.number, spelling.line), []).append(spelling)
+    new_lines = {}
+    for (_, line), group in by_line.items():
         edits = ((span, each.form.format(changes[each])) for each in group for span in each.spans)
-        for (start, end), text in sorted(edits, reverse=True):
+        for (start, end), text in sorted(edits, reverse=True):  # so that earlier spans stay valid
             line = line[:start] + text + line[end:]
-        new[group[0]] = line
-    return new
+        new_lines[group[0]] = line
+    return new_lines
 
 
 def lines_to_paste(changes: Mapping[Spelling, int]) -> str:
+    """Return the code that makes these changes, then rebuilds the loaders that they affect."""
     lines = [f"{line.strip()}  # {each.remark}" for each, line in respell(changes).items()]
     return "\n".join([*lines, *(text for each in changes for text in each.rebuilds)])
 
 
 @dataclass(frozen=True)
 class SizedChange:
+    """What a trace found the step to need after one change."""
+
     needed_bytes: int
     fits: bool
-    helps: bool
+    helps: bool  # it fits, or saves enough to be worth making beside another change
     value: int = 0  # the new batch or size
-    code: str = ""  # that the trace ran
-    accumulates: bool = False  # by the flag, or by the cell's own setting
+    code: str = ""  # what the trace ran to make the change
+    accumulates: bool = False  # the flag, or the cell's own setting, keeps the global batch
 
 
 @dataclass(frozen=True)
 class SizedAdvice:
-    """What traces found. If no batch fits, all changes but `gradients` are with the smallest."""
+    """The changes that were sized by tracing the step with each of them.
 
-    is_scaled: bool  # by the chip's own figure for the step that failed
+    If no batch fits, all changes but `gradients` were traced with the smallest batch.
+    """
+
+    is_scaled: bool  # whether the figures are scaled to the chip's own, for the step that failed
     changes: dict[str, SizedChange] = field(default_factory=dict)  # by action
     remarks: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class RunFacts:
-    """Every field is optional. Sizes and the batch are per core."""
+    """What is known of the run that failed.
+
+    Every field is optional. Sizes and the batch are per core.
+    """
 
     batch: int | None = None
     batch_name: str | None = None  # as the user spells it: BATCH, CFG.batch_size
@@ -104,15 +117,15 @@ class RunFacts:
     restarted: bool = False
     lost_names: tuple[str, ...] = ()
     compiled: tuple[CompiledCandidate, ...] = ()
-    batch_step: int = 1  # the cores can split only its multiples
+    batch_step: int = 1  # the cores can split only a batch that is a multiple of this
     trains: bool = True  # the step that failed has a backward pass
     batch_spelling: Spelling | None = None
     size_spelling: Spelling | None = None  # of the images' side, or the sequences' length
-    names: frozenset[str] | None = None  # that the notebook and the cell have
+    names: frozenset[str] | None = None  # all that the notebook and the cell have
     step_line: str | None = None  # the flags of the `%%tpu_step` that failed, as they were typed
     accumulation_spelling: Spelling | None = None
     sized: SizedAdvice | None = None
-    resumed_steps: int = 0  # that a `Checkpoint` brought from earlier runs; `step` includes them
+    resumed_steps: int = 0  # the steps that a `Checkpoint` restored; `step` includes them
     flags: RunFlags = field(default_factory=RunFlags)  # what `step_line` was parsed as
 
     @property
@@ -122,9 +135,12 @@ class RunFacts:
 
     @property
     def accumulation_setting(self) -> Spelling | None:
-        """A variable may be named for accumulation, and never be used."""
-        spelling = None if self.accumulates_by_flag else self.accumulation_spelling
-        if not spelling or self.accumulation not in (None, spelling.value):
+        """The user's own setting for accumulation, if that is what the advice should change."""
+        spelling = self.accumulation_spelling
+        if not spelling or self.accumulates_by_flag:
+            return None
+        # A variable may be named for accumulation, and never be used.
+        if self.accumulation not in (None, spelling.value):
             return None
         # At 1, a plain loop is better served by `--accumulate`.
         return spelling if spelling.value > 1 or self.framework in FRAMEWORKS else None

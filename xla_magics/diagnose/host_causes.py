@@ -1,4 +1,4 @@
-"""Why the host ran out of RAM."""
+"""The rules that tell why the host ran out of RAM."""
 
 from xla_magics.base.figures import GIB, format_bytes
 from xla_magics.diagnose.case import Case
@@ -8,6 +8,7 @@ _COPIES = (
     "Each core's process, and each of its DataLoader workers, holds its own copy of what it "
     "loads: on 8 cores, eight copies of the model and the data."
 )
+# The forms of message that make a lack of RAM likely, and do not prove it.
 _UNPROVEN = {
     "killed": "A process was killed (signal 9). That is what Linux does when host RAM runs out, "
     "but the message does not prove it.",
@@ -21,6 +22,7 @@ _UNPROVEN = {
 
 
 def host_cause(case: Case) -> Cause:
+    """Return why host RAM ran out, or probably did."""
     report = case.report
     if report.form == "shared_memory":
         return Cause(
@@ -54,4 +56,5 @@ def host_cause(case: Case) -> Cause:
 
 
 def is_one_large_request(case: Case) -> bool:
+    """Whether the allocation that failed is large enough to be the cause by itself."""
     return (case.report.requested_bytes or 0) >= GIB

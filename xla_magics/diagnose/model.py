@@ -1,4 +1,4 @@
-"""What a message says (Report), and what we make of it (Diagnosis)."""
+"""The records of a diagnosis: what a message says (`Report`), and what we make of it."""
 
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal
@@ -26,6 +26,11 @@ class Allocation:
     source_file: str | None = None
     source_line: int | None = None
 
+    @property
+    def padding_bytes(self) -> int:
+        """The part of its size that holds no data, or 0 if the message does not tell."""
+        return max(0, self.size_bytes - (self.unpadded_bytes or self.size_bytes))
+
 
 @dataclass(frozen=True)
 class Report:
@@ -33,7 +38,7 @@ class Report:
 
     kind: Kind
     form: str  # which wording of that kind: see signatures.py
-    ambiguous: bool = False
+    ambiguous: bool = False  # the message makes this kind likely, and does not prove it
     dialect: Dialect = "torch_xla"
     used_bytes: int | None = None
     capacity_bytes: int | None = None
@@ -52,28 +57,35 @@ class Report:
     torch_cached_bytes: int | None = None  # on a GPU: held by PyTorch, but in no tensor
     space: str | None = None  # vmem, smem, sflag
     operation: str | None = None  # what an on-chip failure was compiling
-    missing_name: str | None = None  # that this torch_xla does not have
-    earlier_error: str | None = None  # which a process died of
-    in_evaluation: bool = False  # by the functions in its traceback, as is the next
-    gathers_predictions: bool = False
+    missing_name: str | None = None  # a name that the code uses and this torch_xla lacks
+    earlier_error: str | None = None  # the error that a process really died of
+    in_evaluation: bool = False  # the traceback passes through an evaluation
+    gathers_predictions: bool = False  # it passes through a Trainer's joining of predictions
     allocations: tuple[Allocation, ...] = ()
     is_estimate: bool = False  # no message says this: the figures are our own
-    gaps: tuple[str, ...] = ()  # what damage to the text has cost us
+    gaps: tuple[str, ...] = ()  # notes on what could not be read from a damaged text
 
     @property
     def is_xla_oom(self) -> bool:
+        """Whether XLA itself ran out of memory, on a TPU or on its CPU device."""
         return self.kind in ("hbm_compile", "hbm_runtime", "vmem") or self.form == "xla_cpu"
 
 
 @dataclass(frozen=True)
 class Cause:
+    """The reason for a failure: a stable name for rules to go by, and the text that is shown."""
+
     name: str
     text: str
 
 
 @dataclass(frozen=True)
 class Advice:
-    """One change. `source` says where the figure in `effect` came from, if it has one."""
+    """One change for the user to make, named by its `action`.
+
+    `text` says what to do, and `effect` what comes of it. `source` says where the figure in
+    `effect` came from, if it has one.
+    """
 
     action: str
     text: str
@@ -108,7 +120,7 @@ class Diagnosis:
     batch_inferred: bool
     cause_name: str
     cause: str
-    other_causes: tuple[str, ...]  # that the evidence leaves open
+    other_causes: tuple[str, ...]  # those that the evidence leaves open
     advice: tuple[Advice, ...]
     check: str | None  # how to check the advice
     notes: tuple[str, ...]
@@ -122,7 +134,7 @@ class Diagnosis:
         return self.kind not in ("setup", "none")
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain values, ready for `json.dumps`."""
+        """Return the diagnosis as plain values, ready for `json.dumps`."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         del values["report"], values["facts"]
         return values | {

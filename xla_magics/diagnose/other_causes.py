@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from xla_magics.diagnose.case import Case
 from xla_magics.diagnose.model import Cause
 
+# The causes that are only our best guess when a message lists no tensors.
 _UNPROVEN = ("activations", "resident", "kept_tensors", "fragmentation")
 
 
 def other_causes(case: Case, cause: Cause) -> Iterator[str]:
+    """Yield a symptom and its cure for each other cause that the evidence leaves open."""
     report, facts = case.report, case.facts
     if cause.name not in _UNPROVEN or not report.kind.startswith("hbm") or report.allocations:
         return
@@ -35,7 +37,7 @@ def other_causes(case: Case, cause: Cause) -> Iterator[str]:
                 "that accumulating keeps. If you accumulate, try without."
             )
     if facts.spmd or not (is_watched or report.form == "program"):
-        yield (
-            "One core needs what all should share? A batch or a weight has lost its sharding."
-            + " `%tpu_fit --spmd` names those that are left whole." * case.uses_torch
-        )
+        text = "One core needs what all should share? A batch or a weight has lost its sharding."
+        if case.uses_torch:
+            text += " `%tpu_fit --spmd` names those that are left whole."
+        yield text

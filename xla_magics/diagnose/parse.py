@@ -1,8 +1,8 @@
-"""Find the error in a text, and read its figures."""
+"""The parser, which finds the error in a text and reads its figures."""
 
 import re
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from xla_magics.diagnose import clean, traceback_facts
 from xla_magics.diagnose.allocations import (
@@ -12,78 +12,105 @@ from xla_magics.diagnose.allocations import (
 )
 from xla_magics.diagnose.model import Kind, Report
 from xla_magics.diagnose.patterns import find_size, pattern
-from xla_magics.diagnose.signatures import Signature, errors_in
+from xla_magics.diagnose.signatures import Signature, SignatureMatch, errors_in
 
 _UNPROVEN_FORMS = ("tail", "killed", "died", "worker_killed", "worker_died")
 _GPU_SIGNS = r"device:(?:xla_)?gpu|gpu_\d_bfc|bufferassignment oom"
 _LEAD_IN = 200  # some figures come just before the words that a message is known by
 
 
+@dataclass(frozen=True)
+class _LastError:
+    """The last error in a text, whose copies run from `start` to the text's end."""
+
+    signature: Signature
+    start: int  # in the compact text
+    follows_another: bool  # a different error came before it
+
+
 def parse(text: str, traceback: str = "") -> Report:
-    """`traceback` has an exception's frames, which its text lacks."""
+    """Return what the error in a text says, or a report of the kind "none".
+
+    `traceback` has an exception's frames, which its text lacks.
+    """
     lines = clean.plain_lines(text)
     written = clean.without_source(lines)
     compact = clean.compact(written)
     folded = clean.fold_case(compact)
-    if not (errors := errors_in(folded, written, text)):
+    errors = errors_in(folded, written, text)
+    if not errors:
         return Report("none", "none")
-    signature, start, end, has_others = _choose(errors, len(folded))
-    message = folded[start:end]
-    kind = _settle_kind(signature, message)
-    if signature.form in ("died", "worker_died") and (
-        cause := traceback_facts.earlier_error(written)
-    ):
-        return Report("none", "none", earlier_error=cause)
-    report = Report(kind, signature.form, ambiguous=signature.form in _UNPROVEN_FORMS)
+    last = _last_error(errors)
+    signature = last.signature
+    if signature.form in ("died", "worker_died"):
+        cause = traceback_facts.earlier_error(written)
+        if cause:
+            return Report("none", "none", earlier_error=cause)
+    report = _read_figures(signature, folded[last.start :])
     if signature.form == "removed":
-        report = replace(report, missing_name=errors[0][1][1])
-    if reader := _read_compile if signature.form == "offload" else _READERS.get(signature.kind):
-        report = reader(report, message)
-    if kind != "setup" and signature.kind != "host_ram" and not report.allocations:
-        allocations, shuffled = listed_allocations(compact[start:end], written, report.space)
-        report = replace(report, allocations=allocations)
-        if shuffled:
-            gap = (
-                "Copies of the report are mixed: shapes are matched by size, and sources left out."
-            )
-            report = replace(report, gaps=(*report.gaps, gap))
-    if has_others:
+        report = replace(report, missing_name=errors[0].match[1])
+    if report.kind != "setup" and signature.kind != "host_ram" and not report.allocations:
+        report = _with_listed_allocations(report, compact[last.start :], written)
+    if last.follows_another:
         gap = "The text holds more than one out-of-memory error. This is the last."
         report = replace(report, gaps=(*report.gaps, gap))
     evaluates, gathers = traceback_facts.phase_of(traceback or written)
+    with_source = clean.fold_case(clean.compact(lines + traceback))
     return replace(
         report,
-        dialect=traceback_facts.dialect_of(
-            report, clean.fold_case(clean.compact(lines + traceback))
-        ),
+        dialect=traceback_facts.dialect_of(report, with_source),
         in_evaluation=evaluates,
         gathers_predictions=gathers,
     )
 
 
-def _choose(
-    errors: list[tuple[Signature, re.Match[str]]], length: int
-) -> tuple[Signature, int, int, bool]:
-    """The last error, the span of all its copies, and whether a different one came before."""
+def _last_error(errors: list[SignatureMatch]) -> _LastError:
+    """Return the last of the errors, taken together with the copies that other cores printed."""
     # A copy that was cut off before its figure is no new error.
-    with_figures = {signature for signature, match in errors if any(match.groups())}
-    errors = [error for error in errors if any(error[1].groups()) or error[0] not in with_figures]
-    signature, last = errors[-1]
-    first, floor = last, 0
-    for other, match in reversed(errors):
-        same_form = (other.kind, other.form) == (signature.kind, signature.form)
-        if not same_form or (other == signature and match.groups() != last.groups()):
-            floor = match.end()
+    with_figures = {error.signature for error in errors if error.has_figures}
+    errors = [error for error in errors if error.has_figures or error.signature not in with_figures]
+    last = first_copy = errors[-1]
+    end_of_other = 0
+    for error in reversed(errors):
+        if not _is_copy(error, last):
+            end_of_other = error.match.end()
             break
-        first = match
-    if floor == 0 and (not any(last.groups()) or signature.compares):
-        return signature, 0, length, False
-    lead_in = _LEAD_IN if signature.form == "allocation" or floor == 0 else 0
-    return signature, max(floor, first.start() - lead_in), length, floor > 0
+        first_copy = error
+    signature, follows_another = last.signature, end_of_other > 0
+    if not follows_another and (not last.has_figures or signature.compares):
+        return _LastError(signature, start=0, follows_another=False)
+    lead_in = _LEAD_IN if signature.form == "allocation" or not follows_another else 0
+    start = max(end_of_other, first_copy.match.start() - lead_in)
+    return _LastError(signature, start, follows_another)
+
+
+def _is_copy(error: SignatureMatch, original: SignatureMatch) -> bool:
+    """Whether two errors are one: the same words with the same figures, or two of one form."""
+    ours, theirs = error.signature, original.signature
+    if ours == theirs:
+        return error.match.groups() == original.match.groups()
+    return (ours.kind, ours.form) == (theirs.kind, theirs.form)
+
+
+def _read_figures(signature: Signature, message: str) -> Report:
+    """Return a report with the figures that a message with this signature can have."""
+    kind = _settle_kind(signature, message)
+    report = Report(kind, signature.form, ambiguous=signature.form in _UNPROVEN_FORMS)
+    reader = _read_compile if signature.form == "offload" else _READERS.get(signature.kind)
+    return reader(report, message) if reader else report
+
+
+def _with_listed_allocations(report: Report, compact: str, written: str) -> Report:
+    allocations, shuffled = listed_allocations(compact, written, report.space)
+    gaps = report.gaps
+    if shuffled:
+        gap = "Copies of the report are mixed: shapes are matched by size, and sources left out."
+        gaps = (*gaps, gap)
+    return replace(report, allocations=allocations, gaps=gaps)
 
 
 def _settle_kind(signature: Signature, message: str) -> Kind:
-    """Some wordings are shared by several kinds of memory."""
+    """Return the kind of memory that ran out, since several kinds share some wordings."""
     if signature.form == "allocation" and pattern("space=ON_CHIP").search(message):
         return "vmem"
     device = pattern("device:([cgt]pu).{0,12} by allocator").search(message)
@@ -96,6 +123,7 @@ def _settle_kind(signature: Signature, message: str) -> Kind:
 
 
 def _read_compile(report: Report, message: str) -> Report:
+    """Return the report with the figures of a failure to compile."""
     if report.form == "allocation":
         requested = find_size(message, r"\(size=(\d{1,24})\) would exceed")
         return replace(
@@ -104,7 +132,7 @@ def _read_compile(report: Report, message: str) -> Report:
             capacity_bytes=find_size(message, r"would exceed memory \(size=(\d{1,24})\)"),
             allocations=refused_allocation(message, requested),
             ambiguous="space=" not in message,
-            space=_space(message) if report.kind == "vmem" else None,
+            space=_on_chip_space(message) if report.kind == "vmem" else None,
         )
     if report.form == "sparse_core":
         return replace(
@@ -136,15 +164,15 @@ def _read_compile(report: Report, message: str) -> Report:
         exceeded_bytes=find_size(message, "(?:hbm|host|ON_CHIP) (?:capacity|limit) by SIZE"),
     )
     if report.kind == "vmem":
-        operation = re.search(r"onstackfor%?([a-z_-]{1,60})", message)
-        return replace(report, space=_space(message), operation=operation and operation[1])
+        found = re.search(r"onstackfor%?([a-z_-]{1,60})", message)
+        return replace(report, space=_on_chip_space(message), operation=found[1] if found else None)
     if report.kind == "hbm_compile" and None in (report.used_bytes, report.capacity_bytes):
         gap = "The line with the totals (`Used … of … hbm`) is missing or cut: paste it for more."
         return replace(report, gaps=(gap,))
     return report
 
 
-def _space(message: str) -> str | None:
+def _on_chip_space(message: str) -> str | None:
     match = pattern(r"(?:space=?|exceeded(?:scoped)?|\d[kmgb]|allocations in)(ON_CHIP)").search(
         message
     )
@@ -152,8 +180,9 @@ def _space(message: str) -> str | None:
 
 
 def _read_totals(report: Report, message: str) -> Report:
-    """The table that follows a compiler's headline, and some of the runtime's."""
+    """Return the report with the table that follows a compiler's headline, or some runtimes'."""
     table = message.partition("totalhbmusage")[2]
+    program = find_size(table, "program SIZE") or find_size(message, "program hbm requirement SIZE")
     padded = find_size(message, r"\) padded \(SIZE\)")
     unpadded = find_size(message, r"unpadded \(SIZE\)")
     return replace(
@@ -161,9 +190,7 @@ def _read_totals(report: Report, message: str) -> Report:
         reserved_bytes=find_size(
             table.partition("programhbm")[0], r"reserved (?:\([a-z/]{1,40}\))? SIZE"
         ),
-        program_bytes=find_size(table, "program SIZE")
-        or find_size(message, "program hbm requirement SIZE")
-        or None,
+        program_bytes=program or None,
         argument_bytes=find_size(table, "arguments SIZE"),
         output_bytes=find_size(message, "output size:? SIZE"),
         padding_bytes=None if padded is None or unpadded is None else max(0, padded - unpadded),
@@ -172,6 +199,7 @@ def _read_totals(report: Report, message: str) -> Report:
 
 
 def _read_runtime(report: Report, message: str) -> Report:
+    """Return the report with the figures of a buffer or a program that a TPU had no room for."""
     return replace(
         _read_totals(report, message),
         requested_bytes=find_size(

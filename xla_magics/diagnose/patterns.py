@@ -11,12 +11,19 @@ _PARTS = re.compile(r"([\d,]+(?:\.\d+)?(?:e\+\d\d)?)\.?([kmgtpe]?)")
 
 @functools.cache
 def pattern(phrase: str) -> re.Pattern[str]:
-    """Spaces in `phrase` are only for the reader, and SIZE captures a figure with its unit."""
+    """Compile a phrase into a pattern for compact text.
+
+    Spaces in the phrase are only for the reader. SIZE captures a figure with its unit, and ON_CHIP
+    matches the name of any memory on the chip.
+    """
     return re.compile(phrase.replace(" ", "").replace("SIZE", _SIZE).replace("ON_CHIP", _ON_CHIP))
 
 
 def to_bytes(figure: str) -> int:
-    """XLA's and PyTorch's K, M and G are all powers of 1024."""
+    """Return the bytes in a figure such as `15.75G`.
+
+    XLA's and PyTorch's K, M and G are all powers of 1024.
+    """
     parts = _PARTS.match(figure.lower())
     assert parts, figure
     number, unit = parts[1].replace(",", ""), parts[2]
@@ -25,7 +32,7 @@ def to_bytes(figure: str) -> int:
 
 
 def find_size(text: str, *phrases: str) -> int | None:
-    """The figure in the first of `phrases` that occurs."""
+    """Return the bytes of the figure in the first of `phrases` that occurs in the text."""
     for phrase in phrases:
         if match := pattern(phrase).search(text):
             return to_bytes(match[1])

@@ -3,7 +3,6 @@
 import enum
 import functools
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from xla_magics.diagnose.model import Kind
@@ -12,17 +11,21 @@ from xla_magics.diagnose.setup_errors import SETUP_ERRORS
 
 
 class Strength(enum.IntEnum):
-    """When a text holds several errors, the strongest is the cause and the rest its effects."""
+    """How much a wording proves.
+
+    When a text holds several errors, the strongest is the cause and the rest are its effects.
+    """
 
     NOTHING = 0
     DEATH = 1  # a process died, and does not say why
     TABLE = 2  # the compiler's table of sizes, which it also logs for a step that fits
-    NO_START = 3
+    VAGUE_SETUP = 3  # a setup error whose words also end other errors
     SETUP = 4
     FRAGMENT = 5  # part of an OOM message, or its name alone
-    PROOF = 6
+    PROOF = 6  # the words that only an OOM has
 
 
+# The compiler's table in a line of information, which is no error.
 _LOGGED_TABLE = re.compile(
     r"(?:\bI\d{4} \d\d:|\d: I )[^\n]{0,200}?"
     r"(?:Total hbm usage|Program \w+ requirement|Largest program alloc|Unpadded size)"
@@ -32,24 +35,42 @@ _LOGGED_TABLE = re.compile(
 
 @dataclass(frozen=True)
 class Signature:
+    """One wording of one kind of failure."""
+
     kind: Kind
-    form: str
-    phrase: str  # starts with plain words; its groups tell one error from another
+    form: str  # the name of this wording, which becomes `Report.form`
+    phrase: str  # for `pattern`; it starts with plain words, and its groups tell errors apart
     verbatim: str | None = None  # for short phrases: must also match the text as it was written
     compares: bool = False  # its two figures are a need and a limit, and only an excess counts
 
     @functools.cached_property
     def opening(self) -> str:
+        """The plain words that the phrase starts with, in compact form."""
         return re.split(r"[(\[\\.]|SIZE|ON_CHIP|.\?", self.phrase)[0].replace(" ", "")
 
     def matches(self, compact: str, written: str) -> list[re.Match[str]]:
+        """Return each place in the compact text that has this wording."""
         # A substring search is several times faster than a pattern, and nearly always says no.
         if self.opening not in compact:
             return []
         if self.verbatim and not re.search(self.verbatim, written, re.MULTILINE):
             return []
         found = pattern(self.phrase).finditer(compact)
-        return [m for m in found if not self.compares or to_bytes(m[1]) >= to_bytes(m[2])]
+        if self.compares:
+            return [match for match in found if to_bytes(match[1]) >= to_bytes(match[2])]
+        return list(found)
+
+
+@dataclass(frozen=True)
+class SignatureMatch:
+    """One place where a text has a signature's words."""
+
+    signature: Signature
+    match: re.Match[str]  # in the compact text
+
+    @property
+    def has_figures(self) -> bool:
+        return any(self.match.groups())
 
 
 def _setup_signatures(vague: bool) -> tuple[Signature, ...]:
@@ -128,7 +149,7 @@ _SIGNATURES: dict[Strength, tuple[Signature, ...]] = {
         Signature("host_ram", "oom_killer", "oom-kill", verbatim=r"oom-kill(?::| event)"),
     ),
     Strength.SETUP: _setup_signatures(vague=False),
-    Strength.NO_START: _setup_signatures(vague=True),
+    Strength.VAGUE_SETUP: _setup_signatures(vague=True),
     Strength.TABLE: (
         Signature("hbm_compile", "report", "total hbm usage >"),
         Signature("hbm_compile", "report", "program hbm requirement"),
@@ -141,8 +162,8 @@ _SIGNATURES: dict[Strength, tuple[Signature, ...]] = {
         Signature("host_ram", "worker_died", r"dataloader worker \(pid.{0,80} exited unexpectedly"),
         Signature("host_ram", "killed", "sigkill"),
         Signature("host_ram", "killed", "signal", verbatim=r"signal:?\s+9\b"),
-        Signature("host_ram", "killed", "exitcode", r"code\W{1,6}(?:137|-9)\b"),
-        Signature("host_ram", "killed", "exitstatus", r"status\W{1,6}(?:137|-9)\b"),
+        Signature("host_ram", "killed", "exitcode", verbatim=r"code\W{1,6}(?:137|-9)\b"),
+        Signature("host_ram", "killed", "exitstatus", verbatim=r"status\W{1,6}(?:137|-9)\b"),
         Signature("host_ram", "killed", "killed", verbatim=r"Killed(?:(?<![^\n]Killed)\s*?$| {3})"),
         Signature("host_ram", "died", "brokenprocesspool"),
         Signature("host_ram", "died", "process pool was terminated abruptly"),
@@ -166,6 +187,7 @@ _SHARED_STEMS = (
 
 @functools.cache
 def _possible_without(stems: tuple[str, ...]) -> dict[Strength, list[Signature]]:
+    """Return the signatures that can match a text which has none of these stems."""
     return {
         strength: [sign for sign in signatures if not any(stem in sign.opening for stem in stems)]
         for strength, signatures in _SIGNATURES.items()
@@ -173,6 +195,7 @@ def _possible_without(stems: tuple[str, ...]) -> dict[Strength, list[Signature]]
 
 
 def strongest_in(compact: str, written: str, above: Strength) -> Strength:
+    """Return the strength of a text's strongest sign, or NOTHING unless it is above `above`."""
     absent = tuple(stem for stem in _SHARED_STEMS if stem not in compact)
     for strength, signatures in _possible_without(absent).items():
         is_found = strength > above and any(sign.matches(compact, written) for sign in signatures)
@@ -181,19 +204,21 @@ def strongest_in(compact: str, written: str, above: Strength) -> Strength:
     return Strength.NOTHING
 
 
-def errors_in(compact: str, written: str, raw: str) -> list[tuple[Signature, re.Match[str]]]:
-    """Every proof of an OOM, in order; failing that, the one most telling weaker sign."""
+def errors_in(compact: str, written: str, raw: str) -> list[SignatureMatch]:
+    """Return every proof of an OOM, in order; failing that, the one most telling weaker sign.
+
+    The text comes in three forms: compact, as it was written, and raw with its log prefixes.
+    """
     for strength, signatures in _SIGNATURES.items():
-        found = list(_matches(signatures, compact, written))
+        found = [
+            SignatureMatch(signature, match)
+            for signature in signatures
+            for match in signature.matches(compact, written)
+        ]
         if not found or (strength is Strength.TABLE and _LOGGED_TABLE.search(raw)):
             continue
-        if strength in (Strength.PROOF, Strength.SETUP):  # what follows the first is its teardown
-            found.sort(key=lambda error: error[1].start())
+        # Of several setup errors the earliest counts: what follows it is its teardown.
+        if strength in (Strength.PROOF, Strength.SETUP):
+            found.sort(key=lambda error: error.match.start())
         return found if strength is Strength.PROOF else found[:1]
     return []
-
-
-def _matches(
-    signatures: tuple[Signature, ...], compact: str, written: str
-) -> Iterator[tuple[Signature, re.Match[str]]]:
-    return ((sign, match) for sign in signatures for match in sign.matches(compact, written))

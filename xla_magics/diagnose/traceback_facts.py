@@ -26,6 +26,8 @@ _EVALUATES = re.compile(
     r"|inference|infer|generate)(?:_|$)|^_?test(?:_(?:step|fn|loop|epoch|model|one_epoch))?$"
 )
 _TRAINS = re.compile(r"backward|train|optimizer_step")
+_LONGEST_QUOTE = 300  # characters of an earlier error
+# The functions in which a Trainer joins an evaluation's predictions.
 _GATHERS = {"nested_concat", "torch_pad_and_concatenate"}
 _NAMED_ERROR = re.compile(
     r"^[ \t]*((?:[\w.]{0,80}(?:Error|Exception)): [^\n]+|[^\n]{0,200}Check failed: [^\n]+)",
@@ -39,6 +41,7 @@ _TEARDOWN = re.compile(
 
 
 def dialect_of(report: Report, folded: str) -> Dialect:
+    """Return the library in whose terms to give advice, by its traces in the compact text."""
     found = next((name for name, signs in _DIALECT_SIGNS if pattern(signs).search(folded)), None)
     if report.kind != "gpu":
         return found or "torch_xla"
@@ -49,8 +52,7 @@ def dialect_of(report: Report, folded: str) -> Dialect:
 
 def phase_of(lines: str) -> tuple[bool, bool]:
     """Whether the last traceback is in an evaluation, and whether it gathers its predictions."""
-    tracebacks = [*map(_FUNCTION.findall, lines.split("Traceback (most recent call last)"))]
-    functions: list[str] = next(filter(None, reversed(tracebacks)), [])
+    functions = _functions_in_last_traceback(lines)
     evaluates = False
     for name in functions:  # the innermost decides: training calls validation
         if _TRAINS.search(name):
@@ -61,9 +63,20 @@ def phase_of(lines: str) -> tuple[bool, bool]:
     return evaluates or gathers, gathers
 
 
+def _functions_in_last_traceback(lines: str) -> list[str]:
+    """Return the names of the functions in the last traceback that has any, outermost first."""
+    for traceback in reversed(lines.split("Traceback (most recent call last)")):
+        if functions := _FUNCTION.findall(traceback):
+            return functions
+    return []
+
+
 def earlier_error(lines: str) -> str | None:
-    """The error nearest above a pool's or a worker's death, which is then only its effect."""
+    """Return the error nearest above a pool's or a worker's death, which is only its effect."""
     deaths = re.finditer(r"terminated abruptly|exited unexpectedly|BrokenProcessPool", lines)
     end = max((death.start() for death in deaths), default=0)
     named = [match[1] for match in _NAMED_ERROR.finditer(lines) if match.end() <= end]
-    return next((line[:300] for line in reversed(named) if not _TEARDOWN.search(line)), None)
+    for line in reversed(named):
+        if not _TEARDOWN.search(line):
+            return line[:_LONGEST_QUOTE]
+    return None

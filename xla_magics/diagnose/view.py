@@ -9,6 +9,8 @@ from xla_magics.diagnose.model import Allocation, Diagnosis
 
 _BAR_CELLS = 20
 _LONG_CODE_LINES = 6
+_CHANGES_WITH_LONG_CODE = 2
+_MOST_ORIGINS = 2  # that a row of tensors names
 _TENSOR_ROWS_IN_TEXT = 3
 _MESSAGE_LINES_IN_TEXT = 4
 
@@ -28,7 +30,7 @@ class DisplayableDiagnosis(Diagnosis):
 
 @dataclass(frozen=True)
 class _TensorRow:
-    """Listed tensors that have the same shape and come from the same place."""
+    """A row in the table of tensors: all the listed ones that have the same shape."""
 
     count: int
     shape: str
@@ -38,7 +40,10 @@ class _TensorRow:
 
 
 def diagnosis_html(diagnosis: Diagnosis, is_brief: bool = False) -> str:
-    """A brief one is a part of another card, and folds all that follows its first change."""
+    """Return a diagnosis as a card of HTML.
+
+    A brief one is a part of another card, and folds all that follows its first change.
+    """
     # Imported here because it needs jinja2, and `explain` must work without it.
     from xla_magics.base.display.html import render
 
@@ -54,6 +59,7 @@ def diagnosis_html(diagnosis: Diagnosis, is_brief: bool = False) -> str:
 
 
 def diagnosis_text(diagnosis: Diagnosis) -> str:
+    """Return a diagnosis as text for a terminal."""
     lines = [f"[{diagnosis.label}]"] if diagnosis.label else []
     lines.append(diagnosis.headline)
     if figures := _figures(diagnosis):
@@ -69,7 +75,7 @@ def diagnosis_text(diagnosis: Diagnosis) -> str:
         "Held": _memory_lines(diagnosis),
         "From": _message_lines(diagnosis.message),
     }
-    return join_blocks([lines, *map(section, sections, sections.values())])
+    return join_blocks([lines, *(section(title, body) for title, body in sections.items())])
 
 
 def _advice_lines(diagnosis: Diagnosis) -> list[str]:
@@ -77,7 +83,8 @@ def _advice_lines(diagnosis: Diagnosis) -> list[str]:
     for number, advice in enumerate(diagnosis.advice, start=1):
         lines += wrap(f"{advice.text} {advice.effect}", f"{number}. ", "   ")
         # Text cannot fold, so long code is shown only for the changes that come first.
-        if advice.code and number > 2 and advice.code.count("\n") >= _LONG_CODE_LINES:
+        is_late = number > _CHANGES_WITH_LONG_CODE
+        if advice.code and is_late and advice.code.count("\n") >= _LONG_CODE_LINES:
             lines.append(f"   (Code: `advice[{number - 1}].code`, from `explain()` or `--json`.)")
         elif advice.code:
             lines += [*textwrap.indent(advice.code, " " * 7).splitlines(), ""]
@@ -97,8 +104,9 @@ def _memory_lines(diagnosis: Diagnosis) -> list[str]:
 
 
 def _message_lines(message: str) -> list[str]:
-    """The lines about memory, or else the last ones. The whole message is in `.message`."""
-    lines = list(dict.fromkeys(filter(None, map(str.strip, message.splitlines()))))
+    """Return a short message whole; of a long one, the last lines about memory, or else its end."""
+    stripped = (line.strip() for line in message.splitlines())
+    lines = list(dict.fromkeys(line for line in stripped if line))  # each once, in order
     if len(lines) <= _MESSAGE_LINES_IN_TEXT:
         return [part for line in lines for part in wrap(line[:1000])]
     words = ("out of memory", "exhausted", "allocate", "error:", "exception:")
@@ -108,6 +116,7 @@ def _message_lines(message: str) -> list[str]:
 
 
 def _figures(diagnosis: Diagnosis) -> str:
+    """Return the line under the headline: what was needed, what there is, and the excess."""
     used, capacity = diagnosis.used_bytes, diagnosis.capacity_bytes
     per_core = " per core" if diagnosis.kind.startswith("hbm") else ""
     wordings = (
@@ -126,11 +135,14 @@ def _figures(diagnosis: Diagnosis) -> str:
 
 
 def _share_that_fits(diagnosis: Diagnosis) -> float | None:
-    needed, capacity = diagnosis.used_bytes or diagnosis.requested_bytes, diagnosis.capacity_bytes
+    """Return the share of the need that the capacity covers, or None if no excess is known."""
+    needed = diagnosis.used_bytes or diagnosis.requested_bytes
+    capacity = diagnosis.capacity_bytes
     return capacity / needed if needed and capacity and needed > capacity else None
 
 
 def _breakdown(diagnosis: Diagnosis) -> str:
+    """Return a sentence on the parts that the memory went to, or nothing if none is known."""
     report = diagnosis.report
     sizes = {
         "program": report.program_bytes,
@@ -154,6 +166,7 @@ def _breakdown(diagnosis: Diagnosis) -> str:
 
 
 def _tensor_rows(allocations: tuple[Allocation, ...]) -> list[_TensorRow]:
+    """Return the tensors grouped by shape, the largest group first."""
     groups: dict[str, list[Allocation]] = {}
     for allocation in allocations:
         groups.setdefault(allocation.shape or "shape not stated", []).append(allocation)
@@ -161,10 +174,8 @@ def _tensor_rows(allocations: tuple[Allocation, ...]) -> list[_TensorRow]:
         _TensorRow(
             count=len(group),
             shape=shape,
-            size_bytes=sum(a.size_bytes for a in group),
-            padding_bytes=sum(
-                max(0, a.size_bytes - (a.unpadded_bytes or a.size_bytes)) for a in group
-            ),
+            size_bytes=sum(allocation.size_bytes for allocation in group),
+            padding_bytes=sum(allocation.padding_bytes for allocation in group),
             origin=_origins(group),
         )
         for shape, group in groups.items()
@@ -173,13 +184,18 @@ def _tensor_rows(allocations: tuple[Allocation, ...]) -> list[_TensorRow]:
 
 
 def _origins(group: list[Allocation]) -> str:
-    places: dict[str, None] = {}
-    for allocation in group:
-        operator = "/".join((allocation.operator or "").split("/")[-2:])
-        file = (allocation.source_file or "").rpartition("/")[2]
-        place = f"{file}:{allocation.source_line}" if file else ""
-        places[" at ".join(filter(None, (operator, place)))] = None
-    named = [place for place in places if place]
-    if len(named) > 2:
-        named = [*named[:2], f"{len(named) - 2} more"]
-    return join_words(named) if named else ""
+    """Return the first few places where these tensors were made, and a count of the rest."""
+    origins = [origin for origin in dict.fromkeys(map(_origin, group)) if origin]
+    if len(origins) > _MOST_ORIGINS:
+        origins = [*origins[:_MOST_ORIGINS], f"{len(origins) - _MOST_ORIGINS} more"]
+    return join_words(origins) if origins else ""
+
+
+def _origin(allocation: Allocation) -> str:
+    """Return words such as "block/attn at net.py:41", or as much of them as is known."""
+    operator = "/".join((allocation.operator or "").split("/")[-2:])
+    file = (allocation.source_file or "").rpartition("/")[2]
+    if not file:
+        return operator
+    place = f"{file}:{allocation.source_line}"
+    return f"{operator} at {place}" if operator else place

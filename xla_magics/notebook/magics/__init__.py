@@ -1,1 +1,4 @@
-"""Flags in, one call, one display."""
+"""The magics. Each reads its flags, hands the work to another package, and shows the result.
+
+A magic's docstring is its `?` help.
+"""

@@ -1,4 +1,4 @@
-"""A magic's line, and the flag values that several magics take."""
+"""The parsing of a magic's line, and of the flag values that several magics take."""
 
 import argparse
 import math
@@ -13,7 +13,8 @@ from xla_magics.base.frames import frames, package_of
 from xla_magics.base.magic_line import without_comment
 
 _BETWEEN_USER_AND_MAGIC = ("xla_magics", "IPython", "decorator")
-NAME_LIST = {"nargs": "+", "action": "extend", "default": []}  # read it with `split_names`
+# The settings of a flag that takes several names. Read its value with `split_names`.
+NAME_LIST = {"nargs": "+", "action": "extend", "default": []}
 
 
 def parse_line(magic: Any, line: str, expand: bool = True) -> argparse.Namespace:
@@ -55,18 +56,21 @@ def read_run_flags(
 
 
 def positive_count(text: str) -> int:
+    """Read a flag's value as a whole number of 1 or more."""
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"needs a whole number of 1 or more, not {text!r}")
     return int(text)
 
 
 def count(text: str) -> int:
+    """Read a flag's value as a whole number of 0 or more."""
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"needs a whole number of 0 or more, not {text!r}")
     return int(text)
 
 
 def positive_number(text: str) -> float:
+    """Read a flag's value as a finite number above 0."""
     try:
         value = float(text)
     except ValueError:
@@ -77,6 +81,7 @@ def positive_number(text: str) -> float:
 
 
 def duration(text: str) -> float:
+    """Read a flag's value, such as `8h30m`, as seconds."""
     try:
         return read_duration(unquoted(text))
     except ValueError as error:
@@ -84,10 +89,11 @@ def duration(text: str) -> float:
 
 
 def unquoted(text: str) -> str:
-    """IPython's parser keeps the quotes."""
+    """Return a word without the quotes around it, which IPython's parser keeps."""
     return text[1:-1] if len(text) > 1 and text[0] == text[-1] in "'\"" else text
 
 
 def split_names(words: list[str]) -> tuple[str, ...]:
-    """`a,b`, `a, b` and `a b` alike."""
-    return tuple(dict.fromkeys(" ".join(map(unquoted, words)).replace(",", " ").split()))
+    """Return each name in a flag's words once, whether written `a,b`, `a, b` or `a b`."""
+    text = " ".join(unquoted(word) for word in words)
+    return tuple(dict.fromkeys(text.replace(",", " ").split()))

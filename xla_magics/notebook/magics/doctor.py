@@ -1,8 +1,8 @@
-"""`%tpu_doctor`."""
+"""The `%tpu_doctor` magic."""
 
 import contextlib
-from typing import Any
 
+from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, line_magic, magics_class, no_var_expand
 from IPython.core.magic_arguments import magic_arguments
 
@@ -18,7 +18,9 @@ from xla_magics.sharing.values.random_state import RandomState
 
 @magics_class
 class DoctorMagics(Magics):
-    def __init__(self, shell: Any, session: Session) -> None:
+    """The magic that runs the doctor's checks, and prints each verdict as it comes."""
+
+    def __init__(self, shell: InteractiveShell, session: Session) -> None:
         super().__init__(shell)
         self._session = session
 
@@ -35,16 +37,21 @@ class DoctorMagics(Magics):
         parse_line(self.tpu_doctor, line)
         has_tpu = hardware.attached_tpu() is not None
         if has_tpu:
-            if held := self._session.shared_state.losable_names():
-                raise XlaMagicsError(
-                    f"The checks need the whole TPU, and the cores hold {join_names(held[:5])}. "
-                    "Pull what you need, then run %tpu_reset and ask again."
-                )
-            self._session.pool.close()
+            self._free_the_tpu()
         print(describe_versions(), describe_hardware(), sep="\n")
         print(f"Variables set: {', '.join(preset_names()) or 'none'}\n", flush=True)
         with contextlib.ExitStack() as stack:
             stack.callback(RandomState.capture().restore)
-            for check in stack.enter_context(contextlib.closing(Doctor())).examine(has_tpu):
+            doctor = stack.enter_context(contextlib.closing(Doctor()))
+            for check in doctor.examine(has_tpu):
                 took = f" ({check.seconds:.0f} s)" if check.seconds >= 1 else ""
                 print(f"{check.verdict:<8} {check.name}: {check.detail}{took}", flush=True)
+
+    def _free_the_tpu(self) -> None:
+        """Stop the notebook's cores, or raise if that would lose something that only they hold."""
+        if held := self._session.shared_state.losable_names():
+            raise XlaMagicsError(
+                f"The checks need the whole TPU, and the cores hold {join_names(held[:5])}. "
+                "Pull what you need, then run %tpu_reset and ask again."
+            )
+        self._session.pool.close()

@@ -1,16 +1,16 @@
-"""`%tpu_explain`, and the diagnosis that appears under a cell that failed."""
+"""The `%tpu_explain` magic, and the diagnosis that appears under a cell that failed."""
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from IPython.core.error import UsageError
-from IPython.core.interactiveshell import ExecutionResult
+from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
 from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_expand
 from IPython.core.magic_arguments import argument, magic_arguments
 from IPython.display import display
 
 from xla_magics.advice.explain import explain, revise
+from xla_magics.base.debug_log import log_suppressed
 from xla_magics.diagnose.facts import CompiledCandidate
 from xla_magics.diagnose.input_text import UnreadableInput
 from xla_magics.diagnose.model import Diagnosis
@@ -21,12 +21,16 @@ from xla_magics.watch.timeline import Event
 
 @magics_class
 class ExplainMagics(Magics):
+    """The magic that explains an error, and the memory of the last diagnosis."""
+
     # Kept in place of the exception, whose frames would keep the failed step's tensors alive.
     last_diagnosis: Diagnosis | None = None
 
-    def __init__(self, shell: Any, mark: Callable[[Event], None] = lambda _: None) -> None:
+    def __init__(
+        self, shell: InteractiveShell, mark: Callable[[Event], None] = lambda _: None
+    ) -> None:
         super().__init__(shell)
-        self._mark = mark  # on the watch's timeline
+        self._mark = mark  # puts an event on the watch's timeline
 
     @no_var_expand
     @magic_arguments()
@@ -51,7 +55,7 @@ class ExplainMagics(Magics):
         if cell is not None and args.variable:
             raise UsageError("Give a variable or paste a message below the first line, not both.")
         batch = self._batch(args.batch) if args.batch else None
-        label = args.label and unquoted(args.label)
+        label = unquoted(args.label) if args.label else None
         source = cell if cell is not None else self._source(args.variable)
         try:
             known = source if isinstance(source, Diagnosis) else _diagnosis_of(source)
@@ -61,7 +65,7 @@ class ExplainMagics(Magics):
         display(self.last_diagnosis)
 
     def after_cell(self, result: ExecutionResult | None) -> None:
-        """A `post_run_cell` hook: remember the cell's error, and explain it if we know it."""
+        """Remember a cell's error, and explain it if we know it. This is a `post_run_cell` hook."""
         error = result.error_in_exec if result else None
         # A mistyped flag must not displace the error that the user is asking about.
         if not isinstance(error, Exception) or isinstance(error, UsageError):
@@ -69,6 +73,7 @@ class ExplainMagics(Magics):
         try:
             self.last_diagnosis = _diagnosis_of(error)
         except UnreadableInput:
+            log_suppressed("reading a cell's error for a diagnosis")
             self.last_diagnosis = None
             return
         if self.last_diagnosis.kind == "none" or isinstance(error, XlaMagicsError):
@@ -83,6 +88,7 @@ class ExplainMagics(Magics):
             self.last_diagnosis = revise(self.last_diagnosis, compiled=candidates)
 
     def _source(self, variable: str | None) -> str | bytes | BaseException | Diagnosis:
+        """Return what to explain: the value of this variable, or else the last error."""
         if variable is None:
             # sys.last_value covers an error from before the extension was loaded.
             last = self.last_diagnosis or getattr(sys, "last_value", None)
@@ -96,6 +102,7 @@ class ExplainMagics(Magics):
         return value
 
     def _batch(self, expression: str) -> int:
+        """Return the value of `--batch`, which may be written `64`, `N`, `$N` or `{N}`."""
         value = self._evaluate(expression.removeprefix("$").strip("{}"))
         if not hasattr(value, "__index__"):
             raise UsageError(f"--batch takes a whole number, not {value!r}.")
@@ -110,6 +117,9 @@ class ExplainMagics(Magics):
 
 
 def _diagnosis_of(source: str | bytes | BaseException) -> Diagnosis:
-    """Our own errors carry the diagnosis that was made with the run's facts."""
+    """Return the diagnosis that one of our own errors carries, or else a new one.
+
+    The one that is carried is better, since it was made with the run's facts.
+    """
     carried = getattr(source, "diagnosis", None)
     return carried if isinstance(carried, Diagnosis) else explain(source)

@@ -1,11 +1,11 @@
-"""`%%tpu_fit` and `%tpu_fit`."""
+"""The `%%tpu_fit` and `%tpu_fit` magics."""
 
 import keyword
 from argparse import Namespace
 from dataclasses import replace
-from typing import Any
 
 from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_expand
 from IPython.core.magic_arguments import argument, magic_arguments
 from IPython.utils.text import DollarFormatter
@@ -38,15 +38,18 @@ from xla_magics.notebook.step.facts import in_users_names
 from xla_magics.source.cell import Cell
 from xla_magics.source.named_variable import Variable
 
-_MARGIN = "the share of the core that a recommended batch leaves free (default: %(default)g)"
+_MARGIN_HELP = "the share of the core that a recommended batch leaves free (default: %(default)g)"
 _CONFLICT = "--spmd runs one program on all cores, so it cannot be --independent."
 
 
 @magics_class
 class FitMagics(Magics):
-    def __init__(self, shell: Any, session: Session, explainer: ExplainMagics) -> None:
+    """The magic that turns its flags into a `Request`, runs the fit and shows the result."""
+
+    def __init__(self, shell: InteractiveShell, session: Session, explainer: ExplainMagics) -> None:
         super().__init__(shell)
-        self._session, self._explainer = session, explainer
+        self._session = session
+        self._explainer = explainer
 
     @no_var_expand
     @magic_arguments()
@@ -57,7 +60,9 @@ class FitMagics(Magics):
     @argument(
         "--try", action="append", metavar="NAME=A,B", help="values to compare; may be repeated"
     )
-    @argument("--margin", type=float, default=100 * DEFAULT_MARGIN, metavar="PERCENT", help=_MARGIN)
+    @argument(
+        "--margin", type=float, default=100 * DEFAULT_MARGIN, metavar="PERCENT", help=_MARGIN_HELP
+    )
     @argument("--no-autocast", action="store_true", help="search only in the cell's own precision")
     @argument("--time", action="store_true", help="also forecast a step's time, roughly")
     @argument("--out", metavar="NAME", help="store the result in this variable")
@@ -94,21 +99,14 @@ class FitMagics(Magics):
         """
         assert self.shell is not None
         args = parse_line(self.tpu_fit, line)
-        if not 0 <= args.margin < 100:
-            raise UsageError(f"--margin is a percentage from 0 to below 100, not {args.margin:g}.")
-        if args.out is not None and (not args.out.isidentifier() or keyword.iskeyword(args.out)):
-            raise UsageError(f"--out takes the name of a variable, not `{args.out}`.")
-        if args.finish and (args.no_compile or not has_libtpu()):
-            raise UsageError(
-                '--finish is for a compile: it needs libtpu (`%pip install "torch_xla[tpu]"`), '
-                "and cannot go with --no-compile."
-            )
+        _check_arguments(args)
         request = self._request(args, cell)
-        budget = ProcessLimits(args.max_ram and round(args.max_ram * GIB), args.jobs)
+        ram_limit = round(args.max_ram * GIB) if args.max_ram else None
+        limits = ProcessLimits(ram_limit, args.jobs)
         display = ProgressDisplay(updates_in_place=hasattr(self.shell, "kernel"))
         result = None
         try:
-            result = run(self.shell, request, budget, display.show, self._session.on_cores())
+            result = run(self.shell, request, limits, display.show, self._session.on_cores())
             result = self._in_users_names(result, request, is_last_step=cell is None)
         except KeyboardInterrupt:
             pass
@@ -118,7 +116,7 @@ class FitMagics(Magics):
             raise XlaMagicsError("Stopped.")
         if args.out:
             self.shell.user_ns[args.out] = result
-        self._share(result, request.source)
+        self._update_last_diagnosis(result, request.source)
 
     def _request(self, args: Namespace, cell: str | None) -> Request:
         """Return what to fit: this cell, or else the last step's cell with that step's flags."""
@@ -176,13 +174,27 @@ class FitMagics(Magics):
             log_suppressed("expanding a variable in the last step's line")
             return word
 
-    def _share(self, result: FitResult, source: str) -> None:
-        """Give the figures to the last diagnosis."""
-        last = self._session.last_cell
+    def _update_last_diagnosis(self, result: FitResult, source: str) -> None:
+        """Give `%tpu_explain` the fit's own diagnosis, or else its figures for the last step."""
         if result.diagnosis is not None:
             self._explainer.last_diagnosis = result.diagnosis
-        elif last is not None and last[0].strip() == source.strip():
-            self._explainer.add_compiled(compiled_candidates(result.candidates))
+        elif self._session.last_cell is not None:
+            last_source, _ = self._session.last_cell
+            if last_source.strip() == source.strip():
+                self._explainer.add_compiled(compiled_candidates(result.candidates))
+
+
+def _check_arguments(args: Namespace) -> None:
+    """Raise a UsageError for values that the parser accepts and a fit cannot use."""
+    if not 0 <= args.margin < 100:
+        raise UsageError(f"--margin is a percentage from 0 to below 100, not {args.margin:g}.")
+    if args.out is not None and (not args.out.isidentifier() or keyword.iskeyword(args.out)):
+        raise UsageError(f"--out takes the name of a variable, not `{args.out}`.")
+    if args.finish and (args.no_compile or not has_libtpu()):
+        raise UsageError(
+            '--finish is for a compile: it needs libtpu (`%pip install "torch_xla[tpu]"`), '
+            "and cannot go with --no-compile."
+        )
 
 
 def _on_one_core_or_all(flags: RunFlags) -> RunFlags:

@@ -1,9 +1,10 @@
-"""`%%tpu_setup`."""
+"""The `%%tpu_setup` magic."""
 
 import ast
 import sys
 from typing import Any
 
+from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, cell_magic, magics_class, no_var_expand
 from IPython.core.magic_arguments import magic_arguments
 
@@ -20,7 +21,9 @@ from xla_magics.source.cell import Cell, gather_sources
 
 @magics_class
 class SetupMagics(Magics):
-    def __init__(self, shell: Any, session: Session) -> None:
+    """The magic that runs a cell in the kernel, and records it for the cores to run too."""
+
+    def __init__(self, shell: InteractiveShell, session: Session) -> None:
         super().__init__(shell)
         self._session = session
 
@@ -39,23 +42,30 @@ class SetupMagics(Magics):
         """
         __tracebackhide__ = True
         parse_line(self.tpu_setup, line)
-        shared_state, namespace = self._session.shared_state, self._session.shell.user_ns
+        shared_state = self._session.shared_state
+        namespace = self._session.shell.user_ns
         parsed, names = Cell.parse(cell, "tpu_setup")
         self._session.bring_home(ast.parse(parsed.text))
-        earlier, before, settings = shared_state.setup, namespace.copy(), Settings.capture()
+        earlier = shared_state.setup
+        before = namespace.copy()
+        settings = Settings.capture()
         self._run(parsed)
-        made = {n: v for n, v in namespace.items() if n in names.stores or before.get(n) is not v}
-        if earlier:  # new cores will not have what its last run left
-            left = {n for n, value in earlier.made.items() if n in made and before.get(n) is value}
-            before = earlier.inputs | {n: value for n, value in before.items() if n not in left}
+        made = {
+            name: value
+            for name, value in namespace.items()
+            if name in names.stores or before.get(name) is not value
+        }
+        if earlier:
+            before = _without_leftovers(before, earlier, made)
         inputs = {name: before[name] for name in names.reads if name in before}
-        shared_state.setup = Setup(parsed, names, inputs, settings, made)
+        shared_state.setup = Setup(parsed, names, inputs=inputs, settings=settings, made=made)
         for name in made:
             shared_state.notice_assignment(name)
         if earlier and not earlier.is_like(shared_state.setup):
-            print(self._on_replacing(), file=sys.stderr)
+            print(self._replacement_warning(), file=sys.stderr)
 
     def _run(self, cell: Cell) -> None:
+        """Run the cell in the kernel, and raise if one of its lines needs the device."""
         __tracebackhide__ = True
         gather_sources(self.shell, cell, ())[0].install()
         try:
@@ -70,7 +80,7 @@ class SetupMagics(Magics):
                 "TPU from the cores. Move the line to a `%%tpu_step`, and run this cell again."
             )
 
-    def _on_replacing(self) -> str:
+    def _replacement_warning(self) -> str:
         shared_state = self._session.shared_state
         text = (
             "A notebook has one `%%tpu_setup`, so this replaces the earlier one. The kernel keeps "
@@ -81,3 +91,19 @@ class SetupMagics(Magics):
             if lost := shared_state.losable_names():
                 text += f" Pull these first if you need them: {join_names(lost)}."
         return text
+
+
+def _without_leftovers(
+    namespace: dict[str, Any], earlier: Setup, made: dict[str, Any]
+) -> dict[str, Any]:
+    """Return the namespace without what the earlier setup left in the names that this one makes.
+
+    New cores will not have those values, so the earlier setup's own inputs stand in for them.
+    """
+    leftovers = {
+        name
+        for name, value in earlier.made.items()
+        if name in made and namespace.get(name) is value
+    }
+    rest = {name: value for name, value in namespace.items() if name not in leftovers}
+    return earlier.inputs | rest

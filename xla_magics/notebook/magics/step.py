@@ -1,4 +1,4 @@
-"""`%%tpu_step`, and the magics that look after its cores."""
+"""The `%%tpu_step` magic, and the magics that look after its cores."""
 
 import inspect
 import time
@@ -9,6 +9,7 @@ from typing import Any
 import psutil
 import traitlets
 from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import (
     Magics,
     cell_magic,
@@ -39,12 +40,15 @@ from xla_magics.notebook.step.run import Step
 from xla_magics.notebook.step.skipping import skip
 from xla_magics.watch.findings import KINDS
 
+# The flags that mean nothing under `--cores 0`.
 _FOR_THE_CORES = ("spmd", "bf16", "fresh", "tpu", "tpu_only")
 _CONFLICT = "--independent runs a copy on each core, --spmd one over all: choose."
 
 
 @magics_class
 class StepMagics(Magics):
+    """The magics that run a cell on the cores and manage them, with their `%config` settings."""
+
     ignore = traitlets.List(
         traitlets.Enum(KINDS), help="Kinds of finding that are never reported."
     ).tag(config=True)
@@ -56,7 +60,7 @@ class StepMagics(Magics):
     ).tag(config=True)
     tpu_only = traitlets.Bool(False, help="Fail where a cell would rehearse.").tag(config=True)
 
-    def __init__(self, shell: Any, session: Session) -> None:
+    def __init__(self, shell: InteractiveShell, session: Session) -> None:
         super().__init__(shell)
         self.session = session
 
@@ -92,10 +96,12 @@ class StepMagics(Magics):
             total = xm.all_reduce("sum", torch.ones(1, device=device) * rank)
         """
         __tracebackhide__ = True
-        session, caller = self.session, _calling_function()
-        with session.recording_a_failure():
-            self._run(self._options(line), cell, dict(function_locals(caller)) if caller else {})
-        session.go_on_after_a_step()
+        caller = _calling_function()
+        with self.session.recording_a_failure():
+            options = self._options(line)
+            callers_locals = dict(function_locals(caller)) if caller else {}
+            self._run(options, cell, callers_locals)
+        self.session.go_on_after_a_step()
 
     def _options(self, line: str) -> Options:
         """Return what a line and the configuration ask of a run, or raise a UsageError."""
@@ -124,18 +130,19 @@ class StepMagics(Magics):
             line=line,
         )
 
-    def _run(self, options: Options, cell: str, local: dict[str, Any]) -> None:
+    def _run(self, options: Options, cell: str, callers_locals: dict[str, Any]) -> None:
+        """Run the cell on the cores or in the kernel, or skip it if its time is already up."""
         __tracebackhide__ = True
         session = self.session
         if options.has_no_time and (options.flags.cores == 0 or session.pool.layout is None):
             return skip(session, cell, options)
         if options.flags.cores == 0:
-            return InKernel(session, cell, options, local).run()
-        step = Step(session, cell, options, local)
+            return InKernel(session, cell, options, callers_locals).run()
+        step = Step(session, cell, options, callers_locals)
         try:
             step.show_watch()
             step.run()
-        except KeyboardInterrupt:  # while the cores run, presses are only counted
+        except KeyboardInterrupt:  # only outside the run itself, which counts presses instead
             raise XlaMagicsError("Stopped.", interrupted=True) from None
 
     @no_var_expand
@@ -204,11 +211,15 @@ def _seconds_left(budget: float | None, until: float | None) -> float | None:
 
 
 def _calling_function() -> FrameType | None:
-    """IPython's `needs_local_scope` gives a cell magic only the globals."""
+    """Return the frame of the function that called the cell magic, or None at the top level.
+
+    IPython's `needs_local_scope` gives a cell magic only the globals.
+    """
     caller = None
-    for frame in frames():  # a shell's subclass may wrap it
+    for frame in frames():  # a shell's subclass may wrap `run_cell_magic` in its own
         if frame.f_code.co_name == "run_cell_magic":
             caller = frame.f_back
         elif frame is caller:
             break
-    return caller if caller and caller.f_code.co_flags & inspect.CO_OPTIMIZED else None
+    is_function = caller is not None and caller.f_code.co_flags & inspect.CO_OPTIMIZED
+    return caller if is_function else None

@@ -1,10 +1,11 @@
-"""`%hbm_watch`. Its views are imported on first use, since they bring matplotlib."""
+"""The `%hbm_watch` magic. Its views are imported on first use, since they bring matplotlib."""
 
 import os
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, line_magic, magics_class, no_var_expand
 from IPython.core.magic_arguments import argument, magic_arguments
 from IPython.display import Image, display
@@ -21,14 +22,18 @@ from xla_magics.watch.timeline import Timeline, host_warning
 if TYPE_CHECKING:
     from xla_magics.watch.views.live import LiveView
 
-_SHORTEST_INTERVAL = 0.1
+_SHORTEST_INTERVAL = 0.1  # seconds
+_WARNING_WINDOW = 60  # the seconds of samples that a warning about host RAM is judged from
 
 
 @magics_class
 class WatchMagics(Magics):
-    def __init__(self, shell: Any, session: Session) -> None:
+    """The magic that starts, stops, saves and replays the watch, and owns its live view."""
+
+    def __init__(self, shell: InteractiveShell, session: Session) -> None:
         super().__init__(shell)
-        self._session, self._monitor = session, session.monitor
+        self._session = session
+        self._monitor = session.monitor
         self._has_front_end = hasattr(shell, "kernel")
         self._view: LiveView | None = None
         self._seen_run = session.last_run
@@ -78,12 +83,13 @@ class WatchMagics(Magics):
             elif args.action == "show":
                 self._show_log(path, args.window)
             else:
-                with counting_presses():  # half a start could not be stopped
+                with counting_presses():  # an interrupt would leave a watch that cannot be stopped
                     self._start(args.interval, args.window, path, args.widget)
         except OSError as error:
             raise XlaMagicsError(f"Cannot use {path}: {error.strerror}.") from None
 
-    def after_cell(self, _: Any) -> None:
+    def after_cell(self, _result: object) -> None:
+        """Bring a running watch up to date with the cell. This is a `post_run_cell` hook."""
         if not self._monitor.is_running:
             return
         ran_cores = self._session.last_run is not self._seen_run
@@ -94,11 +100,14 @@ class WatchMagics(Magics):
             self._view.save_still()
         elif ran_cores:
             self._print_gauges()
-        # The watch has it too, but may have scrolled out of sight.
-        if ran_cores and (warning := host_warning(self._monitor.timeline.samples(window=60))):
-            print(warning, file=sys.stderr)
+        if ran_cores:
+            # The watch shows this warning too, but may have scrolled out of sight.
+            recent = self._monitor.timeline.samples(window=_WARNING_WINDOW)
+            if warning := host_warning(recent):
+                print(warning, file=sys.stderr)
 
     def stop(self) -> None:
+        """Stop sampling, and close the live view."""
         self._monitor.stop()
         if self._view:
             self._view.close()
@@ -146,9 +155,13 @@ class WatchMagics(Magics):
         from xla_magics.watch.views.chart import Chart
         from xla_magics.watch.views.gauges import render_gauges
 
-        if not (samples := read_log(path, timeline := Timeline())):
+        timeline = Timeline()
+        samples = read_log(path, timeline)
+        if not samples:
             raise XlaMagicsError(f"{path} holds no samples.")
-        samples = [s for s in samples if window is None or s.time >= samples[-1].time - window]
+        if window is not None:
+            start = samples[-1].time - window
+            samples = [sample for sample in samples if sample.time >= start]
         print(f"A replay of {path}: {plural(len(samples), 'sample')}. The bars show the last one.")
         display(render_gauges(samples, values=timeline.latest_values()))
         if self._has_front_end:
