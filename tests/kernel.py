@@ -28,7 +28,8 @@ SESSION = "get_ipython().meta.xla_magics.session"
 NO_COMPILER = str(Path(__file__).with_name("no_compiler.txt"))
 # What `%tpu_fit` does with its line and its cell, up to the first sizing.
 TRACE = """
-from xla_magics.fit.run import ProcessLimits, open_judge
+from xla_magics.fit.process_limits import ProcessLimits
+from xla_magics.fit.run import open_judge
 from xla_magics.notebook.magics.arguments import parse_line
 magics = shell.magics_manager.registry["FitMagics"]
 request = magics._request(parse_line(magics.tpu_fit, line), cell)
