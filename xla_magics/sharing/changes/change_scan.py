@@ -33,14 +33,17 @@ from xla_magics.sharing.values.pickling import (
     digest_of_plain_data,
 )
 
-Cargo = dict[Node, list[Any]]  # objects, each with the labels of the fields that travel
-Choice = Callable[[Node, Any], bool]
+Cargo = dict[Node, list[Any]]  # objects, each with the labels of some of its fields
+FieldTest = Callable[[Node, Any], bool]  # takes an object and the label of a field
 
 _NUMBERS = frozenset({int, float, bool})
 
 
 class StaleReason(enum.Enum):
-    """That a field does not travel. As its mark, it holds back all that needs the field."""
+    """Why a field does not travel, in words that follow the field's name in a message.
+
+    As a field's mark, it also holds back every change that needs that field.
+    """
 
     DIFFERS = "differs from core to core"
     FLAG = "is a flag that differs from core to core"
@@ -53,12 +56,15 @@ class StaleReason(enum.Enum):
 
 @dataclass(slots=True)
 class ScannedObject:
+    """One object as a scan has read it."""
+
     fields: Fields = field(default_factory=dict)
     marks: Fields = field(default_factory=dict)
-    edges: dict[Any, list[Node]] = field(default_factory=dict)
-    items: tuple[Any, ...] | None = None
+    edges: dict[Any, list[Node]] = field(default_factory=dict)  # the objects in each field
+    items: tuple[Any, ...] | None = None  # see `Node.items`
 
     def value_of(self, label: Any) -> Any:
+        """Returns the value that travels for a label, which is `Part.GONE` for a deleted field."""
         return tuple(self.fields) if label is Part.ORDER else self.fields.get(label, Part.GONE)
 
     def children(self) -> tuple[Node, ...]:
@@ -66,149 +72,184 @@ class ScannedObject:
 
 
 class ChangeScan:
-    """Valid while the side stands still. It changes no object's marks until `commit`."""
+    """One search of a heap for new objects and changed fields.
+
+    Its findings hold only while none of the user's code runs on this side. It changes no object's
+    marks until `commit`, and must be closed afterwards.
+
+    A new object's key is the hash of `salt` and of the place where it was found. Cores use the same
+    salt, so that equal changes on two cores have equal keys and marks.
+    """
 
     def __init__(self, heap: Heap, salt: int) -> None:
-        """With the same `salt`, cores give the same key to new objects in the same place."""
-        self.heap, self._salt = heap, salt
-        self.now: dict[Node, ScannedObject] = {}  # of those that are new, or have changed
-        self.adopted: list[Node] = []
-        self.reasons: dict[tuple[Node, Any], str] = {}  # for each `Why.CANNOT`
+        self.heap = heap
+        self._salt = salt
+        self.scanned: dict[Node, ScannedObject] = {}  # the objects that are new, or have changed
+        self.adopted: list[Node] = []  # the objects that this scan has added to the heap
+        self.reasons: dict[tuple[Node, Any], str] = {}  # for each `StaleReason.CANNOT`
         self.sizes: dict[tuple[Node, Any], int] = {}  # of the fields' pickles
-        self.stays: Choice = lambda node, label: False  # such a field never travels
-        self.is_optional: Choice = lambda node, label: False  # its object may go without it
+        self.stays: FieldTest = lambda node, label: False  # such a field never travels
+        self.is_optional: FieldTest = lambda node, label: False  # its object may go without it
         self.covered: set[Node] = set()  # all that `visit_all` has looked at
         self._seen: set[Node] = set()
         self._library_code: dict[int, tuple[str, str]] = {}  # by id, each with its name as a mark
 
     def box(self, name: Any, value: Any) -> Node:
-        """A holder, which gives even an immutable value a key."""
-        self.visit([box := self._adopt([value], SEQUENCE, name)])
+        """Returns a new box for a name's value, and scans it. It gives any value a key."""
+        box = self._adopt([value], SEQUENCE, name)
+        self.visit([box])
         return box
 
     def visit_all(self, roots: Collection[Node]) -> dict[Node, None]:
-        """Looks at these and at all that they hold, and returns what they hold now."""
+        """Scan these objects and all that they hold, and return all of those as they are now."""
         while True:  # an edit may have put another shared object into one
             reached = self.reach(roots)
-            if not (nodes := [node for node in reached if node not in self.covered]):
+            nodes = [node for node in reached if node not in self.covered]
+            if not nodes:
                 return reached
             self.covered.update(nodes)
-            changed_before = len(self.now)
+            changed_before = len(self.scanned)
             self.visit(node for node in nodes if self.heap.nodes.get(node.key) is node)
-            if len(self.now) == changed_before:
+            if len(self.scanned) == changed_before:
                 return reached
 
     def visit(self, nodes: Iterable[Node]) -> None:
-        """These, and all in them that the other side lacks."""
+        """Scan these objects, and all in them that the other side lacks."""
         waiting = collections.deque(nodes)
         unfinished: collections.deque[tuple[Node, ScannedObject, Fields]] = collections.deque()
         while waiting or unfinished:  # pickles come last, to refer to all that has a key by then
             if not waiting:
-                node, now, opaque = unfinished.popleft()
+                node, scanned, opaque = unfinished.popleft()
                 for label, is_plain in opaque.items():
-                    self._pickle(node, now, label, is_plain)
-            elif (node := waiting.popleft()) in self._seen or _is_plainly_unchanged(node):
-                continue
+                    self._mark_by_pickling(node, scanned, label, is_plain)
             else:
-                self._seen.add(node)
-                now, opaque = self._read(node)
-                if opaque:
-                    unfinished.append((node, now, opaque))
-                    waiting += (child for child in now.children() if not child.is_shared)
+                node = waiting.popleft()
+                if node in self._seen or _is_plainly_unchanged(node):
                     continue
-            is_same = now.marks == node.marks and not _is_reordered(node, now)
+                self._seen.add(node)
+                scanned, opaque = self._read(node)
+                if opaque:
+                    unfinished.append((node, scanned, opaque))
+                    waiting += (child for child in scanned.children() if not child.is_shared)
+                    continue
+            is_same = scanned.marks == node.marks and not _is_reordered(node, scanned)
             if node.rewinds or not (is_same and node.is_shared):
-                self.now[node] = now
-            if now.edges:
-                waiting += (child for child in now.children() if not child.is_shared)
+                self.scanned[node] = scanned
+            if scanned.edges:
+                waiting += (child for child in scanned.children() if not child.is_shared)
 
     def changed(self, node: Node) -> list[Any]:
-        """The labels of the fields that differ from what was agreed."""
-        if (now := self.now.get(node)) is None:
+        """Returns the labels of an object's fields that differ from what was agreed."""
+        if (scanned := self.scanned.get(node)) is None:
             return []
         before = node.marks or {}
-        labels = [x for x, mark in now.marks.items() if before.get(x, Part.GONE) != mark]
-        if Part.ALL in now.marks:
+        labels = [label for label, mark in scanned.marks.items() if before.get(label, Part.GONE) != mark]
+        if Part.ALL in scanned.marks:
             return labels
-        gone = [label for label in before if label not in now.marks]
-        return labels + gone + [Part.ORDER] * _is_reordered(node, now)
+        labels += [old for old in before if old not in scanned.marks]  # the deleted ones
+        if _is_reordered(node, scanned):
+            labels.append(Part.ORDER)
+        return labels
 
     def edits(self) -> Cargo:
-        """Of the objects that the other side has."""
-        return {node: self.changed(node) for node in self.now if node.is_shared}
+        """Returns the changed fields of the objects that the other side has."""
+        return {node: self.changed(node) for node in self.scanned if node.is_shared}
 
     def obstacle(self, node: Node, label: Any) -> tuple[Node, Any] | None:
-        """The field whose `StaleReason` holds this one back."""
-        for holder, labels in [(node, [label]), *self._new(node, label, self._may_lack).items()]:
+        """Returns the field whose `StaleReason` keeps this one from travelling, if there is one.
+
+        That is either the field itself, or a field of a new object in it.
+        """
+        for holder, labels in [(node, [label]), *self._new_objects(node, label, self._may_lack).items()]:
             for each in labels:
-                if type(self.now[holder].marks.get(each)) is StaleReason:
+                if type(self.scanned[holder].marks.get(each)) is StaleReason:
                     return holder, each
         return None
 
     def cargo(self, node: Node, label: Any) -> Cargo:
-        """The objects that a field needs, and the other side lacks."""
-        return self._new(node, label, self.is_left_out)
+        """Returns the objects in a field that the other side lacks, with their fields to send."""
+        return self._new_objects(node, label, self.is_left_out)
 
     def is_left_out(self, node: Node, label: Any) -> bool:
+        """Whether a field stays on this side, without holding back the rest of its object."""
         if self.is_optional(node, label) and self.obstacle(node, label):
             return True
         return self.stays(node, label)
 
     def reach(self, roots: Iterable[Node]) -> dict[Node, None]:
-        return reach(roots, lambda n: self.now[n].children() if n in self.now else n.children)
+        """Returns these objects and all that they hold, with the changes found so far."""
+        return reach(roots, lambda n: self.scanned[n].children() if n in self.scanned else n.children)
 
     def commit(self, node: Node, labels: Collection[Any] | None = None) -> None:
-        """These fields, or else all, are now what the sides agree on."""
-        if (now := self.now.get(node)) is None:
+        """Record that the sides now agree on these fields of an object, by default on all."""
+        if (scanned := self.scanned.get(node)) is None:
             return
-        marks, children = now.marks.copy(), now.children()
+        marks, children = scanned.marks.copy(), scanned.children()
         if labels is not None and node.marks is not None:
             for label in set(self.changed(node)).difference(labels):
                 marks.pop(label, None)
                 if label in node.marks:
                     marks[label] = node.marks[label]
-            marks = node.marks if Part.ALL in now.marks else marks
-            children = children if marks == now.marks else tuple({*children, *node.children})
+            marks = node.marks if Part.ALL in scanned.marks else marks
+            children = children if marks == scanned.marks else tuple({*children, *node.children})
         node.marks, node.children = marks, children
-        node.items = now.items if marks == now.marks else None
+        node.items = scanned.items if marks == scanned.marks else None
 
     def close(self) -> None:
+        """Drop the findings, and take the new objects that were not committed off the heap."""
         self.heap.forget(node for node in self.adopted if node.marks is None)
-        self.now, self.adopted, self._seen, self.covered = {}, [], set(), set()
+        self.scanned = {}
+        self.adopted = []
+        self._seen = set()
+        self.covered = set()
 
     def pickler(self, node: Node, key_of: KeyOf | None = None) -> Pickler:
+        """Returns a pickler for this object's fields."""
         make = Pickler if node.kind.is_sealed else ReferringPickler
         return make(key_of or self.heap.key_of, share_buffers=True)
 
     def _may_lack(self, node: Node, label: Any) -> bool:
         return self.is_optional(node, label) or self.stays(node, label)
 
-    def _new(self, node: Node, label: Any, skips: Choice) -> Cargo:
+    def _new_objects(self, node: Node, label: Any, skips: FieldTest) -> Cargo:
+        """Returns the new objects in a field, through all their fields but those that it `skips`.
+        """
         found: Cargo = {}
-        waiting = list(self.now[node].edges.get(label, ()))
+        waiting = list(self.scanned[node].edges.get(label, ()))
         for child in waiting:
             if not child.is_shared and child not in found:
-                now = self.now[child]
-                found[child] = [x for x in now.marks if not skips(child, x)]
-                waiting += (each for x in found[child] for each in now.edges.get(x, ()))
+                scanned = self.scanned[child]
+                found[child] = [x for x in scanned.marks if not skips(child, x)]
+                waiting += (each for x in found[child] for each in scanned.edges.get(x, ()))
         return found
 
     def _adopt(self, value: Any, kind: Kind, *place: Any) -> Node:
-        self.adopted.append(node := self.heap.add(hash((self._salt, *place)), value, kind))
+        """Add a new object to the heap, under a key that follows from its place."""
+        node = self.heap.add(hash((self._salt, *place)), value, kind)
+        self.adopted.append(node)
         return node
 
     def _read(self, node: Node) -> tuple[ScannedObject, Fields]:
-        """With the fields that are yet to be pickled, and whether each is all that it shows."""
-        now, opaque, by_id = ScannedObject(), dict[Any, bool](), self.heap.by_id
+        """Read an object, and mark those of its fields that need no pickler.
+
+        It also returns the labels of the other fields, each with whether `_find_objects` has seen
+        all that is in it. This is one loop, since it runs for every field of every object.
+        """
+        scanned = ScannedObject()
+        opaque: dict[Any, bool] = {}
+        by_id = self.heap.by_id
         try:
             if may_change_kind(node.value, node.kind):
                 kind = self.heap.kind_of(node.value)
                 if kind and kind is not node.kind:
-                    node.kind, node.marks = kind, node.marks and {}
+                    node.kind = kind
+                    if node.marks:  # they describe the fields of its former kind
+                        node.marks = {}
             items = None if node.kind is DATA_SET else _items_of(node.value)
-            now.fields = node.kind.read(node.value)
-            for position, (label, value) in enumerate(now.fields.items()):
-                is_simple, mark = type(label) in ATOMS, None
+            scanned.fields = node.kind.read(node.value)
+            for position, (label, value) in enumerate(scanned.fields.items()):
+                is_simple = type(label) in ATOMS  # else the label has to be pickled too
+                mark = None
                 if label is Part.ELEMENTS:
                     mark = self.heap.mark_elements(node)
                 elif is_simple and (type(value) is str or value is None):
@@ -218,26 +259,34 @@ class ChangeScan:
                 elif is_simple and is_flat(value):
                     mark = buffers.digest(pickle.dumps(value))
                 elif is_simple and (child := by_id.get(id(value))):
-                    mark, now.edges[label] = child.key, [child]
-                elif not (is_simple and (mark := self._library_code.get(id(value)))):
-                    edges = now.edges[label] = []
+                    mark = child.key
+                    scanned.edges[label] = [child]
+                elif is_simple and (known_code := self._library_code.get(id(value))):
+                    mark = known_code
+                else:
+                    edges = scanned.edges[label] = []
                     place = node.key, label if type(label) is str else position
-                    is_plain = self._meet(value, edges, place) & self._meet(label, edges, place)
+                    is_plain = self._find_objects(value, edges, place)
+                    is_plain &= self._find_objects(label, edges, place)
                     if is_simple and id(value) in by_id:
                         mark = by_id[id(value)].key
                     elif is_simple and is_plain and is_code(value) and not edges:
                         mark = self._library_code[id(value)] = place_of(value)
                     else:
                         opaque[label] = is_plain
-                now.marks[label] = mark
-            now.items = items if all(opaque.values()) or is_flat(items) else None
+                scanned.marks[label] = mark
+            scanned.items = items if all(opaque.values()) or is_flat(items) else None
         except Exception as error:
-            now, opaque = ScannedObject(edges={Part.ALL: list(node.children)}), {}
-            self._refuse(node, now, Part.ALL, error)
-        return now, opaque
+            scanned = ScannedObject(edges={Part.ALL: list(node.children)})
+            opaque = {}
+            self._mark_as_unpicklable(node, scanned, Part.ALL, error)
+        return scanned, opaque
 
-    def _meet(self, value: Any, edges: list[Node], place: tuple[Any, ...]) -> bool:
-        """Find the objects that a value is or holds. False if that is not all there is to it."""
+    def _find_objects(self, value: Any, edges: list[Node], place: tuple[Any, ...]) -> bool:
+        """Add the mutable objects that a value is or holds to `edges`, adopting the new ones.
+
+        Returns False if the value may hold more, which only pickling it will show.
+        """
         if type(value) in ATOMS:
             return True
         if node := self.heap.by_id.get(id(value)):
@@ -249,51 +298,62 @@ class ChangeScan:
             edges.append(self._adopt(value, kind, *place, len(edges)))
             return True
         parts = parts_of(value)
-        return parts is not None and all([self._meet(p, edges, place) for p in parts])  # noqa: C419
+        if parts is None:
+            return False
+        is_plain = True
+        for part in parts:
+            is_plain &= self._find_objects(part, edges, place)
+        return is_plain
 
-    def _pickle(self, node: Node, now: ScannedObject, label: Any, is_plain: bool) -> None:
-        """The pickler shows what an opaque value holds."""
-        edges, value = now.edges[label], now.fields[label]
+    def _mark_by_pickling(self, node: Node, scanned: ScannedObject, label: Any, is_plain: bool) -> None:
+        """Mark a field with the digest of its pickle, and note the objects that pickle meets."""
+        edges, value = scanned.edges[label], scanned.fields[label]
         place = node.key, repr(label) if type(label) in ATOMS else len(self.adopted), "in"
 
         def key_of(part: Any) -> int | None:
             if is_lasting(part) and (is_code(part) or not node.kind.is_sealed):
-                self._meet(part, edges, place)
+                self._find_objects(part, edges, place)
             elif id(part) in self.heap.by_id:
                 edges.append(self.heap.by_id[id(part)])
             return self.heap.key_of(part)
 
         if node.kind is DATA_SET and (plain := digest_of_plain_data(node.value)):
-            now.marks[label], self.sizes[node, label] = plain
+            scanned.marks[label], self.sizes[node, label] = plain
             return
         try:
             pickler = self.pickler(node, None if is_plain else key_of)
             key = None if type(label) in ATOMS else label  # a dict's key has to travel too
-            now.marks[label] = mark = pickler.digest((key, value))
+            scanned.marks[label] = mark = pickler.digest((key, value))
             self.sizes[node, label] = pickler.size
             if not (is_plain or node.kind.is_sealed or mark == (node.marks or {}).get(label)):
                 # A value that pickles differently each time would travel for ever.
                 again = node.kind.read(node.value).get(label) if type(value) is Inline else value
                 if self.pickler(node).digest((key, again)) != mark:
-                    now.marks[label] = b"unsteady"
+                    scanned.marks[label] = b"unsteady"
         except Exception as error:
-            self._refuse(node, now, label, error)
+            self._mark_as_unpicklable(node, scanned, label, error)
 
-    def _refuse(self, node: Node, now: ScannedObject, label: Any, error: Exception) -> None:
+    def _mark_as_unpicklable(self, node: Node, scanned: ScannedObject, label: Any, error: Exception) -> None:
+        """Mark a field as unable to travel, and keep the reason in words for the user."""
         reason = str(error).partition("\n")[0] or type(error).__name__
-        is_about_a_type = reason.startswith("cannot pickle ")
-        self.reasons[node, label] = reason.replace("cannot pickle ", "it holds a ", is_about_a_type)
-        now.marks[label] = StaleReason.CANNOT
+        if reason.startswith("cannot pickle "):
+            reason = "it holds a " + reason.removeprefix("cannot pickle ")
+        self.reasons[node, label] = reason
+        scanned.marks[label] = StaleReason.CANNOT
 
 
 def _items_of(value: Any) -> tuple[Any, ...] | None:
+    """Returns a list's items, or a dict's keys and values. Any other value gives None."""
     if type(value) is dict or (type(value) is collections.OrderedDict and not vars(value)):
         return *value, *value.values()
     return tuple(value) if type(value) is list else None
 
 
 def _is_plainly_unchanged(node: Node) -> bool:
-    """A shortcut for the many lists and dicts of a data set or a model."""
+    """Whether a list or a dict still holds the very objects that it held when last agreed.
+
+    This spares reading the many lists and dicts of a data set or a model.
+    """
     if node.items is None or node.rewinds or not node.is_shared:
         return False
     if (items := _items_of(node.value)) is None or len(items) != len(node.items):
@@ -301,9 +361,9 @@ def _is_plainly_unchanged(node: Node) -> bool:
     return all(map(operator.is_, items, node.items)) and all(c.is_shared for c in node.children)
 
 
-def _is_reordered(node: Node, now: ScannedObject) -> bool:
+def _is_reordered(node: Node, scanned: ScannedObject) -> bool:
     """Whether writing a dict's changed keys would leave them in another order."""
-    if node.kind is not MAPPING or len(now.marks) < 2 or not (before := node.marks):
+    if node.kind is not MAPPING or len(scanned.marks) < 2 or not (before := node.marks):
         return False
-    natural = [x for x in before if x in now.marks] + [x for x in now.marks if x not in before]
-    return list(map(hash, natural)) != list(map(hash, now.marks))  # a tensor's `==` is no answer
+    natural = [x for x in before if x in scanned.marks] + [x for x in scanned.marks if x not in before]
+    return list(map(hash, natural)) != list(map(hash, scanned.marks))  # a tensor's `==` is no answer

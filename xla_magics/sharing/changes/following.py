@@ -13,29 +13,35 @@ from xla_magics.sharing.changes.offers import Links
 from xla_magics.sharing.values.identity import CLASS, FUNCTION, is_code
 from xla_magics.source.names import Names, Read, globals_read, nested_code
 
-GIVEN = frozenset({"device", "rank", "world_size"})
-UNNAMED = "(unnamed)"  # stands for what a cell may use without a name: see `Ledger.plan`
+GIVEN = frozenset({"device", "rank", "world_size"})  # the names that each core provides
+UNNAMED = "(unnamed)"  # stands for what a cell may use without a name: see `SharedState.plan`
 IPYTHON_OWN = frozenset({"In", "Out", "get_ipython", "exit", "quit", "_ih", "_oh", "_dh"})
-_LOOKUPS = ("eval", "exec", "globals", "vars", "locals")
+_LOOKUPS = ("eval", "exec", "globals", "vars", "locals")  # these can read a name from a string
 
 
 @dataclass(frozen=True)
 class NameUse:
+    """Where and how a cell comes to read a name."""
+
     read: Read
     user: str | None = None  # the name whose code reads it
     is_guess: bool = False  # it may not be read at all
 
     @property
     def place(self) -> str:
-        return f"used by `{self.user}`, " * bool(self.user) + f"cell line {self.read.line}"
+        """Where it is read, in words for a message."""
+        line = f"cell line {self.read.line}"
+        return f"used by `{self.user}`, {line}" if self.user else line
 
 
 @dataclass
 class Followed:
+    """The names that a cell may read, and the objects and the code that they lead to."""
+
     uses: dict[str, NameUse] = field(default_factory=dict)
-    boxes: dict[str, Node] = field(default_factory=dict)  # of those that the notebook provides
-    code: list[CodeType] = field(default_factory=list)
-    linked: list[Node] = field(default_factory=list)  # held by those that the cores provide
+    boxes: dict[str, Node] = field(default_factory=dict)  # of the names from the notebook
+    code: list[CodeType] = field(default_factory=list)  # of the functions in those boxes
+    linked: list[Node] = field(default_factory=list)  # shared objects in the cores' own names
 
     @property
     def globals(self) -> set[str]:
@@ -58,12 +64,18 @@ def follow(
     scan: ChangeScan,
     source_of: Callable[[str], Node | Links | None],
 ) -> Followed:
-    """`source_of` gives a name's box, or else the links of the cores' own value."""
-    found, anywhere = Followed(), NameUse(Read(1, frozenset()), is_guess=True)
+    """Find the names that a cell may read, and scan the objects that they hold.
+
+    It starts from the cell's own reads and from `guesses`, and goes on to the globals of each
+    function that it meets. The `given` names are skipped. `source_of` returns a name's box, or the
+    links of its value if only the cores have that.
+    """
+    found = Followed()
+    anywhere = NameUse(Read(line=1, assigned_before=frozenset()), is_guess=True)
     waiting = [(name, NameUse(read)) for name, read in names.reads.items()]
     guessed = [(name, anywhere) for name in guesses if name in scope]
     while waiting or guessed:
-        name, use = (waiting or guessed).pop(0)
+        name, use = waiting.pop(0) if waiting else guessed.pop(0)
         if name in found.uses or name in given or name in IPYTHON_OWN or name.startswith("__"):
             continue
         if name in scope and _is_builtin_stand_in(name, scope[name]):
@@ -74,17 +86,17 @@ def follow(
             if name in ("eval", "globals"):
                 guessed += [(each, anywhere) for each, value in scope.items() if is_code(value)]
         source = source_of(name) or Links()
-        if isinstance(box := source, Node):
-            held = scan.visit_all([box])
+        if isinstance(source, Node):
+            held = scan.visit_all([source])
             code = [node.value.__code__ for node in held if node.kind is FUNCTION]
             # Pickle finds a class by its name, as in `torch.save(model)`.
             for node in (node for node in held if node.kind in (CLASS, FUNCTION)):
                 if scope.get(own := node.value.__qualname__) is node.value:
                     guessed.append((own, NameUse(use.read, name, is_guess=True)))
-            found.boxes[name], found.code = box, found.code + code
+            found.boxes[name] = source
+            found.code += code
             needs = {each for function in code for each in globals_read(function)}
         else:
-            assert isinstance(source, Links)
             found.linked += scan.heap.find(source.keys)
             needs = set(source.reads)
         further = NameUse(use.read, name, use.is_guess)
@@ -93,8 +105,12 @@ def follow(
 
 
 def loaded_submodules(modules: Iterable[str], attributes: Collection[str]) -> set[str]:
-    """`import a.b` binds only `a`, so follow the attributes that the code uses."""
-    found, waiting = set[str](), list(modules)
+    """Returns the imported submodules of these modules that code with these attributes may use.
+
+    `import a.b` binds only `a`, so a core would not know that it must import `a.b` too.
+    """
+    found: set[str] = set()
+    waiting = list(modules)
     while waiting:
         parent = waiting.pop()
         children = {f"{parent}.{name}" for name in attributes} & sys.modules.keys()
@@ -104,6 +120,6 @@ def loaded_submodules(modules: Iterable[str], attributes: Collection[str]) -> se
 
 
 def _is_builtin_stand_in(name: str, value: Any) -> bool:
-    """IPython puts an `open` of its own among the user's names."""
+    """Whether a name holds the built-in of that name, or a wrapper such as IPython's `open`."""
     builtin = getattr(builtins, name, None)
     return builtin is not None and builtin is getattr(value, "__wrapped__", value)

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Holding:
-    """A name on a core."""
+    """A summary of what one name holds on a core."""
 
-    kind: str
+    kind: str  # the name of the value's type
     device_bytes: int = 0
-    trained: bool = False
+    trained: bool = False  # in any run
     updated: bool = False  # trained in the latest run
 
 
@@ -18,5 +18,5 @@ class Inventory:
     """What a core holds after a run."""
 
     holdings: dict[str, Holding] = field(default_factory=dict)
-    assigned: frozenset[str] = frozenset()
+    assigned: frozenset[str] = frozenset()  # by that run
     batch_variables: frozenset[str] = frozenset()  # of the assigned, those that hold a batch

@@ -14,29 +14,33 @@ from xla_magics.sharing.values.members import Members, members_of, states_of
 
 
 class Packing:
-    """Fills a shipment."""
+    """Fills a shipment, one object at a time, with the fields that a scan has read."""
 
     def __init__(self, scan: ChangeScan, shipment: Shipment) -> None:
-        self._scan, self._heap, self.shipment = scan, scan.heap, shipment
+        self._scan = scan
+        self._heap = scan.heap
+        self.shipment = shipment
         self._new: list[Node] = []
-        self.members: dict[Node, Members] = {}  # of the data sets in it
+        self.members: dict[Node, Members] = {}  # of the data sets in the shipment
 
     def add(self, node: Node, fields: Fields, kind: Kind | None = None) -> None:
-        kind, shipment = kind or node.kind, self.shipment
+        """Pack these fields of an object, and its shell if it is new. `kind` overrides its own."""
+        kind = kind or node.kind
+        shipment = self.shipment
         shell: Pickled | Elements | type | None = None
-        if (elements := fields.pop(Part.ELEMENTS, None)) and node.is_shared:
-            shipment.patches[node.key] = elements
-        elif not node.is_shared and type(node.value) in (list, dict):
-            shell = type(node.value)
-        elif not node.is_shared:
-            shell = elements or self._pickle(node, kind.shell(node.value, fields))
-        if not node.is_shared:
+        elements = fields.pop(Part.ELEMENTS, None)
+        if node.is_shared:
+            if elements:
+                shipment.patches[node.key] = elements
+        else:
+            if type(node.value) in (list, dict):
+                shell = type(node.value)
+            else:
+                shell = elements or self._pickle(node, kind.shell(node.value, fields))
             self._new.append(node)
         fields.pop(Part.SHELL, None)
-        for name, part in fields.items() if kind.is_imported else ():
-            if (child := self._heap.by_id.get(id(part))) and not (child.is_shared or is_code(part)):
-                module, path = kinds.place_of(node.value)
-                shipment.addresses[child.key] = module, f"{path}.{name}"
+        if kind.is_imported:
+            self._note_addresses(node, fields)
         if kind is DATA_SET and Part.ITEMS in fields:
             pairs = self._pickle_data_set(node, fields)
         elif fields or shell:  # as pairs: a key may have no hash until its own fields have arrived
@@ -46,7 +50,7 @@ class Packing:
         shipment.records[node.key] = Record(KINDS.index(kind), shell, pairs)
 
     def note_members(self) -> None:
-        """Call it last. It finds the new objects that are inside a data set too."""
+        """Note which of the new objects are inside a data set too. Call it after the last `add`."""
         new = {id(node.value): node for node in self._new}
         for owner, is_in_shipment, places in self._places([node.value for node in self._new]):
             is_written = not (is_in_shipment or self._heap.keeps_its_own(owner))
@@ -55,22 +59,34 @@ class Packing:
                 self.shipment.members.setdefault(new[member_id].key, (member, is_written))
 
     def note_views(self, new: Collection[Node], wholes: Collection[Node]) -> None:
-        """Finds the new arrays that lie inside one of the others."""
+        """Note which of the new arrays lie inside one of `wholes`, so that they arrive as views."""
         parts = [node.value for node in new if node.kind is ARRAY or node.kind is TENSOR]
+        if not parts:
+            return
         dense = (node.value for node in wholes if node.kind is ARRAY or node.kind is TENSOR)
-        for part, whole in overlaps.with_wholes(parts, dense) if parts else ():
+        for part, whole in overlaps.with_wholes(parts, dense):
             view = overlaps.view_in(whole, self._heap.by_id[id(whole)].key, part)
             self.shipment.views[self._heap.by_id[id(part)].key] = view, ElementLayout.of(part)
 
+    def _note_addresses(self, imported: Node, fields: Fields) -> None:
+        """Note where the other side's own import has made a copy of each new object in it."""
+        for name, part in fields.items():
+            child = self._heap.by_id.get(id(part))
+            if child and not (child.is_shared or is_code(part)):
+                module, path = kinds.place_of(imported.value)
+                self.shipment.addresses[child.key] = module, f"{path}.{name}"
+
     def _places(self, values: Collection[Any]) -> Iterator[tuple[Node, bool, dict[int, int]]]:
-        """Each data set, whether it is this shipment's version, and the values' places in it."""
-        for node in self._heap.nodes.values() if values else ():
-            if node.members and node.is_shared:
-                yield node, False, node.members.places(values)
+        """Yields each data set, whether it is this shipment's version, and the values' places."""
+        if values:
+            for node in self._heap.nodes.values():
+                if node.members and node.is_shared:
+                    yield node, False, node.members.places(values)
         for node, members in self.members.items():
             yield node, True, members.places(values)
 
     def _pickle_data_set(self, node: Node, fields: Fields) -> Pickled:
+        """Pickle a data set's fields, with references to the members that the other side has."""
         # For a fresh start, the items are the kept `Contents`, or those of a list that was short.
         items = fields[Part.ITEMS]
         source: Any = items.value if type(items) is Inline else list(items)
@@ -91,7 +107,10 @@ class Packing:
         return self._dump(pickler, _pairs(fields, source))
 
     def _known_among(self, members: list[Any]) -> tuple[dict[int, Any], set[int]]:
-        """By id: a reference to each that the other side has, and those to write a state into."""
+        """Returns a reference to each of these members that the other side has, by its id.
+
+        It also returns the ids of those whose state must be written there.
+        """
         heap = self._heap
         references: dict[int, Any] = {}
         written, kept = set[int](), set[int]()
@@ -109,12 +128,14 @@ class Packing:
         scan = self._scan
         # With no shared object in it, there is no need to ask about each item.
         is_plain = not (scan.now[node].edges or node.rewinds)
-        pickler = pickling.Pickler(scan.heap.key_of, True) if is_plain else scan.pickler(node)
+        pickler = pickling.Pickler(scan.heap.key_of, share_buffers=True) if is_plain else scan.pickler(node)
         return self._dump(pickler, value)
 
     def _dump(self, pickler: pickling.Pickler, value: Any) -> Pickled:
+        """Pickle a value, and put its big buffers in the shipment's shared memory."""
         return pickler.dumps(value), tuple(map(self.shipment.segments.put, pickler.buffers))
 
 
 def _pairs(fields: Fields, contents: Contents) -> tuple[Any, ...]:
+    """Returns a data set's fields as pairs, with `contents` as its items."""
     return tuple((fields | {Part.ITEMS: contents}).items())

@@ -16,26 +16,33 @@ from xla_magics.sharing.values.members import Members
 
 
 class Unpacking:
-    """Builds new objects as pickle would: each when it is first needed."""
+    """Builds the new objects of one shipment as pickle would: each when it is first needed."""
 
     def __init__(self, heap: Heap, shipment: Shipment, mappings: Mappings | None) -> None:
-        """Without `mappings`, what is built gets memory of its own."""
-        self._heap, self._shipment, self._mappings = heap, shipment, mappings
-        self.passing = Mappings(mmap.ACCESS_WRITE)
+        """With `mappings`, new arrays lie in the shared memory. Without, they are copied out."""
+        self._heap = heap
+        self._shipment = shipment
+        self._mappings = mappings
+        self.passing = Mappings(mmap.ACCESS_WRITE)  # for bytes that are only copied from
         self.built: dict[int, Node] = {}
         self._data_sets: dict[int, Fields] = {}  # loaded once, since others refer into them
 
     def object_of(self, key: int) -> Any:
+        """Returns the object with this key, building it first if it is new."""
         record = self._shipment.records.get(key)
         if record is None or record.shell is None or key in self.built:
             return self._heap.nodes[key].value
         if key in self._shipment.members:
             return self._adopt_member(key, record)
-        kind, own = KINDS[record.kind], self._own_copy(key)
-        if (view := self._view(key)) is not None:
+        kind = KINDS[record.kind]
+        own = self._own_copy(key)
+        view = self._view(key)
+        if view is not None:
             value = view
+        elif kind is CLASS and isinstance(own, type):
+            value = own
         else:
-            value = own if kind is CLASS and isinstance(own, type) else self._make(record.shell)
+            value = self._make(record.shell)
         if key in self.built:  # its shell led back to it
             return self.built[key].value
         is_own = type(own) is type(value) and not isinstance(record.shell, Elements)
@@ -53,13 +60,15 @@ class Unpacking:
         return node.value
 
     def edit_of(self, node: Node) -> Fields:
-        """The fields to write to an object that this side has."""
+        """Returns the fields to write to an object that this side has already."""
         if KINDS[self._shipment.records[node.key].kind] is DATA_SET and node.kind is not DATA_SET:
-            node.kind, node.marks, node.items = DATA_SET, {}, None  # it has grown there
+            node.kind = DATA_SET  # it has grown on the other side
+            node.marks = {}
+            node.items = None
         return self._fields_of(node.key)
 
     def agree_on(self, edited: Cargo, salt: int) -> None:
-        """What was built, and these fields as they are now, are no change of this side's."""
+        """Record the new objects and the `edited` fields as agreed, so that they are no change."""
         for node in self.built.values():
             node.is_shared = True
         scan = ChangeScan(self._heap, salt)
@@ -71,21 +80,22 @@ class Unpacking:
         scan.close()
 
     def _adopt_member(self, key: int, record: Record) -> Any:
-        """Gives a key to an object that this side has inside a data set."""
+        """Give a key to an object that this side has inside a data set, and return the object."""
         member, is_written = self._shipment.members[key]
         kind, value = KINDS[record.kind], self._resolve(member)
         if key not in self.built:
             self.built[key] = self._heap.add(key, value, kind)
             fields = self._fields_of(key)  # which gives keys to what it holds
-            if is_written and isinstance(record.shell, Elements):
-                arrays.copy_elements(record.shell.raw(self.passing), arrays.raw(value))
-            if is_written and kind is MAPPING:
-                value.clear()
             if is_written:
+                if isinstance(record.shell, Elements):
+                    arrays.copy_elements(record.shell.raw(self.passing), arrays.raw(value))
+                if kind is MAPPING:
+                    value.clear()
                 kind.write(value, fields)
         return value
 
     def _resolve(self, reference: int | Member) -> Any:
+        """Returns the object that a pickle refers to, by its key or as a member of a data set."""
         if not isinstance(reference, tuple):
             return self.object_of(reference)
         key, place, is_in_shipment = reference
@@ -96,7 +106,7 @@ class Unpacking:
         return members.objects if place is None else members.objects[place]
 
     def _view(self, key: int) -> Any:
-        """The new array as a view of this side's own. None if it is none, or cannot be one."""
+        """Returns a new array as a view of one of this side's, or None if it cannot be one."""
         if key not in self._shipment.views:
             return None
         view, layout = self._shipment.views[key]
@@ -114,6 +124,7 @@ class Unpacking:
         return self._data_sets[key]
 
     def _make(self, shell: Pickled | Elements | type) -> Any:
+        """Returns a new object, still without its fields."""
         if isinstance(shell, type):
             return shell()
         if isinstance(shell, Elements):
@@ -129,7 +140,10 @@ class Unpacking:
             kinds.arriving_at.reset(outer)
 
     def _own_copy(self, key: int) -> Any:
-        """Other modules, default arguments and libraries' tables hold that one."""
+        """Returns the copy of a new object that an import or the setup cell has left here, if any.
+
+        That one is filled in, because other modules, default arguments and libraries may hold it.
+        """
         with contextlib.suppress(KeyError, ImportError, AttributeError):
             module, path = self._shipment.addresses[key]
             own = kinds.find(module, path) if module else kinds.made_by_setup.pop(path)
@@ -139,6 +153,5 @@ class Unpacking:
     def _load(self, pickled: Pickled) -> Any:
         stream, extents = pickled
         views = map((self._mappings or self.passing).view, extents)
-        return pickling.load(
-            stream, self._resolve, views if self._mappings else map(bytearray, views)
-        )
+        buffers = views if self._mappings else map(bytearray, views)
+        return pickling.load(stream, self._resolve, buffers)

@@ -1,4 +1,9 @@
-"""Tensors on the host that have a shape and take no RAM. A fit never reads a weight's values."""
+"""Empty weights: tensors on the host that have a shape and take no RAM.
+
+A fit traces with these, since it never reads a weight's values. An empty weight is an ordinary CPU
+tensor on pages that were never written. Unlike a tensor on the meta device, it passes through every
+library, and an operation that we have missed costs only RAM.
+"""
 
 import math
 import mmap
@@ -9,13 +14,13 @@ from typing import Any
 from xla_magics.base.figures import KIB
 
 _SMALLEST_BYTES = 64 * KIB
-_NO_RESERVE = 0x4000  # or a process with a large model could not fork
+_NO_RESERVE = 0x4000  # MAP_NORESERVE, without which a process with a large model could not fork
 
 _memories = weakref.WeakValueDictionary[int, mmap.mmap]()  # by address
 
 
 def make(shape: Sequence[int], dtype: Any) -> Any:
-    """It lies in pages that were never written, so whatever does read it finds zeros."""
+    """Returns an empty weight. Whatever does read it finds zeros."""
     import torch
 
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE
@@ -26,11 +31,15 @@ def make(shape: Sequence[int], dtype: Any) -> Any:
 
 
 def is_blank(tensor: Any) -> bool:
+    """Whether a tensor is an empty weight, or a view of one."""
     return _is_dense(tensor) and tensor.is_cpu and tensor.untyped_storage().data_ptr() in _memories
 
 
 def is_worth_it(tensor: Any) -> bool:
-    """Integers may be indices, and a small weight may be a setting, such as a temperature."""
+    """Whether a tensor may be replaced by an empty weight: it is large and holds floats.
+
+    Integers may be indices, and a small weight may be a setting, such as a temperature.
+    """
     return _is_dense(tensor) and tensor.is_floating_point() and tensor.nbytes >= _SMALLEST_BYTES
 
 

@@ -18,25 +18,34 @@ import cloudpickle
 from xla_magics.sharing.values.arrays import TENSOR_HOOKS
 from xla_magics.sharing.values.reductions import NEW, new_instance, whole_state
 
-Fields = dict[Any, Any]
+Fields = dict[Any, Any]  # an object's fields, by their labels
 Shell = tuple[Any, tuple[Any, ...]]  # a call that makes the object, without its fields
 
-# The namespace and the folder of the side that is loading.
+# While a shell is called: the namespace of the side that makes the object, and its folder of locks.
 arriving_at: contextvars.ContextVar[tuple[dict[str, Any], str]] = contextvars.ContextVar("side")
 made_by_setup: dict[str, Any] = {}  # on a core: what its own run of `%%tpu_setup` assigned
 
 _FUNCTION_ATTRIBUTES = (*functools.WRAPPER_ASSIGNMENTS, "__defaults__", "__kwdefaults__")
-_LOCK_HOLDERS = ("MpModelWrapper", "MpSerialExecutor")
+_LOCK_HOLDERS = ("MpModelWrapper", "MpSerialExecutor")  # torch_xla's, which hold a lock
 _FROZEN: dict[type, Any] = {set: frozenset, bytearray: bytes}
 
 
 class Part(enum.Enum):
-    """The labels that are neither an attribute's name nor a key, a missing value, and marks."""
+    """Special labels for the fields that have no name or key, and special values and marks."""
 
-    ALL, SHELL, CLASS, ITEMS, ORDER, STATE, ELEMENTS, REQUIRES_GRAD = range(8)
-    GONE, AGAIN, ASSIGNED = range(8, 11)
+    ALL = 0  # the label for the whole object, where it cannot be read or cannot travel
+    SHELL = 1  # the label of the call that makes the object; a change needs a new object
+    CLASS = 2
+    ITEMS = 3  # the label of a sequence's items
+    ORDER = 4  # the label of the order of a dict's keys
+    STATE = 5  # the label of a state that only `__setstate__` can read
+    ELEMENTS = 6  # the label of a tensor's or an array's elements
+    REQUIRES_GRAD = 7
+    GONE = 8  # the value of a field that was deleted
+    AGAIN = 9  # the mark of a field that must be sent again, though nobody has edited it
+    ASSIGNED = 10  # the mark of a field that the notebook has assigned, perhaps an equal value
 
-    __hash__ = object.__hash__  # Enum's is written in Python
+    __hash__ = object.__hash__  # for speed: Enum's is written in Python
 
 
 WHOLE = frozenset({Part.ELEMENTS, Part.ITEMS, Part.STATE})  # these fields are the value itself
@@ -44,7 +53,10 @@ WHOLE = frozenset({Part.ELEMENTS, Part.ITEMS, Part.STATE})  # these fields are t
 
 @dataclass(frozen=True)
 class Inline:
-    """Made for the occasion, as by `__getstate__`: it travels whole, and has no identity."""
+    """Wraps a field's value that has no identity, and so travels whole.
+
+    It is a temporary, such as the state that `__getstate__` builds.
+    """
 
     value: Any
 
@@ -53,18 +65,26 @@ class Inline:
 
 
 class Kind:
-    is_sealed = False  # its parts are its own, whoever else may hold them
+    """How one sort of mutable object is read as fields, made empty, and written in place."""
+
+    is_sealed = False  # its parts are copied with it, even if they are shared objects too
     is_watched = True  # a core's changes to it count
     is_imported = False  # each side has it already
 
     def read(self, value: Any) -> Fields:
+        """Returns the object's fields, as they are now."""
         raise NotImplementedError
 
     def shell(self, value: Any, fields: Fields) -> Shell | Inline:
+        """Returns a function and its arguments, which make the object without its fields."""
         shell: Shell = fields.get(Part.SHELL) or (new_instance, (type(value),))
         return shell
 
     def write(self, value: Any, fields: Fields, is_new: bool = False) -> None:
+        """Write these fields into the object, and delete those whose value is `Part.GONE`.
+
+        `is_new` says that the object has only just been made from its shell.
+        """
         for name, part in fields.items():
             if part is Part.GONE:
                 with contextlib.suppress(AttributeError):
@@ -84,19 +104,20 @@ class Sequence(Kind):
 
     def shell(self, value: Any, fields: Fields) -> Shell:
         if isinstance(value, collections.deque):
-            return _deque, (type(value), value.maxlen)
+            return _new_deque, (type(value), value.maxlen)
         return NEW, (type(value),)
 
     def write(self, value: Any, fields: Fields, is_new: bool = False) -> None:
         if Part.ITEMS in fields:
             base: Any = container_type(value)
             base.clear(value)
-            (base.update if base is set else base.extend)(value, fields[Part.ITEMS])
+            fill = base.update if base is set else base.extend
+            fill(value, fields[Part.ITEMS])
         _write_container_attributes(value, fields)
 
 
 class Mapping(Kind):
-    """A field for each key."""
+    """A dict, or a subclass of one. It has a field for each key."""
 
     def read(self, value: Any) -> Fields:
         if type(value) is dict:
@@ -108,7 +129,9 @@ class Mapping(Kind):
         return fields
 
     def shell(self, value: Any, fields: Fields) -> Shell:
-        return _own_attributes if getattr(value, "__dict__", None) is value else NEW, (type(value),)
+        is_its_own_dict = getattr(value, "__dict__", None) is value
+        make = _new_attribute_dict if is_its_own_dict else NEW
+        return make, (type(value),)
 
     def write(self, value: Any, fields: Fields, is_new: bool = False) -> None:
         base: Any = container_type(value)
@@ -135,7 +158,7 @@ class States(NamedTuple):
 
 @dataclass(frozen=True)
 class Contents:
-    """A data set as it travels: see `members`."""
+    """A data set as it travels: its items, and the mutable objects inside them. See `members`."""
 
     items: Any  # a list or a dict
     members: list[Any]
@@ -143,7 +166,7 @@ class Contents:
 
 
 class DataSet(Mapping):
-    """A long list or dict. A key for each item would cost minutes."""
+    """A long list or dict. It is one field, because a key for each item would cost minutes."""
 
     is_sealed = True
 
@@ -162,12 +185,19 @@ class DataSet(Mapping):
 
 
 def replace_items(container: Any, items: Any) -> None:
+    """Give a list or a dict these items in place of its own."""
     container.clear()
-    (container.update if isinstance(container, dict) else container.extend)(items)
+    if isinstance(container, dict):
+        container.update(items)
+    else:
+        container.extend(items)
 
 
 class Instance(Kind):
-    """By the pickle protocol, so that what `__getstate__` leaves out stays where it is."""
+    """An ordinary object. It has a field for each attribute of its pickled state.
+
+    It is read by the pickle protocol, so that what `__getstate__` leaves out stays where it is.
+    """
 
     def read(self, value: Any) -> Fields:
         make, arguments, state, items, entries = reduce(value)
@@ -210,36 +240,45 @@ class Instance(Kind):
                 value[key] = item
 
     def _attributes(self, value: Any, state: Any) -> Fields | None:
-        """None for a state that only `__setstate__` can read."""
+        """Returns a pickled state as attributes, or None if it has to be written whole."""
         if type(state) is tuple and not hasattr(type(value), "__setstate__"):
             state = {**(state[0] or {}), **state[1]}  # the second has the slots
         if state is None or (type(state) is dict and all(type(name) is str for name in state)):
-            return None if self.is_sealed else state or {}
+            return None if self.is_sealed else (state or {})
         return None
 
 
 class Frame(Instance):
-    """pandas keeps books on which frames share memory."""
+    """A table, such as a pandas DataFrame.
+
+    Its arrays are copied with it, because pandas keeps its own record of which frames share memory.
+    """
 
     is_sealed = True
 
 
 class Augmentation(Instance):
-    """An albumentations pipeline notes each call in itself, and each core seeds its own."""
+    """A pipeline of augmentations, such as albumentations'. The cores' changes to it are ignored.
 
-    is_sealed, is_watched = True, False
+    It notes each call in itself, and each core seeds its own.
+    """
+
+    is_sealed = True
+    is_watched = False
 
 
 class Function(Kind):
-    """A function of the notebook uses the namespace that it arrives in."""
+    """A function of the notebook. Its globals are the namespace of the side that it is on."""
 
     def read(self, value: Any) -> Fields:
         attributes = {name: getattr(value, name) for name in _FUNCTION_ATTRIBUTES}
-        shell = _function, (value.__code__, value.__closure__)
+        shell = _new_function, (value.__code__, value.__closure__)
         return {Part.SHELL: shell, **attributes, **vars(value)}
 
 
 class ClosureCell(Kind):
+    """A variable that a function has closed over. Several functions may share it."""
+
     def read(self, value: Any) -> Fields:
         try:
             return {"cell_contents": value.cell_contents}
@@ -247,16 +286,20 @@ class ClosureCell(Kind):
             return {}
 
     def shell(self, value: Any, fields: Fields) -> Shell:
-        return _cell, ()
+        return _new_cell, ()
 
 
 class Class(Kind):
+    """A class that the notebook defined. It has a field for each of its attributes."""
+
     def read(self, value: Any) -> Fields:
         make, arguments, (attributes, _), *_ = _CLASS_REDUCER.reducer_override(value)
         for cache in ("__slotnames__", "_abc_impl"):
             attributes.pop(cache, None)
-        # Untracked by cloudpickle, each thread of a process gets a class bound to its own names.
-        return {Part.SHELL: Inline((make, (*arguments[:-2], None, arguments[-1]))), **attributes}
+        # Drop cloudpickle's tracking id, with which a process would make the class only once.
+        # Cores that are threads of one process each need a class that is bound to their names.
+        untracked = (*arguments[:-2], None, arguments[-1])
+        return {Part.SHELL: Inline((make, untracked)), **attributes}
 
 
 class Imported(Kind):
@@ -265,7 +308,7 @@ class Imported(Kind):
     is_imported = True
 
     def __init__(self) -> None:
-        self._replaced: dict[tuple[Any, str], Any] = {}
+        self._replaced: dict[tuple[Any, str], Any] = {}  # the file's code, to undo a replacement
 
     def read(self, value: Any) -> Fields:
         fields = {Part.CLASS: value.__bases__ if isinstance(value, type) else ()}
@@ -283,7 +326,10 @@ class Imported(Kind):
 
 
 class FromSetup(Kind):
-    """What only each side's own run of `%%tpu_setup` can give it, as the function it replaced."""
+    """A value that cannot be copied, which each side gets from its own run of `%%tpu_setup`.
+
+    An example is a library's function that the setup cell has replaced.
+    """
 
     def read(self, value: Any) -> Fields:
         return {}
@@ -293,7 +339,10 @@ class FromSetup(Kind):
 
 
 class Tensor(Kind):
-    """The elements are read and written apart: only their side knows where they lie."""
+    """A dense tensor, on the host or on the device.
+
+    Its elements are read and written by the heap, since only that knows where they lie.
+    """
 
     def read(self, value: Any) -> Fields:
         fields = {Part.CLASS: type(value), Part.ELEMENTS: None}
@@ -323,18 +372,22 @@ class DatalessParameter(Tensor):
 
 
 class Array(Kind):
+    """A NumPy array of plain elements. As with a tensor, the heap reads and writes those."""
+
     def read(self, value: Any) -> Fields:
         return {Part.SHELL: (*value.shape, value.dtype.str), Part.ELEMENTS: None}
 
 
 class ObjectArray(Kind):
+    """A NumPy array of Python objects. Its items are one field."""
+
     def read(self, value: Any) -> Fields:
         shell = importlib.import_module("numpy").empty, (value.shape, "O")
         return {Part.SHELL: shell, Part.ITEMS: tuple(value.flat)}
 
     def write(self, value: Any, fields: Fields, is_new: bool = False) -> None:
         for index, item in enumerate(fields.get(Part.ITEMS, ())):
-            value.flat[index : index + 1] = _boxed(item)
+            value.flat[index : index + 1] = _array_of_one(item)
 
 
 CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque, bytearray)
@@ -342,25 +395,35 @@ _CLASS_REDUCER = cloudpickle.Pickler(io.BytesIO())
 
 
 def container_type(value: Any) -> type:
-    """Whose methods to use: a subclass's may be frozen, or do more."""
+    """Returns the built-in container type that a value's class derives from.
+
+    We call that type's methods, because a subclass's may be frozen, or may do more.
+    """
     return next(base for base in CONTAINERS if issubclass(type(value), base))
 
 
 def find(module: str, path: str) -> Any:
-    return functools.reduce(getattr, filter(None, path.split(".")), importlib.import_module(module))
+    """Returns the object at a dotted path in a module. An empty path gives the module."""
+    found = importlib.import_module(module)
+    for name in path.split("."):
+        if name:
+            found = getattr(found, name)
+    return found
 
 
 def place_of(code: Any) -> tuple[str, str]:
-    """For `find`."""
+    """Returns the module and the dotted path under which `find` finds a piece of code."""
     is_module = isinstance(code, types.ModuleType)
     return (code.__name__, "") if is_module else (code.__module__, code.__qualname__)
 
 
 def reduce(value: Any) -> tuple[Any, ...]:
+    """Returns pickle's five parts for a value: a maker, its arguments, a state, items and entries.
+    """
     kind = type(value)
     if kind.__name__ in _LOCK_HOLDERS and kind.__module__.startswith("torch_xla"):
         state = {name: part for name, part in vars(value).items() if name != "_lock"}
-        return _lock_holder, (kind, str(id(value))), state, None, None
+        return _new_lock_holder, (kind, str(id(value))), state, None, None
     if (whole := whole_state(value)) is not None:
         return NEW, (kind,), whole, None, None
     reduction = value.__reduce_ex__(5)
@@ -368,6 +431,7 @@ def reduce(value: Any) -> tuple[Any, ...]:
 
 
 def _is_from_file(owner: Any, name: str, part: Any) -> bool:
+    """Whether an attribute of a module or a class is one that importing its file gives it."""
     function = part.__func__ if type(part) in (classmethod, staticmethod) else part
     function = part.fget if type(part) is property else function
     is_special = name.startswith(("__", "_abc_"))
@@ -387,6 +451,7 @@ def _is_slot(value: Any, name: str) -> bool:
 
 
 def _set_attributes(value: Any, attributes: Fields) -> None:
+    """Set or delete attributes and slots, without running the object's own `__setattr__`."""
     for name, part in attributes.items():
         if _is_slot(value, name):
             if part is not Part.GONE:
@@ -400,6 +465,7 @@ def _set_attributes(value: Any, attributes: Fields) -> None:
 
 
 def _is_attribute(label: Any) -> bool:
+    """Whether a container's label names an attribute, as `(Part.STATE, name)`, and not a key."""
     return type(label) is tuple and len(label) == 2 and label[0] is Part.STATE
 
 
@@ -417,34 +483,40 @@ def _itself(value: Any) -> Any:
     return value
 
 
-def _boxed(item: Any) -> Any:
-    """NumPy would spread a list over the elements."""
+def _array_of_one(item: Any) -> Any:
+    """Returns an array with this one item. Assigned directly, a list would be spread over elements.
+    """
     box = importlib.import_module("numpy").empty(1, "O")
     box[0] = item
     return box
 
 
-def _deque(kind: Any, most: int | None) -> Any:
-    collections.deque.__init__(made := kind.__new__(kind), (), most)
+def _new_deque(kind: Any, maxlen: int | None) -> Any:
+    made = kind.__new__(kind)
+    collections.deque.__init__(made, (), maxlen)
     return made
 
 
-def _own_attributes(kind: Any) -> Any:
+def _new_attribute_dict(kind: Any) -> Any:
+    """Returns an empty dict that is its own `__dict__`, so that its keys are its attributes."""
     made = kind.__new__(kind)
     object.__setattr__(made, "__dict__", made)
     return made
 
 
-def _cell() -> types.CellType:
+def _new_cell() -> types.CellType:
     return types.CellType()
 
 
-def _function(code: types.CodeType, closure: Any) -> types.FunctionType:
+def _new_function(code: types.CodeType, closure: Any) -> types.FunctionType:
     return types.FunctionType(code, arriving_at.get()[0], closure=closure)
 
 
-def _lock_holder(kind: Any, key: str) -> Any:
-    """A multiprocessing lock only passes to forks; a file lock reaches every core."""
+def _new_lock_holder(kind: Any, key: str) -> Any:
+    """Returns an empty object of one of torch_xla's classes that hold a lock, with a file lock.
+
+    Its own multiprocessing lock only passes to forks, while a file lock reaches every core.
+    """
     import filelock
 
     holder = kind.__new__(kind)

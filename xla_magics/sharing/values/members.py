@@ -40,7 +40,7 @@ _kinds_by_class = weakref.WeakKeyDictionary[type, Kind | None]()
 
 
 class Members:
-    """One container's, as the sides last agreed on them."""
+    """The members of one data set, in the order that the sides last agreed on."""
 
     def __init__(self, objects: list[Any]) -> None:
         self.objects = objects
@@ -51,7 +51,7 @@ class Members:
         return is_alike and all(map(operator.is_, values, self.objects))
 
     def places(self, values: Collection[Any]) -> dict[int, int]:
-        """The place of each value that is a member, by its id."""
+        """Returns the place of each of the values that is a member, by the value's id."""
         if not (values and self.objects):
             return {}
         ids, order = self._index
@@ -62,15 +62,16 @@ class Members:
 
     @functools.cached_property
     def _index(self) -> tuple[Any, Any]:
-        """The ids in order, with their places. A dict would take six times the memory."""
+        """The sorted ids, and the place of each. A dict would take six times the memory."""
         ids = _ids(self.objects)
         order = ids.argsort()
         return ids[order], order
 
 
 def members_of(container: Any) -> list[Any]:
-    """All that can be changed in place inside it, short of models and code."""
-    members, seen = [], {id(container)}
+    """Returns all inside a container that can be changed in place, except models and code."""
+    members = []
+    seen = {id(container)}
     inner: Iterable[Any] = container.values() if type(container) is dict else container
     while True:
         level = []
@@ -89,7 +90,10 @@ def members_of(container: Any) -> list[Any]:
 
 
 def states_of(members: Iterable[Any], copies_elements: bool = False) -> list[States]:
-    """What each member holds now. Without `copies_elements`, it must be used before any write."""
+    """Returns what each member holds now.
+
+    Without `copies_elements`, the result has views of the arrays, so use it before any is written.
+    """
     containers, dense, others = [], [], []
     for member in members:
         if type(member) is dict or type(member) is list:
@@ -107,7 +111,7 @@ def states_of(members: Iterable[Any], copies_elements: bool = False) -> list[Sta
 
 
 def keep_contents(container: Any) -> Inline:
-    """The container as it is now, for putting back later."""
+    """Returns a copy of the container's present contents, for putting back later."""
     members = members_of(container)
     return Inline(Contents(container.copy(), members, states_of(members, copies_elements=True)))
 
@@ -119,7 +123,7 @@ def _ids(values: Collection[Any]) -> Any:
 
 
 def _parts_of_all(holders: list[Any]) -> Iterator[Any]:
-    """What they hold directly. It may leave out numbers and text."""
+    """Yields what these objects hold directly. It may leave out numbers and text."""
     for start in range(0, len(holders), _AT_ONCE):
         some = holders[start : start + _AT_ONCE]
         parts = gc.get_referents(*(each for each in some if type(each) in (dict, list)))
@@ -133,12 +137,13 @@ def _parts_of(holder: Any) -> Iterable[Any]:
     if isinstance(holder, tuple):
         return holder
     if hasattr(type(holder), "__setstate__") and not is_a(holder, "numpy", "ndarray"):
-        return ()  # its state may be made for the occasion
+        return ()  # the parts of its state may be temporaries
     fields = _read_fields(holder)
     return *fields.values(), *fields.get(Part.ITEMS, ())
 
 
 def _kind_of_member(value: Any) -> Kind | None:
+    """Returns the kind of a value inside a data set, or None if it cannot be a member."""
     if arrays.is_tensor(value) or is_a(value, "numpy", "ndarray"):
         kind = None if is_lasting(value) else kind_of(value, None)
         return kind if kind in (ARRAY, OBJECT_ARRAY, TENSOR) else None
@@ -165,6 +170,7 @@ def _read_fields(member: Any) -> Fields:
 
 
 def _write_fields(member: Any, fields: Fields) -> None:
+    """Give a member exactly these fields, and delete its others."""
     kind = _kind_of_member(member)
     assert kind
     order = {Part.ORDER: tuple(fields)} if kind is MAPPING else {}

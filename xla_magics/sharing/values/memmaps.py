@@ -8,7 +8,11 @@ from typing import Any
 
 
 def reduce_memmap(value: Any) -> Any:
-    """NotImplemented for all else, and where the file does not hold what the array shows."""
+    """Returns a pickle reduction that opens a memmap's file again.
+
+    It returns NotImplemented for any other value, and where the file does not hold what the array
+    shows.
+    """
     numpy = sys.modules.get("numpy")
     if numpy is None or type(value) not in (numpy.memmap, numpy.ndarray) or not value.size:
         return NotImplemented
@@ -24,7 +28,8 @@ def reduce_memmap(value: Any) -> Any:
         return _view, (type(value), whole, value.shape, value.dtype, start, value.strides)
     if f"{os.path.realpath(whole.filename)} (deleted)\n" in Path("/proc/self/maps").read_text():
         return NotImplemented  # another file has taken its name
-    mode, order = "r+" if whole.flags.writeable else "r", "C" if whole.flags.c_contiguous else "F"
+    mode = "r+" if whole.flags.writeable else "r"
+    order = "C" if whole.flags.c_contiguous else "F"
     return numpy.memmap, (whole.filename, whole.dtype, mode, whole.offset, whole.shape, order)
 
 

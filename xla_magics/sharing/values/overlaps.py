@@ -14,9 +14,9 @@ _MOST_WORK = 10_000  # NumPy's limit on an exact answer, which can take exponent
 class View(NamedTuple):
     """Where a new array lies inside one that the other side has, or is about to get."""
 
-    whole: int  # that one's key
-    strides: tuple[int, ...]  # that one's, which the other side's must equal
-    offset: int  # in bytes, from that one's first element
+    whole: int  # the key of the array around it
+    strides: tuple[int, ...]  # of the whole, which must be the same on the other side
+    offset: int  # in bytes, from the whole's first element
 
 
 def has_host_memory(value: Any) -> bool:
@@ -27,11 +27,12 @@ def has_host_memory(value: Any) -> bool:
 
 
 def pairs(these: Iterable[Any], those: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
-    """Each of `these` with each other one of `those` that shares an element with it."""
+    """Yields each of `these` with each other one of `those` that shares an element with it."""
     first = [(*_bounds(value), 0, value) for value in these if has_host_memory(value)]
     if not first:
         return
     second = [(*_bounds(value), 1, value) for value in those if has_host_memory(value)]
+    # Sweep through the addresses, with the values of each list whose memory has not ended yet.
     open_on_side: list[list[tuple[int, Any]]] = [[], []]
     for start, end, side, value in sorted(first + second, key=lambda entry: entry[0]):
         others = open_on_side[1 - side]
@@ -43,7 +44,10 @@ def pairs(these: Iterable[Any], those: Iterable[Any]) -> Iterator[tuple[Any, Any
 
 
 def entangled(values: Iterable[Any]) -> set[int]:
-    """The ids of those that share an element with the one before them which reaches furthest."""
+    """Returns the ids of the values that share an element with another of them.
+
+    In order of address, each is compared only with the earlier one that reaches furthest.
+    """
     found: set[int] = set()
     furthest_end, furthest = 0, None
     for start, end, value in _by_address(filter(has_host_memory, values)):
@@ -55,7 +59,10 @@ def entangled(values: Iterable[Any]) -> set[int]:
 
 
 def with_wholes(parts: Iterable[Any], wholes: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
-    """Each part that lies inside one of the wholes, with that one. Of equals, the first is it."""
+    """Yields each part that lies inside one of the wholes, with that whole.
+
+    Of several that cover the same memory, the first counts as the whole.
+    """
     whole_ids = {id(value): value for value in wholes if has_host_memory(value)}
     part_ids = {id(value): value for value in parts if has_host_memory(value)}
     furthest_end, furthest = 0, None
@@ -74,11 +81,15 @@ def contains(whole: Any, part: Any) -> bool:
 
 
 def view_in(whole: Any, key: int, part: Any) -> View:
+    """Returns where `part` lies inside `whole`, whose key is `key`."""
     return View(key, ElementLayout.of(whole).strides, _address(part) - _address(whole))
 
 
 def open_view(view: View, whole: Any, layout: ElementLayout) -> Any:
-    """The view in this side's own array. None if that lies otherwise, or on a device."""
+    """Returns the view inside this side's own copy of the whole.
+
+    It returns None if that copy has another layout, or is on a device.
+    """
     if not has_host_memory(whole) or ElementLayout.of(whole).strides != view.strides:
         return None
     address, size = arrays.span_of(whole)
@@ -98,13 +109,13 @@ def _address(value: Any) -> int:
 
 
 def _by_address(values: Iterable[Any]) -> list[tuple[int, int, Any]]:
-    """Each with its start and end. Of those that start together, the longest is first."""
+    """Returns each value after its start and end, sorted by start, and then longest first."""
     entries = [(*_bounds(value), value) for value in values]
     return sorted(entries, key=lambda entry: (entry[0], -entry[1]))
 
 
 def _bounds(value: Any) -> tuple[int, int]:
-    """The address of its lowest byte, and the one after its highest."""
+    """Returns the address of a value's lowest byte, and the one after its highest."""
     start = end = _address(value)
     is_tensor = arrays.is_tensor(value)
     strides = (n * value.itemsize for n in value.stride()) if is_tensor else value.strides

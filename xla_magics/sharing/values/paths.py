@@ -24,15 +24,16 @@ class Field(NamedTuple):
 
 
 class Path(NamedTuple):
-    """How far an access can be followed."""
+    """How far an access such as `a.b["c"]` can be followed, and what it finds there."""
 
     passed: tuple[tuple[str, Field], ...]  # the places that it reads, with their holders' texts
     value: Any  # which it uses as a whole; UNBOUND where it assigns a part, or finds none
-    text: str
-    assigned: tuple[Field, ...] = ()
+    text: str  # how the user would write that value
+    assigned: tuple[Field, ...] = ()  # the places that an assignment may write to
 
 
 def follow_path(name: str, value: Any, access: Access) -> Path:
+    """Follow an access's attributes and keys from the value of its name, as far as is safe."""
     passed: list[tuple[str, Field]] = []
     text = name
     for index, step in enumerate(access.steps):
@@ -42,8 +43,8 @@ def follow_path(name: str, value: Any, access: Access) -> Path:
         if tables and access.is_store and index == len(access.steps) - 1:
             return Path((*passed, (text, Field(value, None, text))), UNBOUND, inner, tuple(fields))
         part = UNBOUND
-        for each, (_, table) in zip(fields, tables, strict=True):
-            passed.append((text, each))
+        for field, (_, table) in zip(fields, tables, strict=True):
+            passed.append((text, field))
             if (part := _look_up(table, step.label)) is not UNBOUND:
                 break
         if part is UNBOUND or hasattr(type(part), "__get__"):  # a method may use all of it
@@ -53,7 +54,10 @@ def follow_path(name: str, value: Any, access: Access) -> Path:
 
 
 def parts_of(value: Any, text: str) -> Iterator[tuple[Field, Any]]:
-    """What a value holds directly. A part that has no name has the label None."""
+    """Yields each part that a value holds directly, after its place.
+
+    `text` is how the user writes the value. A part that has no name has the label None.
+    """
     kind = type(value)
     if issubclass(kind, dict):
         for key, part in dict.items(value):
@@ -79,7 +83,7 @@ def parts_of(value: Any, text: str) -> Iterator[tuple[Field, Any]]:
 
 
 def spell_part(text: str, holder: Any, label: Any) -> str:
-    """How the user would write a part of the value that they write as `text`."""
+    """Returns how the user would write a part of the value that they write as `text`."""
     if type(label) not in (str, int):
         return text
     owner, _, last = text.rpartition(".")
@@ -99,7 +103,7 @@ def _spell(text: str, step: PathStep) -> str:
 
 
 def _tables(value: Any, step: PathStep) -> list[tuple[Any, Any]]:
-    """The objects that the step looks in, each with its table, in Python's order."""
+    """Returns the objects that the step looks in, each with its table, in Python's order."""
     kind = type(value)
     if not step.is_attribute:
         if kind in (list, tuple) and type(index := step.label) is int:
@@ -112,11 +116,13 @@ def _tables(value: Any, step: PathStep) -> list[tuple[Any, Any]]:
         return []  # a property may read or write any part
     own = _attributes(value)
     tables = [own.get(name, {}) for name in MODULE_TABLES] if is_torch_module(value) else []
-    tables += [value] * (issubclass(kind, dict) and hasattr(kind, "__getattr__"))
+    if issubclass(kind, dict) and hasattr(kind, "__getattr__"):  # its keys serve as attributes
+        tables.append(value)
     return [(value, own), *classes, *((table, table) for table in tables)]
 
 
 def _attributes(value: Any) -> Any:
+    """Returns a value's own attributes. A library's class counts as having none."""
     if issubclass(type(value), type):
         return vars(value) if is_users_class(value) else {}
     with contextlib.suppress(Exception):  # it has none, or is a proxy for something missing

@@ -1,4 +1,7 @@
-"""cloudpickle, with tensors on the CPU, and shared objects as references to their keys."""
+"""Pickles values with cloudpickle, with tensors on the CPU and shared objects as their keys.
+
+A pickle names the functions here that rebuild a value, so renaming one changes its digest.
+"""
 
 import contextvars
 import functools
@@ -24,21 +27,29 @@ from xla_magics.sharing.values.identity import ATOMS, global_generator, is_code,
 from xla_magics.sharing.values.kinds import find
 from xla_magics.sharing.values.memmaps import reduce_memmap
 from xla_magics.sharing.values.reductions import reduce_closure, reduce_for_copy
+from xla_magics.base.debug_log import log_suppressed
 
-KeyOf = Callable[[Any], int | None]
+KeyOf = Callable[[Any], int | None]  # gives a shared object's key, and None for any other
 
 _SHARED_BUFFER_BYTES = 64 * KIB
 _SAMPLED_ITEMS = 256
-_MOST_REPETITION = 10
+_MOST_REPETITION = 10  # how many times larger a pickle may grow without the memo
+_SAMPLING_MARGIN = 10  # how many times larger the other items may be than the sampled ones
 _CACHED_FUNCTION = type(functools.lru_cache(len))
 _object_of: contextvars.ContextVar[Callable[[int], Any]] = contextvars.ContextVar("object_of")
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Copies all but the functions, classes and modules that `key_of` knows."""
+    """A pickler that copies all but the functions, classes and modules that `key_of` knows.
+
+    With `share_buffers`, big buffers are left out of the stream and listed in `buffers`, and a
+    memmap goes as the name of its file.
+    """
 
     def __init__(self, key_of: KeyOf = lambda value: None, share_buffers: bool = False) -> None:
-        self.file, self.key_of, self._is_copy = io.BytesIO(), key_of, not share_buffers
+        self.file = io.BytesIO()
+        self.key_of = key_of
+        self._is_copy = not share_buffers
         self._plain_types: set[type] = set()  # whose instances need nothing of ours
         self.buffers: list[memoryview] = []
         callback = functools.partial(_set_aside, self.buffers) if share_buffers else None
@@ -50,13 +61,16 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self.file.getvalue()
 
     def digest(self, value: Any) -> bytes:
+        """Returns a digest of the value's pickle, and of the buffers that were left out of it."""
         return b"".join(map(buffers.digest, [memoryview(self.dumps(value)), *self.buffers]))
 
     @property
     def size(self) -> int:
+        """The bytes pickled so far, with the buffers that were left out."""
         return self.file.tell() + sum(map(len, self.buffers))
 
     def reducer_override(self, value: Any) -> Any:
+        """Returns our own reduction where cloudpickle's would fail, or would lose something."""
         if (kind := type(value)) in self._plain_types:  # a data set may have a million of them
             return value.__reduce_ex__(5)
         if is_code(value) and (key := self.key_of(value)) is not None:
@@ -90,14 +104,17 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class ReferringPickler(Pickler):
-    """Asks `key_of` about every object: lists and dicts never reach `reducer_override`."""
+    """A pickler that refers to every shared object by its key, and not only to code.
+
+    It asks `key_of` about each object, since lists and dicts never reach `reducer_override`.
+    """
 
     def persistent_id(self, value: Any) -> int | None:
         return self.key_of(value)
 
 
 class MembersPickler(Pickler):
-    """Refers to the members of a data set that the other side has, and copies the rest."""
+    """A pickler that refers to the members of a data set that the other side has, by their ids."""
 
     def __init__(self, key_of: KeyOf, references: dict[int, Any]) -> None:
         self._references = references
@@ -108,6 +125,8 @@ class MembersPickler(Pickler):
 
 
 class _PlainPickler(pickle.Pickler):
+    """A pickler that refuses all but built-in values."""
+
     def reducer_override(self, value: Any) -> Any:
         raise pickle.PicklingError("it holds more than built-in values")
 
@@ -116,7 +135,9 @@ class _Hasher:
     """A file that keeps only the digest and the size of what is written to it."""
 
     def __init__(self, most_bytes: float) -> None:
-        self.hash, self.size, self._most_bytes = xxhash.xxh3_128(), 0, most_bytes
+        self.hash = xxhash.xxh3_128()
+        self.size = 0
+        self._most_bytes = most_bytes
 
     def write(self, data: bytes) -> None:
         self.hash.update(data)
@@ -126,13 +147,15 @@ class _Hasher:
 
 
 def digest_of_plain_data(container: Any) -> tuple[bytes, int] | None:
-    """A long container's digest and size. None unless it has only built-in values, and no cycle.
+    """Returns a long container's digest and size, if it has only built-in values and no cycle.
 
-    Pickle is several times as fast without its memo, but then repeats whatever the items share.
+    Pickle is several times as fast without its memo, but then repeats whatever the items share. So
+    this also returns None if the pickle grows far beyond what a sample of the items suggests.
     """
 
     def hashed(value: Any, has_memo: bool, most_bytes: float) -> _Hasher:
-        pickler = _PlainPickler(hasher := _Hasher(most_bytes), protocol=5)
+        hasher = _Hasher(most_bytes)
+        pickler = _PlainPickler(hasher, protocol=5)
         pickler.fast = not has_memo
         pickler.dump(value)
         return hasher
@@ -140,9 +163,10 @@ def digest_of_plain_data(container: Any) -> tuple[bytes, int] | None:
     items = container.values() if type(container) is dict else container
     sample = [*itertools.islice(items, _SAMPLED_ITEMS)]
     try:
-        most_bytes = _MOST_REPETITION * hashed(sample, True, math.inf).size
-        hashed(sample, False, most_bytes)
-        whole = hashed(container, False, most_bytes * (1 + len(container) / _SAMPLED_ITEMS) * 10)
+        most_bytes = _MOST_REPETITION * hashed(sample, has_memo=True, most_bytes=math.inf).size
+        hashed(sample, has_memo=False, most_bytes=most_bytes)  # to give up early
+        most_in_all = most_bytes * (1 + len(container) / _SAMPLED_ITEMS) * _SAMPLING_MARGIN
+        whole = hashed(container, has_memo=False, most_bytes=most_in_all)
     except (pickle.PicklingError, ValueError, RecursionError):
         return None
     return whole.hash.digest(), whole.size
@@ -154,6 +178,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def load(stream: bytes, object_of: Callable[[Any], Any], shared: Iterable[Any] = ()) -> Any:
+    """Unpickle a stream. `object_of` gives the object for a key, and `shared` has the buffers."""
     outer = _object_of.set(object_of)
     try:
         return _Unpickler(io.BytesIO(stream), buffers=shared).load()
@@ -162,12 +187,13 @@ def load(stream: bytes, object_of: Callable[[Any], Any], shared: Iterable[Any] =
 
 
 def digest_of(value: Any) -> bytes | None:
-    """Of all that it holds. None for what cannot be edited, or cannot be pickled."""
+    """Returns a digest of all that a value holds, or None if it cannot be edited or pickled."""
     if type(value) in ATOMS or is_code(value):
         return None
     try:
         return Pickler(_by_identity, share_buffers=True).digest(value)
     except Exception:
+        log_suppressed("pickling a value for its digest")
         return None
 
 
@@ -177,15 +203,17 @@ def stands_alone(stream: bytes) -> bool:
 
 
 def _by_identity(code: Any) -> int | None:
+    """Returns a stand-in key for the notebook's own code, so that a digest leaves it out."""
     return id(code) if getattr(code, "__module__", None) == "__main__" else None
 
 
 def _shared(key: int) -> Any:
+    """Returns the shared object with this key, on the side that is loading."""
     return _object_of.get()(key)
 
 
 def _set_aside(buffers: list[memoryview], buffer: pickle.PickleBuffer) -> bool:
-    """True leaves a small buffer in the stream."""
+    """Add a big buffer to `buffers`. Returns True for a small one, which stays in the stream."""
     if buffer.raw().nbytes < _SHARED_BUFFER_BYTES:
         return True
     buffers.append(buffer.raw())
@@ -197,7 +225,10 @@ def _cached_function(function: Callable[..., Any], parameters: dict[str, Any]) -
 
 
 def _optimizer_step(step: Callable[..., Any]) -> Any:
-    """Of a notebook's own class. A copy of torch's wrapper would miss this process's hooks."""
+    """Wrap the `step` of an optimizer class of the notebook, as torch does at its first use.
+
+    A copy of torch's wrapper would miss this process's hooks.
+    """
     import torch
 
     hooked = torch.optim.Optimizer.profile_hook_step(step)
@@ -206,7 +237,7 @@ def _optimizer_step(step: Callable[..., Any]) -> Any:
 
 
 def _reduce_array(value: Any) -> Any:
-    """A reduction that leaves the data to protocol 5's buffers, or NotImplemented."""
+    """Returns a reduction that leaves the data to protocol 5's buffers, or NotImplemented."""
     numpy = sys.modules.get("numpy")
     if numpy and type(value) is numpy.ndarray and not value.flags.forc:
         return numpy.ascontiguousarray(value).__reduce_ex__(5)

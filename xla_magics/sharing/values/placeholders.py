@@ -9,20 +9,26 @@ from typing import Any, NoReturn
 
 from xla_magics.errors import XlaMagicsError
 
-UNBOUND: Any = object()
+UNBOUND: Any = object()  # stands for the value of a name that has none
 
 
 class NotHomeError(XlaMagicsError, AttributeError):
-    """It is an AttributeError, so that `hasattr` works for whatever lists the variables."""
+    """Raised when code uses a placeholder.
+
+    It is an AttributeError, so that `hasattr` works for whatever lists the variables.
+    """
 
 
 class Placeholder:
+    """Stands in the notebook for a value that is not there, and raises at almost any use."""
+
     __slots__ = ("_name", "hidden_value", "refusal")
 
     def __init__(self, name: str, hidden_value: Any) -> None:
         """`hidden_value` is what the name held before, or UNBOUND."""
-        self._name, self.hidden_value = name, hidden_value
-        self.refusal: str | None = None  # where no value is on its way
+        self._name = name
+        self.hidden_value = hidden_value
+        self.refusal: str | None = None  # the message, if the cores have no value for it either
 
     def __repr__(self) -> str:
         if self.refusal:
@@ -50,7 +56,7 @@ def holds_placeholder(namespace: Mapping[str, Any], name: str) -> bool:
 
 
 def without_placeholders(namespace: Mapping[str, Any]) -> dict[str, Any]:
-    """The notebook's names, with the values that placeholders hide."""
+    """Returns a copy of the namespace, with the values that its placeholders hide."""
     values = dict(namespace)
     for name in [name for name, value in values.items() if type(value) is Placeholder]:
         values[name] = values[name].hidden_value

@@ -9,13 +9,16 @@ import xxhash
 
 
 def mix(*parts: object) -> int:
-    """A seed."""
+    """Returns a 32-bit seed that depends on all the parts, and is the same in every process."""
     return xxhash.xxh32_intdigest(repr(parts).encode())
 
 
 @dataclass(frozen=True)
 class RandomState:
-    """None for a library that the process has not imported."""
+    """The states of the global generators of Python, NumPy and torch.
+
+    A state is None if the process has not imported that library.
+    """
 
     python: Any
     numpy: Any
@@ -25,9 +28,9 @@ class RandomState:
     def capture(cls) -> "RandomState":
         numpy, torch = sys.modules.get("numpy.random"), sys.modules.get("torch")
         return cls(
-            random.getstate(),
-            numpy.get_state() if numpy else None,
-            torch.get_rng_state().numpy().tobytes() if torch else None,
+            python=random.getstate(),
+            numpy=numpy.get_state() if numpy else None,
+            torch=torch.get_rng_state().numpy().tobytes() if torch else None,
         )
 
     def restore(self) -> None:

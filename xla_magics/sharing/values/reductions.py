@@ -1,4 +1,4 @@
-"""The objects of libraries that pickle would refuse, or rebuild with something missing."""
+"""Pickles the objects of libraries that pickle would refuse, or rebuild with something missing."""
 
 import contextlib
 import copyreg
@@ -14,13 +14,14 @@ from xla_magics.sharing.values.arrays import is_optimizer
 
 Reduction = tuple[Any, ...]
 
-NEW = vars(copyreg)["__newobj__"]
-_PARAMETRIZE, _OPTIMIZERS = "torch.nn.utils.parametrize", "torch.optim.optimizer"
+NEW = vars(copyreg)["__newobj__"]  # pickle's maker for an ordinary object: it calls `__new__`
+_PARAMETRIZE = "torch.nn.utils.parametrize"
+_OPTIMIZERS = "torch.optim.optimizer"
 _FUNCTION_SLOTS = (*functools.WRAPPER_ASSIGNMENTS, "__defaults__", "__kwdefaults__", "__dict__")
 
 
 def whole_state(value: Any) -> Any:
-    """None where the object's own `__getstate__` will do."""
+    """Returns the state to pickle for a value, or None where its own `__getstate__` will do."""
     kind = type(value)
     if _is_parametrized(kind):  # as in wav2vec2; torch refuses to pickle it
         return super(kind, value).__getstate__()
@@ -35,7 +36,7 @@ def whole_state(value: Any) -> Any:
 
 
 def new_instance(kind: Any) -> Any:
-    """An empty instance, whose library knows its class as if the constructor had run."""
+    """Returns an empty instance, whose library knows its class as if the constructor had run."""
     made = kind.__new__(kind)
     if library := library_of_model(made):
         library.register_model_class(kind)
@@ -43,6 +44,7 @@ def new_instance(kind: Any) -> Any:
 
 
 def reduce_for_copy(value: Any) -> Reduction | None:
+    """Returns a reduction for a parametrized module, its class or a library's model; else None."""
     kind = type(value)
     if _is_parametrized(kind):
         return new_instance, (kind,), whole_state(value)
@@ -55,7 +57,10 @@ def reduce_for_copy(value: Any) -> Reduction | None:
 
 
 def reduce_closure(function: Any) -> Reduction | None:
-    """A module's nested function must share that module's globals, which cloudpickle copies."""
+    """Returns a reduction for a nested function of a module, or None for any other function.
+
+    It must share that module's globals, which cloudpickle would copy.
+    """
     name = function.__globals__.get("__name__", "__main__")
     module = None if name == "__main__" else sys.modules.get(name)
     if getattr(module, "__dict__", None) is not function.__globals__:
@@ -74,20 +79,26 @@ def _closure(module: types.ModuleType, code: types.CodeType) -> types.FunctionTy
 
 
 def _fill_closure(function: Any, state: tuple[dict[int, Any], list[Any]]) -> None:
-    for place, value in state[0].items():
+    contents, slots = state
+    for place, value in contents.items():
         function.__closure__[place].cell_contents = value
-    for slot, value in zip(_FUNCTION_SLOTS, state[1], strict=True):
+    for slot, value in zip(_FUNCTION_SLOTS, slots, strict=True):
         setattr(function, slot, value)
 
 
 def _is_parametrized(kind: type) -> bool:
-    """Each such module has a class of its own, with a property for each parametrized weight."""
+    """Whether a class is one that torch has made for a module with parametrized weights.
+
+    Each such module has a class of its own, with a property for each of those weights.
+    """
     return getattr(vars(kind).get("__getstate__"), "__module__", None) == _PARAMETRIZE
 
 
 def _parametrized_class(base: Any, names: tuple[str, ...]) -> type:
-    parametrize, blank = importlib.import_module(_PARAMETRIZE), base.__new__(base)
-    parametrize._inject_new_class(blank)
+    """Returns a subclass of `base` in which these weights are parametrized."""
+    parametrize = importlib.import_module(_PARAMETRIZE)
+    instance = base.__new__(base)  # torch only makes the class by changing an instance's
+    parametrize._inject_new_class(instance)
     for name in names:
-        parametrize._inject_property(blank, name)
-    return type(blank)
+        parametrize._inject_property(instance, name)
+    return type(instance)

@@ -8,8 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from wrapt import register_post_import_hook
-
+from xla_magics.base import patching
 from xla_magics.sharing.values import switches
 
 # The runtime reads these once, or sets them for each core: they never follow the notebook.
@@ -20,6 +19,8 @@ _PLAIN_HANDLERS = (logging.StreamHandler, logging.FileHandler)
 
 @dataclass(frozen=True)
 class _Handler:
+    """A logging handler as plain data, from which a core builds its own."""
+
     level: int
     format: str | None
     date_format: str | None
@@ -41,12 +42,14 @@ class _Handler:
             logging.FileHandler(self.path, delay=True) if self.path else logging.StreamHandler()
         )
         handler.setLevel(self.level)
-        handler.setFormatter(logging.Formatter(self.format, self.date_format, self.style, False))
+        handler.setFormatter(logging.Formatter(self.format, self.date_format, self.style, validate=False))
         return handler
 
 
 @dataclass(frozen=True)
 class _Logger:
+    """A logger's settings as plain data."""
+
     level: int
     propagate: bool
     handlers: tuple[_Handler, ...] | None  # None for a library's logger, which sets up its own
@@ -55,7 +58,7 @@ class _Logger:
         logger.setLevel(self.level)
         if self.handlers is None:  # it may set a level of its own when it is imported
             package = logger.name.partition(".")[0]
-            register_post_import_hook(lambda _: logger.setLevel(self.level), package)
+            patching.on_import(package, lambda _: logger.setLevel(self.level))
         else:
             logger.propagate = self.propagate
             for old in logger.handlers:
@@ -65,6 +68,9 @@ class _Logger:
 
 @dataclass(frozen=True)
 class Settings:
+    """A process's directory, import path, arguments, environment, logging, warnings and switches.
+    """
+
     directory: str
     path: tuple[str, ...]
     arguments: tuple[str, ...]
@@ -80,12 +86,21 @@ class Settings:
             for name, value in os.environ.items()
             if not name.startswith(_RUNTIME_PREFIXES) and name not in _KERNEL_ONLY
         }
+        # A rule's third part is its category. A library's would import that library on the cores.
         filters = tuple(rule for rule in warnings.filters if rule[2].__module__ == "builtins")
-        place = os.getcwd(), tuple(map(str, sys.path))
-        return cls(*place, _arguments(), environment, _loggers(), filters, switches.read())
+        return cls(
+            directory=os.getcwd(),
+            path=tuple(map(str, sys.path)),
+            arguments=_arguments(),
+            environment=environment,
+            loggers=_loggers(),
+            warning_filters=filters,
+            switches=switches.read(),
+        )
 
     def apply(self, previous: "Settings | None") -> None:
-        """Only what changed since `previous`, so that a cell's own changes last."""
+        """Apply what has changed since `previous`, so that a cell's own changes to the rest last.
+        """
         if previous is None or self.directory != previous.directory:
             os.chdir(self.directory)
         if previous is None or self.path != previous.path:
@@ -106,12 +121,16 @@ class Settings:
 
 
 def _arguments() -> tuple[str, ...]:
-    """What the notebook gave to a script's `argparse`. The kernel's own would make that fail."""
+    """Returns the arguments that the notebook has put in `sys.argv` for a script's `argparse`.
+
+    The kernel's own are left out, since they would make that fail.
+    """
     given = sys.argv[1:]
     return () if given == sys.orig_argv[-len(given) :] else tuple(map(str, given))
 
 
 def _loggers() -> dict[str, _Logger]:
+    """Returns the settings of each logger that has a level or a handler, by its name."""
     found = {}
     for name, logger in [("", logging.root), *logging.root.manager.loggerDict.items()]:
         if isinstance(logger, logging.Logger) and (logger.level or logger.handlers):
@@ -123,7 +142,10 @@ def _loggers() -> dict[str, _Logger]:
 
 
 def _append_from_now_on(stream: Any) -> None:
-    """Opened with mode "w", the notebook's log would overwrite the cores' lines."""
+    """Make every write to an open log file go to its end.
+
+    Opened with mode "w", the notebook's log would overwrite the cores' lines.
+    """
     import fcntl  # Windows has none, and can still explain an error
 
     fcntl.fcntl(stream, fcntl.F_SETFL, os.O_APPEND)

@@ -5,10 +5,12 @@ import importlib
 import sys
 from typing import Any
 
-from wrapt import register_post_import_hook
+from xla_magics.base import patching
+from types import ModuleType
 
 Switches = dict[tuple[str, str], Any]  # by module and setter
 
+# The name of each switch's getter, by its module and setter.
 GETTERS = {
     ("torch", "set_default_dtype"): "get_default_dtype",
     ("torch", "set_grad_enabled"): "is_grad_enabled",
@@ -18,22 +20,26 @@ GETTERS = {
 
 
 def read() -> Switches:
-    """Of the modules that this process has imported."""
-    found = {key: getattr(sys.modules.get(key[0]), name, None) for key, name in GETTERS.items()}
-    return {key: get() for key, get in found.items() if get}
+    """Returns the switches of the modules that this process has imported."""
+    found: Switches = {}
+    for (module_name, setter), getter in GETTERS.items():
+        if get := getattr(sys.modules.get(module_name), getter, None):
+            found[module_name, setter] = get()
+    return found
 
 
 def write(switches: Switches) -> None:
-    for key, value in switches.items():
-        _write_one(key, value, importlib.import_module(key[0]))
+    """Set the switches, importing their modules if need be."""
+    for (module_name, setter), value in switches.items():
+        _write_one(module_name, setter, value, importlib.import_module(module_name))
 
 
 def write_once_imported(switches: Switches) -> None:
-    """For the kernel, which imports only what the notebook does."""
-    for key, value in switches.items():
-        register_post_import_hook(functools.partial(_write_one, key, value), key[0])
+    """Set each switch once its module is imported: the kernel imports only what the user does."""
+    for (module_name, setter), value in switches.items():
+        patching.on_import(module_name, functools.partial(_write_one, module_name, setter, value))
 
 
-def _write_one(key: tuple[str, str], value: Any, module: Any) -> None:
-    if getattr(module, GETTERS[key])() != value:
-        getattr(module, key[1])(value)
+def _write_one(module_name: str, setter: str, value: object, module: ModuleType) -> None:
+    if getattr(module, GETTERS[module_name, setter])() != value:
+        getattr(module, setter)(value)
