@@ -30,4 +30,6 @@ The subpackages:
 - `changes` is what both sides do: keep a heap, find its changes, and pack or apply them.
 - `kernel` decides what to send before a run, what comes home after it, and what is stale.
 - `core` applies what the notebook sends, and offers its own changes.
+
+Which names and parts a piece of code uses is read by `xla_magics.source`.
 """

@@ -1,4 +1,4 @@
-"""A notebook and its cores in one process, on the host: the real books, with no processes."""
+"""A notebook and its cores in one process, on the host: the real shared state, with no processes."""
 
 import ast
 import functools

@@ -8,7 +8,8 @@ import collections
 import enum
 import operator
 import pickle
-from collections.abc import Callable, Collection, Iterable
+import secrets
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,9 +34,10 @@ from xla_magics.sharing.values.pickling import (
     digest_of_plain_data,
 )
 
-Cargo = dict[Node, list[Any]]  # objects, each with the labels of some of its fields
+LabelsByNode = dict[Node, list[Any]]  # objects, each with the labels of some of its fields
 FieldTest = Callable[[Node, Any], bool]  # takes an object and the label of a field
 
+_SALT_BITS = 60
 _NUMBERS = frozenset({int, float, bool})
 
 
@@ -63,7 +65,7 @@ class ScannedObject:
     edges: dict[Any, list[Node]] = field(default_factory=dict)  # the objects in each field
     items: tuple[Any, ...] | None = None  # see `Node.items`
 
-    def value_of(self, label: Any) -> Any:
+    def value_of(self, label: Hashable) -> Any:
         """Returns the value that travels for a label, which is `Part.GONE` for a deleted field."""
         return tuple(self.fields) if label is Part.ORDER else self.fields.get(label, Part.GONE)
 
@@ -143,7 +145,9 @@ class ChangeScan:
         if (scanned := self.scanned.get(node)) is None:
             return []
         before = node.marks or {}
-        labels = [label for label, mark in scanned.marks.items() if before.get(label, Part.GONE) != mark]
+        labels = [
+            label for label, mark in scanned.marks.items() if before.get(label, Part.GONE) != mark
+        ]
         if Part.ALL in scanned.marks:
             return labels
         labels += [old for old in before if old not in scanned.marks]  # the deleted ones
@@ -151,26 +155,29 @@ class ChangeScan:
             labels.append(Part.ORDER)
         return labels
 
-    def edits(self) -> Cargo:
+    def edits(self) -> LabelsByNode:
         """Returns the changed fields of the objects that the other side has."""
         return {node: self.changed(node) for node in self.scanned if node.is_shared}
 
-    def obstacle(self, node: Node, label: Any) -> tuple[Node, Any] | None:
+    def obstacle(self, node: Node, label: Hashable) -> tuple[Node, Any] | None:
         """Returns the field whose `StaleReason` keeps this one from travelling, if there is one.
 
         That is either the field itself, or a field of a new object in it.
         """
-        for holder, labels in [(node, [label]), *self._new_objects(node, label, self._may_lack).items()]:
+        for holder, labels in [
+            (node, [label]),
+            *self._find_new_objects(node, label, self._may_lack).items(),
+        ]:
             for each in labels:
                 if type(self.scanned[holder].marks.get(each)) is StaleReason:
                     return holder, each
         return None
 
-    def cargo(self, node: Node, label: Any) -> Cargo:
+    def new_objects_in(self, node: Node, label: Hashable) -> LabelsByNode:
         """Returns the objects in a field that the other side lacks, with their fields to send."""
-        return self._new_objects(node, label, self.is_left_out)
+        return self._find_new_objects(node, label, self.is_left_out)
 
-    def is_left_out(self, node: Node, label: Any) -> bool:
+    def is_left_out(self, node: Node, label: Hashable) -> bool:
         """Whether a field stays on this side, without holding back the rest of its object."""
         if self.is_optional(node, label) and self.obstacle(node, label):
             return True
@@ -178,9 +185,11 @@ class ChangeScan:
 
     def reach(self, roots: Iterable[Node]) -> dict[Node, None]:
         """Returns these objects and all that they hold, with the changes found so far."""
-        return reach(roots, lambda n: self.scanned[n].children() if n in self.scanned else n.children)
+        return reach(
+            roots, lambda n: self.scanned[n].children() if n in self.scanned else n.children
+        )
 
-    def commit(self, node: Node, labels: Collection[Any] | None = None) -> None:
+    def commit(self, node: Node, labels: Collection[Hashable] | None = None) -> None:
         """Record that the sides now agree on these fields of an object, by default on all."""
         if (scanned := self.scanned.get(node)) is None:
             return
@@ -208,13 +217,12 @@ class ChangeScan:
         make = Pickler if node.kind.is_sealed else ReferringPickler
         return make(key_of or self.heap.key_of, share_buffers=True)
 
-    def _may_lack(self, node: Node, label: Any) -> bool:
+    def _may_lack(self, node: Node, label: Hashable) -> bool:
         return self.is_optional(node, label) or self.stays(node, label)
 
-    def _new_objects(self, node: Node, label: Any, skips: FieldTest) -> Cargo:
-        """Returns the new objects in a field, through all their fields but those that it `skips`.
-        """
-        found: Cargo = {}
+    def _find_new_objects(self, node: Node, label: Hashable, skips: FieldTest) -> LabelsByNode:
+        """Returns the new objects in a field, without the fields that `skips` is true of."""
+        found: LabelsByNode = {}
         waiting = list(self.scanned[node].edges.get(label, ()))
         for child in waiting:
             if not child.is_shared and child not in found:
@@ -305,7 +313,9 @@ class ChangeScan:
             is_plain &= self._find_objects(part, edges, place)
         return is_plain
 
-    def _mark_by_pickling(self, node: Node, scanned: ScannedObject, label: Any, is_plain: bool) -> None:
+    def _mark_by_pickling(
+        self, node: Node, scanned: ScannedObject, label: Hashable, is_plain: bool
+    ) -> None:
         """Mark a field with the digest of its pickle, and note the objects that pickle meets."""
         edges, value = scanned.edges[label], scanned.fields[label]
         place = node.key, repr(label) if type(label) in ATOMS else len(self.adopted), "in"
@@ -333,13 +343,20 @@ class ChangeScan:
         except Exception as error:
             self._mark_as_unpicklable(node, scanned, label, error)
 
-    def _mark_as_unpicklable(self, node: Node, scanned: ScannedObject, label: Any, error: Exception) -> None:
+    def _mark_as_unpicklable(
+        self, node: Node, scanned: ScannedObject, label: Hashable, error: Exception
+    ) -> None:
         """Mark a field as unable to travel, and keep the reason in words for the user."""
         reason = str(error).partition("\n")[0] or type(error).__name__
         if reason.startswith("cannot pickle "):
             reason = "it holds a " + reason.removeprefix("cannot pickle ")
         self.reasons[node, label] = reason
         scanned.marks[label] = StaleReason.CANNOT
+
+
+def new_salt() -> int:
+    """Returns a random salt for a scan, so that the keys which it gives are new."""
+    return secrets.randbits(_SALT_BITS)
 
 
 def _items_of(value: Any) -> tuple[Any, ...] | None:
@@ -365,5 +382,9 @@ def _is_reordered(node: Node, scanned: ScannedObject) -> bool:
     """Whether writing a dict's changed keys would leave them in another order."""
     if node.kind is not MAPPING or len(scanned.marks) < 2 or not (before := node.marks):
         return False
-    natural = [x for x in before if x in scanned.marks] + [x for x in scanned.marks if x not in before]
-    return list(map(hash, natural)) != list(map(hash, scanned.marks))  # a tensor's `==` is no answer
+    natural = [x for x in before if x in scanned.marks] + [
+        x for x in scanned.marks if x not in before
+    ]
+    return list(map(hash, natural)) != list(
+        map(hash, scanned.marks)
+    )  # a tensor's `==` is no answer

@@ -119,7 +119,7 @@ def loaded_submodules(modules: Iterable[str], attributes: Collection[str]) -> se
     return found
 
 
-def _is_builtin_stand_in(name: str, value: Any) -> bool:
+def _is_builtin_stand_in(name: str, value: object) -> bool:
     """Whether a name holds the built-in of that name, or a wrapper such as IPython's `open`."""
     builtin = getattr(builtins, name, None)
     return builtin is not None and builtin is getattr(value, "__wrapped__", value)

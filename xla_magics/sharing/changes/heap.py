@@ -47,7 +47,7 @@ class Node:
     members: Members | None = None  # a data set's
 
     # The rest is kept only by the notebook.
-    # Where it was on the cores: a tensor's sharding, or the labels of the fields that held `device`.
+    # Its place on the cores: a tensor's sharding, or the labels of the fields that held `device`.
     placement: str | tuple[Any, ...] = ()
     memory: Elements | None = None  # as `elements`, but kept when the cores' writes come home
     given: Fields | None = None  # the notebook's own earlier values of the fields that came home
@@ -58,7 +58,7 @@ class Node:
     is_checked: bool = True  # the cores have scanned their copy since their last run
     is_touched: bool = False  # ordinary code has had it since it was last scanned
 
-    def send_again(self, labels: Iterable[Any]) -> None:
+    def send_again(self, labels: Iterable[Hashable]) -> None:
         """Have these fields go with the next parcel, without counting as the notebook's edits."""
         self.marks = (self.marks or {}) | dict.fromkeys(labels, Part.AGAIN)
         self.items = None
@@ -103,7 +103,7 @@ class Heap:
         """Returns the nodes for those of the keys that are in the heap."""
         return [self.nodes[key] for key in keys if key in self.nodes]
 
-    def nodes_of(self, values: Iterable[Any]) -> list[Node]:
+    def nodes_of(self, values: Iterable[object]) -> list[Node]:
         """Returns the nodes for those of the values that are in the heap."""
         nodes = map(self.by_id.get, map(id, values))  # no Python call for each of many values
         return list(filter(None, nodes))
@@ -142,13 +142,13 @@ class Heap:
         aliases = self.aliases(others, self.shared()).values() if others else ()
         return {*self.nodes_of(values), *(node for each in aliases for node in each)}
 
-    def key_of(self, value: Any) -> int | None:
+    def key_of(self, value: object) -> int | None:
         return node.key if (node := self.by_id.get(id(value))) else None
 
-    def label_id(self, label: Any) -> Hashable:
+    def label_id(self, label: Hashable) -> Hashable:
         """Returns a form of a label that is equal on every side, even if the label is a weight."""
         if type(label) in ATOMS or is_flat(label):
-            return label  # type: ignore[no-any-return]
+            return label
         return Part.ITEMS, ReferringPickler(self.key_of, share_buffers=True).digest(label)
 
     def dump_copy(self, value: Any, is_stale: bool = False) -> bytes:
@@ -175,8 +175,7 @@ class Heap:
 def reach(
     roots: Iterable[Node], children: Callable[[Node], Iterable[Node]] = lambda node: node.children
 ) -> dict[Node, None]:
-    """Returns these nodes and all that they hold, as an ordered set: a parent before its children.
-    """
+    """Returns these nodes and all that they hold, as an ordered set with parents first."""
     found = dict.fromkeys(roots)
     waiting = list(found)
     for node in waiting:
@@ -219,5 +218,5 @@ def held_by(values: Iterable[Any]) -> Iterator[Any]:
         level += gc.get_referents(*opened)
 
 
-def _may_alias(value: Any) -> bool:
+def _may_alias(value: object) -> bool:
     return not (is_code(value) or is_on_device(value))

@@ -15,7 +15,12 @@ class Holding:
 
 @dataclass(frozen=True)
 class Inventory:
-    """What a core holds after a run."""
+    """What a core holds after a run.
+
+    Its batch variables are observed, and not guessed from the code: the loop's first item must be
+    the very object that a loader gave (`cluster.worker.batch_variables`). The variables of a script
+    under `%run` are ordinary names.
+    """
 
     holdings: dict[str, Holding] = field(default_factory=dict)
     assigned: frozenset[str] = frozenset()  # by that run

@@ -127,8 +127,12 @@ class Packing:
     def _pickle(self, node: Node, value: Any) -> Pickled:
         scan = self._scan
         # With no shared object in it, there is no need to ask about each item.
-        is_plain = not (scan.now[node].edges or node.rewinds)
-        pickler = pickling.Pickler(scan.heap.key_of, share_buffers=True) if is_plain else scan.pickler(node)
+        is_plain = not (scan.scanned[node].edges or node.rewinds)
+        pickler = (
+            pickling.Pickler(scan.heap.key_of, share_buffers=True)
+            if is_plain
+            else scan.pickler(node)
+        )
         return self._dump(pickler, value)
 
     def _dump(self, pickler: pickling.Pickler, value: Any) -> Pickled:

@@ -4,7 +4,7 @@ import contextlib
 import mmap
 from typing import Any
 
-from xla_magics.sharing.changes.change_scan import Cargo, ChangeScan
+from xla_magics.sharing.changes.change_scan import ChangeScan, LabelsByNode
 from xla_magics.sharing.changes.heap import Heap, Node
 from xla_magics.sharing.changes.shipment import Member, Pickled, Record, Shipment
 from xla_magics.sharing.values import arrays, kinds, overlaps, pickling
@@ -23,7 +23,7 @@ class Unpacking:
         self._heap = heap
         self._shipment = shipment
         self._mappings = mappings
-        self.passing = Mappings(mmap.ACCESS_WRITE)  # for bytes that are only copied from
+        self.temporary_mappings = Mappings(mmap.ACCESS_WRITE)  # for bytes that are only copied from
         self.built: dict[int, Node] = {}
         self._data_sets: dict[int, Fields] = {}  # loaded once, since others refer into them
 
@@ -67,7 +67,7 @@ class Unpacking:
             node.items = None
         return self._fields_of(node.key)
 
-    def agree_on(self, edited: Cargo, salt: int) -> None:
+    def agree_on(self, edited: LabelsByNode, salt: int) -> None:
         """Record the new objects and the `edited` fields as agreed, so that they are no change."""
         for node in self.built.values():
             node.is_shared = True
@@ -88,7 +88,9 @@ class Unpacking:
             fields = self._fields_of(key)  # which gives keys to what it holds
             if is_written:
                 if isinstance(record.shell, Elements):
-                    arrays.copy_elements(record.shell.raw(self.passing), arrays.raw(value))
+                    arrays.copy_elements(
+                        record.shell.raw(self.temporary_mappings), arrays.raw(value)
+                    )
                 if kind is MAPPING:
                     value.clear()
                 kind.write(value, fields)
@@ -128,7 +130,7 @@ class Unpacking:
         if isinstance(shell, type):
             return shell()
         if isinstance(shell, Elements):
-            value = shell.open(self._mappings or self.passing)
+            value = shell.open(self._mappings or self.temporary_mappings)
             if self._mappings:
                 return value
             return value.clone() if arrays.is_tensor(value) else value.copy()
@@ -152,6 +154,6 @@ class Unpacking:
 
     def _load(self, pickled: Pickled) -> Any:
         stream, extents = pickled
-        views = map((self._mappings or self.passing).view, extents)
+        views = map((self._mappings or self.temporary_mappings).view, extents)
         buffers = views if self._mappings else map(bytearray, views)
         return pickling.load(stream, self._resolve, buffers)

@@ -5,8 +5,9 @@ import dataclasses
 import importlib
 import sys
 from collections.abc import Collection, Hashable, Iterable, Iterator
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
+from xla_magics.base.debug_log import Suppressed
 from xla_magics.base.figures import MIB
 from xla_magics.base.frames import function_locals, notebook_frames
 from xla_magics.errors import XlaMagicsError
@@ -19,95 +20,121 @@ from xla_magics.sharing.changes.unpacking import Unpacking
 from xla_magics.sharing.values import arrays, buffers, kinds
 from xla_magics.sharing.values.arrays import Elements, is_on_device
 from xla_magics.sharing.values.buffers import Mappings
-from xla_magics.sharing.values.identity import AUGMENTATION, HOLLOW, INSTANCE, MAPPING, TENSOR
+from xla_magics.sharing.values.identity import (
+    AUGMENTATION,
+    DATALESS_PARAMETER,
+    INSTANCE,
+    MAPPING,
+    TENSOR,
+)
 from xla_magics.sharing.values.kinds import Fields, Kind, Part
+
+if TYPE_CHECKING:
+    import torch
 
 UNREAD = b"unread"  # in place of a digest that would cost a transfer
 
 
 class Device(Protocol):
+    """What a core's heap needs from the device that its tensors are on."""
+
     own: Any  # the `torch.device`
 
     def mark(self, tensor: Any) -> Hashable:
-        """Changes when the tensor is written."""
+        """Returns a cheap token that changes when the tensor is written."""
 
-    def is_readable(self, tensor: Any) -> bool: ...
+    def is_readable(self, tensor: Any) -> bool:
+        """Whether the tensor has its data, so that reading it neither fails nor runs a graph."""
 
-    def sharding(self, tensor: Any) -> str: ...
+    def sharding(self, tensor: Any) -> str:
+        """Returns how the tensor is placed on the device, in the form that `move` takes."""
 
-    def move(self, tensor: Any, sharding: str | None = None) -> None: ...
+    def move(self, tensor: Any, sharding: str | None = None) -> None:
+        """Move a host tensor to the device in place, unless `sharding` was for other cores."""
 
-    def write(self, tensor: Any, values: Any) -> None: ...
+    def write(self, tensor: Any, values: Any) -> None:
+        """Give a device tensor the values of a host tensor, whose shape and dtype may differ."""
 
 
 class CoreHeap(Heap):
+    """The shared objects on one core, and the names that it has from the notebook.
+
+    A device tensor is read only if its `Device.mark` has changed, or if it may have been written
+    without that: by an optimizer, a collective or batch norm (see `suspect`). Each core then hashes
+    its own copy on the host. A checksum on the device would cost a compile for every set of shapes,
+    and some HBM.
+    """
+
     def __init__(self, namespace: dict[str, Any], folder: str, device: Device) -> None:
         super().__init__(namespace, folder)
-        self.device, self.salt = device, 0
+        self.device = device
+        self.salt = 0  # for the keys of new objects: the same on all cores
         self.boxes: dict[str, Node] = {}  # of the names that came from the notebook
         self.reached: tuple[int, ...] = ()  # the keys of what the run may change
         self.offered_imports: set[int] = set()  # by id: the user's modules that a cell imported
-        self.sharded: set[Node] = set()
-        self.released: set[int] = set()
+        self.sharded: set[Node] = set()  # inside a sharding wrapper
+        self.released: set[int] = set()  # the keys of what `release` has forgotten in this run
         self.device_digests: dict[int, tuple[Hashable, bytes]] = {}  # by id, each with its mark
         self._mappings = Mappings()
-        self._unnamed: list[Node] = []
-        self._holding_all: set[Node] | None = None  # boxes that held every object at the last look
-        self._watched: dict[str, Any] = {}
+        self._unnamed: list[Node] = []  # the box of `UNNAMED`, if the last parcel had one
+        self._holding_all: set[Node] | None = None  # boxes that held every object at the last scan
+        self._watched: dict[str, Any] = {}  # the names whose rebinding may free shared objects
 
     def kind_of(self, value: Any) -> Kind | None:
-        """The notebook's modules are the truth, unless it asks for one that a cell imported."""
+        """Returns a value's kind, but None for a module or class that only this core imported.
+
+        The notebook's modules are the truth, unless it asks for one that a cell has imported.
+        """
         kind = super().kind_of(value)
         return None if kind and kind.is_imported and id(value) not in self.offered_imports else kind
 
     def mark_elements(self, node: Node) -> bytes:
-        value, elements = node.value, node.elements
+        """Returns the digest of the elements, or `UNREAD` where that is put off until needed."""
+        value = node.value
         if is_on_device(value):
             mark, digest = self.device_digests.get(id(value), (None, UNREAD))
             return digest if mark is not None and mark == self.device.mark(value) else UNREAD
-        is_mapped = elements and elements.span and elements.span[1] >= MIB and elements.fits(value)
-        if elements and is_mapped and buffers.is_unwritten(*arrays.span_of(value)):
-            return elements.digest
+        sent = node.elements
+        if sent and sent.span:
+            _, size = sent.span
+            if size >= MIB and sent.fits(value) and buffers.is_unwritten(*arrays.span_of(value)):
+                return sent.digest
         return arrays.digest(value) if node.is_shared else UNREAD
 
     def receive(self, parcel: Parcel) -> list[Any]:
-        """Changes nothing unless every value loads. Returns the tensors that it wrote to."""
+        """Apply a parcel, and return the tensors and arrays whose elements it has written.
+
+        No object or name is changed unless every value loads.
+        """
         for module in parcel.submodules:
-            with contextlib.suppress(ImportError):  # the cell will say so, if it matters
+            # The cell will fail by itself, if it does need the module.
+            with Suppressed(ImportError, doing=f"importing {module} for the notebook's objects"):
                 importlib.import_module(module)
         self.forget(self.find(parcel.forgotten))
-        shipment, bound = parcel.shipment, self.bound_boxes()
+        shipment = parcel.shipment
+        bound = self.bound_boxes()
         if shipment.records or parcel.forgotten:
             self._holding_all = None
         unpacking = Unpacking(self, shipment, self._mappings)
         edits = self._load(parcel, unpacking)
         arrived = [node for node in unpacking.built.values() if node.kind is TENSOR]
-        moved = self._modules_on_device() if arrived else []
-        for key, elements in shipment.patches.items():
-            self._patch(self.nodes[key], elements, unpacking.passing)
-        for node, fields in edits.items():
-            node.kind.write(node.value, fields)
-        unpacking.agree_on({node: list(fields) for node, fields in edits.items()}, ~parcel.salt)
-        for key, node in unpacking.built.items():  # a view may show this core's own writes
-            if isinstance(sent := shipment.records[key].shell, Elements) and sent.digest:
-                node.marks = (node.marks or {}) | {Part.ELEMENTS: sent.digest}
+        on_device = self._modules_on_device() if arrived else []
+        self._apply_edits(parcel, unpacking, edits)
         self.reached = parcel.reached
-
-        for name in parcel.dropped:
-            self.namespace.pop(name, None)
-            bound.pop(name, None)
-        named = {name: self.nodes[key] for name, key in parcel.names.items()}
-        self._unnamed = [named.pop(UNNAMED)] if UNNAMED in named else []
-        self.boxes = bound if parcel.is_for_setup else bound | named
-        self.salt, self.released = parcel.salt + 1, set()  # the notebook has used its own
-        self.namespace.update({name: box.value[0] for name, box in self.boxes.items()})
-        self._watched = {name: box.value[0] for name, box in self.boxes.items() if box.children}
-        self._place(parcel, arrived, moved)
+        self.salt = parcel.salt + 1  # the notebook has used the parcel's own
+        self.released = set()
+        self._bind_names(parcel, bound)
+        self._place(parcel, arrived, on_device)
         return [node.value for node in self.find(shipment.patches)]
 
     @contextlib.contextmanager
     def setting_up(self, parcel: Parcel) -> Iterator[None]:
-        """The setup cell leaves no names: they come from the notebook, as any others do."""
+        """Give the setup cell its names while it runs, and put the namespace back afterwards.
+
+        That run leaves no names: they come from the notebook, as any others do. What it made is
+        kept in `kinds.made_by_setup`. When such a name arrives, this core fills in the class or the
+        object that its own run made, since a library may hold that one.
+        """
         before = self.namespace.copy()
         start = before | {name: self.nodes[key].value[0] for name, key in parcel.names.items()}
         self.namespace.update(start)
@@ -116,7 +143,8 @@ class CoreHeap(Heap):
         try:
             yield
         finally:
-            for node, old in keys.items():  # the notebook's run has added its own, such as a hook
+            # Drop the entries that it added, such as a hook: the notebook's run sends its own.
+            for node, old in keys.items():
                 node.kind.write(node.value, dict.fromkeys(node.value.keys() - old, Part.GONE))
             made = {n: v for n, v in self.namespace.items() if start.get(n) is not v}
             kinds.made_by_setup.update(made)
@@ -124,6 +152,7 @@ class CoreHeap(Heap):
             self.namespace.update(before)
 
     def bound_boxes(self) -> dict[str, Node]:
+        """Returns the boxes of the names that still have the value which the notebook sent."""
         return {
             name: box
             for name, box in self.boxes.items()
@@ -131,42 +160,45 @@ class CoreHeap(Heap):
         }
 
     def pipelines(self) -> list[Any]:
-        """Augmentations that carry a generator of their own."""
+        """Returns the shared pipelines of augmentations, which have generators of their own."""
         has_any = any(
             name in sys.modules for each in AUGMENTATION_LIBRARIES for name in each.packages
         )
         return [n.value for n in self.nodes.values() if n.kind is AUGMENTATION] if has_any else []
 
-    def modules_held(self) -> list[Any]:
+    def modules_held(self) -> list["torch.nn.Module"]:
+        """Returns the torch modules in the heap."""
         instances = (node.value for node in self.nodes.values() if node.kind is INSTANCE)
         return [value for value in instances if arrays.is_torch_module(value)]
 
     @contextlib.contextmanager
-    def moving(self, tensor: Any) -> Iterator[None]:
-        """A move alone is no change."""
-        node, dtype = self.by_id.get(id(tensor)), tensor.dtype
+    def moving(self, tensor: "torch.Tensor") -> Iterator[None]:
+        """Carry a tensor's digest over its move to the device, so that a move is no change."""
+        node = self.by_id.get(id(tensor))
+        dtype = tensor.dtype
         digest = self.mark_elements(node) if node and node.kind is TENSOR and tensor.is_cpu else b""
         yield
         if digest and tensor.is_xla and tensor.dtype == dtype:
             self.device_digests[id(tensor)] = self.device.mark(tensor), digest
 
-    def suspect(self, tensors: Iterable[Any]) -> None:
-        """For writes that may leave the mark as it was."""
+    def suspect(self, tensors: Iterable["torch.Tensor"]) -> None:
+        """Have these tensors read again, since a write may have left their marks as they were."""
         for tensor in tensors:
             self.device_digests.pop(id(tensor), None)
 
-    def note_sharded(self, module: Any) -> None:
-        """Its wrapper takes it apart, so the notebook's is better left as it is."""
+    def note_sharded(self, module: "torch.nn.Module") -> None:
+        """Keep a module's changes from going home, since a sharding wrapper takes it apart."""
         self.sharded.update(reach(self.nodes_of(module.modules())))
 
     def release(self) -> None:
-        """Let go of what the cell has let go of unchanged: a new model may need the room."""
+        """Forget the unchanged objects that the cell has let go of: a new model may need room."""
         if all(self.namespace.get(name) is value for name, value in self._watched.items()):
             return
         self._watched = {n: v for n, v in self._watched.items() if self.namespace.get(n) is v}
         running = [value for frame in notebook_frames() for _, value in function_locals(frame)]
         scan = ChangeScan(self, self.salt)
-        scan.visit(nodes := self.unreachable(scan, running))
+        nodes = self.unreachable(scan, running)
+        scan.visit(nodes)
         is_unchanged = not scan.edits()
         scan.close()
         if is_unchanged:
@@ -174,22 +206,25 @@ class CoreHeap(Heap):
             self.forget(nodes)
 
     def unreachable(self, scan: ChangeScan, also_held: Iterable[Any] = ()) -> list[Node]:
+        """Returns the shared objects that no name, module or `also_held` value leads to."""
         bound = self.bound_boxes()
         roots = {box for box in (*bound.values(), *self._unnamed) if box.children}
-        if self._holding_all is not None and roots >= self._holding_all and not scan.now:
+        if self._holding_all is not None and roots >= self._holding_all and not scan.scanned:
             return []
         shared = self.shared()
         imported = (node for node in shared if node.kind.is_imported)
         alive = scan.reach([*bound.values(), *imported, *self._unnamed])
         left = [node for node in shared if node not in alive]
-        self._holding_all = None if left or scan.now else roots
+        self._holding_all = None if left or scan.scanned else roots
         if left:
             own = [v for name, v in self.namespace.items() if name not in bound]
             alive = scan.reach(self.nodes_of(held_by([*own, *also_held])))
         return [node for node in left if node not in alive]
 
     def _load(self, parcel: Parcel, unpacking: Unpacking) -> dict[Node, Fields]:
-        records, what = parcel.shipment.records, ""
+        """Build the parcel's new objects, and return its edits without applying them."""
+        records = parcel.shipment.records
+        what = ""  # is being loaded, for the message
         try:
             for name, key in parcel.names.items():
                 what = f"`{name}`"
@@ -207,16 +242,41 @@ class CoreHeap(Heap):
                 "Create it inside this cell."
             ) from None
 
-    def _patch(self, node: Node, new: Elements, passing: Mappings) -> None:
+    def _apply_edits(self, parcel: Parcel, unpacking: Unpacking, edits: dict[Node, Fields]) -> None:
+        """Write the notebook's edits, and record them and the new objects as agreed."""
+        shipment = parcel.shipment
+        for key, elements in shipment.patches.items():
+            self._patch(self.nodes[key], elements, unpacking.temporary_mappings)
+        for node, fields in edits.items():
+            node.kind.write(node.value, fields)
+        unpacking.agree_on({node: list(fields) for node, fields in edits.items()}, ~parcel.salt)
+        for key, node in unpacking.built.items():  # a view may show this core's own writes
+            sent = shipment.records[key].shell
+            if isinstance(sent, Elements) and sent.digest:
+                node.marks = (node.marks or {}) | {Part.ELEMENTS: sent.digest}
+
+    def _bind_names(self, parcel: Parcel, bound: dict[str, Node]) -> None:
+        """Assign and delete names as the parcel says. `bound` has those from earlier parcels."""
+        for name in parcel.dropped:
+            self.namespace.pop(name, None)
+            bound.pop(name, None)
+        named = {name: self.nodes[key] for name, key in parcel.names.items()}
+        self._unnamed = [named.pop(UNNAMED)] if UNNAMED in named else []
+        self.boxes = bound if parcel.is_for_setup else bound | named
+        self.namespace.update({name: box.value[0] for name, box in self.boxes.items()})
+        self._watched = {name: box.value[0] for name, box in self.boxes.items() if box.children}
+
+    def _patch(self, node: Node, new: Elements, temporary: Mappings) -> None:
+        """Give a tensor or an array that this core has the elements that the notebook sent."""
         value, layout = node.value, new.layout
-        if node.kind is HOLLOW:
+        if node.kind is DATALESS_PARAMETER:
             arrays.overwrite(value, new.open(self._mappings))
             node.kind, node.marks = TENSOR, {}
         elif is_on_device(value):
-            self.device.write(value, new.open(passing))
+            self.device.write(value, new.open(temporary))
             self.device_digests[id(value)] = self.device.mark(value), new.digest
         elif (value.dtype, tuple(value.shape)) == (layout.dtype, layout.shape):
-            arrays.copy_elements(new.raw(passing), arrays.raw(value))
+            arrays.copy_elements(new.raw(temporary), arrays.raw(value))
             if node.elements:
                 node.elements = dataclasses.replace(node.elements, digest=new.digest)
         elif node.kind is TENSOR:
@@ -224,12 +284,14 @@ class CoreHeap(Heap):
             node.elements = new.at(value)
         node.marks = (node.marks or {}) | {Part.ELEMENTS: new.digest}
 
-    def _modules_on_device(self) -> list[Any]:
+    def _modules_on_device(self) -> list["torch.nn.Module"]:
         modules = self.modules_held()
         return [module for module in modules if any(map(is_on_device, module.parameters()))]
 
-    def _place(self, parcel: Parcel, arrived: Collection[Node], modules: list[Any]) -> None:
-        """What was on the device is there again, and a new part follows its model."""
+    def _place(
+        self, parcel: Parcel, arrived: Collection[Node], modules: list["torch.nn.Module"]
+    ) -> None:
+        """Move new tensors to the device, if they were there before or join one of `modules`."""
         parts = {id(t) for module in modules for t in (*module.parameters(), *module.buffers())}
         joining = {node.key: None for node in arrived if id(node.value) in parts}
         for key, placement in (joining | parcel.placements).items():

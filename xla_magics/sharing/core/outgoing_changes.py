@@ -1,20 +1,21 @@
 """A core's changes after a run: offered as digests, and packed if the kernel asks for them."""
 
 import collections
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from xla_magics.base.debug_log import log_suppressed
 from xla_magics.base.figures import MIB
 from xla_magics.base.host_memory import read_memory
 from xla_magics.base.type_checks import is_a
-from xla_magics.sharing.changes.change_scan import Cargo, ChangeScan, StaleReason
+from xla_magics.sharing.changes.change_scan import ChangeScan, LabelsByNode, StaleReason
 from xla_magics.sharing.changes.heap import Node
 from xla_magics.sharing.changes.offers import Changes, Offer, Place
 from xla_magics.sharing.changes.packing import Packing
 from xla_magics.sharing.changes.shipment import Shipment
 from xla_magics.sharing.core.core_heap import UNREAD, CoreHeap
-from xla_magics.sharing.core.hooks import Hooks
+from xla_magics.sharing.core.hooks import HookFilter
 from xla_magics.sharing.core.own_names import find_links
 from xla_magics.sharing.values import arrays, buffers
 from xla_magics.sharing.values.arrays import (
@@ -35,11 +36,11 @@ from xla_magics.sharing.values.identity import (
 from xla_magics.sharing.values.kinds import Part
 from xla_magics.sharing.values.members import Members, members_of
 
-_WRAPPERS = ("FullyShardedDataParallel", "DistributedDataParallel")
+_PARALLEL_WRAPPERS = ("FullyShardedDataParallel", "DistributedDataParallel")
 
 
-def is_training_state(value: Any) -> bool:
-    """A model, an optimizer or a scheduler, whoever wrote it."""
+def is_training_state(value: object) -> bool:
+    """Whether a value is a model, an optimizer or a scheduler, whoever wrote its class."""
     if is_torch_module(value) or is_optimizer(value):
         return True
     is_scheduler = hasattr(type(value), "step") and hasattr(type(value), "load_state_dict")
@@ -47,6 +48,12 @@ def is_training_state(value: Any) -> bool:
 
 
 class OutgoingChanges:
+    """One core's changes at one moment, from their offer until the kernel has answered.
+
+    Making it scans the heap and fills `changes`. Then `pack` may ship some of them, and `close`
+    records which the notebook has taken.
+    """
+
     def __init__(
         self,
         core_heap: CoreHeap,
@@ -55,66 +62,71 @@ class OutgoingChanges:
         own: Mapping[str, Any] = {},
         is_rescue: bool = False,
     ) -> None:
-        """`own` has the core's own names that are to leave as well."""
-        self._core_heap, self._is_rescue = core_heap, is_rescue
+        """Find the changes. Those beyond `most_bytes` are offered as too large.
+
+        `keeps_copies` is for the core that will be asked to pack: it keeps what it has read from
+        the device. `own` has the core's own names that are to go home as well. A rescue
+        (`is_rescue`) saves what it can from cores that are about to be ended.
+        """
+        self._core_heap = core_heap
+        self._is_rescue = is_rescue
         self._scan = scan = ChangeScan(core_heap, core_heap.salt)
-        self._offered: dict[Place, tuple[Node, Any]] = {}
-        self._copies: dict[Node, Any] | None = {} if keeps_copies else None  # to read once
-        self._buffers: set[Node] = set()
+        self._offered: dict[Place, tuple[Node, Any]] = {}  # each with its object and label
+        self._copies: dict[Node, Any] | None = {} if keeps_copies else None  # on the host
+        self._buffers: set[Node] = set()  # the models' buffers, in which replicas may differ
         self._packing: Packing | None = None
-        self.changes = changes = Changes(released=set(core_heap.released))
+        self.changes = Changes(released=set(core_heap.released))
 
         reached = [node for node in core_heap.find(core_heap.reached) if node.is_shared]
         scan.visit(n for n in reached if n.kind.is_watched and n not in core_heap.sharded)
-        core_heap.offered_imports = _imports_among(own.values())
-        self._boxes = boxes = {name: scan.box(name, own[name]) for name in sorted(own)}
-        core_heap.offered_imports = set()
-        self._training = set(scan.reach(boxes.values()))
-        self._hooks = Hooks([*reached, *scan.adopted] if scan.now else ())
-        scan.stays, scan.is_optional = self._stays, self._is_optional
-        if scan.now:
-            self._study_models()
-        edits = scan.edits() | {box: [Part.ITEMS] for box in boxes.values()}
-        fields = [(n, x) for n, labels in edits.items() for x in labels if not self._stays(n, x)]
-        if fields:  # a core's copy, then the notebook's
-            self._read_elements(fields, min(most_bytes, read_memory().free / 2))
-        for node, label in fields:
-            self._offer(node, label)
-        for node in (node for node in core_heap.sharded if node.is_shared):
-            changes.offers[node.key, Part.ALL] = Offer(StaleReason.SHARDED)
-        changes.hooked = self._hooks.left_by_the_user
-        changes.boxes = {name: box.key for name, box in boxes.items()}
-        changes.unreachable = {node.key for node in core_heap.unreachable(scan)}
-        changes.links = {} if is_rescue else find_links(core_heap)
-        for node in scan.now:
-            if held := self._fields_with_device(node):
-                changes.placements[node.key] = held
-        tensors = [n for n in (*reached, *scan.now) if n.kind is TENSOR and n.value.is_xla]
-        changes.placements |= {n.key: core_heap.device.sharding(n.value) for n in tensors}
+        self._boxes = self._box_own_names(own)
+        self._training = set(scan.reach(self._boxes.values()))  # what counts as training state
+        self._hooks = HookFilter([*reached, *scan.adopted] if scan.scanned else ())
+        scan.stays = self._stays
+        scan.is_optional = self._is_optional
+        if scan.scanned:
+            self._check_models()
+        self._offer_all(most_bytes)
+        self.changes.hooked = self._hooks.left_by_the_user
+        self.changes.boxes = {name: box.key for name, box in self._boxes.items()}
+        self.changes.unreachable = {node.key for node in core_heap.unreachable(scan)}
+        self.changes.links = {} if is_rescue else find_links(core_heap)
+        self.changes.placements = self._placements(reached)
 
     def pack(self, accepted: Iterable[Place], may_lend: bool) -> Shipment:
-        """A rescue never lends: its core may be ended at any moment."""
-        shipment, cargo = Shipment(), self._cargo(accepted)
+        """Returns a shipment of the offered fields that the kernel has accepted.
+
+        With `may_lend`, the kernel reads the tensors straight from this core's memory. A rescue
+        never lends, since its core may be ended at any moment: it fills a memory file instead,
+        which outlasts the core.
+        """
+        shipment = Shipment()
+        to_send = self._fields_to_send(accepted)
         self._packing = packing = Packing(self._scan, shipment)
         segments = None if may_lend and not self._is_rescue else shipment.segments
-        if new := [node for node in cargo if not node.is_shared]:
+        if new := [node for node in to_send if not node.is_shared]:
             packing.note_views(new, [*self._core_heap.shared(), *new])
-        for node, labels in cargo.items():
-            now = self._scan.now[node]
-            fields = {label: now.value_of(label) for label in labels}
+        for node, labels in to_send.items():
+            scanned = self._scan.scanned[node]
+            fields = {label: scanned.value_of(label) for label in labels}
             if Part.ELEMENTS in fields:
                 values = _on_host((self._copies or {}).pop(node, node.value))
-                fields[Part.ELEMENTS] = Elements.compact(values, now.marks[Part.ELEMENTS], segments)
+                fields[Part.ELEMENTS] = Elements.compact(
+                    values, scanned.marks[Part.ELEMENTS], segments
+                )
             if not node.is_shared:  # its tensors arrive on the CPU too
-                fields |= {x: type(fields[x])("cpu") for x in self._fields_with_device(node)}
+                for label in self._fields_with_device(node):
+                    torch_device = type(fields[label])
+                    fields[label] = torch_device("cpu")
             packing.add(node, fields)
         packing.note_members()
         return shipment
 
     def close(self, accepted: Iterable[Place] = ()) -> None:
-        """The notebook has taken these."""
-        core_heap, packed = self._core_heap, self._packing.members if self._packing else {}
-        for node, labels in self._cargo(accepted).items():
+        """Record that the notebook has taken these fields. The rest are still changes."""
+        core_heap = self._core_heap
+        packed = self._packing.members if self._packing else {}
+        for node, labels in self._fields_to_send(accepted).items():
             devices = () if node.is_shared else self._fields_with_device(node)
             self._scan.commit(node, labels if node.is_shared else None)
             node.is_shared = True
@@ -127,58 +139,106 @@ class OutgoingChanges:
         digests = core_heap.device_digests.items()
         core_heap.device_digests = {i: digest for i, digest in digests if i in core_heap.by_id}
 
+    def _box_own_names(self, own: Mapping[str, Any]) -> dict[str, Node]:
+        """Returns a box for each of these names. The modules among them count as shareable."""
+        self._core_heap.offered_imports = _imports_among(own.values())
+        boxes = {name: self._scan.box(name, own[name]) for name in sorted(own)}
+        self._core_heap.offered_imports = set()
+        return boxes
+
+    def _offer_all(self, most_bytes: float) -> None:
+        """Make an offer for each changed field, each box, and each object that was sharded."""
+        edits = self._scan.edits() | {box: [Part.ITEMS] for box in self._boxes.values()}
+        fields = [
+            (node, label)
+            for node, labels in edits.items()
+            for label in labels
+            if not self._stays(node, label)
+        ]
+        if fields:  # the RAM must hold two copies: a core's, and then the notebook's
+            self._read_elements(fields, min(most_bytes, read_memory().free / 2))
+        for node, label in fields:
+            self._offer(node, label)
+        for node in self._core_heap.sharded:
+            if node.is_shared:
+                self.changes.offers[node.key, Part.ALL] = Offer(StaleReason.SHARDED)
+
+    def _placements(self, reached: list[Node]) -> dict[int, str | tuple[Any, ...]]:
+        """Returns what is on the device or holds it, so that new cores can do the same."""
+        placements: dict[int, str | tuple[Any, ...]] = {}
+        for node in self._scan.scanned:
+            if labels := self._fields_with_device(node):
+                placements[node.key] = labels
+        for node in (*reached, *self._scan.scanned):
+            if node.kind is TENSOR and node.value.is_xla:
+                placements[node.key] = self._core_heap.device.sharding(node.value)
+        return placements
+
     def _fields_with_device(self, node: Node) -> tuple[Any, ...]:
-        fields = self._scan.now[node].fields
+        """Returns the labels of an object's fields that hold an XLA `torch.device`."""
+        fields = self._scan.scanned[node].fields
         return tuple(label for label, value in fields.items() if _is_device(value))
 
-    def _cargo(self, places: Iterable[Place]) -> Cargo:
-        found: Cargo = {}
+    def _fields_to_send(self, places: Iterable[Place]) -> LabelsByNode:
+        """Returns the offered fields at these places, and the new objects in them."""
+        found: LabelsByNode = {}
         for node, label in filter(None, map(self._offered.get, places)):
             found.setdefault(node, []).append(label)
-            found |= self._scan.cargo(node, label)
+            found |= self._scan.new_objects_in(node, label)
         return found
 
-    def _field_with_cargo(self, node: Node, label: Any) -> Cargo:
-        return {node: [label]} | self._scan.cargo(node, label)
+    def _field_with_new_objects(self, node: Node, label: Hashable) -> LabelsByNode:
+        return {node: [label]} | self._scan.new_objects_in(node, label)
 
-    def _stays(self, node: Node, label: Any) -> bool:
-        value = self._scan.now[node].fields.get(label, Part.GONE)
+    def _stays(self, node: Node, label: Hashable) -> bool:
+        """Whether a field stays on the core, as the device and most hooks do."""
+        value = self._scan.scanned[node].fields.get(label, Part.GONE)
         if value is Part.GONE:
             return False
         return (node.is_shared and _is_device(value)) or self._hooks.stays(node, label, value)
 
-    def _is_optional(self, node: Node, label: Any) -> bool:
-        """A rescued model is worth having without, say, the loss that it kept."""
-        if issubclass(type(self._scan.now[node].fields.get(label)), Iterator):
+    def _is_optional(self, node: Node, label: Hashable) -> bool:
+        """Whether an object may go home without this field, if the field cannot travel.
+
+        A rescued model, for one, is worth having without the loss that it kept.
+        """
+        if issubclass(type(self._scan.scanned[node].fields.get(label)), Iterator):
             return True
-        if node.kind.is_imported or (
-            type(label) is str and label == "forward" and is_torch_module(node.value)
-        ):
+        is_forward = type(label) is str and label == "forward" and is_torch_module(node.value)
+        if node.kind.is_imported or is_forward:
             return label is not Part.ALL  # the notebook's import, or its class, has one too
         is_extra = self._is_rescue and isinstance(label, str) and label not in MODULE_TABLES
         return id(node.value) in self._hooks.tables or (is_extra and is_torch_module(node.value))
 
     def _refuse(self, nodes: Iterable[Node], why: StaleReason) -> None:
-        for node in filter(self._scan.now.__contains__, nodes):
-            self._scan.now[node].marks = {Part.ALL: why}
+        """Keep all changes to these objects from going home."""
+        for node in nodes:
+            if node in self._scan.scanned:
+                self._scan.scanned[node].marks = {Part.ALL: why}
 
-    def _study_models(self) -> None:
+    def _check_models(self) -> None:
+        """Note the models' buffers, and refuse the models that must not go home as they are."""
         core_heap, scan = self._core_heap, self._scan
         for node in core_heap.nodes_of(core_heap.modules_held()):
             own = vars(node.value)
             self._buffers.update(core_heap.nodes_of(own.get("_buffers", {}).values()))
-            if any(name in c.__name__ for c in type(node.value).__mro__ for name in _WRAPPERS):
+            if any(
+                name in c.__name__ for c in type(node.value).__mro__ for name in _PARALLEL_WRAPPERS
+            ):
                 self._refuse([node], StaleReason.SHARDED)
-            elif node in scan.now and Part.ALL in scan.now[node].marks:
+            elif node in scan.scanned and Part.ALL in scan.scanned[node].marks:
                 # Half of such a change, as a wrapper makes, would break the notebook's module.
                 self._refuse(core_heap.nodes_of(map(own.get, MODULE_TABLES)), StaleReason.CANNOT)
         if self._is_rescue:
             instances = (node for node in core_heap.nodes.values() if node.kind is INSTANCE)
-            self._study_training([node for node in instances if is_training_state(node.value)])
+            self._check_training_state(
+                [node for node in instances if is_training_state(node.value)]
+            )
 
-    def _study_training(self, holders: list[Node]) -> None:
-        """A model, its optimizer and its scheduler leave as of one step, or not at all."""
-        wholes, lost = {node: self._scan.reach([node]) for node in holders}, set[Node]()
+    def _check_training_state(self, holders: list[Node]) -> None:
+        """Have a rescue take a model, its optimizer and its scheduler together, or not at all."""
+        wholes = {node: self._scan.reach([node]) for node in holders}
+        lost: set[Node] = set()  # the weights of any holder with a tensor that cannot be read
         for node, parts in wholes.items():
             tensors = [part.value for part in parts if part.kind is TENSOR]
             if is_torch_module(node.value):
@@ -187,100 +247,133 @@ class OutgoingChanges:
             if not all(map(self._core_heap.device.is_readable, filter(is_on_device, tensors))):
                 lost.update(part for part in parts if arrays.is_weight(part.value))
             self._training.update(parts)
-        for parts in (parts for parts in wholes.values() if not lost.isdisjoint(parts)):
-            # Not its classes and functions, which other models may need.
-            self._refuse((part for part in parts if not is_code(part.value)), StaleReason.CANNOT)
+        for parts in wholes.values():
+            if not lost.isdisjoint(parts):
+                # Spare its classes and functions, which other models may need.
+                data = (part for part in parts if not is_code(part.value))
+                self._refuse(data, StaleReason.CANNOT)
 
     def _read_elements(self, fields: list[tuple[Node, Any]], most_bytes: float) -> None:
-        """Models first: they may fit where their optimizers' state does not."""
-        scan, dense = self._scan, dict[Node, None]()
-        for node, label in (each for each in fields if not scan.obstacle(*each)):
-            for part, labels in self._field_with_cargo(node, label).items():
-                if Part.ELEMENTS in set(labels):
-                    dense[part] = None
+        """Hash the tensors and arrays in these fields, and refuse what exceeds `most_bytes`.
+
+        Models come first: they may fit where their optimizers' state does not.
+        """
+        scan = self._scan
+        dense = self._nodes_with_elements(fields)
         models = {n for n in dense if n in self._buffers or arrays.is_weight(n.value)}
         for group in (models, dense.keys() - models):
             most_bytes -= sum(arrays.size_of(node.value) for node in group)
             for node in group:
                 is_doubtful = self._is_rescue and is_on_device(node.value)
                 if most_bytes < 0:
-                    scan.now[node].marks[Part.ELEMENTS] = StaleReason.LARGE
+                    scan.scanned[node].marks[Part.ELEMENTS] = StaleReason.LARGE
                 elif is_doubtful and not self._core_heap.device.is_readable(node.value):
-                    scan.now[node].marks[Part.ELEMENTS] = StaleReason.CANNOT
-        self._read([node for node in dense if scan.now[node].marks[Part.ELEMENTS] == UNREAD])
-        large = [(n, x) for (n, x), size in scan.sizes.items() if size > MIB and n in scan.now]
-        large = [(n, x) for n, x in large if x in set(scan.changed(n))]
-        if sum(scan.sizes[each] for each in large) > most_bytes:
+                    scan.scanned[node].marks[Part.ELEMENTS] = StaleReason.CANNOT
+        self._hash_elements(
+            [node for node in dense if scan.scanned[node].marks[Part.ELEMENTS] == UNREAD]
+        )
+        self._limit_pickles(most_bytes)
+
+    def _nodes_with_elements(self, fields: list[tuple[Node, Any]]) -> dict[Node, None]:
+        """Returns the tensors and arrays whose elements would travel with these fields."""
+        dense: dict[Node, None] = {}
+        for node, label in fields:
+            if self._scan.obstacle(node, label):
+                continue
+            for part, labels in self._field_with_new_objects(node, label).items():
+                if Part.ELEMENTS in set(labels):  # a list would compare with `==`, also a tensor
+                    dense[part] = None
+        return dense
+
+    def _limit_pickles(self, most_bytes: float) -> None:
+        """Refuse all changed fields with big pickles, if together they exceed `most_bytes`."""
+        scan = self._scan
+        large = [
+            (node, label)
+            for (node, label), size in scan.sizes.items()
+            if size > MIB and node in scan.scanned and label in set(scan.changed(node))
+        ]
+        if sum(scan.sizes[field] for field in large) > most_bytes:
             for node, label in large:
-                scan.now[node].marks[label] = StaleReason.LARGE
+                scan.scanned[node].marks[label] = StaleReason.LARGE
 
-    def _read(self, nodes: list[Node]) -> None:
-        """Each is hashed while the next comes from the device."""
-        core_heap, now = self._core_heap, self._scan.now
+    def _hash_elements(self, nodes: list[Node]) -> None:
+        """Mark each tensor or array with its digest. One is hashed while the next is fetched."""
+        core_heap, scanned = self._core_heap, self._scan.scanned
 
-        def keep(node: Node, values: Any) -> None:
-            now[node].marks[Part.ELEMENTS] = arrays.digest(values)
+        def hash_and_keep(node: Node, values: Any) -> None:
+            scanned[node].marks[Part.ELEMENTS] = arrays.digest(values)
             if self._copies is not None and not self._is_as_agreed(node, Part.ELEMENTS):
                 self._copies[node] = values
 
         with ThreadPoolExecutor(buffers.THREADS) as pool:
-            busy = collections.deque[Future[None]]()
+            hashing = collections.deque[Future[None]]()
             for node in nodes:
-                if arrays.size_of(values := _on_host(node.value)) < MIB:
-                    keep(node, values)
+                values = _on_host(node.value)
+                if arrays.size_of(values) < MIB:
+                    hash_and_keep(node, values)
                 else:
-                    busy.append(pool.submit(keep, node, values))
-                while len(busy) > buffers.THREADS or (busy and node is nodes[-1]):
-                    busy.popleft().result()
+                    hashing.append(pool.submit(hash_and_keep, node, values))
+                while len(hashing) > buffers.THREADS or (hashing and node is nodes[-1]):
+                    hashing.popleft().result()
         for node in (node for node in nodes if is_on_device(node.value)):
-            digest = now[node].marks[Part.ELEMENTS]
+            digest = scanned[node].marks[Part.ELEMENTS]
             core_heap.device_digests[id(node.value)] = core_heap.device.mark(node.value), digest
 
-    def _is_as_agreed(self, node: Node, label: Any) -> bool:
-        mark = self._scan.now[node].marks.get(label)
+    def _is_as_agreed(self, node: Node, label: Hashable) -> bool:
+        """Whether a field is elements that have turned out, once read, to be unchanged."""
+        mark = self._scan.scanned[node].marks.get(label)
         return node.is_shared and label is Part.ELEMENTS and mark == (node.marks or {}).get(label)
 
-    def _offer(self, node: Node, label: Any) -> None:
+    def _offer(self, node: Node, label: Hashable) -> None:
+        """Add the offer for one changed field: its digests, or why it cannot travel."""
         scan, label_id = self._scan, self._core_heap.label_id
         if self._is_as_agreed(node, label) or scan.is_left_out(node, label):
             return
         place = node.key, Part.ALL if label is Part.SHELL else label_id(label)
-        if (found := scan.obstacle(node, label)) or label is Part.SHELL:
-            why = scan.now[found[0]].marks[found[1]] if found else StaleReason.CANNOT
-            self.changes.offers[place] = Offer(why)
+        if obstacle := scan.obstacle(node, label):
+            holder, its_label = obstacle
+            self.changes.offers[place] = Offer(scan.scanned[holder].marks[its_label])
+            return
+        if label is Part.SHELL:  # the notebook's object cannot be changed so in place
+            self.changes.offers[place] = Offer(StaleReason.CANNOT)
             return
         parts = {
-            part: [(label_id(x), self._mark(part, x)) for x in labels]
-            for part, labels in self._field_with_cargo(node, label).items()
+            part: [(label_id(x), self._comparable_mark(part, x)) for x in labels]
+            for part, labels in self._field_with_new_objects(node, label).items()
         }
         if label is Part.ORDER:
-            parts[node] = [(label_id(x), None) for x in scan.now[node].marks]
+            parts[node] = [(label_id(x), None) for x in scan.scanned[node].marks]
         common = [marks for part, marks in parts.items() if part not in self._buffers]
         has_weights = any(is_a(part.value, "torch.nn", "Parameter") for part in parts)
         self._offered[place] = node, label
         self.changes.offers[place] = Offer(
-            buffers.digest(repr([*parts.values()]).encode()),
-            buffers.digest(repr(common).encode()) if common else None,
-            has_weights,
-            has_weights or node in self._training or node in self._buffers,
-            is_flag=node.kind is not MAPPING and type(scan.now[node].value_of(label)) is bool,
+            digest=buffers.digest(repr([*parts.values()]).encode()),
+            common=buffers.digest(repr(common).encode()) if common else None,
+            has_weights=has_weights,
+            is_training=has_weights or node in self._training or node in self._buffers,
+            is_flag=node.kind is not MAPPING and type(scan.scanned[node].value_of(label)) is bool,
         )
 
-    def _mark(self, node: Node, label: Any) -> Any:
-        """A field's mark for the comparison of cores, to each of which `device` is its own."""
-        now = self._scan.now[node]
-        return "device" if _is_device(now.fields.get(label)) else now.marks.get(label, Part.GONE)
+    def _comparable_mark(self, node: Node, label: Hashable) -> Any:
+        """Returns a field's mark for comparing the cores, whose own devices count as equal."""
+        scanned = self._scan.scanned[node]
+        return (
+            "device"
+            if _is_device(scanned.fields.get(label))
+            else scanned.marks.get(label, Part.GONE)
+        )
 
 
 def _imports_among(values: Iterable[Any]) -> set[int]:
-    """The ids of the modules and classes among these, and of the classes in those modules."""
+    """Returns the ids of the code among these values, and of the classes in their modules."""
     code = [value for value in values if is_code(value)]
     inner = (part for module in filter(is_users_module, code) for part in vars(module).values())
     return {*map(id, code), *(id(part) for part in inner if issubclass(type(part), type))}
 
 
 def _is_device(value: Any) -> bool:
-    """With it, the notebook would take the TPU."""
+    """Whether a value is an XLA `torch.device`. With one, the notebook would take the TPU."""
     return is_a(value, "torch", "device") and value.type == "xla"
 
 
@@ -289,7 +382,7 @@ def _on_host(value: Any) -> Any:
 
 
 class ChangeExchange:
-    """A core's part in the exchange, from one run to the next."""
+    """Holds a core's latest offer of changes until the kernel says which it has taken."""
 
     def __init__(self, core_heap: CoreHeap) -> None:
         self._core_heap = core_heap
@@ -302,11 +395,16 @@ class ChangeExchange:
         own: Mapping[str, Any] = {},
         is_rescue: bool = False,
     ) -> Changes:
+        """Returns this core's changes. `OutgoingChanges` explains the arguments.
+
+        If finding them fails, all that the run could reach is offered as stale.
+        """
         self.settle()
         core_heap = self._core_heap
         try:
             self.latest = OutgoingChanges(core_heap, most_bytes, keeps_copies, own, is_rescue)
         except Exception:  # better stale than lost with the core
+            log_suppressed("finding a core's changes")
             core_heap.forget([node for node in core_heap.nodes.values() if node.marks is None])
             values = (node for box in core_heap.boxes.values() for node in box.children)
             keys = {node.key for node in values}.intersection(core_heap.reached)
@@ -314,6 +412,7 @@ class ChangeExchange:
         return self.latest.changes
 
     def settle(self, accepted: Iterable[Place] = (), forgotten: Iterable[int] = ()) -> None:
+        """End the latest offer, and forget the objects that no core needs any more."""
         if self.latest:
             self.latest.close(accepted)
             self.latest = None

@@ -21,7 +21,10 @@ _LOCAL = "was assigned by the step, which cannot set a variable of the function 
 
 
 class OutdatedError(XlaMagicsError, InputRejected):
-    """Code that would read an outdated value. IPython does not run a cell that raises this kind."""
+    """Raised for code that would read an outdated value.
+
+    As an `InputRejected`, it keeps IPython from running the cell.
+    """
 
 
 def bring_home(
@@ -30,8 +33,37 @@ def bring_home(
     survey: Surveyor,
     has_begun: bool = False,
 ) -> list[str]:
-    """Returns the warnings. `has_begun` is for code that has just run a step, and goes on."""
-    heap, asked, refused = shared_state.heap, set[str | Node](), dict[str, str]()
+    """Bring home what some code reads, and return the warnings about what it only may read.
+
+    It raises `OutdatedError` if the code would certainly read an outdated value. `read` finds the
+    code's reads anew at each call. `has_begun` is for code that has just run a step, and goes on.
+    """
+    reading, refused = _fetch_all(shared_state, read, survey)
+    opening = "This code stops after its step" if has_begun else "This cell was not run"
+    warnings = [
+        *_judge_names(shared_state, reading, refused, opening),
+        *_judge_objects(shared_state, reading, opening),
+    ]
+    return list(dict.fromkeys(warnings))
+
+
+def warnings_on_gradients(shared_state: SharedState, tree: ast.Module) -> Iterator[str]:
+    """Yields a warning if a cell uses gradients that only the cores have computed."""
+    if not any(holding.trained for holding in shared_state.holdings.values()):
+        return
+    run = (node for node in tree.body if not isinstance(node, ast.FunctionDef | ast.ClassDef))
+    used = {getattr(part, "attr", None) for node in run for part in ast.walk(node)}
+    if "backward" not in used and not used.isdisjoint(("grad", "zero_grad")):
+        yield "Gradients stay on the cores: this cell neither sees nor clears theirs."
+
+
+def _fetch_all(
+    shared_state: SharedState, read: Callable[[], OrdinaryReads], survey: Surveyor
+) -> tuple[OrdinaryReads, dict[str, str]]:
+    """Fetch all that the code reads. Returns its final reads, and why some names cannot come."""
+    heap = shared_state.heap
+    asked: set[str | Node] = set()
+    refused: dict[str, str] = {}
     while True:  # what comes home may have code that reads further names
         reading = read()
         read_names = dict.fromkeys(use.access.name for use in reading.uses)
@@ -43,45 +75,50 @@ def bring_home(
         asked.update(names, unchecked)
         local = {use.access.name for use in reading.uses if use.access.is_local}
         refused |= dict.fromkeys(local.intersection(names), _LOCAL)
-        to_ask, held_back = shared_state.take_at_once(name for name in names if name not in local)
-        refused |= held_back | (survey(to_ask, unchecked) if to_ask or unchecked else {})
+        to_ask, held_back = shared_state.take_spares(name for name in names if name not in local)
+        refused |= held_back
+        if to_ask or unchecked:
+            refused |= survey(to_ask, unchecked)
     for node in nodes:
         node.is_touched = True
+    return reading, refused
 
-    opening = "This code stops after its step" if has_begun else "This cell was not run"
-    warnings = []
-    for use in (use for use in reading.uses if use.access.name in refused):
+
+def _judge_names(
+    shared_state: SharedState, reading: OrdinaryReads, refused: dict[str, str], opening: str
+) -> Iterator[str]:
+    """Raise for a certain read of a `refused` name, and yield a warning for a possible one."""
+    for use in reading.uses:
         name = use.access.name
+        if name not in refused:
+            continue
         if use.is_certain and name in shared_state.unset and not use.access.is_local:
             raise OutdatedError(f"{opening}, because {shared_state.unset.explain(name)}")
         if use.is_certain:
-            raise OutdatedError(_refusal(opening, name, name, refused[name], name))
+            raise OutdatedError(_refusal(opening, name, part=name, why=refused[name], theirs=name))
         if type(use.path.value) is not Placeholder:  # which refuses by itself
-            warnings.append(_warning(name, name, refused[name], name))
-    for found in find_outdated(heap, reading):
-        details = found.name, found.text, found.why.value, _name_on_the_cores(shared_state, found)
+            yield _warning(name, part=name, why=refused[name], theirs=name)
+
+
+def _judge_objects(
+    shared_state: SharedState, reading: OrdinaryReads, opening: str
+) -> Iterator[str]:
+    """Raise for a stale part that the code needs, and yield a warning for any other."""
+    for found in find_outdated(shared_state.heap, reading):
+        theirs = _name_on_the_cores(shared_state, found)
         if found.is_error:
-            raise OutdatedError(_refusal(opening, *details))
-        warnings.append(_warning(*details))
-    return [*dict.fromkeys(warnings)]
-
-
-def warnings_on_gradients(shared_state: SharedState, tree: ast.Module) -> Iterator[str]:
-    if not any(holding.trained for holding in shared_state.holdings.values()):
-        return
-    run = (node for node in tree.body if not isinstance(node, ast.FunctionDef | ast.ClassDef))
-    used = {getattr(part, "attr", None) for node in run for part in ast.walk(node)}
-    if "backward" not in used and not used.isdisjoint(("grad", "zero_grad")):
-        yield "Gradients stay on the cores: this cell neither sees nor clears theirs."
+            raise OutdatedError(_refusal(opening, found.name, found.text, found.why.value, theirs))
+        yield _warning(found.name, found.text, found.why.value, theirs)
 
 
 def _name_on_the_cores(shared_state: SharedState, found: Outdated) -> str:
-    """The one to pull. The notebook may have given the same object a further name."""
+    """Returns the name to pull. The notebook may have given the same object another one."""
     names = [name for name, box in shared_state.bound.items() if found.node in reach([box])]
     return names[0] if names and found.name not in names else found.name
 
 
 def _refusal(opening: str, name: str, part: str, why: str, theirs: str) -> str:
+    """Returns the error's text. `part` is what is outdated, and `theirs` the cores' name."""
     lines = [
         f"{opening}, because the notebook's `{name}` is out of date: `{part}` {why}.",
         "To go on, do one of these:",

@@ -1,4 +1,7 @@
-"""Finds, by their spelling, the statements that change a library: they hold on one side only."""
+"""Finds the statements that change an installed library, which hold on one side only.
+
+It goes by how the user's code is spelled, and never looks inside a library.
+"""
 
 import ast
 import contextlib
@@ -14,6 +17,7 @@ from xla_magics.sharing.values.identity import is_users_module
 from xla_magics.sharing.values.placeholders import Placeholder
 from xla_magics.source.names import outside_functions
 
+# The names of the functions that are taken to change a library.
 _CHANGES = re.compile(
     r"(set|use|enable|disable|patch|apply|install)(_\w+|[A-Z]\w*)?|\w*register\w*|update|rc"
     r"|set(err|context|recursionlimit)|add_safe_globals|field_size_limit|pandas"
@@ -24,12 +28,14 @@ _HARMLESS = re.compile(
     r"|seed|rng|random\.|cuda|cudnn|use_spmd|use_deterministic_algorithms|"
     + "|".join(setter for _, setter in switches.GETTERS)
 )
-_LONGEST = 60
+_LONGEST = 60  # characters of a statement in a note
 
 _Found = dict[str, list[str]]  # each statement, with the dotted path that it changes
 
 
 class LibraryStatements:
+    """Remembers each side's changes to libraries, to say when the cores run without one."""
+
     def __init__(self, namespace: Mapping[str, Any], earlier_cells: Iterable[str] = ()) -> None:
         self._namespace = namespace
         self._imported: dict[str, str] = {}  # each name's dotted path
@@ -37,17 +43,19 @@ class LibraryStatements:
         self._on_cores: _Found = {}
         self._said: set[str] = set()
         for source in earlier_cells:
-            with contextlib.suppress(SyntaxError, RecursionError):
+            with contextlib.suppress(SyntaxError, RecursionError):  # then it never ran
                 self.notice(ast.parse(source))
 
     def notice(self, tree: ast.Module) -> None:
-        """Code that the notebook is about to run."""
-        self._in_notebook |= self._spelled(tree)
+        """Note the changes in code that the notebook is about to run."""
+        self._in_notebook |= self._find_changes(tree)
 
     def before_step(self, source: str, setup: str, are_cores_new: bool) -> Iterator[str]:
-        """What the user is to be told."""
-        in_setup, in_cell = self._spelled(ast.parse(setup)), self._spelled(ast.parse(source))
-        found, self._in_notebook = self._in_notebook, {}
+        """Yields a note on the changes that the cores lack. `setup` is the setup cell's source."""
+        in_setup = self._find_changes(ast.parse(setup))
+        in_cell = self._find_changes(ast.parse(source))
+        found = self._in_notebook
+        self._in_notebook = {}
         if missed := self._of_libraries(found, [*self._said, *in_setup, *in_cell]):
             self._said.update(missed)
             yield (
@@ -55,7 +63,8 @@ class LibraryStatements:
                 "in the notebook. Put it in the `%%tpu_setup` cell, which runs on the cores too."
             )
         if are_cores_new:
-            found, self._on_cores = self._on_cores, {}
+            found = self._on_cores
+            self._on_cores = {}
             if lost := self._of_libraries(found, [*in_setup, *in_cell]):
                 yield (
                     f"These cores start without an earlier step's {_quote(lost)}. Put it in the "
@@ -63,14 +72,18 @@ class LibraryStatements:
                 )
         self._on_cores |= in_cell
 
-    def _spelled(self, tree: ast.Module) -> _Found:
+    def _find_changes(self, tree: ast.Module) -> _Found:
+        """Returns the statements that are spelled like changes, and notes the code's imports."""
         found: _Found = {}
         for node in outside_functions(tree):
             match node:
                 case ast.Import(aliases):
                     for alias in aliases:
-                        path = alias.name.split(".")[: None if alias.asname else 1]
-                        self._imported[alias.asname or path[0]] = ".".join(path)
+                        if alias.asname:
+                            self._imported[alias.asname] = alias.name
+                        else:  # `import a.b` binds only `a`
+                            package = alias.name.partition(".")[0]
+                            self._imported[package] = package
                 case ast.ImportFrom(str(module), aliases):
                     self._imported |= {a.asname or a.name: f"{module}.{a.name}" for a in aliases}
                 case ast.FunctionDef(decorator_list=calls) | ast.ClassDef(decorator_list=calls):
@@ -85,25 +98,33 @@ class LibraryStatements:
         return {text: path for text, path in found.items() if path[0] not in rebound}
 
     def _of_libraries(self, found: _Found, known: list[str]) -> list[str]:
-        paths = {text: self._dotted(path) for text, path in found.items() if text not in known}
+        """Returns the statements that do change a library, without those that are `known`."""
+        paths = {
+            text: self._library_path(path) for text, path in found.items() if text not in known
+        }
         return [text for text, path in paths.items() if path and not _HARMLESS.search(path)]
 
-    def _dotted(self, path: list[str]) -> str | None:
-        """None for what is the user's own."""
-        module, name = self._imported.get(path[0], "__main__"), ""
-        value, (heap, _, last) = self._namespace.get(path[0]), module.rpartition(".")
+    def _library_path(self, path: list[str]) -> str | None:
+        """Returns a path spelled from its library's name, or None if it is the user's own."""
+        module = self._imported.get(path[0], "__main__")
+        parent, _, last = module.rpartition(".")
+        name = ""
+        value = self._namespace.get(path[0])
         if type(value) is Placeholder:  # a step has assigned it
             value = None
         if issubclass(type(value), types.ModuleType | type | types.FunctionType):
             module, name = kinds.place_of(value)
-        elif value is not None and getattr(sys.modules.get(heap), last, None) is not value:
+        elif value is not None and getattr(sys.modules.get(parent), last, None) is not value:
             return None  # as after `models = {}`
-        if module == "__main__" or any(is_users_module(sys.modules.get(x)) for x in (module, heap)):
+        if module == "__main__" or any(
+            is_users_module(sys.modules.get(x)) for x in (module, parent)
+        ):
             return None
         return ".".join(filter(None, [module, name, *path[1:]]))
 
 
 def _changed_by(node: ast.stmt) -> list[str]:
+    """Returns the dotted path that a statement seems to change, or an empty list."""
     match node:
         case ast.Assign([target, *_]) | ast.AugAssign(target) | ast.Delete([target, *_]) if (
             isinstance(target, ast.Attribute | ast.Subscript)
@@ -114,7 +135,7 @@ def _changed_by(node: ast.stmt) -> list[str]:
         case ast.Expr(ast.Call(callee, args)) | ast.Assign(value=ast.Call(callee, args)):
             path = _path(callee)
             name = path[-1] if path else ""
-            # As `set_peft_model_state_dict(model, weights)` does. That travels with the object.
+            # As `set_peft_model_state_dict(model, weights)` does: that change travels by itself.
             acts_on_an_object = len(args) > 1 and not isinstance(args[0], ast.Constant)
             if _CHANGES.fullmatch(name) and ("register" in name or not acts_on_an_object):
                 return path
@@ -122,12 +143,16 @@ def _changed_by(node: ast.stmt) -> list[str]:
 
 
 def _path(node: ast.expr) -> list[str]:
-    """Empty unless it is only names and keys: in `read(file).set_index(…)` no library is set."""
+    """Returns the names along an expression such as `a.b["key"].c`.
+
+    It is empty if there is anything else on the way: `read(file).set_index(…)` sets no library.
+    """
     match node:
         case ast.Name(name):
             return [name]
         case ast.Attribute(owner, name):
-            return [*path, name] if (path := _path(owner)) else []
+            path = _path(owner)
+            return [*path, name] if path else []
         case ast.Subscript(owner):
             return _path(owner)
     return []

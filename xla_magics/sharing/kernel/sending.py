@@ -3,13 +3,11 @@
 import dataclasses
 import functools
 import mmap
-import secrets
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping
 
 from xla_magics.base.figures import MIB
 from xla_magics.errors import XlaMagicsError
-from xla_magics.sharing.changes.change_scan import Cargo, ChangeScan, StaleReason
+from xla_magics.sharing.changes.change_scan import ChangeScan, LabelsByNode, StaleReason, new_salt
 from xla_magics.sharing.changes.following import Followed, loaded_submodules
 from xla_magics.sharing.changes.heap import Node, reach
 from xla_magics.sharing.changes.packing import Packing
@@ -21,34 +19,44 @@ from xla_magics.sharing.values.buffers import Extent, Mappings
 from xla_magics.sharing.values.identity import (
     ARRAY,
     DATA_SET,
-    FRAME,
+    DATALESS_PARAMETER,
     FROM_SETUP,
-    HOLLOW,
     INSTANCE,
+    TABLE,
     TENSOR,
 )
-from xla_magics.sharing.values.kinds import WHOLE, Part
+from xla_magics.sharing.values.kinds import WHOLE, Fields, Part
 from xla_magics.source.names import Names
 
-_APART = frozenset({Part.ELEMENTS, Part.SHELL})
+_PACKED_APART = frozenset(
+    {Part.ELEMENTS, Part.SHELL}
+)  # these fields are not pickled with the others
 
 
 class Sending:
-    """Looks at what a cell can reach, and packs what the cores lack of it."""
+    """Scans what a cell can reach, and packs what the cores lack of it into `parcel`.
+
+    Making it scans, `pack` fills the parcel, and `commit` records that the cores have loaded it. As
+    a context manager, it closes its scan if an error comes between.
+
+    The bytes that were sent stay in shared memory. They serve `--fresh`, and an edit is written
+    over them, so that the cores go on sharing one copy.
+    """
 
     def __init__(self, heap: KernelHeap, find: Callable[[ChangeScan], Followed]) -> None:
-        """`find` gives the names that the cell may read."""
-        self._heap, self.parcel = heap, Parcel(secrets.randbits(60))
-        self._imported: set[Node] = set()
+        """`find` returns the names that the cell may read, scanning them as it goes."""
+        self._heap = heap
+        self.parcel = Parcel(salt=new_salt())
+        self._imported: set[Node] = set()  # the user's modules, and the instances in them
         self.scan = scan = ChangeScan(heap, self.parcel.salt)
         with self:
-            self.found = self._look_around(find)
+            self.found = self._scan_all_in_reach(find)
             while replaced := self._to_replace():
                 scan.close()  # whatever holds them gets new ones
                 heap.forget(replaced)
-                self.found = self._look_around(find)
+                self.found = self._scan_all_in_reach(find)
         scan.is_optional = lambda node, label: node in self._imported and label is not Part.ALL
-        self.cargo: Cargo = {}
+        self.chosen: LabelsByNode = {}  # the fields that go
         self.conflicts: set[Node] = set()  # stale, and edited: the cores keep theirs
         self.overwritten: set[Node] = set()  # stale, with a field assigned over the cores'
         self.modules: set[str] = set()  # that the run is likely to import
@@ -58,12 +66,16 @@ class Sending:
     def __enter__(self) -> "Sending":
         return self
 
-    def __exit__(self, error_type: Any, *_: Any) -> None:
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         if error_type:
             self.scan.close()
 
     def pack(self, names: Names, bound: Mapping[str, Node] = {}) -> set[str]:
-        """Returns the names that cannot be sent, and that the cell can do without."""
+        """Fill the parcel, and return the names that it had to leave out.
+
+        Those cannot be sent, and the cell can do without them. It raises for one that the cell
+        needs. `bound` has the boxes that the cores have already.
+        """
         found, heap = self.found, self._heap
         problems = self._find_problems({**bound, **found.boxes})
         for name, problem in problems.items():
@@ -74,8 +86,8 @@ class Sending:
                     "Create it inside this cell."
                 )
             found.boxes.pop(name, None)
-        self._note_what_is_given()
-        self._choose(found.boxes.values())
+        self._claim_edited_fields()
+        self._choose_fields(found.boxes.values())
         self._ship()
         submodules = loaded_submodules(heap.modules, names.attributes | found.attributes)
         self.modules = heap.modules | submodules | names.imports
@@ -83,17 +95,16 @@ class Sending:
         self.parcel.names = {name: box.key for name, box in found.boxes.items()}
         self.parcel.forgotten = tuple(heap.forgotten)
         self.parcel.used = (*found.uses, *names.stores)
-        looked_at = (node for node in self.scan.covered if node.is_shared)
-        self.parcel.reached = tuple({node.key for node in (*looked_at, *self.cargo)})
+        scanned = (node for node in self.scan.covered if node.is_shared)
+        self.parcel.reached = tuple({node.key for node in (*scanned, *self.chosen)})
         return set(problems)
 
     def commit(self) -> None:
-        """The cores have it."""
+        """Record that the cores have loaded the parcel."""
         heap = self._heap
-        for node, labels in self.cargo.items():
-            self.scan.commit(
-                node, labels if node.is_shared and node not in self.conflicts else None
-            )
+        for node, labels in self.chosen.items():
+            is_partial = node.is_shared and node not in self.conflicts
+            self.scan.commit(node, labels if is_partial else None)
             if not node.is_shared:
                 heap.stale.pop(node, None)
             node.is_shared = True
@@ -105,11 +116,12 @@ class Sending:
         del heap.forgotten[: len(self.parcel.forgotten)]
         self.scan.close()
 
-    def _look_around(self, find: Callable[[ChangeScan], Followed]) -> Followed:
-        """Looks at what the names hold, and at what the cores may use without naming it."""
-        heap, scan, shared = self._heap, self.scan, self._heap.shared()
+    def _scan_all_in_reach(self, find: Callable[[ChangeScan], Followed]) -> Followed:
+        """Scan what the names hold, and what the cores may use without naming it."""
+        heap, scan = self._heap, self.scan
+        shared = heap.shared()
         found = find(scan)
-        unnamed = [node for node in shared if node.kind.is_imported or _is_worth_a_look(node)]
+        unnamed = [node for node in shared if node.kind.is_imported or _is_worth_scanning(node)]
         waiting = [*found.linked, *unnamed]
         compared: set[Node] = set()
         while True:  # a write to an array also changes those that share its memory
@@ -118,30 +130,38 @@ class Sending:
             compared.update(dense)
             others = [node for node in shared if node not in scan.covered] if dense else []
             aliases = heap.aliases([node.value for node in dense], others).values()
-            if not (waiting := [node for each in aliases for node in each if not node.members]):
+            waiting = [node for each in aliases for node in each if not node.members]
+            if not waiting:
                 return found
 
     def _to_replace(self) -> list[Node]:
-        """The shared objects that the cores cannot change in place as they need to."""
+        """Returns the shared objects that must be sent anew, since no edit in place would do.
+
+        One is an object whose shell has changed. The other is a small view that went as a copy,
+        when the rest of its array is about to go: it must lie in that. It does stay a copy if one
+        of the cores' own names holds it, and the two then agree only between steps.
+        """
         heap, scan = self._heap, self.scan
-        reshaped = [node for node, labels in scan.edits().items() if Part.SHELL in {*labels}]
-        # A small view went as a copy. Now that the rest of its array goes, it must lie in that.
-        new = [node.value for node in scan.now if not node.is_shared]
-        copies = [n for n in scan.covered if n.is_small_view and n.is_shared] if new else []
-        return reshaped + [
-            view
-            for part, other in overlaps.pairs([node.value for node in copies], new)
-            if (view := heap.by_id[id(part)]) not in heap.stale
-            and not (view.key in heap.linked or view.placement or overlaps.contains(part, other))
-        ]
+        replaced = [node for node, labels in scan.edits().items() if Part.SHELL in {*labels}]
+        new = [node.value for node in scan.scanned if not node.is_shared]
+        if not new:
+            return replaced
+        copies = [node.value for node in scan.covered if node.is_small_view and node.is_shared]
+        for part, other in overlaps.pairs(copies, new):
+            view = heap.by_id[id(part)]
+            must_stay = view in heap.stale or view.key in heap.linked or view.placement
+            if not (must_stay or overlaps.contains(part, other)):
+                replaced.append(view)
+        return replaced
 
     def _find_problems(self, boxes: dict[str, Node]) -> dict[str, str]:
+        """Returns why each of these names cannot be sent, for those that cannot."""
         scan = self.scan
         if not scan.reasons:
             return {}
         # What an import makes, the cores have made too: they can do without the notebook's.
-        for node in (node for node in scan.now if node.kind.is_imported):
-            held = scan.now[node].children()
+        for node in (node for node in scan.scanned if node.kind.is_imported):
+            held = scan.scanned[node].children()
             self._imported.update([node], (child for child in held if child.kind is INSTANCE))
         fields = scan.edits() | {box: [Part.ITEMS] for box in boxes.values() if not box.is_shared}
         problems = {
@@ -153,87 +173,137 @@ class Sending:
         reached = ((name, node) for name, box in boxes.items() for node in scan.reach([box]))
         return {name: problems[node] for name, node in reached if node in problems}
 
-    def _choose(self, boxes: Iterable[Node]) -> None:
-        scan, new = self.scan, {box: [Part.ITEMS] for box in boxes if not box.is_shared}
+    def _choose_fields(self, boxes: Iterable[Node]) -> None:
+        """Decide which fields go: the edits and the new boxes, with the new objects in them."""
+        scan = self.scan
+        new = {box: [Part.ITEMS] for box in boxes if not box.is_shared}
         for node, labels in (scan.edits() | new).items():
-            labels = [x for x in labels if not (scan.reasons and scan.obstacle(node, x))]
-            self.cargo[node] = labels = [x for x in labels if self._may_overwrite(node, x)]
+            if scan.reasons:
+                labels = [label for label in labels if not scan.obstacle(node, label)]
+            labels = [label for label in labels if self._may_overwrite(node, label)]
+            self.chosen[node] = labels
             for label in labels:
-                self.cargo |= scan.cargo(node, label)
-        for node in (waiting := list(self.cargo)):
-            if node.rewinds:  # it may have held objects then that it does not now
-                given = [x for x in (node.given or {}).items() if x[0] not in _APART]
-                held = scan.cargo(scan.box(node.key, tuple(given)), Part.ITEMS)
-                waiting += (each for each in held if each not in self.cargo)
-                self.cargo |= held
+                self.chosen |= scan.new_objects_in(node, label)
+        waiting = list(self.chosen)
+        for node in waiting:
+            if node.rewinds:  # its earlier values may hold objects that its present ones do not
+                given = (node.given or {}).items()
+                earlier = tuple(
+                    (label, part) for label, part in given if label not in _PACKED_APART
+                )
+                held = scan.new_objects_in(scan.box(node.key, earlier), Part.ITEMS)
+                waiting += (each for each in held if each not in self.chosen)
+                self.chosen |= held
 
     def _ship(self) -> None:
-        heap, scan, parcel = self._heap, self.scan, self.parcel
-        fields = {n: {x: scan.now[n].value_of(x) for x in xs} for n, xs in self.cargo.items()}
-        for node in (node for node in fields if node.rewinds):
-            due = (x for x in node.given or () if x in fields[node] or not node.is_shared)
-            fields[node] |= {label: (node.given or {})[label] for label in due}
-        dense = [node for node in fields if fields[node].get(Part.ELEMENTS, False) is None]
-        wholes = [node for node in scan.covered if node.is_shared and not node.rewinds]
-        self._packing.note_views([node for node in dense if not node.is_shared], wholes)
-        self._share([node for node in dense if not self._rewrite(node)])
-        for node in dense:
-            fields[node][Part.ELEMENTS] = node.elements
+        """Put the chosen fields into the parcel's shipment."""
+        heap, parcel = self._heap, self.parcel
+        fields = self._values_to_send()
+        self._fill_in_elements(fields)
         for node, own in fields.items():
-            is_lazy_again = node.rewinds and Part.SHELL in (node.given or {}).keys() & own.keys()
-            own = {Part.SHELL: own[Part.SHELL]} if is_lazy_again else own
+            is_lazy_again = node.rewinds and Part.SHELL in (node.given or {}) and Part.SHELL in own
+            if is_lazy_again:
+                own = {Part.SHELL: own[Part.SHELL]}
             if node.kind is FROM_SETUP:
                 own[Part.SHELL] = heap.setup_names[id(node.value)]
             elif id(node.value) in heap.setup_names and not node.is_shared:
                 parcel.shipment.addresses[node.key] = "", heap.setup_names[id(node.value)]
-            self._packing.add(node, own, HOLLOW if is_lazy_again else None)
+            self._packing.add(node, own, DATALESS_PARAMETER if is_lazy_again else None)
         self._packing.note_members()
         parcel.placements = {n.key: n.placement for n in fields if n.placement and not n.is_shared}
 
-    def _note_what_is_given(self) -> None:
-        """What the notebook edits is its own again, and `--fresh` leaves it."""
-        heap, scan, adopted = self._heap, self.scan, set[Node]()
-        for node in (node for node in scan.now if node.marks is not None):
+    def _values_to_send(self) -> dict[Node, Fields]:
+        """Returns the values of the chosen fields. A rewound object gives its earlier ones."""
+        values = {}
+        for node, labels in self.chosen.items():
+            fields = values[node] = {
+                label: self.scan.scanned[node].value_of(label) for label in labels
+            }
+            if node.rewinds:
+                for label, earlier in (node.given or {}).items():
+                    if label in fields or not node.is_shared:
+                        fields[label] = earlier
+        return values
+
+    def _fill_in_elements(self, fields: dict[Node, Fields]) -> None:
+        """Put the elements of the tensors and arrays in shared memory, and into their fields."""
+        # A kind reads the elements as None. A rewound object has its earlier ones there already.
+        dense = [node for node in fields if fields[node].get(Part.ELEMENTS, Part.GONE) is None]
+        wholes = [node for node in self.scan.covered if node.is_shared and not node.rewinds]
+        self._packing.note_views([node for node in dense if not node.is_shared], wholes)
+        self._copy_to_shared_memory([node for node in dense if not self._reuse_sent_bytes(node)])
+        for node in dense:
+            fields[node][Part.ELEMENTS] = node.elements
+
+    def _claim_edited_fields(self) -> None:
+        """Make what the notebook has edited its own again, so that `--fresh` does not undo it."""
+        scan = self.scan
+        adopted: set[Node] = set()  # made on the cores, and edited here
+        for node in scan.scanned:
+            if node.marks is None:
+                continue
             for label in scan.changed(node):
-                if (node.marks or {}).get(label) is Part.AGAIN:
+                if node.marks.get(label) is Part.AGAIN:
                     continue
-                given = node.given or {}
-                for dropped in [*given] if label is Part.ITEMS else (label, Part.SHELL):
-                    given.pop(dropped, None)
+                if node.given and label is Part.ITEMS:
+                    node.given.clear()
+                elif node.given:
+                    node.given.pop(label, None)
+                    node.given.pop(Part.SHELL, None)
                 if type(node.placement) is tuple:
-                    node.placement = tuple(x for x in node.placement if x != label)
+                    node.placement = tuple(other for other in node.placement if other != label)
                 if node.is_from_cores:
                     adopted.add(node)
-        # So is a checkpoint that is loaded into the buffers which the cores had put in a model.
-        for node in [node for node in heap.nodes.values() if node.given] if adopted else ():
-            given, fields = node.given or {}, node.kind.read(node.value)
-            for label in list(given):
-                roots = node.children if label is Part.ITEMS else heap.nodes_of([fields.get(label)])
-                if not adopted.isdisjoint(reach(roots)):
-                    del given[label]
-                    if node.rewinds and node.is_shared:
-                        node.send_again([label])
-        for node in scan.now:
+        if adopted:
+            self._claim_fields_holding(adopted)
+        for node in scan.scanned:
             node.rewinds &= bool(node.given)
         for node in adopted:
             node.is_from_cores = False
 
-    def _may_overwrite(self, node: Node, label: Any) -> bool:
-        stale, is_whole = self._heap.stale.get(node, {}), label in WHOLE
+    def _claim_fields_holding(self, adopted: set[Node]) -> None:
+        """Make the fields that hold these objects the notebook's own too.
+
+        That keeps a checkpoint which was loaded into buffers that the cores had put in a model.
+        """
+        heap = self._heap
+        for node in list(heap.nodes.values()):
+            if not node.given:
+                continue
+            fields = node.kind.read(node.value)
+            for label in list(node.given):
+                roots = node.children if label is Part.ITEMS else heap.nodes_of([fields.get(label)])
+                if not adopted.isdisjoint(reach(roots)):
+                    del node.given[label]
+                    if node.rewinds and node.is_shared:
+                        node.send_again([label])
+
+    def _may_overwrite(self, node: Node, label: Hashable) -> bool:
+        """Whether an edited field may be sent, though the cores may have changed it too.
+
+        An assigned part replaces theirs. An edit inside a stale value is a conflict, and stays
+        here. Both are noted for the user.
+        """
+        stale = self._heap.stale.get(node, {})
+        is_whole = label in WHOLE
         why = stale.get(self._heap.label_id(label), stale.get(Part.ALL) if is_whole else None)
         if why in (None, StaleReason.REWOUND):
             return True
-        (self.conflicts if is_whole else self.overwritten).add(node)
+        if is_whole:
+            self.conflicts.add(node)
+        else:
+            self.overwritten.add(node)
         if label is Part.ELEMENTS:
             node.elements = None
         return not is_whole
 
     def _digest(self, node: Node) -> bytes:
-        digest: bytes = self.scan.now[node].marks[Part.ELEMENTS][0]
+        """Returns the digest of an object's elements, as the scan found them."""
+        digest: bytes = self.scan.scanned[node].marks[Part.ELEMENTS][0]
         return digest
 
-    def _rewrite(self, node: Node) -> bool:
-        """An edit goes over the bytes that were sent, so that the cores go on sharing them."""
+    def _reuse_sent_bytes(self, node: Node) -> bool:
+        """Try to reuse the bytes that were sent, writing any edit over them. Returns if it did."""
         sent, digest = node.elements, self._digest(node)
         if not sent or arrays.is_on_device(node.value) or not sent.fits(node.value):
             return False
@@ -247,25 +317,24 @@ class Sending:
 
     @functools.cached_property
     def _originals(self) -> set[Extent]:
+        """The bytes that are kept for `--fresh`, and so must not be written over."""
         given = ((node.given or {}).get(Part.ELEMENTS) for node in self._heap.nodes.values())
         return {elements.extent for elements in given if elements}
 
-    def _share(self, nodes: list[Node]) -> None:
-        """Views of one memory stay so, also when one of them was sent in an earlier run."""
+    def _copy_to_shared_memory(self, nodes: list[Node]) -> None:
+        """Copy these objects' elements into shared memory.
+
+        Views of one memory stay so, also when one of them was sent in an earlier run.
+        """
+        if not nodes:
+            return
         for node in nodes:
             node.elements = None
-        earlier: dict[Span, Extent] = {}
-        written: set[Span] = set()  # on the cores, so the bytes that were sent are out of date
-        for node in self._heap.nodes.values() if nodes else ():
-            sent = node.elements or (None if node.placement else node.memory)
-            if sent and sent.span and sent.fits(node.value):
-                earlier[sent.span] = sent.extent
-                if not node.elements:
-                    written.add(sent.span)
-        now: dict[Span, Extent] = {}
+        earlier, written = self._memories_sent()
+        new_memories: dict[Span, Extent] = {}
         segments, views = self.parcel.shipment.segments, self.parcel.shipment.views
         values = [node.value for node in nodes if not self._heap.withholds(node)]
-        overlapping = overlaps.entangled(values)
+        overlapping = overlaps.overlapping_ids(values)
         for node in sorted(nodes, key=lambda node: -arrays.size_of(node.value)):
             value, digest = node.value, self._digest(node)
             if self._heap.withholds(node):
@@ -279,20 +348,34 @@ class Sending:
                 if arrays.are_equal(arrays.raw(value), node.elements.raw(self._mappings)):
                     continue
                 if node.elements.span in written and not (node.is_shared or node.key in views):
+                    # It opens in the memory that the cores have, and a patch brings its values.
                     node.elements = dataclasses.replace(node.elements, digest=b"")
                     patch = Elements.compact(value, digest, segments)
                     self.parcel.shipment.patches[node.key] = patch
                     continue
-            node.elements = Elements.share(value, digest, segments, now, id(value) in overlapping)
+            has_overlap = id(value) in overlapping
+            node.elements = Elements.share(value, digest, segments, new_memories, has_overlap)
             if not node.is_shared:
                 node.is_small_view = not (node.elements.span or node.key in views)
 
+    def _memories_sent(self) -> tuple[dict[Span, Extent], set[Span]]:
+        """Returns the memories that earlier runs sent, and those that the cores wrote to."""
+        earlier: dict[Span, Extent] = {}
+        written: set[Span] = set()
+        for node in self._heap.nodes.values():
+            sent = node.elements or (None if node.placement else node.memory)
+            if sent and sent.span and sent.fits(node.value):
+                earlier[sent.span] = sent.extent
+                if not node.elements:
+                    written.add(sent.span)
+        return earlier, written
 
-def _is_worth_a_look(node: Node) -> bool:
-    """Whether ordinary code may have edited it, and a look is cheap.
+
+def _is_worth_scanning(node: Node) -> bool:
+    """Whether ordinary code may have edited an object, and scanning it is cheap.
 
     A library may hold a function of the user's that reads it, and no name leads to that.
     """
-    if not node.is_touched or node.kind is DATA_SET or node.kind is FRAME:
+    if not node.is_touched or node.kind is DATA_SET or node.kind is TABLE:
         return False
     return node.kind not in (ARRAY, TENSOR) or arrays.size_of(node.value) < MIB

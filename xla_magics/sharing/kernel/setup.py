@@ -22,24 +22,31 @@ from xla_magics.source.names import Names
 
 @dataclass(eq=False)
 class Setup:
+    """A `%%tpu_setup` cell that the notebook has run, with what the cores need to run it too.
+
+    On the cores it is a run of its own, before the step. See `CoreHeap.setting_up`.
+    """
+
     cell: Cell
     names: Names
-    # As it found them in the notebook, so that it does the same on the cores.
+    # The values and settings that it found in the notebook, so that it does the same on the cores.
     inputs: dict[str, Any]
     settings: Settings
     made: dict[str, Any]  # what it assigned there
 
     def is_like(self, other: "Setup") -> bool:
+        """Whether two setup cells have the same code, apart from comments and layout."""
         return ast.dump(ast.parse(self.cell.source)) == ast.dump(ast.parse(other.cell.source))
 
     def held_by_libraries(self) -> tuple[Any, ...]:
-        """The code that it may have registered, and so what any cell may use without naming it."""
+        """Returns the code that it may have registered, which any cell may use unnamed."""
         return tuple(filter(is_code, (*self.inputs.values(), *self.made.values())))
 
     def plan(self, heap: KernelHeap, given: Collection[str]) -> Sending:
-        """What the cores need in order to run it."""
+        """Returns what the cores need in order to run it, packed."""
         heap.forget([node for node in heap.nodes.values() if node.kind is FROM_SETUP])
-        heap.setup_names, heap.from_setup = {}, set()
+        heap.setup_names = {}
+        heap.from_setup = set()
         values = without_placeholders(heap.namespace)
         scope = {n: v for n, v in values.items() if n not in self.made} | self.inputs
 
@@ -55,7 +62,10 @@ class Setup:
         return sending
 
     def record_run(self, heap: KernelHeap, sending: Sending) -> None:
-        """What it changes in the notebook's objects counts once: the cores get them again."""
+        """Record that the cores have run it.
+
+        Its changes to the notebook's objects must count only once, so the cores get those again.
+        """
         sending.commit()
         boxes = sending.found.boxes.values()
         for node in reach(boxes):
@@ -69,7 +79,10 @@ class Setup:
 
 
 def _cannot_be_copied(value: Any, namespace: Mapping[str, Any]) -> bool:
-    """As `old` in `old = A.f; A.f = new`, which its name no longer finds."""
+    """Whether a value that the setup cell made has to come from each side's own run.
+
+    An example is `old` in `old = A.f; A.f = new`, since pickle would look for it as `A.f`.
+    """
     if isinstance(value, types.ModuleType) or (is_code(value) and is_importable(value)):
         return False
     if callable(value) and kind_of(value, namespace) is None:

@@ -12,6 +12,8 @@ from xla_magics.source.names import Names
 
 @dataclass(frozen=True)
 class _Cause:
+    """Why a name is unset."""
+
     source: str  # of the cell that was cut short
     on_kept: str  # sentences about the models that the stop has kept
 
@@ -31,7 +33,7 @@ class UnsetNames:
         return name in self._causes and not is_assigned
 
     def add(self, name: str, source: str, on_kept: str) -> Placeholder | None:
-        """Returns the placeholder that hides the notebook's value, if it has one."""
+        """Record a name as unset. Returns the placeholder over its older value, if it has one."""
         self._causes[name] = _Cause(source, on_kept)
         if name not in self._namespace:
             return None
@@ -42,25 +44,28 @@ class UnsetNames:
         return placeholder
 
     def discard(self, name: str) -> None:
+        """Forget that a name was unset, since a step has assigned it."""
         if self._causes.pop(name, None) and holds_placeholder(self._namespace, name):
             self._namespace[name].refusal = None
 
     def discard_assigned(self) -> None:
+        """Forget the names that the notebook has assigned since."""
         for name in [name for name in self._causes if name not in self]:
             del self._causes[name]
 
     def is_withheld(self, name: str, source: str | None) -> bool:
-        """Whether a step must do without it. A rerun starts from what its first run had."""
+        """Whether a step must do without a name. A rerun gets what its first run had."""
         return name in self and self._causes[name].source != source
 
     def uncover(self, source: str) -> None:
-        """Gives a rerun in the kernel the values that its first run had."""
+        """Put back the older values that this cell's first run had, for a rerun in the kernel."""
         for name in [name for name, cause in self._causes.items() if cause.source == source]:
             value = self._namespace.get(name)
             if type(value) is Placeholder and value.hidden_value is not UNBOUND:
                 self._namespace[name] = value.hidden_value
 
     def explain(self, name: str) -> str:
+        """Returns the message that says why a name is unset, and how to go on."""
         sentences = [
             f"`{name}` is unset: the budget ended a step before it had assigned that name.",
             self._causes[name].on_kept,

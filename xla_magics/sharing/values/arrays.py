@@ -8,12 +8,15 @@ import ctypes
 import math
 import sys
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xla_magics.base.figures import MIB
 from xla_magics.base.type_checks import is_a
 from xla_magics.sharing.values import buffers, empty_weights
 from xla_magics.sharing.values.buffers import Address, Extent, Mappings, ReadableMemory, Segments
+
+if TYPE_CHECKING:
+    import torch
 
 Span = tuple[int, int]  # an address and a size
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")  # a tensor's tables of hooks
@@ -34,7 +37,7 @@ def is_optimizer(value: object) -> bool:
     return is_a(value, "torch.optim", "Optimizer")
 
 
-def optimizer_weights(optimizer: Any) -> list[Any]:
+def optimizer_weights(optimizer: "torch.optim.Optimizer") -> list["torch.Tensor"]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
@@ -45,7 +48,7 @@ def is_weight(value: Any) -> bool:
     )
 
 
-def is_leaf(tensor: Any) -> bool:
+def is_leaf(tensor: "torch.Tensor") -> bool:
     """Whether a tensor is a leaf of autograd's graph. Unlike `tensor.is_leaf`, it never raises."""
     try:
         return bool(tensor.is_leaf)
@@ -53,7 +56,7 @@ def is_leaf(tensor: Any) -> bool:
         return False
 
 
-def is_dense(tensor: Any) -> bool:
+def is_dense(tensor: "torch.Tensor") -> bool:
     """Whether a tensor's elements lie plainly in memory, on the host or on the device."""
     torch = sys.modules["torch"]
     return (
@@ -113,7 +116,7 @@ def span_of(value: Any) -> Span:
     return value.ctypes.data, value.nbytes if value.flags.forc else 0
 
 
-def overwrite(tensor: Any, new: Any) -> None:
+def overwrite(tensor: "torch.Tensor", new: "torch.Tensor") -> None:
     """Give a tensor other memory. It stays the object that its module and optimizer hold."""
     if is_leaf(tensor) and (tensor.dtype, tensor.size()) != (new.dtype, new.size()):
         tensor.grad = None
@@ -123,7 +126,7 @@ def overwrite(tensor: Any, new: Any) -> None:
         swap(tensor, new)
 
 
-def swap(tensor: Any, new: Any) -> None:
+def swap(tensor: "torch.Tensor", new: "torch.Tensor") -> None:
     """Give `tensor` the contents of `new`, its gradient too, while it stays the same object.
 
     Unlike an assignment to `.data`, this can change its device.
@@ -161,7 +164,7 @@ def copy_elements(source: Any, target: Any) -> None:
 class ElementLayout:
     """How the elements of a tensor or an array lie in the memory that it is a view of."""
 
-
+    dtype: Any  # torch's or NumPy's
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in bytes, as is the offset
     offset: int
@@ -281,7 +284,7 @@ class NoElements(Elements):
     """Stands for elements that are not sent. The other side makes an empty weight instead."""
 
     @classmethod
-    def of(cls, tensor: Any) -> "NoElements":
+    def of(cls, tensor: "torch.Tensor") -> "NoElements":
         return cls(Extent(Address("", ""), 0, 0), ElementLayout.of(tensor), b"")
 
     def open(self, mappings: Mappings) -> Any:
@@ -293,7 +296,7 @@ def _unsigned(size: int) -> str:
     return f"u{size}" if size in (1, 2, 4, 8) else f"V{size}"
 
 
-def memory_at(address: int, size: int, owner: Any) -> memoryview:
+def memory_at(address: int, size: int, owner: object) -> memoryview:
     """Returns a view of the bytes at an address, which keeps their `owner` alive."""
     memory = (ctypes.c_ubyte * size).from_address(address) if size else (ctypes.c_ubyte * 0)()
     memory.owner = owner  # type: ignore[attr-defined]

@@ -9,9 +9,12 @@ import math
 import mmap
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xla_magics.base.figures import KIB
+
+if TYPE_CHECKING:
+    import torch
 
 _SMALLEST_BYTES = 64 * KIB
 _NO_RESERVE = 0x4000  # MAP_NORESERVE, without which a process with a large model could not fork
@@ -19,7 +22,7 @@ _NO_RESERVE = 0x4000  # MAP_NORESERVE, without which a process with a large mode
 _memories = weakref.WeakValueDictionary[int, mmap.mmap]()  # by address
 
 
-def make(shape: Sequence[int], dtype: Any) -> Any:
+def make(shape: Sequence[int], dtype: "torch.dtype") -> "torch.Tensor":
     """Returns an empty weight. Whatever does read it finds zeros."""
     import torch
 
@@ -30,12 +33,12 @@ def make(shape: Sequence[int], dtype: Any) -> Any:
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, tuple(shape))
 
 
-def is_blank(tensor: Any) -> bool:
+def is_blank(tensor: "torch.Tensor") -> bool:
     """Whether a tensor is an empty weight, or a view of one."""
     return _is_dense(tensor) and tensor.is_cpu and tensor.untyped_storage().data_ptr() in _memories
 
 
-def is_worth_it(tensor: Any) -> bool:
+def is_worth_it(tensor: "torch.Tensor") -> bool:
     """Whether a tensor may be replaced by an empty weight: it is large and holds floats.
 
     Integers may be indices, and a small weight may be a setting, such as a temperature.

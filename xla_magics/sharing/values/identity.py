@@ -36,23 +36,44 @@ CLASS = kinds.Class()
 IMPORTED = kinds.Imported()
 FROM_SETUP = kinds.FromSetup()
 TENSOR = kinds.Tensor()
-HOLLOW = kinds.DatalessParameter()
+DATALESS_PARAMETER = kinds.DatalessParameter()
 ARRAY = kinds.Array()
 OBJECT_ARRAY = kinds.ObjectArray()
-FRAME = kinds.Frame()
+TABLE = kinds.DataTable()
 AUGMENTATION = kinds.Augmentation()
 CLOSURE_CELL = kinds.ClosureCell()
 # A kind travels as its index here.
 KINDS = (
-    SEQUENCE, MAPPING, DATA_SET, INSTANCE, FUNCTION, CLASS, IMPORTED, FROM_SETUP,
-    TENSOR, HOLLOW, ARRAY, OBJECT_ARRAY, FRAME, AUGMENTATION, CLOSURE_CELL,
+    SEQUENCE,
+    MAPPING,
+    DATA_SET,
+    INSTANCE,
+    FUNCTION,
+    CLASS,
+    IMPORTED,
+    FROM_SETUP,
+    TENSOR,
+    DATALESS_PARAMETER,
+    ARRAY,
+    OBJECT_ARRAY,
+    TABLE,
+    AUGMENTATION,
+    CLOSURE_CELL,
 )
 
 _MOST_FILES = 100  # a package with more is taken for a library, wherever it lies
 _SAMPLED_ITEMS = 99  # of a long container, to tell whether it is a data set
 _CONSTANTS = (
-    enum.Enum, logging.Logger, pathlib.PurePath, re.Pattern, range, types.CodeType,
-    datetime.date, datetime.time, datetime.timedelta, types.EllipsisType,
+    enum.Enum,
+    logging.Logger,
+    pathlib.PurePath,
+    re.Pattern,
+    range,
+    types.CodeType,
+    datetime.date,
+    datetime.time,
+    datetime.timedelta,
+    types.EllipsisType,
 )
 _LIBRARY_CONSTANTS = (
     *(("numpy", name) for name in ("number", "bool_", "character", "dtype", "ufunc")),
@@ -92,7 +113,7 @@ def kind_of(value: Any, namespace: object) -> Kind | None:
     if is_tensor(value):
         if is_dense(value):
             return TENSOR
-        return HOLLOW if is_a(value, "torch.nn", "Parameter") else None
+        return DATALESS_PARAMETER if is_a(value, "torch.nn", "Parameter") else None
     if is_a(value, "numpy", "ndarray"):
         return _array_kind(value)
     return _instance_kind(value)
@@ -103,7 +124,7 @@ def may_change_kind(value: Any, kind: Kind) -> bool:
 
     A lazy parameter gets its elements, and a list or a dict grows into a data set.
     """
-    return kind is HOLLOW or is_long(value)
+    return kind is DATALESS_PARAMETER or is_long(value)
 
 
 def is_long(value: Any) -> bool:
@@ -241,7 +262,7 @@ def _instance_kind(value: Any) -> Kind | None:
         return None
     packages = {base.__module__.partition(".")[0] for base in cls.__mro__}
     if any(packages.intersection(library.packages) for library in TABLE_LIBRARIES):
-        return FRAME if is_table(value) else None
+        return TABLE if is_table(value) else None
     if library_of_pipeline(cls):
         return AUGMENTATION
     own = [base for base in cls.__mro__ if base not in _STANDARD_BASES]

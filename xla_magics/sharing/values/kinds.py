@@ -9,7 +9,7 @@ import importlib
 import io
 import os
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -248,7 +248,7 @@ class Instance(Kind):
         return None
 
 
-class Frame(Instance):
+class DataTable(Instance):
     """A table, such as a pandas DataFrame.
 
     Its arrays are copied with it, because pandas keeps its own record of which frames share memory.
@@ -394,7 +394,7 @@ CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque, bytea
 _CLASS_REDUCER = cloudpickle.Pickler(io.BytesIO())
 
 
-def container_type(value: Any) -> type:
+def container_type(value: object) -> type:
     """Returns the built-in container type that a value's class derives from.
 
     We call that type's methods, because a subclass's may be frozen, or may do more.
@@ -418,8 +418,7 @@ def place_of(code: Any) -> tuple[str, str]:
 
 
 def reduce(value: Any) -> tuple[Any, ...]:
-    """Returns pickle's five parts for a value: a maker, its arguments, a state, items and entries.
-    """
+    """Returns pickle's five parts of a value: maker, arguments, state, items and entries."""
     kind = type(value)
     if kind.__name__ in _LOCK_HOLDERS and kind.__module__.startswith("torch_xla"):
         state = {name: part for name, part in vars(value).items() if name != "_lock"}
@@ -446,7 +445,7 @@ def _made_by_setup(name: str) -> Any:
     return made_by_setup[name]
 
 
-def _is_slot(value: Any, name: str) -> bool:
+def _is_slot(value: object, name: str) -> bool:
     return type(getattr(type(value), name, None)) is types.MemberDescriptorType
 
 
@@ -464,7 +463,7 @@ def _set_attributes(value: Any, attributes: Fields) -> None:
             vars(value)[name] = part
 
 
-def _is_attribute(label: Any) -> bool:
+def _is_attribute(label: Hashable) -> bool:
     """Whether a container's label names an attribute, as `(Part.STATE, name)`, and not a key."""
     return type(label) is tuple and len(label) == 2 and label[0] is Part.STATE
 
@@ -484,8 +483,7 @@ def _itself(value: Any) -> Any:
 
 
 def _array_of_one(item: Any) -> Any:
-    """Returns an array with this one item. Assigned directly, a list would be spread over elements.
-    """
+    """Returns an array of this one item, since NumPy would spread a list over elements."""
     box = importlib.import_module("numpy").empty(1, "O")
     box[0] = item
     return box

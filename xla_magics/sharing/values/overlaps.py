@@ -43,7 +43,7 @@ def pairs(these: Iterable[Any], those: Iterable[Any]) -> Iterator[tuple[Any, Any
         open_on_side[side].append((end, value))
 
 
-def entangled(values: Iterable[Any]) -> set[int]:
+def overlapping_ids(values: Iterable[Any]) -> set[int]:
     """Returns the ids of the values that share an element with another of them.
 
     In order of address, each is compared only with the earlier one that reaches furthest.

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import functools
 import types
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 from xla_magics.sharing.values.arrays import MODULE_TABLES, is_torch_module
@@ -19,7 +19,7 @@ class Field(NamedTuple):
     """A place that holds a part, and how the user would write that part."""
 
     holder: Any
-    label: Any
+    label: Hashable
     text: str
 
 
@@ -82,7 +82,7 @@ def parts_of(value: Any, text: str) -> Iterator[tuple[Field, Any]]:
             yield Field(value, "__class__", text), kind
 
 
-def spell_part(text: str, holder: Any, label: Any) -> str:
+def spell_part(text: str, holder: Any, label: Hashable) -> str:
     """Returns how the user would write a part of the value that they write as `text`."""
     if type(label) not in (str, int):
         return text
@@ -92,7 +92,7 @@ def spell_part(text: str, holder: Any, label: Any) -> str:
     return _spell(text, PathStep(not issubclass(type(holder), dict), label))
 
 
-def _look_up(table: Any, label: Any) -> Any:
+def _look_up(table: Any, label: Hashable) -> Any:
     if issubclass(type(table), dict):  # a subclass may make or load what is asked for
         return dict.get(table, label, UNBOUND)
     return table[label] if label in table else UNBOUND  # noqa: SIM401 (TorchScript's has no `get`)

@@ -14,11 +14,12 @@ import pickle
 import sys
 import types
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 import xxhash
 
+from xla_magics.base.debug_log import log_suppressed
 from xla_magics.base.figures import KIB
 from xla_magics.base.type_checks import is_a
 from xla_magics.sharing.values import buffers
@@ -27,7 +28,9 @@ from xla_magics.sharing.values.identity import ATOMS, global_generator, is_code,
 from xla_magics.sharing.values.kinds import find
 from xla_magics.sharing.values.memmaps import reduce_memmap
 from xla_magics.sharing.values.reductions import reduce_closure, reduce_for_copy
-from xla_magics.base.debug_log import log_suppressed
+
+if TYPE_CHECKING:
+    import torch
 
 KeyOf = Callable[[Any], int | None]  # gives a shared object's key, and None for any other
 
@@ -186,7 +189,7 @@ def load(stream: bytes, object_of: Callable[[Any], Any], shared: Iterable[Any] =
         _object_of.reset(outer)
 
 
-def digest_of(value: Any) -> bytes | None:
+def digest_of(value: object) -> bytes | None:
     """Returns a digest of all that a value holds, or None if it cannot be edited or pickled."""
     if type(value) in ATOMS or is_code(value):
         return None
@@ -252,13 +255,13 @@ def _reduce_array(value: Any) -> Any:
     return NotImplemented
 
 
-def _typed_storage(storage: Any, dtype: Any) -> Any:
+def _typed_storage(storage: "torch.UntypedStorage", dtype: "torch.dtype") -> "torch.TypedStorage":
     import torch
 
     return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
-def _untyped_storage(buffer: Any) -> Any:
+def _untyped_storage(buffer: bytearray | memoryview) -> "torch.UntypedStorage":
     import torch
 
     data = torch.frombuffer(buffer, dtype=torch.uint8)

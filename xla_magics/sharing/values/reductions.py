@@ -56,7 +56,7 @@ def reduce_for_copy(value: Any) -> Reduction | None:
     return None
 
 
-def reduce_closure(function: Any) -> Reduction | None:
+def reduce_closure(function: types.FunctionType) -> Reduction | None:
     """Returns a reduction for a nested function of a module, or None for any other function.
 
     It must share that module's globals, which cloudpickle would copy.

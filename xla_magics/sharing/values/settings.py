@@ -42,7 +42,9 @@ class _Handler:
             logging.FileHandler(self.path, delay=True) if self.path else logging.StreamHandler()
         )
         handler.setLevel(self.level)
-        handler.setFormatter(logging.Formatter(self.format, self.date_format, self.style, validate=False))
+        handler.setFormatter(
+            logging.Formatter(self.format, self.date_format, self.style, validate=False)
+        )
         return handler
 
 
@@ -68,8 +70,7 @@ class _Logger:
 
 @dataclass(frozen=True)
 class Settings:
-    """A process's directory, import path, arguments, environment, logging, warnings and switches.
-    """
+    """A process's directory, paths, arguments, environment, logging, warnings and switches."""
 
     directory: str
     path: tuple[str, ...]
@@ -99,8 +100,7 @@ class Settings:
         )
 
     def apply(self, previous: "Settings | None") -> None:
-        """Apply what has changed since `previous`, so that a cell's own changes to the rest last.
-        """
+        """Apply only what has changed since `previous`, so that a cell's own changes last."""
         if previous is None or self.directory != previous.directory:
             os.chdir(self.directory)
         if previous is None or self.path != previous.path:

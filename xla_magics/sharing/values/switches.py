@@ -3,10 +3,10 @@
 import functools
 import importlib
 import sys
+from types import ModuleType
 from typing import Any
 
 from xla_magics.base import patching
-from types import ModuleType
 
 Switches = dict[tuple[str, str], Any]  # by module and setter
 

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xla_magics.base.frames import function_locals, is_users_file
 from xla_magics.sharing.changes.heap import held_by
@@ -12,7 +12,10 @@ from xla_magics.sharing.core.outgoing_changes import is_training_state
 from xla_magics.sharing.values.arrays import is_torch_module, size_of
 from xla_magics.sharing.values.identity import is_users_class
 
-_MAIN_MODEL = "stopped_model"
+if TYPE_CHECKING:
+    import torch
+
+_MAIN_MODEL = "stopped_model"  # the name for the model that was being trained, if only one was
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,8 @@ class TrainedWeights:
         self._weights = weakref.WeakValueDictionary[int, Any]()  # by id
         self._with_gradients = weakref.WeakValueDictionary[int, Any]()  # at the first update
 
-    def note_update(self, optimizer: Any) -> None:
+    def note_update(self, optimizer: "torch.optim.Optimizer") -> None:
+        """Note an optimizer's weights, if this is its first update."""
         if optimizer in self._optimizers:
             return
         self._optimizers.add(optimizer)
@@ -59,19 +63,19 @@ class TrainedWeights:
             return True
         return id(weight) in self._weights and bool(weight.requires_grad)
 
-    def is_in(self, value: Any) -> bool:
+    def is_in(self, value: object) -> bool:
         """Whether the value holds a weight that was updated."""
         return any(map(self._was_updated, held_by([value])))
 
-    def of(self, model: Any) -> list[Any]:
-        """The model's weights that trained. Where no optimizer stepped, any unfrozen one may."""
+    def of(self, model: "torch.nn.Module") -> list["torch.Tensor"]:
+        """Returns a model's weights that trained, or its unfrozen ones if nothing stepped."""
         if not self._weights:
             return [weight for weight in model.parameters() if weight.requires_grad]
         return [weight for weight in model.parameters() if self._was_updated(weight)]
 
 
 def training_locals(frames: Iterable[FrameType]) -> dict[str, Any]:
-    """The training state in the user's functions, outermost first, each under a new name."""
+    """Returns the training state in the user's functions, outermost first, under new names."""
     kept: dict[str, Any] = {}
     for frame in frames:
         code = frame.f_code
@@ -85,8 +89,11 @@ def training_locals(frames: Iterable[FrameType]) -> dict[str, Any]:
     return kept
 
 
-def is_worth_keeping(value: Any) -> bool:
-    """Whether it is or holds training state. A framework's trainer is bound to its process."""
+def is_worth_keeping(value: object) -> bool:
+    """Whether a value is training state, or is a container or a user's object that holds some.
+
+    A framework's trainer does not count, since it is bound to its process.
+    """
     if type(value) in (list, tuple, dict) or is_users_class(type(value)):
         return any(map(is_training_state, held_by([value])))
     return is_training_state(value)
@@ -95,28 +102,34 @@ def is_worth_keeping(value: Any) -> bool:
 def keep(
     state: Mapping[str, Any], namespace: Mapping[str, Any], trained: TrainedWeights
 ) -> tuple[dict[str, Any], Kept]:
-    """Returns the names to assign for what the namespace does not hold, and their description."""
-    known = {id(part) for part in held_by(namespace.values() if state else ())}
+    """Returns names for the part of `state` that the namespace lacks, and a description of it.
+
+    Each whole model in that part gets a name too, and the main one is called `stopped_model`.
+    """
+    known = {id(part) for part in held_by(namespace.values())} if state else set()
     new = {name: value for name, value in state.items() if id(value) not in known}
     models = _whole_models(new, known)
-    candidates = [name for name, model in models.items() if trained.of(model)] or [*models]
+    candidates = [name for name, model in models.items() if trained.of(model)] or list(models)
     main = candidates[0] if len(candidates) == 1 else None
-    shown = [*(new | models)]
+    shown = list(new | models)
     if main and _MAIN_MODEL not in shown:
         shown = [_MAIN_MODEL, *(name for name in shown if name != main)]
-        models[_MAIN_MODEL], main = models.pop(main), _MAIN_MODEL
+        models[_MAIN_MODEL] = models.pop(main)
+        main = _MAIN_MODEL
     described = []
     for name, model in models.items():
+        # If something else has taken the main model's name, its file still gets that name.
         is_main = name == main and _MAIN_MODEL not in models
-        described.append(_describe(name, _MAIN_MODEL if is_main else name, model, trained))
-    described.sort(key=lambda model: not model.trained_size)  # they get the disk's room first
+        file_stem = _MAIN_MODEL if is_main else name
+        described.append(_describe(name, file_stem, model, trained))
+    described.sort(key=lambda model: not model.trained_size)  # trained ones get the disk first
     return new | models, Kept(tuple(shown), tuple(described))
 
 
 def untrained_models(
     names: Iterable[str], namespace: Mapping[str, Any], trained: TrainedWeights
 ) -> set[str]:
-    """Those of these names that hold a model, and no weight that this run has updated."""
+    """Returns those of the names that hold a model, and no weight that this run updated."""
     untrained = set()
     for name in names:
         value = namespace.get(name)
@@ -125,14 +138,14 @@ def untrained_models(
     return untrained
 
 
-def is_fsdp(model: Any) -> bool:
+def is_fsdp(model: "torch.nn.Module") -> bool:
     """Whether it is torch_xla's FSDP wrapper, which can tell how its shards are joined."""
     return hasattr(type(model), "get_shard_metadata")
 
 
 def _whole_models(values: Mapping[str, Any], known: Collection[int]) -> dict[str, Any]:
-    """The models that have new weights, without those that are a part of another."""
-    found: list[tuple[str, Any, set[int]]] = []
+    """Returns the models that have new weights by name, without those inside another."""
+    found: list[tuple[str, Any, set[int]]] = []  # each name and module, with its weights' ids
     wrappers_first = sorted(_modules_in(values), key=lambda named: not is_fsdp(named[1]))
     for name, module in wrappers_first:
         weights = {id(weight) for weight in module.parameters()}
@@ -142,7 +155,8 @@ def _whole_models(values: Mapping[str, Any], known: Collection[int]) -> dict[str
             found.append((name, module, weights))
     models: dict[str, Any] = {}
     for name, module, _ in found:
-        free, number = name, 0
+        free = name
+        number = 0
         while free in models or values.get(free, module) is not module:
             number += 1
             free = f"{name}_{number}"
@@ -150,8 +164,8 @@ def _whole_models(values: Mapping[str, Any], known: Collection[int]) -> dict[str
     return models
 
 
-def _modules_in(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Each module with a name for it: a variable's first, and else its attribute's or holder's."""
+def _modules_in(values: Mapping[str, Any]) -> Iterator[tuple[str, "torch.nn.Module"]]:
+    """Yields each module with a name: its variable's, or else its attribute's or holder's."""
     holders = {}
     for name, value in values.items():
         if is_torch_module(value):
@@ -162,13 +176,23 @@ def _modules_in(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         fields = holder if type(holder) is dict else getattr(holder, "__dict__", {})
         labels = {id(part): label for label, part in fields.items() if str(label).isidentifier()}
         for module in filter(is_torch_module, held_by([holder])):
-            yield f"stopped_{labels[id(module)]}" if id(module) in labels else name, module
+            if id(module) in labels:
+                yield f"stopped_{labels[id(module)]}", module
+            else:
+                yield name, module
 
 
-def _describe(name: str, file_stem: str, model: Any, trained: TrainedWeights) -> KeptModel:
+def _describe(
+    name: str, file_stem: str, model: "torch.nn.Module", trained: TrainedWeights
+) -> KeptModel:
     buffers = sum(map(size_of, model.buffers()))
     size = buffers + sum(map(size_of, model.parameters()))
     weights = trained.of(model)
-    trained_size = buffers + sum(map(size_of, weights)) if weights else 0
-    is_sharded = any(map(is_fsdp, model.modules()))
-    return KeptModel(name, file_stem, size, trained_size, is_sharded, is_fsdp(model))
+    return KeptModel(
+        name=name,
+        file_stem=file_stem,
+        size=size,
+        trained_size=(buffers + sum(map(size_of, weights))) if weights else 0,
+        is_sharded=any(map(is_fsdp, model.modules())),
+        can_be_joined=is_fsdp(model),
+    )

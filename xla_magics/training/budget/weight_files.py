@@ -3,14 +3,22 @@
 import contextlib
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xla_magics.sharing.values.arrays import is_tensor
 from xla_magics.training.budget.stopped_state import TrainedWeights, is_fsdp
 
+if TYPE_CHECKING:
+    import torch
 
-def write_weights(model: Any, path: Path, only: TrainedWeights | None = None) -> str | None:
-    """Returns the problem, if any. With `only`, the weights that did not train are left out."""
+
+def write_weights(
+    model: "torch.nn.Module", path: Path, only: TrainedWeights | None = None
+) -> str | None:
+    """Write a model's `state_dict` to a new file, and return the problem if that fails.
+
+    With `only`, the weights that did not train are left out.
+    """
     try:
         left_out = set[int]()
         if only:
@@ -25,7 +33,8 @@ def write_weights(model: Any, path: Path, only: TrainedWeights | None = None) ->
     return None
 
 
-def _state_on_the_host(model: Any, left_out: set[int]) -> Any:
+def _state_on_the_host(model: "torch.nn.Module", left_out: set[int]) -> Any:
+    """Returns the `state_dict` on the CPU, without the weights whose ids are `left_out`."""
     state = model.state_dict(keep_vars=True)
     copies = {}  # so that a tied weight is written once
     for key, value in list(state.items()):
@@ -39,6 +48,7 @@ def _state_on_the_host(model: Any, left_out: set[int]) -> Any:
 
 
 def _write_new(state: Any, path: Path) -> None:
+    """Write under a temporary name and then rename, failing if `path` exists."""
     from torch.serialization import save  # `torch.save` on a core reports to a running cell
 
     partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
