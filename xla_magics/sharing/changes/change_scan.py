@@ -92,7 +92,7 @@ class ChangeScan:
         self.sizes: dict[tuple[Node, Any], int] = {}  # of the fields' pickles
         self.stays: FieldTest = lambda node, label: False  # such a field never travels
         self.is_optional: FieldTest = lambda node, label: False  # its object may go without it
-        self.covered: set[Node] = set()  # all that `visit_all` has looked at
+        self.covered: set[Node] = set()  # all that `visit_all` has scanned
         self._seen: set[Node] = set()
         self._library_code: dict[int, tuple[str, str]] = {}  # by id, each with its name as a mark
 

@@ -18,7 +18,7 @@ class Inventory:
     """What a core holds after a run.
 
     Its batch variables are observed, and not guessed from the code: the loop's first item must be
-    the very object that a loader gave (`cluster.worker.batch_variables`). The variables of a script
+    the very object that a loader gave (`source.batch_variables`). The variables of a script
     under `%run` are ordinary names.
     """
 
