@@ -1,4 +1,4 @@
-"""Our own answer about one graph."""
+"""Judge one graph by our own estimate of its memory, which needs no libtpu."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,6 +13,7 @@ MAY_RECOMPUTE = (
     "The compiler may still fit it, by recomputing values at a cost in speed. It has done so at "
     "twice the capacity, and has failed to at 5% over."
 )
+_MOST_RECOMPUTED = 2.1  # the largest need that recomputing may still fit, in capacities
 
 
 def with_estimate(
@@ -22,7 +23,11 @@ def with_estimate(
     labels: Mapping[str, str],
     partitioner: Partitioner | None,
 ) -> Candidate:
-    """`partitioner` is for a graph under SPMD."""
+    """Return the candidate with the estimate's verdict on this graph.
+
+    It fits only if it still would were the estimate as far under as our worst on record.
+    `partitioner` is given only for a graph under SPMD.
+    """
     found = estimate.estimate(partitioner.one_core(graph.hlo)) if partitioner else graph.estimate
     candidate = replace(candidate, source="estimate", unknown_operations=found.unknown)
     judged = with_need(candidate, graph, found.memory, found, capacity, labels)
@@ -38,7 +43,10 @@ def with_estimate(
 
 
 def may_be_recomputed(judged: Candidate, capacity: int) -> bool:
-    """Only temporaries can be."""
-    needed, temporaries = judged.needed_bytes or 0, judged.split and judged.split.temporaries
-    is_near = capacity < needed <= 2.1 * capacity and needed - (temporaries or 0) < capacity
-    return judged.source == "estimate" and is_near
+    """Whether the compiler might fit a step that the estimate refuses, by recomputing values."""
+    if judged.source != "estimate":
+        return False
+    needed = judged.needed_bytes or 0
+    temporaries = (judged.split.temporaries or 0) if judged.split else 0
+    # Only temporaries can be recomputed, so all the rest must fit as it is.
+    return capacity < needed <= _MOST_RECOMPUTED * capacity and needed - temporaries < capacity

@@ -14,7 +14,7 @@ from xla_magics.fit.confirmation import with_compile
 from xla_magics.fit.estimator import with_estimate
 from xla_magics.fit.hlo.libtpu.compiler import Compiler
 from xla_magics.fit.partitioner import Partitioner
-from xla_magics.fit.process_limits import NoAnswer
+from xla_magics.fit.phases import with_phases
 from xla_magics.fit.request import Request
 from xla_magics.fit.result import Candidate, Phase, Timing
 from xla_magics.fit.timing import forecast
@@ -22,39 +22,43 @@ from xla_magics.fit.trace_jobs import Remedy, TraceSetting, TraceSubject
 from xla_magics.fit.trace_records import AUTOCAST, OTHER_WORK, TRAINING, Capture, Graph
 from xla_magics.fit.tracer import Tracer
 
-Sizer = Callable[[Candidate, Graph], Candidate]
-
-_NEGLIGIBLE_BYTES = 16 * MIB
-
 
 class Judge:
-    """`start` comes first. After it, `judge` may be called from several threads."""
+    """Gives verdicts on the settings of one cell, and keeps their traces so that none is repeated.
+
+    Call `start` first. After it, `judge` may be called from several threads.
+    """
+
+    written: Capture  # the trace of the cell as written, which `start` makes
 
     def __init__(
         self,
         request: Request,
-        subject: TraceSubject,
+        trace_subject: TraceSubject,
         tracer: Tracer,
         partitioner: Partitioner | None,
-    ):
+    ) -> None:
         self._request = request
-        self._tracer, self._partitioner = tracer, partitioner
+        self._tracer = tracer
+        self._partitioner = partitioner
         self._estimate = functools.partial(
             with_estimate,
             capacity=request.target.capacity_bytes,
-            labels=subject.labels,
+            labels=trace_subject.labels,
             partitioner=partitioner,
         )
-        self._subject = subject
+        self._trace_subject = trace_subject
         self._lock = threading.Lock()
-        self._captures: dict[str, Capture] = {}
-        self._batches: dict[int, int] = {}  # the first that gave each set of graphs
+        self._captures: dict[str, Capture] = {}  # by the repr of their setting
+        self._first_batches: dict[int, int] = {}  # the first batch to give each hash of graphs
         self.finished: list[Candidate] = []
         self.running: dict[str, tuple[str, float]] = {}  # label: (stage, since)
-        self._unsized: dict[str, tuple[Candidate, Capture]] = {}  # by label
-        self.batch: int | None = None
+        # Each candidate as it was before it was sized, with its trace, by its label.
+        self._unsized: dict[str, tuple[Candidate, Capture]] = {}
+        self.batch: int | None = None  # the cell's own, if the request names its variable
 
     def start(self) -> None:
+        """Trace the cell as written, and read its batch."""
         self.running["the cell"] = ("tracing", time.monotonic())
         self.written = self._trace(TraceSetting())
         del self.running["the cell"]
@@ -73,6 +77,10 @@ class Judge:
         accumulate: int | None = None,
         remedy: Remedy | None = None,
     ) -> Candidate:
+        """Trace the cell with these changes, and return the estimate's verdict on it.
+
+        A failure becomes the candidate's `problem`. Only that of the cell as written is raised.
+        """
         setting = self._setting(batch, values, autocast)
         if accumulate or remedy:
             explores = setting.explores and not self.written.is_uniform
@@ -84,8 +92,8 @@ class Judge:
             batch=batch,
             values=values,
             as_written=not (setting.values or autocast or remedy),
-            **self._accumulation(batch),
         )
+        candidate = self._with_accumulation(candidate)
         label = candidate.label
         try:
             self.running[label] = ("tracing", time.monotonic())
@@ -98,7 +106,7 @@ class Judge:
             self.running[label] = ("sizing", time.monotonic())
             candidate = dataclasses.replace(candidate, precision=capture.precision)
             self._unsized[candidate.label] = candidate, capture
-            candidate = self._with_need(candidate, capture, self._estimate)
+            candidate = with_phases(candidate, capture, self._estimate, self._request)
         except XlaMagicsError as error:
             if candidate.as_written:
                 raise
@@ -109,38 +117,53 @@ class Judge:
         return candidate
 
     def time(self) -> Timing:
-        """Of the cell as written. Nothing else should run meanwhile: the host is measured."""
+        """Forecast the time of a step of the cell as written.
+
+        The host is measured, so nothing else should run meanwhile.
+        """
         self.running["the cell"] = ("timing", time.monotonic())
         try:
             setting = TraceSetting(timed_by="update" if self.written.optimizer_name else "call")
-            capture = self._tracer.trace(self._subject, setting)
+            capture = self._tracer.trace(self._trace_subject, setting)
             return forecast(capture, self._request, self._partitioner)
         finally:
             del self.running["the cell"]
 
     def capture_of(self, latest: Candidate) -> Capture:
+        """Return the trace of a candidate, which must be the latest that has its label."""
         return self._unsized[latest.label][1]
 
     def changes_inputs(self, latest: Candidate) -> bool:
-        captures = self.written, self.capture_of(latest)
-        was, now = ({graph.input_shapes for graph in each.graphs} for each in captures)
-        return was != now
+        """Whether the candidate's inputs have other shapes than those of the cell as written."""
+        before = {graph.input_shapes for graph in self.written.graphs}
+        after = {graph.input_shapes for graph in self.capture_of(latest).graphs}
+        return before != after
 
     def confirm(self, estimated: Candidate, compiler: Compiler) -> Candidate:
-        request, labels, label = self._request, self._subject.labels, estimated.label
-        size = functools.partial(with_compile, request=request, labels=labels, compiler=compiler)
+        """Return the compiler's verdict on a candidate that `judge` has estimated."""
+        label = estimated.label
+        size = functools.partial(
+            with_compile,
+            request=self._request,
+            labels=self._trace_subject.labels,
+            compiler=compiler,
+        )
         self.running[label] = ("compiling", time.monotonic())
         try:
-            return self._with_need(*self._unsized[label], size)
+            candidate, capture = self._unsized[label]
+            return with_phases(candidate, capture, size, self._request)
         finally:
             del self.running[label]
 
     def check_variables_matter(self) -> None:
-        """Tracing takes seconds, so this fails long before a search of equal graphs would."""
+        """Raise if changing the batch, or a `--try` variable, leaves the graphs as they are.
+
+        Tracing takes seconds, so this fails long before a search of equal graphs would.
+        """
         variable, batch = self._request.batch, self.batch
         if variable is not None and batch is not None:
             other = batch // 2 if batch > 2 else batch + 1
-            if self._is_unchanged(self._setting(other, {}, False)):
+            if self._is_unchanged(self._setting(other, {}, autocast=False)):
                 raise XlaMagicsError(
                     f"Changing `{variable.spelling}` from {batch} to {other} changes no shape in "
                     "the step. Whatever makes the batches was built before the cell ran, or has "
@@ -150,8 +173,8 @@ class Judge:
         for trial in self._request.trials:
             name = trial.variable.spelling
             others = [value for value in trial.values if value != self.written.values[name]]
-            settings = [self._setting(batch, {name: value}, False) for value in others]
-            if others and all(map(self._is_unchanged, settings)):
+            settings = [self._setting(batch, {name: value}, autocast=False) for value in others]
+            if others and all(self._is_unchanged(setting) for setting in settings):
                 raise XlaMagicsError(
                     f"Changing `{name}` changes nothing in the step. Whatever depends on it (a "
                     "data set, a transform, the model) was built before the cell ran. Move the "
@@ -161,18 +184,25 @@ class Judge:
     @property
     def batch_step(self) -> int:
         """What a batch must be a multiple of, for the cores to split it."""
-        cores, shards = self._request.cores, self.written.batch_shards
-        is_even = self._request.flags.spmd and (self.batch or 0) % cores == 0
-        return shards if shards > 1 else cores if is_even else 1
+        if self.written.batch_shards > 1:
+            return self.written.batch_shards
+        cores = self._request.cores
+        if self._request.flags.spmd and (self.batch or 0) % cores == 0:
+            return cores
+        return 1
 
     def not_reached(self, judged: Iterable[Candidate]) -> tuple[str, ...]:
-        """Another setting's trace may have ended sooner than that of the cell as written."""
-        others = (each for capture in list(self._captures.values()) for each in capture.ended)
-        ends = () if self.written.ended else list(dict.fromkeys(others))[:1]
-        extra = (f"With another setting: {each[0].lower()}{each[1:]}" for each in ends)
+        """Return a sentence for each part of the cell that these verdicts do not cover."""
         phases = (phase for each in judged for phase in each.phases if phase.fits is None)
         failed = {phase.name: f"The {phase.name}. {phase.problem}" for phase in phases}
-        return (*failed.values(), *self.written.ended, *self.written.not_reached, *extra)
+        parts = [*failed.values(), *self.written.ended, *self.written.not_reached]
+        # Another setting's trace may have ended sooner than that of the cell as written.
+        captures = list(self._captures.values())  # a copy, since other threads add to them
+        ends = [end for capture in captures for end in capture.ended]
+        if ends and not self.written.ended:
+            first = ends[0]
+            parts.append(f"With another setting: {first[0].lower()}{first[1:]}")
+        return tuple(parts)
 
     def _setting(self, batch: int | None, values: dict[str, Any], autocast: bool) -> TraceSetting:
         variables = {trial.variable.spelling: trial.variable for trial in self._request.trials}
@@ -181,20 +211,24 @@ class Judge:
             for name, value in values.items()
             if value != self.written.values[name]
         ]
+        changes_a_value = bool(changes)
         if self._request.batch and batch != self.batch:
             changes.append((self._request.batch, batch))
-        # With only another batch or precision, what was uniform stays so.
-        explores = not self.written.is_uniform or len(changes) > (batch != self.batch)
-        return TraceSetting(tuple(changes), autocast, explores or not (changes or autocast))
+        # With only another batch or precision, a cell whose passes were all alike stays so, and
+        # need not be explored again. The cell as written keeps the setting that `start` traced.
+        is_as_written = not (changes or autocast)
+        explores = is_as_written or changes_a_value or not self.written.is_uniform
+        return TraceSetting(values=tuple(changes), autocast=autocast, explores=explores)
 
     def _trace(self, setting: TraceSetting) -> Capture:
-        with self._lock:  # runs take turns: each holds the model in RAM
+        with self._lock:  # traces take turns: each holds the model in RAM
             key = repr(setting)
             if key not in self._captures:
-                self._captures[key] = self._tracer.trace(self._subject, setting)
+                self._captures[key] = self._tracer.trace(self._trace_subject, setting)
             return self._captures[key]
 
     def _is_unchanged(self, setting: TraceSetting) -> bool:
+        """Whether this setting gives the same graphs as the cell as written."""
         try:
             graphs = self._trace(setting).graphs
         except XlaMagicsError:  # it changed something, if only for the worse
@@ -202,79 +236,30 @@ class Judge:
         return [graph.hlo for graph in graphs] == [graph.hlo for graph in self.written.graphs]
 
     def _check_batch_is_full(self, capture: Capture, batch: int | None) -> None:
-        graphs = hash(tuple(graph.hlo for graph in capture.graphs))
-        if batch and (smaller := self._batches.setdefault(graphs, batch)) < batch:
+        """Raise if the step got fewer samples than `batch`, since it would then seem to fit."""
+        if not batch:
+            return
+        graphs_hash = hash(tuple(graph.hlo for graph in capture.graphs))
+        smaller = self._first_batches.setdefault(graphs_hash, batch)
+        if smaller < batch:
             raise XlaMagicsError(
                 f"The step is the same as at {smaller:,}: the data may have run out."
             )
-        was, now = ([shape[0] for shape in each.input_shapes] for each in (self.written, capture))
-        if batch and now and self.batch in was and max(now) < batch:
-            raise XlaMagicsError(f"The loader gave only {max(now):,} samples.")
+        written_rows = [shape[0] for shape in self.written.input_shapes]
+        rows = [shape[0] for shape in capture.input_shapes]
+        if rows and self.batch in written_rows and max(rows) < batch:
+            raise XlaMagicsError(f"The loader gave only {max(rows):,} samples.")
 
-    def _with_need(self, candidate: Candidate, capture: Capture, size: Sizer) -> Candidate:
-        """That of the phase that needs most."""
-        phases: dict[str, list[Graph]] = {}
-        for graph in capture.graphs:
-            phases.setdefault(graph.phase, []).append(graph)
-        # Whatever calls a model gets its figure, however small. The rest only if it might matter.
-        main = [name for name in phases if not name.startswith(OTHER_WORK)]
-        worst: dict[str, Candidate] = {}
-        failures: dict[str, NoAnswer] = {}
-        for name in sorted(phases, key=lambda name: name not in main):
-            rivals = [] if name in main else list(worst.values())
-            if left := [g for g in phases[name] if not _cannot_exceed(g, rivals)]:
-                try:
-                    worst[name] = _worst_of(candidate, left, size)
-                except NoAnswer as error:
-                    failures[name] = error
-        for name, failure in failures.items():  # a verdict on the rest would be no answer
-            if name.startswith(TRAINING) or not worst.keys() & (main or phases):
-                raise failure
-        asked = [
-            c for name, c in worst.items() if name.startswith(TRAINING) == self._request.trains
-        ]
-        largest = max(asked or worst.values(), key=_severity)
-        listed = {name: Phase(name, each.fits, each.needed_bytes) for name, each in worst.items()}
-        listed |= {name: Phase(name, None, None, str(error)) for name, error in failures.items()}
-        return dataclasses.replace(
-            largest,
-            within_margin=bool(largest.fits) and (largest.needed_bytes or 0) <= self._request.limit,
-            is_final=all(each.is_final for each in worst.values()),
-            unknown_operations=_unknown_in(worst.values()),
-            phases=tuple(listed[name] for name in phases if name in listed),
+    def _with_accumulation(self, candidate: Candidate) -> Candidate:
+        """Add the accumulation that brings this batch nearest to the cell's global batch."""
+        if candidate.batch is None or self.batch is None:
+            return candidate
+        steps, total = keep_global_batch(
+            self.batch, self.written.accumulation, candidate.batch, self._request.replicas
         )
-
-    def _accumulation(self, batch: int | None) -> dict[str, Any]:
-        if batch is None or self.batch is None:
-            return {}
-        copies = self._request.replicas
-        steps, total = keep_global_batch(self.batch, self.written.accumulation, batch, copies)
-        return {"accumulation": steps, "global_batch": total}
-
-
-def _worst_of(candidate: Candidate, graphs: list[Graph], size: Sizer) -> Candidate:
-    judged: list[Candidate] = []
-    for graph in sorted(graphs, key=lambda graph: -graph.unfused_bytes):
-        if not _cannot_exceed(graph, judged):
-            judged.append(size(candidate, graph))
-    return dataclasses.replace(max(judged, key=_severity), unknown_operations=_unknown_in(judged))
-
-
-def _unknown_in(judged: Iterable[Candidate]) -> tuple[str, ...]:
-    return tuple(sorted({name for each in judged for name in each.unknown_operations}))
-
-
-def _severity(candidate: Candidate) -> tuple[bool, int]:
-    return not candidate.fits, candidate.needed_bytes or 0
-
-
-def _cannot_exceed(graph: Graph, rivals: list[Candidate]) -> bool:
-    """Spares a small graph its compile or its partitioning."""
-    if not rivals:
-        return False
-    at_most = 2 * graph.estimate.memory.total + graph.holdings.untouched
-    return at_most < max(rival.needed_bytes or 0 for rival in rivals) + _NEGLIGIBLE_BYTES
+        return dataclasses.replace(candidate, accumulation=steps, global_batch=total)
 
 
 def _sample_shapes(capture: Capture) -> set[tuple[str, tuple[int, ...]]]:
+    """Return each phase's input shapes, without their first dimension, which is the batch."""
     return {(graph.phase, shape[1:]) for graph in capture.graphs for shape in graph.input_shapes}

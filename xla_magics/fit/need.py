@@ -1,4 +1,4 @@
-"""From one graph's memory to what a core must hold while it runs."""
+"""Work out what a core must hold while it runs a graph, from that graph's own memory."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,7 +12,9 @@ from xla_magics.fit.picture import make_picture
 from xla_magics.fit.result import Candidate, Split
 from xla_magics.fit.trace_records import Graph
 
+# A report lists this many buffers at most, and none under this share of the largest.
 _MOST_BUFFERS = 100
+_LEAST_SHARE = 0.01
 _NO_ERROR = "The compiler gave no error: this step compiles, and would fail when it runs."
 
 
@@ -20,35 +22,40 @@ def with_need(
     candidate: Candidate,
     graph: Graph,
     memory: Memory,
-    early: Assignment | None,
+    assignment: Assignment | None,
     capacity: int,
     labels: Mapping[str, str],
 ) -> Candidate:
-    """Compiling is not fitting: the compiler checks neither outputs nor bystanders.
+    """Return the candidate with this graph's need and verdict, and a report if it does not fit.
 
-    `early` is None after a finished compile.
+    Compiling is not fitting: the compiler checks neither the graph's results nor the tensors that
+    it leaves untouched, so both are added here. `assignment` has the buffers, from our estimate or
+    from a compile that was stopped early. It is None after a finished compile.
     """
     total = memory.total + graph.holdings.untouched
     candidate = replace(
         candidate,
         fits=total <= capacity,
-        compiles=early is None or memory.arguments + memory.temporaries <= capacity,
-        is_final=early is None,
+        compiles=assignment is None or memory.arguments + memory.temporaries <= capacity,
+        is_final=assignment is None,
         needed_bytes=total,
         split=_split(graph, total, memory.temporaries),
-        picture=make_picture(early, graph, labels, candidate.source) if early else None,
+        picture=make_picture(assignment, graph, labels, candidate.source) if assignment else None,
     )
     if candidate.fits:
         return candidate
-    report = _report(memory, total, capacity, _allocations(early, graph, labels) if early else ())
+    largest = _largest_allocations(assignment, graph, labels) if assignment else ()
+    report = _report(memory, total, capacity, largest)
     report = replace(report, is_estimate=candidate.source == "estimate")
-    return replace(candidate, report=report, message=early.summary if early else _NO_ERROR)
+    return replace(
+        candidate, report=report, message=assignment.summary if assignment else _NO_ERROR
+    )
 
 
 def with_refusal(
     candidate: Candidate, graph: Graph, error: str, labels: Mapping[str, str]
 ) -> Candidate:
-    """The compiler ran out of memory."""
+    """Return the candidate with the verdict of a compile that ended in an out-of-memory error."""
     held = graph.holdings
     report, message = read_error(traced_module.name_origins(error, graph.origins, labels))
     candidate = replace(
@@ -57,9 +64,12 @@ def with_refusal(
     used = report.used_bytes or report.requested_bytes
     if not report.kind.startswith("hbm") or used is None:
         return candidate
-    temporaries = report.program_bytes or (None if report.argument_bytes else used)
-    # A report leaves the arguments out when the temporaries alone are too many.
-    total = used + (held.untouched if report.argument_bytes else held.lasting)
+    if report.argument_bytes:
+        temporaries = report.program_bytes or None
+        total = used + held.untouched
+    else:  # a report leaves the arguments out when the temporaries alone are too many
+        temporaries = report.program_bytes or used
+        total = used + held.lasting
     return replace(candidate, needed_bytes=total, split=_split(graph, total, temporaries))
 
 
@@ -77,6 +87,7 @@ def _split(graph: Graph, total: int, temporaries: int | None) -> Split:
 
 
 def _report(memory: Memory, total: int, capacity: int, largest: tuple[Allocation, ...]) -> Report:
+    """Return a report like one read from a chip's error, so that it is diagnosed alike."""
     return Report(
         "hbm_compile",
         "report",
@@ -90,8 +101,8 @@ def _report(memory: Memory, total: int, capacity: int, largest: tuple[Allocation
     )
 
 
-def _allocations(
-    early: Assignment, graph: Graph, labels: Mapping[str, str]
+def _largest_allocations(
+    assignment: Assignment, graph: Graph, labels: Mapping[str, str]
 ) -> tuple[Allocation, ...]:
     def describe(buffer: Buffer) -> Allocation:
         origin = graph.origin(buffer.origin)
@@ -107,6 +118,5 @@ def _allocations(
             source_line=origin.line or None,
         )
 
-    # The small change would only lengthen the diagnosis.
-    smallest = early.peak[0].size / 100 if early.peak else 0
-    return tuple(describe(each) for each in early.peak[:_MOST_BUFFERS] if each.size >= smallest)
+    buffers = assignment.peak[:_MOST_BUFFERS]  # the largest come first
+    return tuple(describe(each) for each in buffers if each.size >= _LEAST_SHARE * buffers[0].size)

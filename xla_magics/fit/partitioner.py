@@ -12,55 +12,69 @@ from xla_magics.base.hardware import Layout
 from xla_magics.base.processes import describe_exit, end_child, end_forks, start_child
 from xla_magics.fit.process_limits import NoAnswer, OutOfRam, ProcessLimits
 
-_MOST_BYTES = 4 * GIB  # a 9B model takes a quarter of it, so more is a runaway
+_DEFAULT_RAM_LIMIT = 4 * GIB  # a 9B model takes a quarter of it, so more is a runaway
+_LOG_LINES_SHOWN = 3
+_LONGEST_LOG_LINE = 400
 
 
 class Partitioner:
-    """XLA's own, on CPU devices. Create it on a thread that outlives it."""
+    """Runs XLA's own SPMD partitioner on CPU devices, in a child process, and keeps its answers.
 
-    def __init__(self, cores: int, budget: ProcessLimits) -> None:
-        self._budget, self._lock = budget, threading.Lock()
+    Create it on a thread that outlives it, because the process dies with that thread.
+    """
+
+    def __init__(self, cores: int, limits: ProcessLimits) -> None:
+        self._limits = limits
+        self._lock = threading.Lock()
         self._answers: dict[bytes, bytes] = {}
-        self._connection, theirs = multiprocessing.Pipe()
+        self._connection, child_end = multiprocessing.Pipe()
         environment = core_environment(Layout(1, 1), os.environ) | {"CPU_NUM_DEVICES": str(cores)}
-        with theirs, open(os.devnull, "wb") as log:
-            end = theirs.fileno()
+        with child_end, open(os.devnull, "wb") as log:
+            descriptor = child_end.fileno()
             self._process = start_child(
                 "xla_magics.fit.trace.partitioner_process",
-                end,
+                descriptor,
                 environment,
-                pass_fds=[end],
+                pass_fds=[descriptor],
                 stderr=log,
             )
 
     def one_core(self, graph: bytes) -> bytes:
+        """Return the HLO module that one core runs of this one, or raise `NoAnswer`."""
         with self._lock:
             if graph not in self._answers:
-                self._answers[graph] = self._run(graph)
+                self._answers[graph] = self._partition(graph)
             return self._answers[graph]
 
     def close(self) -> None:
         end_child(self._process)
         self._connection.close()
 
-    def _run(self, graph: bytes) -> bytes:
+    def _partition(self, graph: bytes) -> bytes:
         with tempfile.TemporaryDirectory(prefix="tpu_fit-") as name:
             folder = Path(name)
             (folder / "graph.pb").write_bytes(graph)
             try:
                 self._connection.send(folder)
-                self._budget.watch(self._process.pid, self._connection.poll, _MOST_BYTES)
-                code = self._connection.recv()
+                self._limits.watch(self._process.pid, self._connection.poll, _DEFAULT_RAM_LIMIT)
+                exit_code = self._connection.recv()
             except (EOFError, OSError):
-                code = self._process.wait()
+                exit_code = self._process.wait()
             except OutOfRam as error:
                 end_forks(self._process, self._connection)
                 raise NoAnswer(
                     f"XLA's partitioner was stopped at {format_bytes(error.used_bytes)} of host "
                     "RAM. That says nothing about the TPU's memory. `--max-ram` allows more."
                 ) from None
-            if (answer := folder / "one_core.pb").exists():
+            answer = folder / "one_core.pb"
+            if answer.exists():
                 return answer.read_bytes()
-            log = (folder / "log").read_text(errors="replace") if (folder / "log").exists() else ""
-            last_words = (line[:400] for line in log.splitlines()[-3:])
-            raise NoAnswer("\n".join([f"XLA's partitioner {describe_exit(code)}.", *last_words]))
+            headline = f"XLA's partitioner {describe_exit(exit_code)}."
+            raise NoAnswer("\n".join([headline, *_last_lines(folder / "log")]))
+
+
+def _last_lines(log: Path) -> list[str]:
+    if not log.exists():
+        return []
+    lines = log.read_text(errors="replace").splitlines()
+    return [line[:_LONGEST_LOG_LINE] for line in lines[-_LOG_LINES_SHOWN:]]

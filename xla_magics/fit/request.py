@@ -1,4 +1,4 @@
-"""What the user asks, checked against the notebook before any process starts."""
+"""What the user asks of `%%tpu_fit`."""
 
 import ast
 import difflib
@@ -25,7 +25,7 @@ DEFAULT_MARGIN = 0.05
 
 @dataclass(frozen=True)
 class Trial:
-    """One ``--try NAME=a,b,c``."""
+    """A variable and the values to compare for it, from one ``--try NAME=a,b,c``."""
 
     variable: Variable
     values: tuple[Any, ...]
@@ -38,23 +38,28 @@ class Trial:
         values = _literal(f"[{listed}]")
         if not isinstance(values, list):  # bare words, such as the names of models
             values = [_literal(word) for word in listed.split(",") if word]
-        return cls(Variable.parse(name), tuple({repr(value): value for value in values}.values()))
+        distinct = {repr(value): value for value in values}  # a value may be unhashable
+        return cls(Variable.parse(name), tuple(distinct.values()))
 
 
 @dataclass(frozen=True)
 class Request:
-    source: str
+    """One question for the fit: a cell, the TPU to judge it for, and what to vary."""
+
+    source: str  # the cell's code
     target: Target
-    batch: Variable | None = None
+    batch: Variable | None = None  # the variable whose largest fitting value is searched for
     trials: tuple[Trial, ...] = ()
-    margin: float = DEFAULT_MARGIN
+    margin: float = DEFAULT_MARGIN  # the share of a core that a recommended batch leaves free
     flags: RunFlags = field(default_factory=RunFlags)
-    other_precision: bool = True
-    compiles: bool = True  # where libtpu is installed, to confirm the estimate
-    finish: bool = False  # every compile, which also checks the on-chip memories
-    times: bool = False
-    trains: bool | None = None  # the need is then that of the training alone, or of the rest
-    literals: Mapping[str, Spelling] = field(default_factory=dict)  # read from these variables
+    other_precision: bool = True  # search with autocast too
+    compiles: bool = True  # have the compiler confirm the estimate, where libtpu is installed
+    finish: bool = False  # finish every compile, which also checks the on-chip memories
+    times: bool = False  # forecast the time of a step
+    # True asks for the need of the training alone, False for that of the rest, and None for all.
+    trains: bool | None = None
+    # Numbers in the user's code that are to vary, by the name of the variable that replaces each.
+    literals: Mapping[str, Spelling] = field(default_factory=dict)
 
     @property
     def cores(self) -> int:
@@ -67,6 +72,7 @@ class Request:
 
     @property
     def limit(self) -> int:
+        """The most bytes that a recommended setting may need: the capacity less the margin."""
         return round(self.target.capacity_bytes * (1 - self.margin))
 
 
@@ -80,86 +86,13 @@ class OnCores:
 
 
 def choose_target(name: str | None) -> Target:
+    """Return the TPU with this name, or else the one that is attached, or else the default."""
     tpu = attached_tpu()
     return find_target(name or (tpu.name if tpu else DEFAULT_TARGET))
 
 
-def make_subject(shell: Any, request: Request, on_cores: OnCores) -> TraceSubject:
-    cell, _ = Cell.parse(request.source)
-    tried = (trial.variable for trial in request.trials)
-    variables = (*filter(None, [request.batch]), *tried)
-    if len({(variable.root, variable.steps) for variable in variables}) < len(variables):
-        raise XlaMagicsError("A variable can be given only once, to `--batch` or to one `--try`.")
-    # A variable that the cell does not read may still have sized a loader that it does.
-    namespace = without_placeholders(shell.user_ns)
-    known = {*namespace, *on_cores.makers}
-    roots = [variable.root for variable in variables if variable.root in known]
-    pulled = {name: pickle.dumps(each.value) for name, each in request.literals.items()}
-    own = "\n".join([*roots, request.source])
-    earlier = _earlier_sources(shell, own, on_cores, [request.source], pulled)
-    source = "\n".join([*earlier, own])
-    for variable in variables:
-        if variable.root not in pulled:
-            _check_exists(variable, namespace, ast.parse(source))
-    snapshot = Snapshot.take(shell, source, on_cores.shared_state)
-    snapshot.sources = tuple(replace(s, text=_named(s.text, request)) for s in snapshot.sources)
-    return TraceSubject(
-        snapshot=snapshot,
-        cell=replace(cell, source=_named(cell.text, request).removeprefix("\n")),
-        earlier_cells=tuple(Cell.parse(each)[0] for each in earlier),
-        from_cores=pulled,
-        cores=request.cores,
-        flags=request.flags,
-        batch=request.batch,
-        variables=variables,
-    )
-
-
-def _named(text: str, request: Request) -> str:
-    """With variables in place of the numbers that are to change."""
-    lines = text.split("\n")
-    for old, new in respell({each: name for name, each in request.literals.items()}).items():
-        if lines[old.number - 1 : old.number] == [old.line]:
-            lines[old.number - 1] = new
-    return "\n".join(lines)
-
-
-def _earlier_sources(
-    shell: Any, source: str, on_cores: OnCores, seen: list[str], pulled: dict[str, bytes]
-) -> list[str]:
-    """The cells to replay first, each after those that it needs itself. Fills in `pulled`."""
-    if not on_cores.makers:
-        return []
-    names = Cell.parse(source)[1]
-    wanted = {*Snapshot.take(shell, source, on_cores.shared_state).reads, *names.reads}
-    ordered = []
-    for name, maker in on_cores.makers.items():
-        if name not in wanted or name in pulled:
-            continue
-        if (value := on_cores.pull(name)) is not None:
-            pulled[name] = value
-        elif maker not in seen:
-            seen.append(maker)
-            ordered += [*_earlier_sources(shell, maker, on_cores, seen, pulled), maker]
-    return ordered
-
-
-def _check_exists(variable: Variable, namespace: Mapping[str, Any], tree: ast.Module) -> None:
-    if variable.exists(namespace) or variable.is_assigned_in(tree):
-        return
-    stored = (node.id for node in ast.walk(tree) if isinstance(node, ast.Name))
-    known = [*namespace, *stored]
-    if variable.root in namespace and len(variable.steps) == 1:
-        owner = namespace[variable.root]
-        keys = [f"[{key!r}]" for key in owner] if isinstance(owner, Mapping) else []
-        known = [variable.root + part for part in keys or [f".{name}" for name in dir(owner)]]
-    by_lower_case = {name.lower(): name for name in known if name != variable.spelling}
-    near = difflib.get_close_matches(variable.spelling.lower(), by_lower_case, n=2)
-    hint = f" Nearest: {join_names(by_lower_case[name] for name in near)}." if near else ""
-    raise XlaMagicsError(f"`{variable.spelling}` is not in the notebook or in the cell.{hint}")
-
-
 def _literal(text: str) -> Any:
+    """Return the value of a Python literal, or the text itself if it is none."""
     try:
         return ast.literal_eval(text)
     except (ValueError, SyntaxError):

@@ -1,13 +1,12 @@
-"""Answer a request: the cell as written, its searches and trials, and then the compiler's word."""
+"""Answer a request: judge the cell as written, search and try values, then ask the compiler."""
 
-import functools
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xla_magics.base.installation import check_installation, has_libtpu
 from xla_magics.errors import XlaMagicsError
@@ -17,178 +16,246 @@ from xla_magics.fit.hlo.libtpu.compiler import Compiler
 from xla_magics.fit.judge import Judge
 from xla_magics.fit.partitioner import Partitioner
 from xla_magics.fit.process_limits import NoAnswer, ProcessLimits
-from xla_magics.fit.request import OnCores, Request, make_subject
+from xla_magics.fit.request import OnCores, Request
 from xla_magics.fit.result import Candidate, FitResult, Timing
 from xla_magics.fit.trace_records import FLOAT32
+from xla_magics.fit.trace_subject import make_trace_subject
 from xla_magics.fit.tracer import Tracer
 from xla_magics.sharing.kernel.shared_state import SharedState
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
 
 _PROGRESS_SECONDS = 0.5
 
 
-Track = tuple[dict[str, Any], bool]  # the values of the --try variables, and whether with autocast
-
-
 @dataclass(frozen=True)
 class FitProgress:
+    """How far a fit has come, for the display that is shown while it runs."""
+
     request: Request
     finished: tuple[Candidate, ...]
-    running: tuple[tuple[str, str, float], ...]  # what, its stage, and for how many seconds
-    estimate: FitResult | None  # while the compiler confirms it
+    running: tuple[tuple[str, str, float], ...]  # each label, its stage, and for how many seconds
+    estimate: FitResult | None  # the result so far, while the compiler confirms it
+
+
+class _Variant(NamedTuple):
+    """A version of the cell that has its own search for a batch."""
+
+    values: dict[str, Any]  # of the --try variables
+    autocast: bool = False
 
 
 @contextmanager
 def open_judge(
-    shell: Any, request: Request, budget: ProcessLimits, on_cores: OnCores | None = None
+    shell: "InteractiveShell",
+    request: Request,
+    limits: ProcessLimits,
+    on_cores: OnCores | None = None,
 ) -> Iterator[Judge]:
+    """Start the child processes, take a snapshot of the notebook, and give a `Judge` over both."""
     check_installation()
     with ExitStack() as stack:
         # The processes start first: their imports take longer than the snapshot.
         partitioner = None
         if request.flags.spmd:
-            partitioner = stack.enter_context(closing(Partitioner(request.cores, budget)))
-        tracer = stack.enter_context(closing(Tracer(request.cores, budget, partitioner)))
-        subject = make_subject(shell, request, on_cores or OnCores(SharedState(shell.user_ns)))
-        stack.enter_context(closing(subject.snapshot))
-        yield Judge(request, subject, tracer, partitioner)
+            partitioner = stack.enter_context(closing(Partitioner(request.cores, limits)))
+        tracer = stack.enter_context(closing(Tracer(request.cores, limits, partitioner)))
+        on_cores = on_cores or OnCores(SharedState(shell.user_ns))
+        trace_subject = make_trace_subject(shell, request, on_cores)
+        stack.enter_context(closing(trace_subject.snapshot))
+        yield Judge(request, trace_subject, tracer, partitioner)
 
 
 def run(
-    shell: Any,
+    shell: "InteractiveShell",
     request: Request,
-    budget: ProcessLimits,
+    limits: ProcessLimits,
     show: Callable[[FitProgress], None],
     on_cores: OnCores | None = None,
 ) -> FitResult:
-    """`show` is called on this thread, which is also the one that the stop button reaches."""
+    """Do all that the request asks, and return the result.
+
+    The work is done on other threads. This one only waits and calls `show`, because it is the one
+    that the stop button reaches.
+    """
     started = time.monotonic()
-    with open_judge(shell, request, budget, on_cores) as judge, ExitStack() as stack:
-        pool = ThreadPoolExecutor(budget.jobs + 1, "tpu_fit")
+    with open_judge(shell, request, limits, on_cores) as judge, ExitStack() as stack:
+        pool = ThreadPoolExecutor(limits.jobs + 1, "tpu_fit")
         stack.callback(pool.shutdown, cancel_futures=True)
-        stack.callback(budget.cancelled.set)  # runs first, so that the shutdown is quick
-
-        def finish(futures: Sequence[Future[Any]], estimate: FitResult | None = None) -> list[Any]:
-            while True:
-                now = time.monotonic()
-                running = judge.running.copy().items()
-                stages = tuple((what, stage, now - since) for what, (stage, since) in running)
-                show(FitProgress(request, tuple(judge.finished), stages, estimate))
-                done, waiting = wait(futures, _PROGRESS_SECONDS, FIRST_EXCEPTION)
-                for future in done:
-                    future.result()
-                if not waiting:
-                    return [future.result() for future in futures]
-
-        finish([pool.submit(judge.start)])
-        own, *others = tracks = _tracks(request, judge)
-        following = [pool.submit(_follow, judge, request, own)]
-        check = pool.submit(judge.check_variables_matter)
-        following += [pool.submit(_follow, judge, request, track) for track in others]
-        _, *tried = finish([check, *following])
-        timing, notes = None, list[str]()
+        stack.callback(limits.cancelled.set)  # runs first, so that the shutdown is quick
+        fit = _Fit(request, judge, pool, show, started)
+        fit.estimate()
         if request.times:
-            try:
-                (timing,) = finish([pool.submit(judge.time)])
-            except XlaMagicsError as error:
-                notes.append(f"There is no time for a step. {error}")
-        estimate = _conclude(request, judge, tried, started, timing, notes)
+            fit.time_a_step()
         if not (request.compiles and has_libtpu()):
-            return estimate
-        version, seconds = None, list[float]()
+            return fit.result()
+        fit.confirm(limits)
+    return fit.result()  # no thread can still change a candidate
+
+
+class _Fit:
+    """The stages of one fit, and what they have found so far."""
+
+    def __init__(
+        self,
+        request: Request,
+        judge: Judge,
+        pool: ThreadPoolExecutor,
+        show: Callable[[FitProgress], None],
+        started: float,
+    ) -> None:
+        self._request = request
+        self._judge = judge
+        self._pool = pool
+        self._show = show
+        self._started = started
+        self._variants: list[_Variant] = []
+        self._tried: list[list[Candidate]] = []  # for each variant
+        self._timing: Timing | None = None
+        self._notes: list[str] = []
+        self._compiler: Compiler | None = None
+
+    def estimate(self) -> None:
+        """Judge every variant of the cell by our own estimate."""
+        submit = self._pool.submit
+        self._wait_for([submit(self._judge.start)])
+        self._variants = self._list_variants()
+        written, *others = self._variants
+        # The pool works in this order, so a variable that changes nothing fails the fit early.
+        searches = [submit(self._judge_variant, written)]
+        check = submit(self._judge.check_variables_matter)
+        searches += [submit(self._judge_variant, variant) for variant in others]
+        self._wait_for([check, *searches])
+        self._tried = [each.result() for each in searches]
+
+    def time_a_step(self) -> None:
+        timing = self._pool.submit(self._judge.time)
         try:
-            compiler = Compiler(request.target, request.cores, request.flags.spmd, budget)
-            version, seconds = compiler.version, compiler.seconds
-            confirm = functools.partial(_confirm, judge, request, compiler)
-            finish([*map(functools.partial(pool.submit, confirm), tracks, tried)], estimate)
+            self._wait_for([timing])
+            self._timing = timing.result()
+        except XlaMagicsError as error:
+            self._notes.append(f"There is no time for a step. {error}")
+
+    def confirm(self, limits: ProcessLimits) -> None:
+        """Have libtpu check the estimates. Those that it does not reach stay as they are."""
+        request = self._request
+        estimate = self.result()
+        try:
+            self._compiler = Compiler(request.target, request.cores, request.flags.spmd, limits)
+            compiles = [
+                self._pool.submit(self._confirm_variant, self._compiler, variant, tried)
+                for variant, tried in zip(self._variants, self._tried, strict=True)
+            ]
+            self._wait_for(compiles, estimate)
         except (KeyboardInterrupt, NoAnswer) as error:
             why = str(error) or "It was stopped."
-            notes.append(f"The compiler has not confirmed the estimate. {why}")
-    result = _conclude(request, judge, tried, started, timing, notes)  # and what the compiler said
-    has_compiled = any(each.source == "compiler" for each in result.candidates)
-    return replace(
-        result,
-        libtpu=version if has_compiled else None,
-        compile_count=len(seconds),
-        compile_seconds=sum(seconds),
-    )
+            self._notes.append(f"The compiler has not confirmed the estimate. {why}")
 
+    def result(self) -> FitResult:
+        request, judge = self._request, self._judge
+        candidates = tuple(itertools.chain.from_iterable(self._tried))
+        conclusions = Conclusions(request, judge.written, candidates, judge.batch_step)
+        result = FitResult(
+            target=request.target.name,
+            cores=request.cores,
+            capacity_bytes=request.target.capacity_bytes,
+            margin=request.margin,
+            candidates=candidates,
+            spmd=request.flags.spmd,
+            batch_name=request.batch.spelling if request.batch else None,
+            best_batch=conclusions.best_batch,
+            is_best_at_cap=conclusions.is_best_at_cap,
+            recommendations=tuple(conclusions.recommendations()),
+            caveats=tuple(conclusions.caveats()),
+            notes=(*self._notes, *conclusions.notes()),
+            diagnosis=conclusions.diagnosis(),
+            seconds=time.monotonic() - self._started,
+            independent=request.flags.independent,
+            not_reached=judge.not_reached(candidates),
+            timing=self._timing,
+        )
+        if self._compiler is None:
+            return result
+        has_compiled = any(each.source == "compiler" for each in candidates)
+        return replace(
+            result,
+            libtpu=self._compiler.version if has_compiled else None,
+            compile_count=len(self._compiler.seconds),
+            compile_seconds=sum(self._compiler.seconds),
+        )
 
-def _conclude(
-    request: Request,
-    judge: Judge,
-    tracks: list[list[Candidate]],
-    started: float,
-    timing: Timing | None,
-    notes: Sequence[str],
-) -> FitResult:
-    candidates = tuple(candidate for track in tracks for candidate in track)
-    conclusions = Conclusions(request, judge.written, candidates, judge.batch_step)
-    return FitResult(
-        target=request.target.name,
-        cores=request.cores,
-        capacity_bytes=request.target.capacity_bytes,
-        margin=request.margin,
-        candidates=candidates,
-        spmd=request.flags.spmd,
-        batch_name=request.batch.spelling if request.batch else None,
-        best_batch=conclusions.best_batch,
-        is_best_at_cap=conclusions.is_best_at_cap,
-        recommendations=tuple(conclusions.recommendations()),
-        caveats=tuple(conclusions.caveats()),
-        notes=(*notes, *conclusions.notes()),
-        diagnosis=conclusions.diagnosis(),
-        seconds=time.monotonic() - started,
-        independent=request.flags.independent,
-        not_reached=judge.not_reached(candidates),
-        timing=timing,
-    )
+    def _wait_for(self, futures: Sequence[Future[Any]], estimate: FitResult | None = None) -> None:
+        """Show the progress until all are done, or raise the error of the first that fails."""
+        while True:
+            now = time.monotonic()
+            running = self._judge.running.copy()  # other threads change it
+            stages = tuple((label, stage, now - since) for label, (stage, since) in running.items())
+            self._show(FitProgress(self._request, tuple(self._judge.finished), stages, estimate))
+            done, waiting = wait(futures, _PROGRESS_SECONDS, FIRST_EXCEPTION)
+            for future in done:
+                future.result()
+            if not waiting:
+                return
 
+    def _list_variants(self) -> list[_Variant]:
+        """Return the cell as written, each other combination of `--try` values, and autocast."""
+        request, capture = self._request, self._judge.written
+        names = [trial.variable.spelling for trial in request.trials]
+        written = {name: capture.values[name] for name in names}
+        variants = [_Variant(written)]
+        for combination in itertools.product(*(trial.values for trial in request.trials)):
+            values = dict(zip(names, combination, strict=True))
+            if values != written:
+                variants.append(_Variant(values))
+        if request.batch and request.other_precision and capture.precision == FLOAT32:
+            variants.append(_Variant(written, autocast=True))
+        return variants
 
-def _tracks(request: Request, judge: Judge) -> list[Track]:
-    names = [trial.variable.spelling for trial in request.trials]
-    written = {name: judge.written.values[name] for name in names}
-    combinations = itertools.product(*(trial.values for trial in request.trials))
-    others = [dict(zip(names, values, strict=True)) for values in combinations]
-    tracks = [(written, False), *((values, False) for values in others if values != written)]
-    if request.batch and request.other_precision and judge.written.precision == FLOAT32:
-        tracks.append((written, True))
-    return tracks
+    def _judge_variant(self, variant: _Variant) -> list[Candidate]:
+        """Judge a variant at the cell's own batch, and with `--batch` search on from there."""
+        judge = self._judge
+        first = judge.judge(judge.batch, variant.values, variant.autocast)
+        tried = [first]
+        # A `--try` value that cannot be judged would do no better with another batch.
+        is_worth_searching = first.fits is not None or first.as_written or variant.autocast
+        if judge.batch is not None and is_worth_searching:
+            self._search(variant, tried)
+        return tried
 
+    def _confirm_variant(
+        self, compiler: Compiler, variant: _Variant, tried: list[Candidate]
+    ) -> None:
+        """Replace the estimates that matter in `tried` with the compiler's verdicts.
 
-def _follow(judge: Judge, request: Request, track: Track) -> list[Candidate]:
-    """Judge the cell's own batch, and search on from there."""
-    first = judge.judge(judge.batch, *track)
-    tried = [first]
-    if judge.batch is not None and (first.fits is not None or first.as_written or track[1]):
-        _search(judge, request, track, tried)
-    return tried
+        Those are the cell as written, a variant with no search, and the winner of a search. If the
+        compiler refuses a winner, the search goes on below it.
+        """
+        judge = self._judge
+        if tried[0].fits is not None and (tried[0].as_written or judge.batch is None):
+            tried[0] = judge.confirm(tried[0], compiler)
+        while judge.batch is not None and any(each.fits is not None for each in tried):
+            self._search(variant, tried)
+            best = search.best_of(tried, judge.batch_step)
+            if best is None:
+                break
+            index = [each.batch for each in tried].index(best)
+            if tried[index].source == "compiler":
+                break
+            tried[index] = judge.confirm(tried[index], compiler)
 
-
-def _confirm(
-    judge: Judge, request: Request, compiler: Compiler, track: Track, tried: list[Candidate]
-) -> None:
-    """Compile a single verdict, the cell as written and a search's winner, in place in `tried`."""
-    if tried[0].fits is not None and (tried[0].as_written or judge.batch is None):
-        tried[0] = judge.confirm(tried[0], compiler)
-    while judge.batch is not None and any(each.fits is not None for each in tried):
-        _search(judge, request, track, tried)
-        best = search.best_of(tried, judge.batch_step)
-        place = next((n for n, each in enumerate(tried) if each.batch == best), None)
-        if place is None or tried[place].source == "compiler":
-            break
-        tried[place] = judge.confirm(tried[place], compiler)
-
-
-def _search(judge: Judge, request: Request, track: Track, tried: list[Candidate]) -> None:
-    """Adds to `tried`."""
-    assert judge.batch
-    step = judge.batch_step
-    while batch := search.next_batch(tried, request.limit, step):
-        tried.append(judge.judge(batch, *track))
-    # A slightly smaller batch that divides the cell's own keeps the global batch exactly.
-    best = search.best_of(tried, step) or 0
-    if best < judge.batch:
-        per_update = judge.batch * judge.written.accumulation
-        divisors = (size for size in range(best, best // 2, -step) if per_update % size == 0)
-        if (divisor := next(divisors, None)) and divisor not in {each.batch for each in tried}:
-            tried.append(judge.judge(divisor, *track))
+    def _search(self, variant: _Variant, tried: list[Candidate]) -> None:
+        """Judge batches, and add them to `tried`, until the largest that fits is among them."""
+        judge = self._judge
+        assert judge.batch
+        step = judge.batch_step
+        while batch := search.next_batch(tried, self._request.limit, step):
+            tried.append(judge.judge(batch, variant.values, variant.autocast))
+        # A slightly smaller batch that divides the cell's own keeps the global batch exactly.
+        best = search.best_of(tried, step) or 0
+        if best < judge.batch:
+            per_update = judge.batch * judge.written.accumulation
+            divisors = (size for size in range(best, best // 2, -step) if per_update % size == 0)
+            divisor = next(divisors, None)
+            if divisor and divisor not in {each.batch for each in tried}:
+                tried.append(judge.judge(divisor, variant.values, variant.autocast))

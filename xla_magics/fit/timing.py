@@ -1,4 +1,4 @@
-"""How long a step would take: the chip's time by estimate, beside the host's as it was measured."""
+"""Forecast a step's time, from an estimate of the chip's part and a measurement of the host's."""
 
 import collections
 from collections.abc import Mapping, Sequence
@@ -13,92 +13,135 @@ from xla_magics.fit.request import Request
 from xla_magics.fit.result import Timing
 from xla_magics.fit.trace_records import UPDATE, Capture, Graph, TimedStep
 
+_SIMULATED_ROUNDS = 3  # the last is taken as the steady one
 
-class _Turn(NamedTuple):
-    host: float  # seconds before it launches
-    chip: float
-    waits: bool
+
+class _LaunchTime(NamedTuple):
+    host: float  # the host's seconds before it launches
+    chip: float  # the chip's seconds to run what it launches
+    waits: bool  # the host then waits for the chip
+
+
+class _ChipParts(NamedTuple):
+    """The chip's seconds in one step, by where they go."""
+
+    by_module: dict[str, float]  # the largest first
+    update: float
+    collectives: float
 
 
 def forecast(capture: Capture, request: Request, partitioner: Partitioner | None) -> Timing:
-    if not (laps := capture.laps):
+    """Return the time of an average step of a timed trace, on the requested TPU."""
+    timed_steps = capture.laps
+    if not timed_steps:
         raise XlaMagicsError("The cell has no optimizer step and calls no module on `device`.")
-    steps, target = sum(lap.steps for lap in laps), replace(request.target, cores=request.cores)
-    launches = [launch for lap in laps for launch in lap.launches]
+    steps = sum(each.steps for each in timed_steps)
+    launches = [launch for each in timed_steps for launch in each.launches]
     graphs = [launch.graph for launch in launches if launch.graph]
-    found = {
+    target = replace(request.target, cores=request.cores)
+    rooflines = {
         hlo: roofline(partitioner.one_core(hlo) if partitioner else hlo, target)
         for hlo in {graph.hlo for graph in graphs}
     }
-    on_chip = {hlo: each.seconds for hlo, each in found.items()}
-    modules, update, collectives = _parts(graphs, found, steps)
+    parts = _chip_parts(graphs, rooflines, steps)
 
-    batches = [each for lap in laps for each in lap.batches]
+    batches = [batch for each in timed_steps for batch in each.batches]
     loading = sum((each.seconds or 0) / max(each.workers, 1) for each in batches)
     workers = min((each.workers for each in batches), default=0)
-    tracing = sum(launch.host_seconds for launch in launches) if laps[0].is_timed else None
+    tracing = None
+    if timed_steps[0].is_timed:
+        tracing = sum(launch.host_seconds for launch in launches) / steps
+
     # With no workers, the loop's own process does the loading.
-    before_each = 0 if workers else loading / len(graphs)
-    turns, unread = [], []
-    for launch in launches:
-        host, chip = launch.host_seconds * laps[0].is_timed, 0.0
-        if launch.graph:
-            host, chip = host + before_each, on_chip[launch.graph.hlo]
-        turns.append(_Turn(host, chip, launch.waits))
-        is_repeated = launch.waits and capture.optimizer_name  # by the step's own graph
-        unread.append(_Turn(host, 0 if is_repeated else chip, False))
-    paced, unhindered = (max(loading, _pace(each)) / steps for each in (turns, unread))
-    samples, steps_in_a_pass = _sizes(laps[0], capture.accumulation)
+    loading_per_graph = 0 if workers else loading / len(graphs)
+    with_reads, without_reads = _launch_times(capture, rooflines, loading_per_graph)
+    seconds = max(loading, _steady_seconds(with_reads)) / steps
+    seconds_without_reads = max(loading, _steady_seconds(without_reads)) / steps
+
+    samples, steps_in_a_pass = _samples_and_steps(timed_steps[0], capture.accumulation)
     return Timing(
-        chip_seconds=sum(turn.chip for turn in turns) / steps,
-        by_module=modules,
-        update_seconds=update,
-        collective_seconds=collectives,
-        tracing_seconds=tracing and tracing / steps,
-        loading_seconds=loading / steps or None,
+        chip_seconds=sum(each.chip for each in with_reads) / steps,
+        by_module=parts.by_module,
+        update_seconds=parts.update,
+        collective_seconds=parts.collectives,
+        tracing_seconds=tracing,
+        loading_seconds=loading / steps if loading else None,
         workers=workers,
-        read_seconds=paced - unhindered,
-        seconds=paced,
-        samples=samples and samples * request.replicas,
+        read_seconds=seconds - seconds_without_reads,
+        seconds=seconds,
+        samples=None if samples is None else samples * request.replicas,
         steps_in_a_pass=steps_in_a_pass,
-        uncounted=tuple(sorted({words for each in found.values() for words in each.uncounted})),
+        uncounted=tuple(sorted({words for each in rooflines.values() for words in each.uncounted})),
     )
 
 
-def _parts(
-    launched: Sequence[Graph], found: Mapping[bytes, Roofline], steps: int
-) -> tuple[dict[str, float], float, float]:
-    """A step's seconds in each module, the largest first; in the update; and in collectives."""
-    modules, update, collectives = collections.defaultdict[str, float](float), 0.0, 0.0
-    counts = collections.Counter(map(id, launched))
-    for graph in {id(each): each for each in launched}.values():
-        for cost in found[graph.hlo].costs:
-            origin, seconds = graph.origin(cost.origin), cost.seconds * counts[id(graph)] / steps
+def _launch_times(
+    capture: Capture, rooflines: Mapping[bytes, Roofline], loading_per_graph: float
+) -> tuple[list[_LaunchTime], list[_LaunchTime]]:
+    """Return the time of each launch as the loop is written, and as if it read no value."""
+    is_timed = capture.laps[0].is_timed
+    chip_seconds = {hlo: each.seconds for hlo, each in rooflines.items()}
+    with_reads = []
+    without_reads = []
+    for timed_step in capture.laps:
+        for launch in timed_step.launches:
+            host = launch.host_seconds if is_timed else 0.0
+            chip = 0.0
+            if launch.graph:
+                host += loading_per_graph
+                chip = chip_seconds[launch.graph.hlo]
+            with_reads.append(_LaunchTime(host, chip, launch.waits))
+            # In training, the step's own graph computes again whatever a read has launched.
+            is_repeated = launch.waits and capture.optimizer_name
+            without_reads.append(_LaunchTime(host, 0 if is_repeated else chip, waits=False))
+    return with_reads, without_reads
+
+
+def _chip_parts(
+    launched: Sequence[Graph], rooflines: Mapping[bytes, Roofline], steps: int
+) -> _ChipParts:
+    modules = collections.defaultdict[str, float](float)
+    update = collectives = 0.0
+    # A graph that is launched many times is gone through once.
+    launch_counts = collections.Counter(id(graph) for graph in launched)
+    distinct = {id(graph): graph for graph in launched}
+    for graph in distinct.values():
+        for cost in rooflines[graph.hlo].costs:
+            origin = graph.origin(cost.origin)
+            seconds = cost.seconds * launch_counts[id(graph)] / steps
             if cost.is_collective:
                 collectives += seconds
             elif origin.stage == UPDATE and not origin.module:
                 update += seconds
             else:
                 modules[folded(origin.module)] += seconds
-    return dict(sorted(modules.items(), key=lambda pair: -pair[1])), update, collectives
+    by_module = dict(sorted(modules.items(), key=lambda pair: -pair[1]))
+    return _ChipParts(by_module, update, collectives)
 
 
-def _sizes(lap: TimedStep, accumulation: int) -> tuple[int | None, float | None]:
-    """One core's samples in a step, and the steps in a pass. The first loader counts."""
-    if not lap.batches:
-        return lap.rows and lap.rows * accumulation, None
-    loader = lap.batches[0]
-    rows, in_a_step = loader.rows or lap.rows, lap.batches.count(loader) / lap.steps
-    return rows and round(rows * in_a_step), loader.batches and loader.batches / in_a_step
+def _samples_and_steps(timed: TimedStep, accumulation: int) -> tuple[int | None, float | None]:
+    """Return one core's samples in a step, and the steps in a pass over the first loader."""
+    if not timed.batches:
+        return (None if timed.rows is None else timed.rows * accumulation), None
+    loader = timed.batches[0]
+    rows = loader.rows or timed.rows
+    batches_per_step = timed.batches.count(loader) / timed.steps
+    samples = None if rows is None else round(rows * batches_per_step)
+    steps_in_a_pass = None if loader.batches is None else loader.batches / batches_per_step
+    return samples, steps_in_a_pass
 
 
-def _pace(turns: Sequence[_Turn]) -> float:
-    """Their time once they repeat. The host runs ahead of the chip, until it reads from it."""
-    host = chip = began = 0.0
-    for _ in range(3):
-        began = max(host, chip)
-        for turn in turns:
-            host += turn.host
-            chip = max(chip, host) + turn.chip
-            host = chip if turn.waits else host
-    return max(host, chip) - began
+def _steady_seconds(launches: Sequence[_LaunchTime]) -> float:
+    """Return how long one round of these launches takes, once they repeat.
+
+    The host and the chip each have a clock. The host runs ahead, until it reads from the chip.
+    """
+    host = chip = round_began = 0.0
+    for _ in range(_SIMULATED_ROUNDS):
+        round_began = max(host, chip)
+        for launch in launches:
+            host += launch.host
+            chip = max(chip, host) + launch.chip
+            if launch.waits:
+                host = chip
+    return max(host, chip) - round_began

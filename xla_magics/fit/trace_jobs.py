@@ -9,18 +9,22 @@ from xla_magics.sharing.kernel.snapshot import Snapshot
 from xla_magics.source.cell import Cell
 from xla_magics.source.named_variable import Variable
 
+# A change to the code that saves memory: drop the gradients before the sync, or checkpoint blocks.
 Remedy = Literal["gradients", "checkpointing"]
-Tick = Literal["update", "call"]  # what counts as a step: an optimizer's, or a model's
-LONGEST_GROUP = 3  # its first, a middle and its last batch are all the graphs of any longer one
+# What a timed trace counts as a step: an optimizer's update, or a model's call.
+Tick = Literal["update", "call"]
+# The most batches that a trace accumulates. A first, a middle and a last batch make all the graphs
+# that any longer group would.
+LONGEST_GROUP = 3
 
 
 @dataclass(frozen=True)
 class TraceSubject:
-    """A cell, and all that it needs to run."""
+    """The cell to trace, with all that it needs to run. It is the same for every setting."""
 
-    snapshot: Snapshot
+    snapshot: Snapshot  # the notebook's objects that the cell reads
     cell: Cell
-    earlier_cells: tuple[Cell, ...]  # they made the names that only the live cores hold
+    earlier_cells: tuple[Cell, ...]  # traced first, to make the names that only the cores hold
     from_cores: dict[str, bytes]  # plain values that the cores assigned, pickled
     cores: int  # the target's, unless the flags ask for fewer
     flags: RunFlags
@@ -29,7 +33,7 @@ class TraceSubject:
 
     @property
     def labels(self) -> dict[str, str]:
-        """What a result calls each of the files."""
+        """What a result calls each of the notebook's files, by file name."""
         labels = {source.filename: source.label for source in self.snapshot.sources}
         labels |= {cell.filename: "earlier %%tpu_step cell" for cell in self.earlier_cells}
         return labels | {self.cell.filename: "cell"}
@@ -37,19 +41,19 @@ class TraceSubject:
 
 @dataclass(frozen=True)
 class TraceSetting:
-    """How one run differs from the cell as written."""
+    """How one trace differs from the cell as written."""
 
     values: tuple[tuple[Variable, Any], ...] = ()
     autocast: bool = False  # as with --bf16
     explores: bool = True  # reads each loader ahead, and runs passes from all over each loop
-    accumulate: int | None = None  # in place of the subject's
+    accumulate: int | None = None  # in place of the `--accumulate` flag
     remedy: Remedy | None = None
-    timed_by: Tick | None = None
+    timed_by: Tick | None = None  # set for the trace that `--time` makes
 
 
 @dataclass(frozen=True)
 class ShardingQuestion:
-    """From a trace under SPMD: how does XLA shard this graph's results?"""
+    """A question from a trace under SPMD to the kernel: how does XLA shard these results?"""
 
     hlo: bytes
 
@@ -59,4 +63,5 @@ class TraceServices:
     """What a trace needs from the process that runs it."""
 
     ask: Callable[[ShardingQuestion], tuple[str, ...]]
-    close_off: Callable[[Callable[[str], NoReturn]], None]  # it gets the call that ends the trace
+    # Lets nothing more leave the process. It is given the function that ends the trace.
+    close_off: Callable[[Callable[[str], NoReturn]], None]
