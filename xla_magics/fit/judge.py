@@ -4,10 +4,9 @@ import dataclasses
 import functools
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
-from xla_magics.base.figures import MIB
 from xla_magics.diagnose.batch_memory import keep_global_batch
 from xla_magics.errors import XlaMagicsError
 from xla_magics.fit.confirmation import with_compile
@@ -16,10 +15,10 @@ from xla_magics.fit.hlo.libtpu.compiler import Compiler
 from xla_magics.fit.partitioner import Partitioner
 from xla_magics.fit.phases import with_phases
 from xla_magics.fit.request import Request
-from xla_magics.fit.result import Candidate, Phase, Timing
+from xla_magics.fit.result import Candidate, Timing
 from xla_magics.fit.timing import forecast
 from xla_magics.fit.trace_jobs import Remedy, TraceSetting, TraceSubject
-from xla_magics.fit.trace_records import AUTOCAST, OTHER_WORK, TRAINING, Capture, Graph
+from xla_magics.fit.trace_records import AUTOCAST, Capture
 from xla_magics.fit.tracer import Tracer
 
 

@@ -1,23 +1,16 @@
 """What the user asks of `%%tpu_fit`."""
 
 import ast
-import difflib
-import pickle
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
-from xla_magics.base.figures import join_names
 from xla_magics.base.flags import RunFlags
 from xla_magics.base.hardware import attached_tpu
 from xla_magics.base.targets import DEFAULT_TARGET, Target, find_target
-from xla_magics.diagnose.facts import Spelling, respell
+from xla_magics.diagnose.facts import Spelling
 from xla_magics.errors import XlaMagicsError
-from xla_magics.fit.trace_jobs import TraceSubject
 from xla_magics.sharing.kernel.shared_state import SharedState
-from xla_magics.sharing.kernel.snapshot import Snapshot
-from xla_magics.sharing.values.placeholders import without_placeholders
-from xla_magics.source.cell import Cell
 from xla_magics.source.named_variable import Variable
 
 DEFAULT_MARGIN = 0.05

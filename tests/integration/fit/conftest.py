@@ -21,20 +21,20 @@ class Asker:
         self.shell.run_cell(code, store_history=True).raise_error()
 
     @contextlib.contextmanager
-    def tracing(self, cell, budget=None, target="v5e-8", **options):
+    def tracing(self, cell, limits=None, target="v5e-8", **options):
         """A judge that has traced the cell."""
         request = Request(cell, TARGETS[target], **options)
-        with open_judge(self.shell, request, budget or ProcessLimits()) as judge:
+        with open_judge(self.shell, request, limits or ProcessLimits()) as judge:
             judge.start()
             yield judge
 
-    def trace(self, cell, budget=None, **options):
-        with self.tracing(cell, budget, **options) as judge:
+    def trace(self, cell, limits=None, **options):
+        with self.tracing(cell, limits, **options) as judge:
             return judge.written
 
-    def fit(self, cell, budget=None, target="v5e-8", **options):
+    def fit(self, cell, limits=None, target="v5e-8", **options):
         request = Request(cell, TARGETS[target], **{"compiles": False, **options})
-        return run(self.shell, request, budget or ProcessLimits(), lambda _: None)
+        return run(self.shell, request, limits or ProcessLimits(), lambda _: None)
 
 
 @pytest.fixture

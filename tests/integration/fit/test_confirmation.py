@@ -25,7 +25,7 @@ y = (rows @ rows.transpose(1, 2)).softmax(-1) @ rows  # 1 GiB a row of the batch
 class Doubling:
     version = "0.0.0"
 
-    def __init__(self, target, cores, sharded, budget):
+    def __init__(self, target, cores, sharded, limits):
         self.seconds = []
 
     def compile(self, hlo, finish=False):
@@ -53,9 +53,9 @@ def test_the_compiler_s_figure_replaces_ours_and_a_refused_winner_gives_way(ask,
 
 
 def test_the_estimate_shows_at_once_and_the_stop_button_keeps_it(ask, monkeypatch):
-    budget, shown = ProcessLimits(), []
+    limits, shown = ProcessLimits(), []
     monkeypatch.setattr(run, "Compiler", Doubling)
-    monkeypatch.setattr(Doubling, "compile", lambda *_: threading.Event.wait(budget.cancelled))
+    monkeypatch.setattr(Doubling, "compile", lambda *_: threading.Event.wait(limits.cancelled))
     monkeypatch.setattr(ProgressDisplay, "_replace", lambda self, content: shown.append(content))
     display = ProgressDisplay(updates_in_place=True)
 
@@ -64,7 +64,7 @@ def test_the_estimate_shows_at_once_and_the_stop_button_keeps_it(ask, monkeypatc
         if progress.estimate:
             raise KeyboardInterrupt
 
-    fit = run.run(ask.shell, Request(CELL, TARGETS["v5e-8"]), budget, show)
+    fit = run.run(ask.shell, Request(CELL, TARGETS["v5e-8"]), limits, show)
     assert shown[-1].text.startswith("Fits on a v5e-8") and "is confirming" in shown[-1].html
     assert (fit.fits, fit.source) == (True, "estimate") and "It was stopped" in fit.notes[0]
 

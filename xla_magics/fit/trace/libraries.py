@@ -1,13 +1,17 @@
-"""Has other libraries skip what a trace has no use for: their weights, and further steps."""
+"""Have other libraries skip what a trace has no use for: their weights, and further steps.
+
+The patches themselves are in `integrations/`. This gives them what they may ask of the trace.
+"""
 
 from collections.abc import Callable
-from typing import Any
 
 from xla_magics.base.frames import frames, package_of
 from xla_magics.fit.trace.progress import LoopActivity, TraceProgress
 from xla_magics.integrations.interface import TraceControls
 from xla_magics.integrations.registry import INTEGRATIONS, frameworks_among
 from xla_magics.sharing.values import arrays, empty_weights
+
+_ACTIVITY = "_tpu_fit_activity"  # the attribute under which a trainer's object holds its activity
 
 
 def is_in_trainer() -> bool:
@@ -18,11 +22,18 @@ def is_in_trainer() -> bool:
 def install(
     progress: TraceProgress, on_cut: Callable[[], None], on_saving: Callable[[], None]
 ) -> None:
-    def has_shown_enough(holder: Any) -> bool:
-        activity = vars(holder).setdefault("_tpu_fit_pace", LoopActivity(progress))
+    """Have each integration patch its library for a trace.
+
+    `on_cut` is called when a library's loop is to stop, and `on_saving` before it saves empty
+    weights.
+    """
+
+    def has_shown_enough(loop_owner: object) -> bool:
+        attributes = vars(loop_owner)
+        activity = attributes.setdefault(_ACTIVITY, LoopActivity(progress))
         if not activity.has_shown_enough():
             return False
-        del holder._tpu_fit_pace
+        del attributes[_ACTIVITY]  # the owner may run its loop again
         on_cut()
         return True
 

@@ -1,4 +1,10 @@
-"""Imports torch_xla once, then forks a compile of each graph, which ends once it is partitioned."""
+"""The partitioner's process: it imports torch_xla once, then forks a compile of each graph.
+
+The partitioner is one stage of the CPU's compiler, and cannot be called alone. So a compile is
+started, the files that XLA dumps are watched, and the fork exits as soon as that stage's is there.
+The kernel asks for this to size a graph, and a trace under SPMD waits for it to learn which
+shardings XLA chooses.
+"""
 
 import importlib
 import os
@@ -10,19 +16,22 @@ from pathlib import Path
 from xla_magics.base.processes import die_with_parent
 from xla_magics.fit.hlo import traced_module
 
-# Relative, since a flag cannot hold a space.
+# The folder is relative, since a flag cannot hold a path with a space.
 _FLAGS = "--xla_dump_to=dumps --xla_dump_hlo_as_proto --xla_dump_hlo_pass_re=spmd-partitioning"
 _POLL_SECONDS = 0.02
 
 
 def main(parent: int, descriptor: str) -> None:
+    """Partition the graph in each folder that the kernel names, and answer with an exit code."""
     die_with_parent(parent)
     os.environ["XLA_FLAGS"] = _FLAGS
-    importlib.import_module("xla_magics.fit.trace.recorder")  # torch_xla reads the flags now
-    connection, server = Connection(int(descriptor)), os.getpid()
+    importlib.import_module("xla_magics.fit.trace.recorder")  # torch_xla reads the flags here
+    connection = Connection(int(descriptor))
+    server = os.getpid()
     while True:
         folder = connection.recv()
-        if (child := os.fork()) == 0:
+        child = os.fork()
+        if child == 0:
             try:
                 die_with_parent(server)
                 _partition(folder)
@@ -30,10 +39,12 @@ def main(parent: int, descriptor: str) -> None:
                 traceback.print_exc()
                 os._exit(1)
             os._exit(0)
-        connection.send(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        _, status = os.waitpid(child, 0)
+        connection.send(os.waitstatus_to_exitcode(status))
 
 
 def _partition(folder: Path) -> None:
+    """Read the folder's graph.pb, and write one_core.pb beside it. Errors go to its log."""
     from xla_magics.fit.trace.partition import compile_sharded
 
     os.chdir(folder)
@@ -43,11 +54,16 @@ def _partition(folder: Path) -> None:
     module = None
     while module is None:
         has_ended = wait([compiling], _POLL_SECONDS).done
-        dumps = Path("dumps").glob("*.after_spmd-partitioning.*.hlo.pb")
-        module = next(
-            filter(None, (traced_module.dumped_module(path.read_bytes()) for path in dumps)), None
-        )
+        module = _partitioned_module()
         if module is None and has_ended:
             compiling.result()
             module = graph  # XLA dumps nothing where it had nothing to partition
     Path("one_core.pb").write_bytes(module)
+
+
+def _partitioned_module() -> bytes | None:
+    """Return the module that XLA has dumped after partitioning, once all of it is written."""
+    for path in Path("dumps").glob("*.after_spmd-partitioning.*.hlo.pb"):
+        if module := traced_module.dumped_module(path.read_bytes()):
+            return module
+    return None

@@ -7,8 +7,11 @@ from xla_magics.base.frames import frames, is_users_file
 
 
 class Places:
+    """Words a file and a line, or where the cell stands, such as "cell line 9, in `train`"."""
+
     def __init__(self, cell_file: str, labels: Mapping[str, str]) -> None:
-        self.cell_file, self._labels = cell_file, labels
+        self.cell_file = cell_file
+        self._labels = labels
 
     def name(self, file: str, line: int) -> str:
         if file == self.cell_file:
@@ -16,11 +19,14 @@ class Places:
         return f"{self._labels.get(file) or os.path.basename(file)}, line {line}"
 
     def here(self) -> str:
-        """The cell's line, and the function of the user's that it has reached."""
-        own = [frame for frame in frames() if is_users_file(frame.f_code.co_filename)]
-        if not own:
+        """Return the cell's present line, and the innermost function of the user's under it."""
+        users_frames = [frame for frame in frames() if is_users_file(frame.f_code.co_filename)]
+        if not users_frames:
             return "the end of the cell"
-        names = (frame.f_code.co_name for frame in own)
-        function = next((name for name in names if not name.startswith("<")), None)
-        place = self.name(own[-1].f_code.co_filename, own[-1].f_lineno)
-        return f"{place}, in `{function}`" if function else place
+        outermost = users_frames[-1]
+        place = self.name(outermost.f_code.co_filename, outermost.f_lineno)
+        for frame in users_frames:
+            function = frame.f_code.co_name
+            if not function.startswith("<"):  # as `<module>` and `<lambda>` do
+                return f"{place}, in `{function}`"
+        return place

@@ -1,4 +1,7 @@
-"""Lines that save memory, in the user's names. A trace runs them as they are printed."""
+"""Write lines that save memory, in the user's own names, and run them inside a trace.
+
+The text that is run is the text that the advice prints, so a line that fails never gets a figure.
+"""
 
 import re
 import weakref
@@ -19,58 +22,73 @@ for block in {blocks}:  # {where}
 _IMPORTS = "import functools\nfrom torch.utils.checkpoint import checkpoint\n"
 
 
-class _Found(NamedTuple):
+class _UserVariable(NamedTuple):
     name: str
     value: Any
-    place: str
+    place: str  # " in `train`", or empty at the top level of a cell
 
 
 class Remedies:
+    """Applies one remedy to the cell as it is traced, and keeps the lines that it ran in `code`."""
+
     def __init__(self, remedy: Remedy) -> None:
-        self._remedy, self.code = remedy, ""
+        self._remedy = remedy
+        self.code = ""
         self._checkpointed: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
     def before_call(self, model: nn.Module) -> None:
+        """Switch on gradient checkpointing before a model first trains, if that is the remedy."""
         is_due = self._remedy == "checkpointing" and torch.is_grad_enabled()
         if is_due and model not in self._checkpointed:
-            found = _variable(lambda each: isinstance(each, nn.Module) and model in each.modules())
-            self._checkpointed.update(found.value.modules())
-            self._run(_checkpointing(found), found)
+            variable = _find_variable(
+                lambda each: isinstance(each, nn.Module) and model in each.modules()
+            )
+            self._checkpointed.update(variable.value.modules())
+            self._run(_checkpointing_code(variable), variable)
 
-    def after_update(self, optimizer: Any) -> None:
+    def after_update(self, optimizer: torch.optim.Optimizer) -> None:
+        """Drop the gradients right after an update, if that is the remedy."""
         if self._remedy == "gradients":
-            found = _variable(lambda each: each is optimizer)
-            where = f"right after its step{found.place}, before any sync"
-            self._run(f"{found.name}.zero_grad()  # {where}", found)
+            variable = _find_variable(lambda each: each is optimizer)
+            where = f"right after its step{variable.place}, before any sync"
+            self._run(f"{variable.name}.zero_grad()  # {where}", variable)
 
-    def _run(self, code: str, found: _Found) -> None:
-        exec(code, {found.name: found.value})
-        self.code = self.code if code in self.code else f"{self.code}\n{code}".strip()
+    def _run(self, code: str, variable: _UserVariable) -> None:
+        exec(code, {variable.name: variable.value})
+        if code not in self.code:
+            self.code = f"{self.code}\n{code}".strip()
 
 
-def _checkpointing(found: _Found) -> str:
-    where = f"before training{found.place}"
+def _checkpointing_code(variable: _UserVariable) -> str:
+    """Return a library's own call for this model, or else lines for its largest list of blocks."""
+    where = f"before training{variable.place}"
+    # Each module, by the expression that reaches it: `model.layers.0` is `model.layers[0]`.
     members = {
         re.sub(r"\.(\d+)", r"[\1]", path): module
-        for path, module in found.value.named_modules(prefix=found.name)
+        for path, module in variable.value.named_modules(prefix=variable.name)
     }
     for path, module in members.items():
         for library in INTEGRATIONS:
             if call := library.checkpointing_call(module):
                 return f"{path}.{call}  # {where}"
-    stacks = [path for path, m in members.items() if isinstance(m, nn.ModuleList | nn.Sequential)]
+    stacks = [
+        path
+        for path, module in members.items()
+        if isinstance(module, nn.ModuleList | nn.Sequential)
+    ]
     if not stacks:
         raise XlaMagicsError("The model has no list of blocks.")
     blocks = max(stacks, key=lambda path: len(list(members[path].parameters())))
     return _IMPORTS + _EACH_BLOCK.format(blocks=blocks, where=where)
 
 
-def _variable(is_it: Callable[[Any], bool]) -> _Found:
-    """In the outermost scope that has one."""
+def _find_variable(is_wanted: Callable[[object], bool]) -> _UserVariable:
+    """Return a variable of the user's with a wanted value, from the outermost scope with one."""
     for frame in reversed(list(notebook_frames())):
         function = frame.f_code.co_name
-        names = [*frame.f_globals.items()] if function == "<module>" else function_locals(frame)
+        is_top_level = function == "<module>"
+        names = [*frame.f_globals.items()] if is_top_level else function_locals(frame)
         for name, value in names:
-            if name != "self" and is_it(value):
-                return _Found(name, value, "" if function == "<module>" else f" in `{function}`")
+            if name != "self" and is_wanted(value):
+                return _UserVariable(name, value, "" if is_top_level else f" in `{function}`")
     raise XlaMagicsError("No variable holds it.")

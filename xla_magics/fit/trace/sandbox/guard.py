@@ -13,13 +13,14 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from xla_magics.base.debug_log import Suppressed
 from xla_magics.base.frames import frames
-from xla_magics.base.patching import wrap
+from xla_magics.base.patching import add, wrap
 from xla_magics.fit.trace.sandbox import landlock
-from xla_magics.fit.trace.sandbox.overlay import WRITE_FLAGS, Overlay, locate
+from xla_magics.fit.trace.sandbox.overlay import WRITE_FLAGS, Overlay, real_path
 
 # For each audit event that changes a file, the positions of its paths and of their `dir_fd`.
-_CHANGES: dict[str, tuple[tuple[int, int | None], ...]] = {
+_FILE_EVENTS: dict[str, tuple[tuple[int, int | None], ...]] = {
     "open": ((0, None),),
     "os.chmod": ((0, 2),),
     "os.chown": ((0, 3),),
@@ -34,86 +35,133 @@ _CHANGES: dict[str, tuple[tuple[int, int | None], ...]] = {
     "os.truncate": ((0, None),),
     "os.utime": ((0, 3),),
 }
+# These act on a symbolic link itself, and not on what it points to.
 _ON_THE_LINK = {"os.remove", "os.rename", "os.symlink"}
-_PROGRAMS = "subprocess.Popen os.system os.exec os.posix_spawn os.spawn os.fork os.forkpty"
-_CONNECTIONS = "connect sendto getaddrinfo gethostbyname"
-_OUTWARD = dict.fromkeys(_PROGRAMS.split(), "starts a program") | {
-    f"socket.{name}": "opens a connection" for name in _CONNECTIONS.split()
+_PROGRAM_EVENTS = (
+    "subprocess.Popen",
+    "os.system",
+    "os.exec",
+    "os.posix_spawn",
+    "os.spawn",
+    "os.fork",
+    "os.forkpty",
+)
+_NETWORK_EVENTS = ("socket.connect", "socket.sendto", "socket.getaddrinfo", "socket.gethostbyname")
+# The audit events by which something could leave the process, each with its wording.
+_OUTWARD_EVENTS = {
+    **dict.fromkeys(_PROGRAM_EVENTS, "starts a program"),
+    **dict.fromkeys(_NETWORK_EVENTS, "opens a connection"),
 }
+_LOADER_MODULES = {"torch.utils.data.dataloader", "torch.utils.data._utils.pin_memory"}
+# The variables that name a library's home, and the folders in it that are caches.
+_CACHES_IN_HOMES = {"HF_HOME": ("hub", "datasets", "modules", "xet"), "TORCH_HOME": ("hub",)}
+_HUB_CONSTANTS = "huggingface_hub.constants"
 
 
 class Guard:
+    """Refuses a traced cell's writes outside `folder`, and later its programs and connections.
+
+    At first the cell may still download, into the libraries' caches. `close_off` ends that.
+    """
+
     def __init__(self, folder: str) -> None:
-        self._folder, self._caches = os.path.realpath(folder), _caches()
+        self._folder = os.path.realpath(folder)
+        self._caches = _make_cache_folders()
         self._halt: Callable[[str], NoReturn] | None = None
 
     def install(self) -> None:
-        """Before any thread starts: Landlock binds only this one and its later ones."""
+        """Start guarding files, for good.
+
+        Call it before any thread starts: Landlock binds only this thread, and those it starts later.
+        """
         sys.dont_write_bytecode = True
         landlock.allow_writes_only_in([self._folder, "/dev", *self._caches])
         sys.addaudithook(self._audit)
-        Overlay(os.path.join(self._folder, "overlay"), self._is_free).install()
+        Overlay(os.path.join(self._folder, "overlay"), self._may_write).install()
 
         @wrap(_posixsubprocess, "fork_exec")
-        def start(original: Any, *args: Any) -> Any:  # multiprocessing calls it with no event
+        def start(original: Callable[..., int], *args: Any) -> int:
+            """Audit a program that multiprocessing starts, for which Python 3.12 has no event."""
             self._audit("subprocess.Popen", args)
             return original(*args)
 
     def close_off(self, halt: Callable[[str], NoReturn]) -> None:
-        """From the first stand-in on, nothing may leave the process."""
+        """Let nothing more leave the process, since the cell may hold stand-in values from here on.
+
+        `halt` is called to end the trace if the cell starts a program or opens a connection.
+        """
         self._caches = []
         landlock.allow_writes_only_in([self._folder, "/dev"])
-        _hang_up()
-        # A model that is built again then finds its config without a connection.
-        os.environ["HF_HUB_OFFLINE"] = "1"
-        vars(sys.modules.get("huggingface_hub.constants", self)).update(HF_HUB_OFFLINE=True)
+        _shut_connections()
+        _take_hub_offline()
         self._halt = halt
 
-    def _is_free(self, name: str) -> bool:
+    def _may_write(self, name: str) -> bool:
         """Whether a write to this real path may happen."""
         if name.startswith(("/dev/", "/proc/", "/memfd:")):
             return not name.startswith("/dev/shm/")
         return any(f"{name}/".startswith(f"{each}/") for each in (self._folder, *self._caches))
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
-        if event in _CHANGES:
-            if event == "open" and (isinstance(args[0], int) or not args[2] & WRITE_FLAGS):
-                return
-            for path, folder in _CHANGES[event]:
-                dir_fd = None if folder is None else args[folder]
-                name = locate(args[path], dir_fd, follow=event not in _ON_THE_LINK)
-                if name and not self._is_free(name):
-                    raise PermissionError(errno.EACCES, "%%tpu_fit changes no file", name)
-        elif self._halt and event in _OUTWARD and not _is_loading_data():
-            self._halt(f"the cell {_OUTWARD[event]} there")
+        if event in _FILE_EVENTS:
+            self._check_file_event(event, args)
+        elif self._halt and event in _OUTWARD_EVENTS and not _is_loading_data():
+            self._halt(f"the cell {_OUTWARD_EVENTS[event]} there")
+
+    def _check_file_event(self, event: str, args: tuple[Any, ...]) -> None:
+        """Raise `PermissionError` if this event would change a real file."""
+        if event == "open":
+            file, flags = args[0], args[2]
+            if isinstance(file, int) or not flags & WRITE_FLAGS:
+                return  # it is open already, or will only be read
+        for path_position, dir_fd_position in _FILE_EVENTS[event]:
+            dir_fd = None if dir_fd_position is None else args[dir_fd_position]
+            name = real_path(args[path_position], dir_fd, follow=event not in _ON_THE_LINK)
+            if name and not self._may_write(name):
+                raise PermissionError(errno.EACCES, "%%tpu_fit changes no file", name)
 
 
-def _caches() -> list[str]:
-    """Where libraries keep downloads. Their native code must find those at the real path."""
-    general = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    folders = [general, *map(os.environ.get, ["HF_HUB_CACHE", "HF_DATASETS_CACHE"])]
-    for name, parts in {"HF_HOME": "hub datasets modules xet", "TORCH_HOME": "hub"}.items():
-        if home := os.environ.get(name):
-            folders += [os.path.join(home, part) for part in parts.split()]
+def _make_cache_folders() -> list[str]:
+    """Return the folders where libraries keep downloads, and create those that are missing.
+
+    These are not diverted, because the libraries' native code must find a download at its real path.
+    """
+    folders = [
+        os.environ.get("XDG_CACHE_HOME") or "~/.cache",
+        os.environ.get("HF_HUB_CACHE"),
+        os.environ.get("HF_DATASETS_CACHE"),
+    ]
+    for variable, caches in _CACHES_IN_HOMES.items():
+        if home := os.environ.get(variable):
+            folders += [os.path.join(home, cache) for cache in caches]
     real = [os.path.realpath(os.path.expanduser(folder)) for folder in folders if folder]
+    # One that holds the working folder would expose the user's own files.
     real = [folder for folder in real if not f"{os.getcwd()}/".startswith(f"{folder}/")]
     for folder in real:
-        with contextlib.suppress(OSError):
+        with Suppressed(OSError, doing=f"creating the cache folder {folder}"):
             os.makedirs(folder, exist_ok=True)  # Landlock can name only what exists
     return real
 
 
 def _is_loading_data() -> bool:
-    modules = (frame.f_globals.get("__name__") for frame in frames())
-    return not {"torch.utils.data.dataloader", "torch.utils.data._utils.pin_memory"}.isdisjoint(
-        modules
-    )
+    """Whether the caller is inside a DataLoader, which may start workers and fetch its data."""
+    return any(frame.f_globals.get("__name__") in _LOADER_MODULES for frame in frames())
 
 
-def _hang_up() -> None:
-    """A client would send through the connection that a download has left open."""
+def _take_hub_offline() -> None:
+    """Have a model that is built again find its config without a connection.
+
+    huggingface_hub 2.8 reads this variable only when it is imported, so its copy is set too.
+    """
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    if constants := sys.modules.get(_HUB_CONSTANTS):
+        add(constants, HF_HUB_OFFLINE=True)
+
+
+def _shut_connections() -> None:
+    """Shut each network connection, or a client could send through one that a download left."""
     for descriptor in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # it is closed by now, or was never connected
             if os.readlink(f"/proc/self/fd/{descriptor}").startswith("socket:"):
                 with socket.socket(fileno=os.dup(descriptor)) as connection:
                     if connection.family != socket.AF_UNIX:

@@ -1,33 +1,47 @@
 """Have the Linux kernel refuse this thread's writes, and those of all that it starts."""
 
-import contextlib
 import ctypes
 import os
 import struct
 from collections.abc import Iterable
 
-# From linux/landlock.h and linux/prctl.h.
-_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
-_GET_VERSION = _PATH_BENEATH = 1
+from xla_magics.base.debug_log import Suppressed, logger
+
+# From linux/landlock.h and linux/prctl.h: the system calls, and their arguments.
+_CREATE_RULESET = 444
+_ADD_RULE = 445
+_RESTRICT_SELF = 446
+_GET_VERSION = 1
+_PATH_BENEATH = 1
 _NO_NEW_PRIVILEGES = 38
-_WRITE, _REMOVE_AND_MAKE, _REFER, _TRUNCATE = 1 << 1, 0b111111111 << 4, 1 << 13, 1 << 14
+
+# The rights that a ruleset can withhold.
+_WRITE = 1 << 1
+_REMOVE_AND_MAKE = 0b111111111 << 4  # two rights to remove, and one to make each kind of file
+_REFER = 1 << 13  # to link or move a file into another folder; from Landlock's version 2
+_TRUNCATE = 1 << 14  # from version 3
 
 
 def allow_writes_only_in(folders: Iterable[str]) -> None:
-    """For good. It does nothing where the kernel has no Landlock."""
+    """Forbid, for good, all writes outside these folders. Without Landlock it does nothing."""
     libc = ctypes.CDLL(None)
     version = libc.syscall(_CREATE_RULESET, None, ctypes.c_size_t(0), _GET_VERSION)
     if version < 1:
+        logger.debug("xla_magics found no Landlock, so only Python code is kept from writing")
         return
-    rights = _WRITE | _REMOVE_AND_MAKE | _REFER * (version >= 2) | _TRUNCATE * (version >= 3)
-    ruleset = libc.syscall(_CREATE_RULESET, struct.pack("=Q", rights), ctypes.c_size_t(8), 0)
+    rights = _WRITE | _REMOVE_AND_MAKE
+    if version >= 2:
+        rights |= _REFER
+    if version >= 3:
+        rights |= _TRUNCATE
+    attributes = struct.pack("=Q", rights)
+    ruleset = libc.syscall(_CREATE_RULESET, attributes, ctypes.c_size_t(len(attributes)), 0)
     for folder in folders:
-        with contextlib.suppress(OSError):
+        with Suppressed(OSError, doing=f"allowing a trace to write in {folder}"):
             descriptor = os.open(folder, os.O_PATH)
-            libc.syscall(
-                _ADD_RULE, ruleset, _PATH_BENEATH, struct.pack("=Qi", rights, descriptor), 0
-            )
+            rule = struct.pack("=Qi", rights, descriptor)
+            libc.syscall(_ADD_RULE, ruleset, _PATH_BENEATH, rule, 0)
             os.close(descriptor)
-    libc.prctl(_NO_NEW_PRIVILEGES, 1, 0, 0, 0)
+    libc.prctl(_NO_NEW_PRIVILEGES, 1, 0, 0, 0)  # Landlock requires it
     libc.syscall(_RESTRICT_SELF, ruleset, 0)
     os.close(ruleset)
