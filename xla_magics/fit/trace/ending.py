@@ -24,7 +24,7 @@ class Ended(BaseException):
 
 
 class TraceEnding:
-    """Ends a trace on request, or when the cell has gone long without a step, and keeps the reason."""
+    """Ends a trace on request, or when the cell goes long without a step, and keeps the reason."""
 
     def __init__(self, places: Places) -> None:
         self._places = places

@@ -1,6 +1,7 @@
-"""Loaders in a trace: they run no threads, are read ahead on the host, and give their worst batches.
+"""Loaders in a trace: they have no threads, are read ahead, and give their worst batches.
 
-Reading ahead is a *survey*. It finds the shapes of the batches that the cut loop will never take.
+Reading ahead on the host is a *survey*. It finds the shapes of the batches that the loop, which is
+cut short, will never take.
 """
 
 import collections
@@ -209,7 +210,7 @@ class TracedPass(Iterator[Any]):
 
 
 def _shallow_copy(batch: Any) -> Any:
-    """Copy a mapping or a list, since it may be given again after the loop has popped its labels."""
+    """Copy a mapping or a list, which may be given again after the loop has popped its labels."""
     return copy.copy(batch) if isinstance(batch, MutableMapping | list) else batch
 
 

@@ -74,7 +74,7 @@ class Reads:
             return torch.cat([value.cpu()] * xr.world_size(), dim).to(value.device)
         return original(value, dim, *args, **kwargs)
 
-    def _item(self, tensor: torch.Tensor) -> int | float | bool:
+    def _item(self, tensor: torch.Tensor) -> object:
         return self._read(tensor).item()
 
     def _read_for_fallback(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:

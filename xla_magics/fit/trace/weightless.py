@@ -100,7 +100,7 @@ def _build_empty_weights() -> None:
                 on_host = torch.zeros(old.shape, dtype=old.dtype, device="cpu")
             return on_host.to(device or old.device)
 
-        return module._apply(make, recurse)  # type: ignore[no-untyped-call]
+        return module._apply(make, recurse)
 
 
 def _save_shapes(on_saving: Callable[[], None]) -> None:

@@ -72,7 +72,7 @@ class Guard:
     def install(self) -> None:
         """Start guarding files, for good.
 
-        Call it before any thread starts: Landlock binds only this thread, and those it starts later.
+        Call it before any thread starts: Landlock binds only this thread, and those it starts.
         """
         sys.dont_write_bytecode = True
         landlock.allow_writes_only_in([self._folder, "/dev", *self._caches])
@@ -124,7 +124,7 @@ class Guard:
 def _make_cache_folders() -> list[str]:
     """Return the folders where libraries keep downloads, and create those that are missing.
 
-    These are not diverted, because the libraries' native code must find a download at its real path.
+    These are not diverted, since a library's native code must find a download at its real path.
     """
     folders = [
         os.environ.get("XDG_CACHE_HOME") or "~/.cache",

@@ -289,7 +289,7 @@ class Overlay:
                     self._hide(name)
 
     def _entries(self, name: str) -> _Entries:
-        """Return what the cell sees in a folder: its own entries, over the real ones that remain."""
+        """Return what the cell sees in a folder: its own entries, over the remaining real ones."""
         entries = {}
         if self._is_real(name):
             with os.scandir(name) as real:
