@@ -1,1 +1,1 @@
-"""Reading and rewriting the user's code. Nothing here runs it."""
+"""Reads and rewrites the user's code, as syntax trees and as bytecode."""

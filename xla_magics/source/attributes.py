@@ -1,10 +1,12 @@
-"""The attributes that code names. They tell a data set's caches from what the loop changes."""
+"""Finds the attributes that code names.
+
+They tell a data set's caches from what the loop changes in it.
+"""
 
 import dis
 import functools
 from collections.abc import Collection, Iterable, Iterator
 from types import CodeType, FunctionType
-from typing import Any
 
 from xla_magics.source.accesses import ATTRIBUTE_LOADS
 from xla_magics.source.names import nested_code
@@ -17,13 +19,17 @@ _LOADING_METHODS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__le
 def attributes_in(
     code: CodeType, operations: tuple[str, ...] = ATTRIBUTE_OPERATIONS
 ) -> frozenset[str]:
+    """The attributes that this code, or any inside it, uses in these operations."""
     instructions = (each for inner in nested_code(code) for each in dis.get_instructions(inner))
     return frozenset(each.argval for each in instructions if each.opname in operations)
 
 
-def with_those_of_methods(kind: type, names: Collection[str]) -> set[str]:
+def attributes_reached_from(kind: type, names: Collection[str]) -> set[str]:
     """These names, and the attributes in the methods of this class that they lead to."""
-    return {*names}.union(*map(attributes_in, _methods_reached(kind, names)))
+    reached = set(names)
+    for code in _methods_reached(kind, names):
+        reached |= attributes_in(code)
+    return reached
 
 
 def is_assigned_by_loading(kind: type, name: str) -> bool:
@@ -35,6 +41,7 @@ def is_assigned_by_loading(kind: type, name: str) -> bool:
 
 
 def _methods_reached(kind: type, names: Iterable[str]) -> Iterator[CodeType]:
+    """The code of a class's methods with these names, and of all that those name in turn."""
     waiting = [*names]
     seen = {*waiting}
     for name in waiting:
@@ -45,8 +52,8 @@ def _methods_reached(kind: type, names: Iterable[str]) -> Iterator[CodeType]:
                 seen |= attributes_in(function.__code__)
 
 
-def _functions_of(member: Any) -> list[FunctionType]:
-    """Those behind a method, a decorated method or a property."""
+def _functions_of(member: object) -> list[FunctionType]:
+    """The plain functions behind a method, a decorated method or a property."""
     links = ("fget", "fset", "func", "__wrapped__")
     candidates = (member, *(getattr(member, link, None) for link in links))
     return [each for each in candidates if type(each) is FunctionType]

@@ -1,4 +1,8 @@
-"""Finds the names to which a cell binds a loader's batches, by watching its loops run."""
+"""Finds the names to which a cell binds a loader's batches, by watching its loops run.
+
+They are observed, not guessed from the code: a loop's first item must be the very object that a
+loader gave. Only the cell is rewritten, so those of a script under `%run` are ordinary names.
+"""
 
 import ast
 import collections
@@ -10,7 +14,7 @@ from typing import Any
 from xla_magics.source.loop_variables import add_unpacked
 from xla_magics.source.names import stored_in
 
-WATCH = "__xla_magics_batches__"
+WATCH = "__xla_magics_batches__"  # the name under which a rewritten cell finds its `BatchVariables`
 
 _MOST_LOADERS = 8  # that one `zip` takes from
 _Batches = collections.deque[Any]
@@ -22,30 +26,43 @@ class BatchVariables(ast.NodeTransformer):
     def __init__(
         self, namespace: dict[str, Any], listen: Callable[[_Batches | None], None]
     ) -> None:
-        """`listen` names a list that gets each batch which a loader gives, until it is None."""
-        self._namespace, self._listen = namespace, listen
-        self._statements: list[tuple[list[ast.expr], list[ast.stmt]]] = []  # targets, and a body
-        self._values: dict[str, Callable[[], Any]] = {}  # of the variables, when their loops ended
+        """Put this object among the cell's names.
+
+        `listen` is given a list, to which each batch of any loader must be added until it is given
+        None.
+        """
+        self._namespace = namespace
+        self._listen = listen
+        # The targets and the body of each rewritten statement, by its number.
+        self._statements: list[tuple[list[ast.expr], list[ast.stmt]]] = []
+        # For each batch variable, a function that gives the value it had when its loop ended.
+        self._values: dict[str, Callable[[], object]] = {}
         self._just_taken: set[str] = set()
         namespace[WATCH] = self
 
     def close(self) -> frozenset[str]:
-        """Returns the names that no later statement has given another value."""
-        self._namespace.pop(WATCH, None)
-        values = self._values.items()
-        return frozenset(n for n, value in values if self._namespace.get(n, self) is value())
+        """Stop watching. Returns the batch variables that no later statement has assigned."""
+        namespace = self._namespace
+        namespace.pop(WATCH, None)
+        return frozenset(
+            name
+            for name, last_value in self._values.items()
+            if name in namespace and namespace[name] is last_value()
+        )
 
     def visit_For(self, node: ast.For) -> ast.AST:
-        number = self._number([node.target], node.body)
+        number = self._register([node.target], node.body)
         self.generic_visit(node)
-        node.iter = _call("loop", node.iter, number, node.iter)
+        node.iter = _watcher_call("loop", node.iter, number, node.iter)
         return node
 
-    def visit_Assign(self, node: ast.Assign) -> Any:
+    def visit_Assign(self, node: ast.Assign) -> ast.AST | list[ast.AST]:
         match node.value:
             case ast.Call(func=ast.Name("next") as take):
-                node.value.func = _call("taking", take, self._number(node.targets, []), take)
-                return [node, ast.copy_location(ast.Expr(_call("taken", take)), node)]
+                node.value.func = _watcher_call(
+                    "taking", take, self._register(node.targets, []), take
+                )
+                return [node, ast.copy_location(ast.Expr(_watcher_call("taken", take)), node)]
         return node
 
     def visit_FunctionDef(self, node: ast.AST) -> ast.AST:
@@ -54,20 +71,24 @@ class BatchVariables(ast.NodeTransformer):
     visit_AsyncFunctionDef = visit_ClassDef = visit_FunctionDef
 
     def loop(self, number: int, iterable: Iterable[Any]) -> Iterable[Any]:
-        """Stands in for what a `for` line iterates over."""
+        """What a rewritten `for` line iterates over, in place of `iterable`."""
         is_plain = type(iterable) in (range, list, tuple)
         return iterable if is_plain else self._items(number, iter(iterable))
 
     def taking(self, number: int, take: Callable[..., Any]) -> Callable[..., Any]:
-        """Stands in for `next`."""
+        """The function that a rewritten assignment calls, in place of `next`."""
         self._just_taken = names = set[str]()
         return lambda *arguments: self._take(number, names, take, *arguments)
 
     def taken(self) -> None:
-        self._note(self._just_taken)
+        """Note the values that the assignment from `next` has just bound."""
+        self._note_values(self._just_taken)
 
     def _items(self, number: int, iterator: Iterator[Any]) -> Iterator[Any]:
-        """It holds on to no item, and ends when the loop does, also by `break` or an error."""
+        """The iterator's items, of which the first is checked for a batch.
+
+        It holds on to no item, and ends when the loop does, also by `break` or an error.
+        """
         names = set[str]()
         try:
             yield self._take(number, names, next, iterator)
@@ -76,10 +97,10 @@ class BatchVariables(ast.NodeTransformer):
         except StopIteration:
             return
         finally:
-            self._note(names)
+            self._note_values(names)
 
     def _take(self, number: int, names: set[str], take: Callable[..., Any], *arguments: Any) -> Any:
-        """Takes an item, and adds to `names` those that it will give a part of a batch."""
+        """Take an item, and add to `names` the variables that will get a batch or a part of one."""
         batches = _Batches(maxlen=_MOST_LOADERS)
         self._listen(batches)
         try:
@@ -92,7 +113,7 @@ class BatchVariables(ast.NodeTransformer):
             add_unpacked(body, names)
         return item
 
-    def _note(self, names: set[str]) -> None:
+    def _note_values(self, names: set[str]) -> None:
         for name in names & self._namespace.keys():
             value = self._namespace[name]
             try:  # a tensor must not outlive its name
@@ -100,17 +121,19 @@ class BatchVariables(ast.NodeTransformer):
             except TypeError:
                 self._values[name] = lambda value=value: value  # type: ignore[misc]
 
-    def _number(self, targets: list[ast.expr], body: list[ast.stmt]) -> ast.Constant:
+    def _register(self, targets: list[ast.expr], body: list[ast.stmt]) -> ast.Constant:
+        """Keep a statement's targets and body, and return its number as a node."""
         self._statements.append((targets, copy.deepcopy(body)))  # as the user wrote it
         return ast.Constant(len(self._statements) - 1)
 
 
-def _call(method: str, place: ast.expr, *arguments: ast.expr) -> ast.expr:
+def _watcher_call(method: str, place: ast.expr, *arguments: ast.expr) -> ast.expr:
+    """A call of a `BatchVariables` method, at the position of the node `place`."""
     function = ast.Attribute(ast.Name(WATCH, ast.Load()), method, ast.Load())
     return ast.fix_missing_locations(ast.copy_location(ast.Call(function, [*arguments], []), place))
 
 
-def _bound_to(target: ast.expr, item: Any, batches: _Batches) -> Iterator[str]:
+def _bound_to(target: ast.expr, item: object, batches: _Batches) -> Iterator[str]:
     """The names in a target that get a batch or a part of one, and not `enumerate`'s count."""
     if any(item is batch for batch in batches):
         yield from stored_in(target)

@@ -4,30 +4,36 @@ import ast
 
 from xla_magics.source.names import stored_in
 
-_CONVERSIONS = (
-    *("to", "cuda", "cpu", "float", "double", "half", "bfloat16", "long", "int"),
-    *("squeeze", "unsqueeze", "view", "reshape"),
-)
+# After one of these methods, a batch still counts as the loop's item.
+_MOVES = ("to", "cuda", "cpu")
+_CASTS = ("float", "double", "half", "bfloat16", "long", "int")
+_RESHAPES = ("squeeze", "unsqueeze", "view", "reshape")
+_CONVERSIONS = _MOVES + _CASTS + _RESHAPES
 _OWN_SCOPES = ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.comprehension
 
 
 def loop_variables(tree: ast.Module) -> set[str]:
     """The names that a `for` loop gives its items to, and that nothing outside it assigns."""
-    variables, others = set[str](), set[str]()
+    variables: set[str] = set()
+    others: set[str] = set()
+    # Each node, with the variables of the loops around it.
     waiting: list[tuple[ast.AST, set[str]]] = [(tree, set())]
-    for node, of_the_loops_around in waiting:
+    for node, item_names in waiting:
         if isinstance(node, ast.For):
-            of_the_loops_around = of_the_loops_around.union(stored_in(node.target))
-            add_unpacked(node.body, of_the_loops_around)
+            item_names = item_names.union(stored_in(node.target))
+            add_unpacked(node.body, item_names)
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-            (variables if node.id in of_the_loops_around else others).add(node.id)
+            if node.id in item_names:
+                variables.add(node.id)
+            else:
+                others.add(node.id)
         if not isinstance(node, _OWN_SCOPES):
-            waiting += [(child, of_the_loops_around) for child in ast.iter_child_nodes(node)]
+            waiting += [(child, item_names) for child in ast.iter_child_nodes(node)]
     return variables - others
 
 
 def add_unpacked(body: list[ast.stmt], names: set[str]) -> None:
-    """Adds the variables into which a loop takes its batch apart, as in `x, y = batch`."""
+    """Add to `names` the variables into which a loop takes them apart, as in `x, y = batch`."""
     for statement in body:
         match statement:
             case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)):
@@ -40,6 +46,7 @@ def add_unpacked(body: list[ast.stmt], names: set[str]) -> None:
 
 
 def _unpacked_into(target: ast.expr, value: ast.expr, names: set[str]) -> list[str]:
+    """The target's names if the assignment takes one of `names` apart, and else none."""
     is_taken_apart = isinstance(target, ast.Tuple | ast.List)
     while True:
         match value:

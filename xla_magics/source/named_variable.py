@@ -10,16 +10,19 @@ from xla_magics.errors import XlaMagicsError
 
 @dataclass(frozen=True)
 class Variable:
-    """``BATCH``, ``CFG.batch_size`` or ``FLAGS['batch_size']``."""
+    """A variable or a part of one: ``BATCH``, ``CFG.batch_size`` or ``FLAGS['batch_size']``."""
 
     spelling: str
-    root: str
+    root: str  # the name at which it begins
     steps: tuple[tuple[bool, Any], ...]  # (is an attribute, its name or key)
 
     @classmethod
     def parse(cls, spelling: str) -> "Variable":
+        """The variable that this text spells. Raises XlaMagicsError if it spells none."""
         try:
-            variable = cls._of(ast.parse(spelling.strip(), mode="eval").body, spelling.strip())
+            variable = cls._from_node(
+                ast.parse(spelling.strip(), mode="eval").body, spelling.strip()
+            )
         except SyntaxError:
             variable = None
         if variable is None:
@@ -30,7 +33,8 @@ class Variable:
         return variable
 
     @classmethod
-    def _of(cls, node: ast.AST, spelling: str = "") -> "Variable | None":
+    def _from_node(cls, node: ast.AST, spelling: str = "") -> "Variable | None":
+        """The variable that an expression names, or None if it is anything else."""
         steps: list[tuple[bool, Any]] = []
         while True:
             if isinstance(node, ast.Name):
@@ -44,7 +48,7 @@ class Variable:
             node = node.value
 
     def get(self, namespace: Mapping[str, Any]) -> Any:
-        """Raises LookupError or AttributeError where it does not exist."""
+        """The variable's value. Raises LookupError or AttributeError if it does not exist."""
         return _follow(namespace[self.root], self.steps)
 
     def exists(self, namespace: Mapping[str, Any]) -> bool:
@@ -79,17 +83,16 @@ class Variable:
             return any((alias.asname or alias.name) == self.root for alias in node.names)
         if not isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign):
             return False
-        stored = (
-            self._of(part)
-            for part in ast.walk(node)
-            if isinstance(getattr(part, "ctx", None), ast.Store)
-        )
-        return any(
-            target is not None
-            and target.root == self.root
-            and target.steps == self.steps[: len(target.steps)]
-            for target in stored
-        )
+        for part in ast.walk(node):
+            if isinstance(getattr(part, "ctx", None), ast.Store):
+                target = self._from_node(part)
+                if target is not None and self._is_part_of(target):
+                    return True
+        return False
+
+    def _is_part_of(self, other: "Variable") -> bool:
+        """Whether this is the other variable, or lies inside it, as `CFG.size` does in `CFG`."""
+        return other.root == self.root and other.steps == self.steps[: len(other.steps)]
 
 
 def _follow(value: Any, steps: tuple[tuple[bool, Any], ...]) -> Any:

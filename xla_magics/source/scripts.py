@@ -7,50 +7,68 @@ import re
 import shlex
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 from xla_magics.errors import XlaMagicsError
 
-RUNNER = "__run__"
+RUNNER = "__run__"  # the name under which a cell finds `run`
 
-_RUN = re.compile(r"(\s*)%run\b\s*(.*?)\s*")
-_EXPANDED = re.compile(r"""\$([A-Za-z_]\w*(?:\.\w+)*)|\{([^{}"':]+)\}""")
+_RUN_LINE = re.compile(r"(\s*)%run\b\s*(.*?)\s*")
+# An expression in a `%run` line, as `$name.attribute` or as `{expression}`.
+_EXPRESSION = re.compile(r"""\$([A-Za-z_]\w*(?:\.\w+)*)|\{([^{}"':]+)\}""")
+
+_QUOTED_OR_COMMENT = re.compile(r"""("[^"]*"|'[^']*')|(?<!\S)#.*""")
 
 
 def as_python(line: str) -> str | None:
-    """`$x` and `{x}` are evaluated where the cell runs, so `{rank}` is each core's."""
-    if not (found := _RUN.fullmatch(line)):
+    """The call of `run` that stands for a `%run` line, or None for any other line.
+
+    `$x` and `{x}` are evaluated where the cell runs, so `{rank}` is each core's.
+    """
+    found = _RUN_LINE.fullmatch(line)
+    if not found:
         return None
+    indent, rest = found.groups()
+    arguments = []
     # The split gives text, then the two groups of an expression, then text again.
-    pieces = enumerate(_EXPANDED.split(found[2]))
-    arguments = (piece if index % 3 else repr(piece) for index, piece in pieces if piece)
-    return f"{found[1]}{RUNNER}({', '.join(arguments)})"
+    for index, piece in enumerate(_EXPRESSION.split(rest)):
+        if piece:
+            is_text = index % 3 == 0
+            arguments.append(repr(piece) if is_text else piece)
+    return f"{indent}{RUNNER}({', '.join(arguments)})"
 
 
-def _find(words: list[str]) -> str:
+def _find_script(words: list[str]) -> str:
+    """The absolute path of the script that a `%run` line's words name."""
     if not words or words[0].startswith("-"):
         raise XlaMagicsError("%run takes a script and its arguments here, as in: %run train.py")
     name = os.path.expanduser(words[0])
-    if not (path := next(filter(os.path.isfile, (name, f"{name}.py")), None)):
+    path = name if os.path.isfile(name) else f"{name}.py"
+    if not os.path.isfile(path):
         raise XlaMagicsError(f"%run: there is no {name} in {os.getcwd()}.")
     if path.endswith((".ipynb", ".ipy")):
         raise XlaMagicsError(f"%run takes a Python script here, and {path} is not one.")
     return os.path.abspath(path)
 
 
-def _split(line: str) -> list[str]:
+def _split_words(line: str) -> list[str]:
+    """A line's words as a shell would split them, without a comment at the end."""
     try:
-        return shlex.split(re.sub(r"""("[^"]*"|'[^']*')|(?<!\S)#.*""", r"\1", line))
+        return shlex.split(_QUOTED_OR_COMMENT.sub(r"\1", line))
     except ValueError as error:
         raise XlaMagicsError(f"%run {line}: {error}.") from None
 
 
-def run(*pieces: Any) -> None:
-    """A trace rewrites what this loader compiles."""
+def run(*pieces: object) -> None:
+    """Run a script in the caller's globals. The pieces, joined, are the rest of the `%run` line.
+
+    It is compiled by an import loader, so that a trace rewrites it as it does the user's modules.
+    """
     __tracebackhide__ = True
-    words, namespace = _split("".join(map(str, pieces))), sys._getframe(1).f_globals
-    path = _find(words)
-    code = _Uncached("__main__", path).get_code("__main__")
+    words = _split_words("".join(str(piece) for piece in pieces))
+    namespace = sys._getframe(1).f_globals
+    path = _find_script(words)
+    code = _UncachedLoader("__main__", path).get_code("__main__")
     assert code
     try:
         with _as_main(path, words[1:], namespace):
@@ -60,16 +78,25 @@ def run(*pieces: Any) -> None:
             raise
 
 
-class _Uncached(importlib.machinery.SourceFileLoader):
-    def path_stats(self, path: str) -> Any:
-        """Without them, no bytecode is read or written: an edit may keep its second and size."""
+class _UncachedLoader(importlib.machinery.SourceFileLoader):
+    """A loader that neither reads nor writes cached bytecode.
+
+    An edited script may have the same size and the same second as before, and would pass for
+    unchanged.
+    """
+
+    def path_stats(self, path: str) -> NoReturn:
+        """Raise, which tells the base class that the cache cannot be used."""
         raise OSError
 
 
 @contextlib.contextmanager
 def _as_main(path: str, arguments: list[str], namespace: dict[str, Any]) -> Iterator[None]:
-    argv, folder = sys.argv, os.path.dirname(path)
-    sys.argv, namespace["__file__"] = [path, *arguments], path
+    """Set `sys.argv`, `sys.path` and `__file__` as Python does for a script, for this block."""
+    argv = sys.argv
+    folder = os.path.dirname(path)
+    sys.argv = [path, *arguments]
+    namespace["__file__"] = path
     sys.path.insert(0, folder)
     try:
         yield

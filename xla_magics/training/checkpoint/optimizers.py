@@ -10,7 +10,7 @@ from xla_magics.sharing.values.identity import is_users_class
 
 
 def load_state_dict(part: Any, state: Any) -> None:
-    """Loads any part's state. An optimizer in it keeps the lists and dicts that it has now.
+    """Load any part's state. An optimizer in it keeps the lists and dicts that it has.
 
     torch replaces them. A wrapper such as SAM shares them with the optimizer that steps, and a
     scheduler's rates would then no longer reach that one.
@@ -29,7 +29,7 @@ def load_state_dict(part: Any, state: Any) -> None:
             optimizer.state = old_state
 
 
-def optimizers_in(part: Any) -> Iterator[Any]:
+def optimizers_in(part: object) -> Iterator[torch.optim.Optimizer]:
     """The part itself if it is an optimizer, and the optimizers that it wraps."""
     found = [part]
     for holder in found:
@@ -44,16 +44,20 @@ def have_the_same_groups(one: Any, other: Any) -> bool:
     """Whether both are optimizers with one set of rates, as a wrapper and its inner one are."""
     if not (is_optimizer(one) and is_optimizer(other)):
         return False
-    return [*map(id, one.param_groups)] == [*map(id, other.param_groups)]
+    return [id(group) for group in one.param_groups] == [id(group) for group in other.param_groups]
 
 
-def saves_its_state(optimizer: Any) -> bool:
-    """False where the user has written its `state_dict`, which may leave its `state` out."""
+def saves_its_state(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether an optimizer's `state_dict` is sure to include its `state`.
+
+    It is not where the user has written that method.
+    """
     kind = type(optimizer)
     return kind.state_dict is torch.optim.Optimizer.state_dict or not is_users_class(kind)
 
 
 def _refill(old: dict[Any, Any], new: dict[Any, Any]) -> None:
+    """Give `old` the items of `new`, in place."""
     if new is not old:
         old.clear()
         old.update(new)

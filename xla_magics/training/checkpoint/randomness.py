@@ -1,4 +1,7 @@
-"""Random numbers that depend on the place in the run alone, so no generator's state is saved."""
+"""Random numbers that follow from the place in the run alone.
+
+The generators are seeded anew for each epoch, pass and batch, so their states need not be saved.
+"""
 
 import random
 from collections.abc import Iterable
@@ -18,7 +21,10 @@ GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator, t
 
 
 class RootSeeds(NamedTuple):
-    """One from each library, so that a seed which the user gave to only one of them holds."""
+    """The seeds that all of a run's random numbers follow from.
+
+    One is drawn from each library, so that a seed which the user gave to only one of them holds.
+    """
 
     python: int
     numpy: int
@@ -26,31 +32,40 @@ class RootSeeds(NamedTuple):
 
     @classmethod
     def draw(cls) -> "RootSeeds":
-        own = torch.randint(2**31, (), device="cpu")
-        return cls(random.getrandbits(31), int(numpy.random.randint(2**31)), int(own))
+        from_torch = torch.randint(2**31, (), device="cpu")
+        return cls(random.getrandbits(31), int(numpy.random.randint(2**31)), int(from_torch))
 
     def seed(self, *place: object) -> None:
+        """Seed the global generators of Python, NumPy and torch for a place in the run."""
         random.seed(mix(self.python, place))
         numpy.random.seed(mix(self.numpy, place))
         torch.default_generator.manual_seed(mix(self.torch, place))
 
 
-def generators_in(values: Iterable[Any]) -> list[Any]:
-    """Also those that the user's functions name, as an augmentation's. Always in the same order."""
-    found, waiting, seen = {}, [*values], set[FunctionType]()
+def generators_in(values: Iterable[object]) -> list[Any]:
+    """The generators that these values hold, except the global ones, always in the same order.
+
+    They include those that the user's functions name, as an augmentation may.
+    """
+    found: dict[int, Any] = {}
+    seen_functions: set[FunctionType] = set()
+    waiting = list(values)
     while waiting:
-        parts, waiting = [*held_by(waiting)], []
+        parts = list(held_by(waiting))
+        waiting = []
         for part in parts:
             if issubclass(type(part), GENERATORS) and not global_generator(part):
                 found[id(part)] = part
-            elif type(part) is FunctionType and part not in seen:
-                seen.add(part)
+            elif type(part) is FunctionType and part not in seen_functions:
+                seen_functions.add(part)
                 if is_users_file(part.__code__.co_filename):
-                    waiting += map(part.__globals__.get, sorted(globals_read(part.__code__)))
-    return [*found.values()]
+                    names = sorted(globals_read(part.__code__))
+                    waiting += [part.__globals__.get(name) for name in names]
+    return list(found.values())
 
 
 def reseed(generator: Any, seed: int) -> None:
+    """Seed one of the `GENERATORS` in place."""
     if isinstance(generator, numpy.random.Generator):
         generator.bit_generator.state = type(generator.bit_generator)(seed).state
     elif isinstance(generator, torch.Generator):

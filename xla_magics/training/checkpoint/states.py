@@ -12,15 +12,15 @@ from xla_magics.errors import XlaMagicsError
 from xla_magics.sharing.values.arrays import digest, size_of
 from xla_magics.training.checkpoint import optimizers
 
-_PLAIN = {
+_LOADABLE_NAMES = {  # by module: all that a save may name
     "builtins": ("bool", "complex", "dict", "float", "int", "list", "range", "set", "str"),
     "collections": ("Counter", "OrderedDict", "defaultdict", "deque"),
     "torch": ("Size", "device", "bfloat16", "float16", "float32", "float64"),
 }
-_CHECKED_WEIGHTS = 4
+_CHECKED_WEIGHTS = 4  # how many of a model's weights are searched for NaN
 
 Reference = tuple[str, str | None]  # a tensor's key, and its placement if it was on the device
-Keep = Callable[[Any], Reference]
+Keep = Callable[[torch.Tensor], Reference]  # sets a tensor aside, to be stored beside the bytes
 
 
 def state_of(part: Any) -> Any:
@@ -30,19 +30,24 @@ def state_of(part: Any) -> Any:
 def load_into(
     part: Any, stream: bytes, tensors: Mapping[str, Any], place: Callable[[Any, str], Any]
 ) -> None:
-    """The device may have no room for a second copy of a model, or of an optimizer's state."""
+    """Give a part the state that `stream` and `tensors` hold.
+
+    The device may have no room for a second copy. So an optimizer's old state is dropped first, and
+    a model's tensors stay on the host until it copies them into its own.
+    """
     if isinstance(part, torch.optim.Optimizer) and optimizers.saves_its_state(part):
         part.state.clear()
 
     def find(key: str, placement: str | None) -> Any:
         tensor = tensors[key].clone()  # equal tensors are stored once
-        stays = placement is None or isinstance(part, torch.nn.Module)
-        return tensor if stays else place(tensor, placement or "")
+        stays_on_host = placement is None or isinstance(part, torch.nn.Module)
+        return tensor if stays_on_host else place(tensor, placement or "")
 
     load_state(part, loads(stream, find))
 
 
 def load_state(part: Any, state: Any) -> None:
+    """Give a part a state: through its `load_state_dict`, or else as a dict."""
     if hasattr(part, "load_state_dict"):
         optimizers.load_state_dict(part, state)
     else:
@@ -50,14 +55,20 @@ def load_state(part: Any, state: Any) -> None:
 
 
 def _in_place(old: Any, new: Any) -> Any:
-    """The loop may know a dict's value by another name, as in `values={"oof": oof}`."""
+    """`old` with the contents of `new` where it can take them, and else `new`.
+
+    The loop may know a dict's value by another name, as in `values={"oof": oof}`.
+    """
     if type(old) is not type(new):
         return new
     if isinstance(old, list | dict | set):
         old.clear()
-        old.extend(new) if isinstance(old, list) else old.update(new)
+        if isinstance(old, list):
+            old.extend(new)
+        else:
+            old.update(new)
         return old
-    if not (isinstance(old, numpy.ndarray | torch.Tensor)):
+    if not isinstance(old, numpy.ndarray | torch.Tensor):
         return new
     if (old.shape, old.dtype) != (new.shape, new.dtype):
         return new
@@ -67,8 +78,9 @@ def _in_place(old: Any, new: Any) -> Any:
 
 
 def dumps(name: str, part: Any, keep: Keep) -> bytes:
-    """Raises for a state that could not be loaded again."""
-    stream, state = io.BytesIO(), state_of(part)
+    """A part's state as bytes, without its tensors. Raises if it could not be loaded again."""
+    stream = io.BytesIO()
+    state = state_of(part)
     try:
         _Pickler(stream, keep).dump(state)
         _Unpickler(io.BytesIO(stream.getvalue()), lambda *_: None).load()
@@ -82,25 +94,27 @@ def dumps(name: str, part: Any, keep: Keep) -> bytes:
 
 
 def loads(stream: bytes, find: Callable[[str, str | None], Any]) -> Any:
+    """The state in these bytes. `find` gives a tensor for its key and its placement."""
     try:
         return _Unpickler(io.BytesIO(stream), find).load()
     except pickle.UnpicklingError as error:
         raise XlaMagicsError(f"This checkpoint is refused: {error}.") from None
 
 
-def on_host(tensor: Any) -> Any:
-    """Its values on the CPU. A view is copied, since torch would save all that it is a view of."""
+def on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor's values on the CPU. A view is copied, or torch would save its whole base."""
     values = tensor.detach().cpu()
     is_a_view = values.untyped_storage().nbytes() > size_of(values)
     return values.clone() if is_a_view else values
 
 
-def key_of(values: Any) -> str:
+def key_of(values: torch.Tensor) -> str:
+    """The key under which a tensor is stored: a digest, so that equal ones share it."""
     return digest(values).hex()
 
 
 def layout_of(part: Any) -> dict[str, str]:
-    """What a saved state must agree in, to be this part's."""
+    """A part's shapes or groups in words. A saved state must agree in them to be loaded."""
     if isinstance(part, torch.nn.Module):
         tensors = {n: t for n, t in part.state_dict().items() if torch.is_tensor(t)}
         return {f"`{name}`": f"{t.dtype} {list(t.shape)}" for name, t in tensors.items()}
@@ -110,14 +124,21 @@ def layout_of(part: Any) -> dict[str, str]:
     return layout
 
 
-def has_nan_weights(part: Any) -> bool:
-    """By its smallest, which a step with a NaN loss spoils like all others."""
-    weights = part.parameters() if isinstance(part, torch.nn.Module) else ()
-    smallest = sorted((w for w in weights if w.requires_grad), key=torch.numel)[:_CHECKED_WEIGHTS]
+def has_nan_weights(part: object) -> bool:
+    """Whether a part is a model with NaN in its weights.
+
+    Only the smallest are read, since a step with a NaN loss spoils those like all the others.
+    """
+    if not isinstance(part, torch.nn.Module):
+        return False
+    trained = (weight for weight in part.parameters() if weight.requires_grad)
+    smallest = sorted(trained, key=torch.numel)[:_CHECKED_WEIGHTS]
     return any(weight.detach().cpu().isnan().any() for weight in smallest)
 
 
 class _Pickler(pickle.Pickler):
+    """Pickles a state, with references for its tensors and `.npy` bytes for its arrays."""
+
     def __init__(self, file: io.BytesIO, keep: Keep) -> None:
         super().__init__(file, protocol=4)
         self._keep = keep
@@ -126,18 +147,21 @@ class _Pickler(pickle.Pickler):
         if torch.is_tensor(value):
             return "tensor", *self._keep(value)
         if isinstance(value, numpy.ndarray | numpy.generic):
-            numpy.save(file := io.BytesIO(), value, allow_pickle=False)
+            file = io.BytesIO()
+            numpy.save(file, value, allow_pickle=False)
             return "numpy", file.getvalue(), isinstance(value, numpy.generic)
         return None
 
 
 class _Unpickler(pickle.Unpickler):
+    """Loads what `_Pickler` wrote, and refuses any class that is not plain data."""
+
     def __init__(self, file: io.BytesIO, find: Callable[[str, str | None], Any]) -> None:
         super().__init__(file)
         self._find = find
 
     def find_class(self, module: str, name: str) -> Any:
-        if name not in _PLAIN.get(module, ()):
+        if name not in _LOADABLE_NAMES.get(module, ()):
             raise pickle.UnpicklingError(f"it holds a `{name}`, which only code could load")
         return super().find_class(module, name)
 

@@ -10,7 +10,7 @@ import pytest
 from resumed_cells import assert_resumes_exactly, kill, make_cell, new_kernel, run_cell, unbroken
 
 from xla_magics import XlaMagicsError
-from xla_magics.training.checkpoint.carried.encoding import Classes, Decoder
+from xla_magics.training.checkpoint.carried.encoding import RebuildableClasses, Decoder
 
 PLATEAU = "plateau = lr_scheduler.ReduceLROnPlateau(optimizer, 'max', 0.5, 0)"
 METER = """
@@ -421,6 +421,6 @@ def test_a_teacher_that_is_a_copy_of_the_restored_model_is_refused():
 
 
 def test_a_save_cannot_name_a_class_that_the_cell_does_not_have():
-    decoder = Decoder(None, Classes(set()), None)
+    decoder = Decoder(None, RebuildableClasses(set()), None)
     with pytest.raises(LookupError, match="Popen"):
         decoder.decode(("new", 0, ("object", ("subprocess", "Popen"), {}, [])))

@@ -15,19 +15,22 @@ from xla_magics.base.type_checks import is_kind
 from xla_magics.sharing.core.outgoing_changes import is_training_state
 from xla_magics.sharing.values.arrays import is_torch_module
 from xla_magics.sharing.values.placeholders import UNBOUND
-from xla_magics.source.attributes import attributes_in, with_those_of_methods
+from xla_magics.source.attributes import attributes_in, attributes_reached_from
 from xla_magics.training.checkpoint.carried import contents, fields
-from xla_magics.training.checkpoint.carried.fields import Path, is_constant
+from xla_magics.training.checkpoint.carried.fields import FieldPath, is_constant
 
 Action = Literal["assign", "remove", "refill"]
-PART = "="  # ends the key of a part that was listed, which a variable's name cannot
+PART_SUFFIX = "="  # ends the key of a listed part, so that it differs from any variable's name
 
 
 @dataclass(eq=False, slots=True)
 class Mark:
-    """One object as it was. It does not keep the object alive, which may fill the device."""
+    """The record of one object as it was at the baseline.
 
-    path: Path
+    It does not keep the object alive, which could fill the device.
+    """
+
+    path: FieldPath
     text: str  # as the user would write it
     kind: type
     address: int
@@ -35,17 +38,18 @@ class Mark:
     is_followed: bool = True  # else only its identity counts
     is_in_a_part: bool = False  # so its contents are saved with that
     is_a_cache: bool = False  # a data set's list with gaps, which loading fills
-    stamp: Hashable = None
-    parts: dict[Any, Any] = field(default_factory=dict)  # each a Mark or a constant
+    stamp: Hashable = None  # of its contents, if it has any that can change in place
+    parts: dict[Any, Any] = field(default_factory=dict)  # its fields, each a Mark or a constant
     # What has differed once is saved from then on, even when it is as it was at the start.
     was_refilled: bool = False
-    assigned: set[Any] = field(default_factory=set)
+    assigned: set[Any] = field(default_factory=set)  # the labels of the fields that have differed
 
-    def is_of(self, value: Any) -> bool:
+    def is_of(self, value: object) -> bool:
+        """Whether this is the mark of that very object."""
         if self.reference:
             return value is not None and self.reference() is value  # a dead reference gives None
         is_same = id(value) == self.address and type(value) is self.kind
-        if is_same and self.parts and is_kind(value, tuple):  # an address is used again
+        if is_same and self.parts and is_kind(value, tuple):  # a new one may reuse its address
             return _has_same_members(self, value)
         return is_same
 
@@ -61,10 +65,11 @@ class Mark:
     def spell(self, label: Any) -> str:
         """How the user would write one of its fields."""
         if not self.path:
-            return str(label).removesuffix(PART)
-        is_indexed = issubclass(self.kind, (dict, list, tuple)) or type(label) is not str
-        if is_indexed or label.isdigit():
-            return f"{self.text}[{label!r}]" if is_indexed else f"{self.text}[{label}]"
+            return str(label).removesuffix(PART_SUFFIX)
+        if issubclass(self.kind, (dict, list, tuple)) or type(label) is not str:
+            return f"{self.text}[{label!r}]"
+        if label.isdigit():  # a layer of a `Sequential`
+            return f"{self.text}[{label}]"
         return f"{self.text}.{label}"
 
 
@@ -77,7 +82,7 @@ class Change(NamedTuple):
     value: Any
 
     @property
-    def path(self) -> Path:
+    def path(self) -> FieldPath:
         return self.holder.path if self.action == "refill" else (*self.holder.path, self.label)
 
     @property
@@ -97,20 +102,25 @@ class Baseline:
     ) -> None:
         """`attributes` are those that the loop's own lines name."""
         self._device_mark = device_mark
-        self._parts = {name + PART: part for name, part in parts.items()}
-        self._listed = {id(part) for part in parts.values()}
-        self._in_parts = {id(each) for part in parts.values() for each in _saved_with(part)}
-        self.root = Mark((), "", dict, 0, None)
+        self._parts = {name + PART_SUFFIX: part for name, part in parts.items()}
+        self._listed_ids = {id(part) for part in parts.values()}
+        self._ids_in_parts = {id(each) for part in parts.values() for each in _saved_with(part)}
+        self.root = Mark(path=(), text="", kind=dict, address=0, reference=None)
         self.marks: list[Mark] = []
         seen: dict[int, tuple[Mark, Any]] = {}
         for roots in (self._parts, values):  # the parts first, whose names change least
-            self._describe(self.root, roots, seen)
-        self._describe_named_tools(attributes, seen)
+            self._mark_reachable(self.root, roots, seen)
+        self._mark_named_transforms(attributes, seen)
 
     def objects(self, values: Mapping[str, Any]) -> dict[Mark, Any]:
         """The objects that are still there, given the variables' present values."""
         found: dict[Mark, Any] = {self.root: {**self._parts, **values}}
-        found |= {m: v for m in self.marks if m.reference and (v := m.reference()) is not None}
+        for mark in self.marks:
+            if mark.reference:
+                value = mark.reference()
+                if value is not None:
+                    found[mark] = value
+        # A list or a dict has no weak reference, so it is looked for in what held it.
         waiting = [*found.items()]
         for mark, value in waiting:
             missing = {
@@ -126,6 +136,7 @@ class Baseline:
         return found
 
     def changes(self, objects: Mapping[Mark, Any]) -> list[Change]:
+        """All differences from the baseline: in fields, and in contents."""
         changes = self.changed_fields(objects)
         for mark, value in objects.items():
             if mark.stamp is not None and not mark.was_refilled:
@@ -138,7 +149,10 @@ class Baseline:
 
     def changed_fields(self, objects: Mapping[Mark, Any]) -> list[Change]:
         """The fields that were assigned or removed. It reads no tensor."""
-        return [each for pair in objects.items() for each in self._changed_fields_of(*pair)]
+        changes: list[Change] = []
+        for mark, value in objects.items():
+            changes += self._changed_fields_of(mark, value)
+        return changes
 
     def _changed_fields_of(self, mark: Mark, value: Any) -> Iterator[Change]:
         if not mark.is_followed or (mark.is_in_a_part and is_kind(value, (dict, list, tuple))):
@@ -155,32 +169,41 @@ class Baseline:
             if label not in fields.attributes_of(value):  # else it is only no longer followed
                 yield Change("remove", mark, label, None)
 
-    def find(self, path: Path) -> Any:
+    def find(self, path: FieldPath) -> Any:
         """The mark or the constant that was at this path, or UNBOUND."""
         found: Any = self.root
         for label in path:
             found = found.parts.get(label, UNBOUND) if type(found) is Mark else UNBOUND
         return found
 
-    def _describe_named_tools(
+    def _mark_named_transforms(
         self, attributes: Collection[str], seen: dict[int, tuple[Mark, Any]]
     ) -> None:
-        """A data set's transform is followed only where the loop's code can get at it by name."""
-        sources = [(m, v) for m, v in seen.values() if m.is_followed and fields.is_data_source(v)]
-        codes = [value.__code__ for _, value in seen.values() if type(value) is FunctionType]
-        running = (code for code in codes if is_users_code(code) and code.co_name != "__init__")
-        names = {*attributes}.union(*map(attributes_in, running))
+        """Follow a data set's transforms and settings, where the loop's code names them."""
+        sources = []
+        names = set(attributes)
+        for mark, value in seen.values():
+            if mark.is_followed and fields.is_data_source(value):
+                sources.append((mark, value))
+            elif type(value) is FunctionType:
+                code = value.__code__
+                if is_users_code(code) and code.co_name != "__init__":
+                    names |= attributes_in(code)
         for mark, source in sources:
-            self._describe(mark, source, seen, with_those_of_methods(type(source), names))
+            self._mark_reachable(mark, source, seen, attributes_reached_from(type(source), names))
 
-    def _describe(
+    def _mark_reachable(
         self,
         first: Mark,
         start: Any,
         seen: dict[int, tuple[Mark, Any]],
-        tools: Collection[str] = (),
+        also_followed: Collection[str] = (),
     ) -> None:
-        """Marks all that `start` leads to. `tools` are names of a data set's fields to follow."""
+        """Make a mark for all that `start` leads to. `first` is the mark of `start` itself.
+
+        `seen` has each object so far with its mark, by id. `also_followed` names a data set's
+        fields that are followed if they are transforms or settings.
+        """
         waiting = [(first, start)]
         for holder, value in waiting:
             for label, part in self._fields_of(holder, value).items():
@@ -188,16 +211,22 @@ class Baseline:
                     holder.parts[label] = part
                     continue
                 is_followed = fields.is_followed(value, part)
-                is_followed = is_followed or (label in tools and fields.is_a_tool(part))
-                mark = seen[id(part)][0] if id(part) in seen else self._add(holder, label, part)
+                is_followed = is_followed or (
+                    label in also_followed and fields.is_transform_or_settings(part)
+                )
+                mark = (
+                    seen[id(part)][0] if id(part) in seen else self._add_mark(holder, label, part)
+                )
                 if is_followed and not mark.is_followed:
-                    mark.is_followed, mark.is_a_cache = True, False
+                    mark.is_followed = True
+                    mark.is_a_cache = False
                     mark.stamp = self._stamp_of(mark, part)
                     waiting.append((mark, part))
                 elif not mark.is_followed and id(part) not in seen:
                     mark.is_a_cache = is_kind(part, list) and any(each is None for each in part)
                     mark.stamp = self._stamp_of(mark, part)
-                holder.parts[label], seen[id(part)] = mark, (mark, part)
+                holder.parts[label] = mark
+                seen[id(part)] = mark, part
 
     def _stamp_of(self, mark: Mark, value: Any) -> Hashable:
         if mark.is_in_a_part or mark.is_a_cache:
@@ -207,13 +236,19 @@ class Baseline:
         # A data set's list, which the loop may extend or shuffle.
         return hash(tuple(map(id, value))) if is_kind(value, (list, collections.deque)) else None
 
-    def _add(self, holder: Mark, label: Any, value: Any) -> Mark:
+    def _add_mark(self, holder: Mark, label: Any, value: Any) -> Mark:
         reference = None
         with contextlib.suppress(TypeError):  # a list or a dict has no weak reference
             reference = weakref.ref(value)
-        path, text = (*holder.path, label), holder.spell(label)
-        is_in_a_part = id(value) in self._in_parts
-        mark = Mark(path, text, type(value), id(value), reference, False, is_in_a_part)
+        mark = Mark(
+            path=(*holder.path, label),
+            text=holder.spell(label),
+            kind=type(value),
+            address=id(value),
+            reference=reference,
+            is_followed=False,
+            is_in_a_part=id(value) in self._ids_in_parts,
+        )
         self.marks.append(mark)
         return mark
 
@@ -222,10 +257,14 @@ class Baseline:
             return dict(value)
         found = fields.fields_of(value)
         has_all_fields = is_kind(value, (dict, torch.nn.Module, torch.optim.Optimizer))
-        if has_all_fields or id(value) not in self._listed:
+        if has_all_fields or id(value) not in self._listed_ids:
             return found
         # Its `state_dict` has its tensors and lists, and may well leave out a counter.
-        return {n: p for n, p in found.items() if is_constant(p) or is_training_state(p)}
+        return {
+            name: part
+            for name, part in found.items()
+            if is_constant(part) or is_training_state(part)
+        }
 
 
 def _saved_with(part: Any) -> Collection[Any]:
@@ -242,6 +281,7 @@ def _saved_with(part: Any) -> Collection[Any]:
 
 
 def _is_same(before: Any, value: Any) -> bool:
+    """Whether a value is the object that a mark is of, or equals a constant."""
     if type(before) is Mark:
         return before.is_of(value)
     return before is value or (type(before) is type(value) and bool(before == value))
@@ -254,9 +294,15 @@ def _has_same_members(mark: Mark, sequence: Any) -> bool:
     return len(members) == len(mark.parts) and all(map(_is_same, mark.parts.values(), members))
 
 
-def _note_untraced_statistics(mark: Mark, module: Any) -> None:
-    """On XLA, batch norm's write to its statistics shows only in its count of batches."""
-    buffers = [each for name in module._buffers if type(each := mark.parts.get(name)) is Mark]
-    if "running_mean" in module._buffers and any(each.was_refilled for each in buffers):
+def _note_untraced_statistics(mark: Mark, module: torch.nn.Module) -> None:
+    """Count all of a batch norm's buffers as changed if one has.
+
+    On XLA, its write to its statistics shows only in its count of batches.
+    """
+    if "running_mean" not in module._buffers:
+        return
+    parts = (mark.parts.get(name) for name in module._buffers)
+    buffers = [part for part in parts if type(part) is Mark]
+    if any(each.was_refilled for each in buffers):
         for each in buffers:
             each.was_refilled = not each.is_in_a_part

@@ -18,11 +18,12 @@ from xla_magics.training.checkpoint import optimizers
 from xla_magics.training.checkpoint.carried import fields
 from xla_magics.training.checkpoint.randomness import GENERATORS
 
-DeviceMark = Callable[[Any], Hashable]  # differs after any write to a tensor on the XLA device
+# Gives a value that differs after any write to a tensor on the XLA device.
+DeviceMark = Callable[[torch.Tensor], Hashable]
 
 
 def stamp_of(value: Any, device_mark: DeviceMark) -> Hashable:
-    """Something that differs once the contents have changed. None for a value that has none."""
+    """A stamp that differs once a value's contents have changed. None if it has no contents."""
     if is_kind(value, torch.Tensor):
         if value.is_xla:
             return device_mark(value)
@@ -35,7 +36,7 @@ def stamp_of(value: Any, device_mark: DeviceMark) -> Hashable:
         return _stamp_of_items(value.tolist()) if value.dtype.hasobject else arrays.digest(value)
     if library := library_of_table(value):
         columns = [column for _, column in library.columns(value)]
-        return tuple(map(_stamp_of_column, (value.index, *columns)))
+        return tuple(_stamp_of_column(column) for column in (value.index, *columns))
     if fields.is_bulk(value):
         return _stamp_of_items(fields.members_of(value))
     if fields.has_state_dict(value) or _is_own_generator(value):
@@ -47,7 +48,7 @@ def stamp_of(value: Any, device_mark: DeviceMark) -> Hashable:
 def _stamp_of_column(column: Any) -> Hashable:
     if not isinstance(column.dtype, numpy.dtype):
         return column.name, digest_of(column.array)
-    # Of objects these are the addresses, which tell of an assignment far sooner than the texts.
+    # For objects the bytes are their addresses, which are far quicker to hash than their texts.
     return column.name, buffers.digest(column.to_numpy().tobytes())
 
 
@@ -69,7 +70,7 @@ def contents_of(value: Any) -> Any:
 
 
 def refill(value: Any, contents: Any) -> None:
-    """Raises ValueError if the contents do not fit the value."""
+    """Give a value these contents in place. Raises ValueError if they do not fit it."""
     if is_kind(value, fields.ARRAYS):
         _refill_array(value, contents)
     elif library := library_of_table(value):
@@ -87,6 +88,7 @@ def refill(value: Any, contents: Any) -> None:
 
 
 def refill_container(container: Any, members: list[Any]) -> None:
+    """Replace a container's members. A dict's are its keys and values in turn."""
     container.clear()
     if is_kind(container, dict):
         for key, member in zip(members[::2], members[1::2], strict=True):
@@ -100,7 +102,7 @@ def refill_container(container: Any, members: list[Any]) -> None:
 def _refill_array(array: Any, contents: Any) -> None:
     if tuple(array.shape) != tuple(contents.shape):
         raise ValueError(f"its shape was {list(contents.shape)}, and is now {list(array.shape)}")
-    if stamp_of(array, id) == stamp_of(contents, id):  # it may be read-only
+    if stamp_of(array, id) == stamp_of(contents, id):  # no write, since it may be read-only
         return
     if is_kind(array, torch.Tensor):
         with torch.no_grad():
@@ -109,11 +111,13 @@ def _refill_array(array: Any, contents: Any) -> None:
         array[...] = contents
 
 
-def _is_own_generator(value: Any) -> bool:
+def _is_own_generator(value: object) -> bool:
+    """Whether a value is a random generator with a state, and not a global one."""
     is_stateless = is_kind(value, random.SystemRandom)
     return is_kind(value, GENERATORS) and not (is_stateless or global_generator(value))
 
 
 def _stamp_of_items(items: Any) -> Hashable:
+    """A digest of the items if they are plain data, and else a hash of their addresses."""
     items = items if type(items) is list else [items]
     return digest_of_plain_data(items) or hash(tuple(map(id, items)))

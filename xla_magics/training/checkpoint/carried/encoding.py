@@ -7,7 +7,7 @@ import enum
 import pathlib
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy
@@ -20,29 +20,33 @@ from xla_magics.sharing.core.outgoing_changes import is_training_state
 from xla_magics.sharing.values.arrays import is_dense, is_leaf, is_torch_module
 from xla_magics.sharing.values.identity import ATOMS, is_users_class
 from xla_magics.training.checkpoint.carried import contents, fields
-from xla_magics.training.checkpoint.carried.fields import Path
+from xla_magics.training.checkpoint.carried.fields import FieldPath
 
 _CONTAINERS: dict[str, Any] = {
-    kind.__name__: kind
-    for kind in (
-        *(list, set, dict, collections.deque),
-        *(collections.OrderedDict, collections.defaultdict, collections.Counter),
-    )
+    "list": list,
+    "set": set,
+    "dict": dict,
+    "deque": collections.deque,
+    "OrderedDict": collections.OrderedDict,
+    "defaultdict": collections.defaultdict,
+    "Counter": collections.Counter,
 }
 _FACTORIES = _CONTAINERS | {"int": int, "float": float}  # of a defaultdict
+# The types that a save holds without any encoding, beside the atoms.
 _AS_THEY_ARE = (numpy.generic, torch.device, torch.Size, range)
+# The library classes whose instances are no more than their attributes.
 _RECORDS = (torch.nn.Module, types.SimpleNamespace, argparse.Namespace)
 
 
 class NotDataError(Exception):
     """A value holds something that only code could make."""
 
-    def __init__(self, part: Any) -> None:
+    def __init__(self, part: object) -> None:
         super().__init__(type(part).__name__)
         self.part = part
 
 
-class Classes:
+class RebuildableClasses:
     """The classes whose instances may be rebuilt from their attributes.
 
     They are the user's own, torch's modules, and those that the cell has an instance of already.
@@ -52,7 +56,7 @@ class Classes:
         self._present = {(kind.__module__, kind.__qualname__): kind for kind in present}
 
     def find(self, module: str, name: str) -> type | None:
-        """It imports nothing."""
+        """The class of this name if it may be rebuilt, and else None. It imports nothing."""
         if (module, name) in self._present:
             return self._present[module, name]
         found: Any = sys.modules.get(module)
@@ -65,18 +69,22 @@ class Classes:
 
 
 class Encoder:
-    """Turns values into trees of tuples. An object that several of them share stays shared."""
+    """Turns values into trees of tuples, each of which begins with a tag that says what it is.
 
-    def __init__(self, given: Mapping[Path, Any], classes: Classes) -> None:
+    An object that several values share stays shared. The tags are part of the stored format.
+    """
+
+    def __init__(self, given: Mapping[FieldPath, Any], classes: RebuildableClasses) -> None:
         """`given` has the objects that the cell will give again."""
         self._paths = {id(value): path for path, value in given.items()}
-        self._given, self._classes = given, classes
+        self._given = given
+        self._classes = classes
         self.numbers: dict[int, int] = {}  # of the new objects, by their ids
-        self._alive: list[Any] = []
+        self._alive: list[object] = []  # those objects, so that no other gets one of their ids
 
     @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:
-        """After a failure, later trees do not refer to the objects of the one that failed."""
+        """Forget the block's new objects if it fails, so that no later tree refers to them."""
         count = len(self.numbers)
         try:
             yield
@@ -86,6 +94,10 @@ class Encoder:
             raise
 
     def encode(self, value: Any) -> Any:
+        """A value's tree: only a reference if the cell gives it, or if it was encoded before.
+
+        Raises NotDataError for what only code could make.
+        """
         if type(value) in ATOMS or is_kind(value, _AS_THEY_ARE):
             return ("as is", value) if is_kind(value, tuple) else value
         if id(value) in self._paths:
@@ -107,7 +119,7 @@ class Encoder:
         return "new", number, self.encode_contents(value)
 
     def encode_contents(self, value: Any) -> Any:
-        """The value itself, even if the cell will give it again."""
+        """The tree of the value itself, even if the cell will give it again."""
         if is_kind(value, torch.Tensor):
             if not (value.is_cuda or is_dense(value)):
                 raise NotDataError(value)
@@ -122,32 +134,39 @@ class Encoder:
         if type(value) in _CONTAINERS.values():
             members = self._encode_all(fields.members_of(value))
             return "container", type(value).__name__, self._option_of(value), members
-        is_live = is_training_state(value) and not is_torch_module(value)
-        if is_live or fields.is_data_source(value) or _blank(type(value)) is None:
+        has_live_state = is_training_state(value) and not is_torch_module(value)
+        if has_live_state or fields.is_data_source(value) or _empty_instance(type(value)) is None:
             raise NotDataError(value)
-        kind, attributes = self._class_of(value), fields.attributes_of(value)
+        return self._encode_object(value)
+
+    def _encode_object(self, value: object) -> Any:
+        """An instance as its class, its attributes, and its members if it is a dict or a list."""
+        kind = self._class_of(value)
         members = self._encode_all(fields.members_of(value)) if is_kind(value, (dict, list)) else []
-        return (
-            "object",
-            kind,
-            {n: self._encode_attribute(value, n, part) for n, part in attributes.items()},
-            members,
-        )
+        attributes = {
+            name: self._encode_attribute(value, name, part)
+            for name, part in fields.attributes_of(value).items()
+        }
+        return "object", kind, attributes, members
 
     def _encode_attribute(self, holder: Any, name: str, part: Any) -> Any:
-        """A copy of a library's layer shares the library's own tools with the cell's layer."""
+        """An attribute's tree.
+
+        A private attribute of a library's layer may not be data. It is then taken from a layer of
+        the same class that the cell gives.
+        """
         try:
             with self.attempt():
                 return self.encode(part)
         except NotDataError:
             is_private = name.startswith("_") and name not in fields.MODULE_INTERNALS
-            if is_private and is_torch_module(holder) and fields.is_a_librarys(holder):
+            if is_private and is_torch_module(holder) and fields.is_library_object(holder):
                 for path, other in self._given.items():
                     if type(other) is type(holder) and name in vars(other):
                         return "attribute", path, name
             raise
 
-    def _encode_all(self, values: Any) -> list[Any]:
+    def _encode_all(self, values: Iterable[object]) -> list[Any]:
         return [each if type(each) in ATOMS else self.encode(each) for each in values]
 
     def _encode_table(self, library: TableLibrary, table: Any) -> Any:
@@ -168,6 +187,7 @@ class Encoder:
         return self.encode(factory) if id(factory) in self._paths else None
 
     def _class_of(self, value: Any) -> tuple[str, str]:
+        """The module and the name of a value's class. Raises unless it may be rebuilt."""
         name = type(value).__module__, type(value).__qualname__
         if self._classes.find(*name) is not type(value):
             raise NotDataError(value)
@@ -181,10 +201,15 @@ class Decoder:
     """
 
     def __init__(
-        self, find: Callable[[Path], Any], classes: Classes, place: Callable[[Any, str], Any]
+        self,
+        find: Callable[[FieldPath], Any],
+        classes: RebuildableClasses,
+        place: Callable[[Any, str], Any],
     ) -> None:
-        self._find, self._classes, self._place = find, classes, place
-        self._made: dict[int | None, Any] = {}
+        self._find = find
+        self._classes = classes
+        self._place = place
+        self._made: dict[int | None, Any] = {}  # the new objects, by their numbers
 
     def decode(self, tree: Any) -> Any:
         if type(tree) is not tuple:
@@ -205,11 +230,11 @@ class Decoder:
             case "factory", name:
                 return _FACTORIES[name]
             case "member", kind, name:
-                return self._class(kind).__members__[name]
+                return self._find_class(kind).__members__[name]
             case "fixed", "frozenset", members:
                 return frozenset(self._decode_all(members))
             case "fixed", kind, members:
-                made = tuple if kind == "tuple" else self._class(kind)
+                made = tuple if kind == "tuple" else self._find_class(kind)
                 return tuple.__new__(made, self._decode_all(members))
             case "new", number, inner:
                 self._made[number] = self._decode_new(inner, number)
@@ -217,16 +242,24 @@ class Decoder:
         raise LookupError("it is of an unknown kind")
 
     def decode_contents(self, tree: Any) -> Any:
-        """For a value that is refilled. A tensor stays on the host, and is only to be read."""
-        return tree[1][0] if tree[0] == "tensor" else self._decode_new(tree, None)
+        """The contents with which to refill a value.
+
+        A tensor stays on the host, and must only be read.
+        """
+        if tree[0] == "tensor":
+            on_host, _placement = tree[1]
+            return on_host
+        return self._decode_new(tree, number=None)
 
     def _decode_new(self, tree: Any, number: int | None) -> Any:
+        """Make the object of a tree, and keep it under `number` for the trees that refer to it."""
         match tree:
             case "tensor", (on_host, placement), is_parameter, trains:
                 tensor = on_host if placement is None else self._place(on_host, placement)
-                tensor = tensor.clone() if tensor is on_host else tensor
+                if tensor is on_host:  # equal tensors are stored once
+                    tensor = tensor.clone()
                 if is_parameter:
-                    return torch.nn.Parameter(tensor, trains)
+                    return torch.nn.Parameter(tensor, requires_grad=trains)
                 return tensor.requires_grad_(trains)
             case "array", array:
                 return array
@@ -239,7 +272,7 @@ class Decoder:
                 contents.refill_container(container, self._decode_all(members))
                 return container
             case "object", kind, attributes, members:
-                made = self._made[number] = _blank(self._class(kind))
+                made = self._made[number] = _empty_instance(self._find_class(kind))
                 for name, part in attributes.items():
                     object.__setattr__(made, name, self.decode(part))
                 if members:
@@ -248,7 +281,7 @@ class Decoder:
         raise LookupError("it is of an unknown kind")
 
     def _decode_all(self, trees: list[Any]) -> list[Any]:
-        return [*map(self.decode, trees)]
+        return [self.decode(tree) for tree in trees]
 
     def _decode_table(self, is_series: bool, names: list[Any], arrays: Any, index: Any) -> Any:
         (library,) = TABLE_LIBRARIES  # a save does not say whose table it is
@@ -259,7 +292,7 @@ class Decoder:
         labels, label_names = index
         return library.build(columns, self.decode_contents(labels), label_names, is_series)
 
-    def _class(self, name: tuple[str, str]) -> Any:
+    def _find_class(self, name: tuple[str, str]) -> Any:
         if (kind := self._classes.find(*name)) is None:
             raise LookupError(f"the cell no longer has the class `{name[1]}`")
         return kind
@@ -271,7 +304,7 @@ def _new_container(name: str, option: Any) -> Any:
     return collections.defaultdict(option) if name == "defaultdict" else _CONTAINERS[name]()
 
 
-def _blank(kind: Any) -> Any:
+def _empty_instance(kind: Any) -> Any:
     """An instance with no attributes, made without its class's code. None if there can be none."""
     if kind is object or hasattr(kind, "__del__"):
         return None

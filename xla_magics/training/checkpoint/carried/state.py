@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from xla_magics.base.debug_log import log_suppressed
 from xla_magics.base.figures import MIB
 from xla_magics.base.type_checks import is_kind
 from xla_magics.sharing.changes.heap import held_by
@@ -20,9 +21,14 @@ from xla_magics.sharing.values.arrays import is_optimizer, is_torch_module, size
 from xla_magics.sharing.values.placeholders import UNBOUND
 from xla_magics.source.attributes import is_assigned_by_loading
 from xla_magics.training.checkpoint.carried import contents, fields
-from xla_magics.training.checkpoint.carried.baseline import PART, Baseline, Change, Mark
-from xla_magics.training.checkpoint.carried.encoding import Classes, Decoder, Encoder, NotDataError
-from xla_magics.training.checkpoint.carried.fields import Path, is_clock_reading, is_constant
+from xla_magics.training.checkpoint.carried.baseline import PART_SUFFIX, Baseline, Change, Mark
+from xla_magics.training.checkpoint.carried.encoding import (
+    Decoder,
+    Encoder,
+    NotDataError,
+    RebuildableClasses,
+)
+from xla_magics.training.checkpoint.carried.fields import FieldPath, is_clock_reading, is_constant
 from xla_magics.training.checkpoint.carried.gradients import PendingGradients
 from xla_magics.training.checkpoint.carried.hooks import HookCounts
 from xla_magics.training.checkpoint.carried.variables import LoopVariables
@@ -36,9 +42,9 @@ class UnsavedValue(NamedTuple):
     """A value that cannot be put back."""
 
     name: str  # of its variable
-    text: str
+    text: str  # the value as the user would write it
     why: str
-    bears_on_updates: bool = True
+    bears_on_updates: bool = True  # if so, a resume without it is refused
 
 
 class LoopStage:
@@ -47,54 +53,72 @@ class LoopStage:
     def __init__(
         self, context: LoopContext, parts: Mapping[str, Any], variables: LoopVariables
     ) -> None:
-        self._context, self.variables = context, variables
+        self._context = context
+        self.variables = variables
         self.baseline = Baseline(
-            parts, variables.read(), variables.loop.flow.attributes, context.mark
+            parts, variables.read(), variables.loop.flow.attributes, device_mark=context.mark
         )
-        self._classes = Classes({mark.kind for mark in self.baseline.marks})
+        self._classes = RebuildableClasses({mark.kind for mark in self.baseline.marks})
 
     def objects(self) -> dict[Mark, Any]:
+        """The baseline's objects that are still alive, by their marks."""
         return self.baseline.objects(self.variables.read())
 
     def encode(
-        self, objects: Mapping[Mark, Any], results: Mapping[str, Any], pending: list[Any]
+        self, objects: Mapping[Mark, Any], results: Mapping[str, Any], pending: list[torch.Tensor]
     ) -> "_Encoded":
-        """The changes to these objects, these results, and the gradients of these weights."""
+        """Encode the changes to `objects`, the `results`, and the gradients of `pending`."""
         given = {mark.path: value for mark, value in objects.items() if mark.path}
-        encoder, root = Encoder(given, self._classes), self.baseline.root
-        encoded = _Encoded([], [], [], encoder.numbers)
-        encoded.losses.extend(_losses_of_iterators(objects))
-        changes = [each for each in self.baseline.changes(objects) if _is_state(each, objects)]
-        waiting = {*map(id, pending)}
-        changes += (
-            Change("assign", m, "grad", v.grad) for m, v in objects.items() if id(v) in waiting
+        encoder = Encoder(given, self._classes)
+        encoded = _Encoded(
+            stored=[], changes=[], unsaved=[*_unsaved_iterators(objects)], new_ids=encoder.numbers
         )
-        for change in (*changes, *(Change("assign", root, *each) for each in results.items())):
+        for change in self._changes_to_save(objects, results, pending):
             try:
                 with encoder.attempt():
                     tree = _encode(change, encoder)
             except NotDataError as error:
-                is_result = change.holder is root and change.label in results
-                encoded.losses.extend(_losses_of(change, error.part, objects, is_result))
+                is_result = change.holder is self.baseline.root and change.label in results
+                if unsaved := _unsaved_change(change, error.part, objects, is_result):
+                    encoded.unsaved.append(unsaved)
             else:
                 kind = type(change.value).__name__
                 encoded.stored.append((change.action, change.path, change.text, kind, tree))
                 encoded.changes.append(change)
         return encoded
 
+    def _changes_to_save(
+        self, objects: Mapping[Mark, Any], results: Mapping[str, Any], pending: list[torch.Tensor]
+    ) -> list[Change]:
+        changes = [each for each in self.baseline.changes(objects) if _is_state(each, objects)]
+        pending_ids = {id(weight) for weight in pending}
+        for mark, value in objects.items():
+            if id(value) in pending_ids:
+                changes.append(Change("assign", mark, "grad", value.grad))
+        for key, value in results.items():
+            changes.append(Change("assign", self.baseline.root, key, value))
+        return changes
+
     def put_back(self, stored: list[Any]) -> list[UnsavedValue]:
-        """Returns what the cell has no place for. A variable that it no longer has is left out."""
+        """Apply a save's changes, and return the values that the cell has no place for.
+
+        A variable that the cell no longer has is left out, and not returned.
+        """
         objects = self.objects()
         for action, path, *_ in stored:  # the device may have no room for two states
-            if action == "refill" and is_optimizer(optimizer := self._at(path, objects)):
-                optimizer.state.clear()
+            if action == "refill":
+                value = self._object_at(path, objects)
+                if is_optimizer(value):
+                    value.state.clear()
 
-        def find(path: Path) -> Any:
-            if (value := self._at(path, objects)) is UNBOUND:
+        def find(path: FieldPath) -> Any:
+            value = self._object_at(path, objects)
+            if value is UNBOUND:
                 raise LookupError("the cell no longer has it, or a part of it")
             return value
 
-        decoder, losses = Decoder(find, self._classes, self._context.place), []
+        decoder = Decoder(find, self._classes, self._context.place)
+        unsaved = []
         for action, path, text, kind, tree in stored:
             try:
                 if action == "refill":
@@ -102,29 +126,33 @@ class LoopStage:
                 else:
                     self._assign(action, path, decoder.decode(tree), find(path[:-1]))
             except (LookupError, ValueError, RuntimeError) as error:
-                if path[0] in self.variables.by_key or path[0].endswith(PART):
+                if path[0] in self.variables.by_key or path[0].endswith(PART_SUFFIX):
                     why = str(error).partition("\n")[0].rstrip(".")
-                    losses.append(UnsavedValue(path[0].removesuffix(PART), text, why))
-        return losses
+                    unsaved.append(UnsavedValue(_variable_of(path), text, why))
+                else:
+                    log_suppressed("putting back a variable that the loop no longer has")
+        return unsaved
 
-    def _at(self, path: Path, objects: Mapping[Mark, Any]) -> Any:
+    def _object_at(self, path: FieldPath, objects: Mapping[Mark, Any]) -> Any:
+        """The object that the baseline has at this path, or UNBOUND."""
         mark = self.baseline.find(path)
         return objects.get(mark, UNBOUND) if type(mark) is Mark else UNBOUND
 
-    def _refill(self, path: Path, kind: str, new: Any, value: Any) -> None:
+    def _refill(self, path: FieldPath, kind: str, new: Any, value: Any) -> None:
         if type(value).__name__ != kind:
             raise ValueError(f"it was a `{kind}`, and is now a `{type(value).__name__}`")
         contents.refill(value, new)
         self.baseline.find(path).was_refilled = True
 
-    def _assign(self, action: str, path: Path, value: Any, holder: Any) -> None:
+    def _assign(self, action: str, path: FieldPath, value: Any, holder: Any) -> None:
+        """Assign or remove the field at this path, which is a variable if it has one label."""
         mark, label = self.baseline.find(path[:-1]), path[-1]
         if action == "remove":
             if mark.path:
                 fields.remove(holder, label)
             return
         if type(value) is collections.defaultdict and value.default_factory is None:
-            # It was a lambda, which could not be saved.
+            # Its factory was a lambda, which could not be saved: take the one that the cell gives.
             old = fields.fields_of(holder).get(label)
             value.default_factory = getattr(old, "default_factory", None)
         if mark.path:
@@ -135,9 +163,11 @@ class LoopStage:
 
 
 class _Encoded(NamedTuple):
-    stored: list[Any]
+    """One stage's changes, ready for a save."""
+
+    stored: list[Any]  # for each change: its action, path, text, class name and encoded value
     changes: list[Change]  # that those stand for
-    losses: list[UnsavedValue]
+    unsaved: list[UnsavedValue]
     new_ids: Mapping[int, int]  # of the objects that the loop has made
 
 
@@ -147,7 +177,8 @@ class CarriedState:
     def __init__(
         self, context: LoopContext, parts: Mapping[str, Any], is_over_batches: bool
     ) -> None:
-        self._context, self._parts = context, parts
+        self._context = context
+        self._parts = parts
         self.start = LoopStage(context, parts, LoopVariables.at_the_start(is_over_batches))
         self._this_pass: LoopStage | None = None
         self.has_optimizer = _has_optimizer(self.start)
@@ -158,35 +189,41 @@ class CarriedState:
         self._hooks.begin_epoch()
 
     def begin_pass(self) -> LoopStage:
+        """Take a second baseline, after the epoch's first lines have run."""
         self._hooks.begin_pass()
         self._this_pass = LoopStage(self._context, self._parts, self.start.variables.at_a_pass())
         self.has_optimizer |= _has_optimizer(self._this_pass)
         return self._this_pass
 
     def models(self) -> dict[str, Any]:
+        """The loop's variables that hold a model, by their keys."""
         values = self.start.variables.read()
         return {key: value for key, value in values.items() if is_torch_module(value)}
 
     def kinds(self) -> dict[str, str]:
         """The class of each variable's value when the loop began."""
-        return {key: _kind_of(part) for key, part in self.start.baseline.root.parts.items()}
+        return {key: _class_name_of(part) for key, part in self.start.baseline.root.parts.items()}
 
     def record(self, is_in_a_pass: bool, has_ended: bool) -> dict[str, Any]:
-        """Plain data, with the loop's own tensors in it."""
-        objects, pending = self.start.objects(), self.gradients.weights()
+        """What a save keeps of the variables: plain data, with the loop's own tensors in it."""
+        objects = self.start.objects()
+        pending = self.gradients.weights()
         first = self.start.encode(objects, self.start.variables.read_results(has_ended), pending)
-        first.losses.extend(map(_loss_of_a_hook, self._hooks.changed(is_in_a_pass)))
+        first.unsaved.extend(_unsaved_hook(mark) for mark in self._hooks.changed(is_in_a_pass))
         record: dict[str, Any] = {
             "changes": first.stored,
-            "losses": [*map(tuple, first.losses)],
+            "losses": [tuple(each) for each in first.unsaved],  # the values that a resume loses
             "kinds": self.kinds(),
         }
-        if is_in_a_pass and (stage := self._this_pass):
+        stage = self._this_pass
+        if is_in_a_pass and stage:
             in_pass = stage.objects()
             _include_earlier_changes(stage.baseline, in_pass, first, objects)
-            second = stage.encode(in_pass, {}, pending)
+            second = stage.encode(in_pass, results={}, pending=pending)
             record["changes in the pass"] = second.stored
-            record["losses"] += [tuple(each) for each in second.losses if each not in first.losses]
+            record["losses"] += [
+                tuple(each) for each in second.unsaved if each not in first.unsaved
+            ]
             record["constants of the pass"] = self._constants_of(stage)
         return record
 
@@ -211,15 +248,17 @@ def changed_data(objects: Mapping[Mark, Any], changes: list[Change]) -> list[Any
 
 def _has_optimizer(stage: LoopStage) -> bool:
     marks = stage.baseline.marks
-    return any(issubclass(each.kind, torch.optim.Optimizer) or _has_groups(each) for each in marks)
+    return any(
+        issubclass(each.kind, torch.optim.Optimizer) or _wraps_an_optimizer(each) for each in marks
+    )
 
 
-def _has_groups(mark: Mark) -> bool:
-    """Whether it is a wrapper around an optimizer that does not inherit from one."""
+def _wraps_an_optimizer(mark: Mark) -> bool:
+    """Whether a mark is of a listed wrapper that does not inherit from `Optimizer`."""
     return bool(mark.is_in_a_part and mark.reference and hasattr(mark.reference(), "param_groups"))
 
 
-def _kind_of(part: Any) -> str:
+def _class_name_of(part: object) -> str:
     return (part.kind if type(part) is Mark else type(part)).__name__
 
 
@@ -230,7 +269,10 @@ def _encode(change: Change, encoder: Encoder) -> Any:
 
 
 def _is_state(change: Change, objects: Mapping[Mark, Any]) -> bool:
-    """False for a clock's reading, and for what a data set opens or loads on first use."""
+    """Whether a change is worth saving.
+
+    A clock's reading is not, and neither is what a data set opens or loads on first use.
+    """
     if change.action != "assign":
         return True
     before = change.holder.parts.get(change.label)
@@ -241,7 +283,7 @@ def _is_state(change: Change, objects: Mapping[Mark, Any]) -> bool:
     return not is_first_use or is_constant(change.value) or _is_small_array(change.value)
 
 
-def _is_a_plain_number(value: Any) -> bool:
+def _is_a_plain_number(value: object) -> bool:
     return type(value) in (int, float) and not is_clock_reading(value)
 
 
@@ -249,53 +291,62 @@ def _is_small_array(value: Any) -> bool:
     return is_kind(value, fields.ARRAYS) and size_of(value) <= _MOST_BYTES_OF_A_PASS
 
 
-def _losses_of(
-    change: Change, part: Any, objects: Mapping[Mark, Any], is_result: bool
-) -> Iterator[UnsavedValue]:
-    """`part` is what in the changed value is not data."""
-    holder, name = objects[change.holder], change.path[0].removesuffix(PART)
-    if change.action == "assign" and fields.is_a_librarys(holder) and not is_torch_module(part):
-        return  # the library keeps its own books there
+def _variable_of(path: FieldPath) -> str:
+    """The name of the variable or the listed part at which a path begins."""
+    return str(path[0]).removesuffix(PART_SUFFIX)
+
+
+def _unsaved_change(
+    change: Change, part: object, objects: Mapping[Mark, Any], is_result: bool
+) -> UnsavedValue | None:
+    """Describe a change that `part` keeps from being saved. None if no resume needs it."""
+    holder = objects[change.holder]
+    if change.action == "assign" and fields.is_library_object(holder) and not is_torch_module(part):
+        return None  # the library keeps its own records there
     if is_result and not is_torch_module(change.value):
-        return  # the loop makes it before it uses it
+        return None  # the loop makes it before it uses it
     kind = f"{'optimizer' if is_optimizer(part) else 'object'} of the class `{type(part).__name__}`"
     if part is change.value:
         why = f"the loop has replaced it with a new {kind}, which only code can make"
     else:
         why = f"it holds an {kind}, which only code can make"
-    bears = not is_result and (_bears_on_updates(part) or is_training_state(change.value))
-    yield UnsavedValue(name, change.text, why, bears)
+    matters = not is_result and (_bears_on_updates(part) or is_training_state(change.value))
+    return UnsavedValue(_variable_of(change.path), change.text, why, bears_on_updates=matters)
 
 
-def _loss_of_a_hook(mark: Mark) -> UnsavedValue:
+def _unsaved_hook(mark: Mark) -> UnsavedValue:
     why = "the loop has added or removed one of its hooks. Register each hook before the loop"
-    return UnsavedValue(mark.path[0].removesuffix(PART), mark.text, why)
+    return UnsavedValue(_variable_of(mark.path), mark.text, why)
 
 
-def _losses_of_iterators(objects: Mapping[Mark, Any]) -> Iterator[UnsavedValue]:
-    """An iterator that the loop uses has a place in its items, which nothing can read."""
+def _unsaved_iterators(objects: Mapping[Mark, Any]) -> Iterator[UnsavedValue]:
+    """The iterators that the loop uses. Nothing can read how far one has got."""
     for mark, value in objects.items():
-        is_opaque = is_kind(value, Iterator) and fields.is_a_librarys(value)
+        is_opaque = is_kind(value, Iterator) and fields.is_library_object(value)
         if is_opaque and mark.is_followed and mark.stamp is None and _bears_on_updates(value):
             generators = (each for each in held_by([value]) if type(each) is GeneratorType)
             if not any(each.gi_running for each in generators):  # else it is the loop's own
                 why = f"it is a `{mark.kind.__name__}`, whose place in its items cannot be saved"
-                yield UnsavedValue(mark.path[0].removesuffix(PART), mark.text, why)
+                yield UnsavedValue(_variable_of(mark.path), mark.text, why)
 
 
-def _bears_on_updates(value: Any) -> bool:
-    """False for a library's object that is no part of training, as a bar, a logger or a file."""
+def _bears_on_updates(value: object) -> bool:
+    """Whether a value may affect the training, as a bar, a logger or a file does not."""
     if is_kind(value, io.IOBase):
         return False
     is_active = callable(value) or is_kind(value, (Iterator, *GENERATORS, *fields.ARRAYS))
     is_for_training = is_training_state(value) or fields.is_data_source(value)
-    return is_active or is_for_training or not fields.is_a_librarys(value)
+    return is_active or is_for_training or not fields.is_library_object(value)
 
 
 def _include_earlier_changes(
     baseline: Baseline, objects: Mapping[Mark, Any], first: _Encoded, earlier: Mapping[Mark, Any]
 ) -> None:
-    """Has a pass's changes include all that the epoch's first lines might change on a resume."""
+    """Mark as changed in a pass all that the epoch's first lines may change on a resume.
+
+    `baseline` and `objects` are the pass's. `first` and `earlier` are the changes and the objects
+    since the loop's start.
+    """
     marks = {id(value): mark for mark, value in objects.items()}
     for change in first.changes:
         mark = marks.get(id(earlier[change.holder])) if change.holder.path else baseline.root
@@ -303,7 +354,7 @@ def _include_earlier_changes(
             mark.was_refilled = True
         elif mark:
             mark.assigned.add(change.label)
-    given = {*map(id, earlier.values())}
+    given = {id(value) for value in earlier.values()}
     for mark, value in objects.items():
         if mark.is_in_a_part or id(value) in given or not (mark.path and mark.is_followed):
             continue

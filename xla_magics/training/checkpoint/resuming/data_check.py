@@ -15,8 +15,8 @@ from xla_magics.integrations.registry import is_table
 from xla_magics.sharing.changes.heap import held_by
 from xla_magics.sharing.values.arrays import is_dense, is_on_device, size_of
 from xla_magics.training.checkpoint.carried import fields
-from xla_magics.training.checkpoint.carried.baseline import PART, Mark
-from xla_magics.training.checkpoint.carried.fields import Path
+from xla_magics.training.checkpoint.carried.baseline import PART_SUFFIX, Mark
+from xla_magics.training.checkpoint.carried.fields import FieldPath
 from xla_magics.training.checkpoint.resuming import fingerprints
 from xla_magics.training.checkpoint.resuming.fingerprints import Samples, Summary, are_alike
 from xla_magics.training.context import LoopContext
@@ -29,19 +29,27 @@ _MOST_BYTES_FROM_A_DEVICE = 16 * MIB
 
 
 class DataCheck:
-    """Describes one run's data. Make it before anything is restored."""
+    """Describes one run's data, and finds where it differs from the saved description.
+
+    Make it before the loop's variables are put back.
+    """
 
     def __init__(
         self, context: LoopContext, objects: Mapping[Mark, Any], saved: Mapping[str, Any]
     ) -> None:
-        self._context, self._saved = context, saved
+        self._context = context
+        self._saved = saved
         self._samples: dict[int, tuple[weakref.ref[Any], Samples]] = {}  # by the data set's id
         self._indices = weakref.WeakKeyDictionary[Any, dict[str, bytes]]()  # by sampler
         self._marks = {mark.path: mark for mark in objects}
         with context.uncounted():
-            self._arrays = {m.path: fingerprints.summarise(a) for m, a in _some_arrays(objects)}
-        self._sources = {mark.path: self._describe(each) for mark, each in _sources(objects)}
-        self._given = dict(self._samples)
+            self._arrays = {
+                mark.path: fingerprints.summarise(array) for mark, array in _some_arrays(objects)
+            }
+        self._sources = {
+            mark.path: self._describe(each) for mark, each in _outermost_sources(objects)
+        }
+        self._samples_at_the_start = dict(self._samples)
         self._passes: dict[int, dict[str, Any]] = dict(saved.get("passes", {}))
         self._checked_passes: set[int] = set()
 
@@ -51,10 +59,14 @@ class DataCheck:
         return bool(self._passes)
 
     def record(self) -> dict[str, Any]:
+        """What a save keeps of the data."""
         return {"arrays": self._arrays, "sources": self._sources, "passes": self._passes}
 
     def forget_samples(self) -> None:
-        """For data sets that still have what an earlier loop set, which may show in a sample."""
+        """Compare no samples of the data sets seen so far, and keep the saved ones.
+
+        This is for data sets that still have what an earlier loop set, which may show in a sample.
+        """
         self._samples = {key: (dataset, {}) for key, (dataset, _) in self._samples.items()}
         for path, now in self._sources.items():
             now["samples"] = self._saved.get("sources", {}).get(path, now)["samples"]
@@ -66,9 +78,9 @@ class DataCheck:
             if difference := _difference(then, now):
                 yield f"`{self._marks[path].text}` {difference}"
 
-    def other_arrays(self, changed: Collection[Path]) -> list[Mark]:
+    def other_arrays(self, changed: Collection[FieldPath]) -> list[Mark]:
         """The tensors, arrays and tables that differ, and that the save does not replace."""
-        saved: dict[Path, Summary] = self._saved.get("arrays", {})
+        saved: dict[FieldPath, Summary] = self._saved.get("arrays", {})
         return [
             self._marks[path]
             for path, now in self._arrays.items()
@@ -76,31 +88,38 @@ class DataCheck:
             and not any(path[:length] in changed for length in range(1, len(path) + 1))
         ]
 
-    def inputs(self, only_if_varying: bool) -> set[Path]:
-        """The values from which the loop itself builds its data."""
+    def inputs(self, only_if_varying: bool) -> set[FieldPath]:
+        """The paths of the values from which the loop itself builds its data.
+
+        With `only_if_varying`, only the passes whose data differs from epoch to epoch count.
+        """
         passes = (each for each in self._passes.values() if each["varies"] or not only_if_varying)
         return {path for each in passes for path in each["inputs"]}
 
     def is_built_by_the_loop(self, loader: Any) -> bool:
-        known = self._given.get(id(dataset := _dataset_of(loader)))
+        """Whether this loader's data set was not there when the loop began."""
+        dataset = _dataset_of(loader)
+        known = self._samples_at_the_start.get(id(dataset))
         return not (known and known[0]() is dataset)
 
     def begin_pass(
         self, loader: Any, epoch: int, number: int, recipe: Mapping[str, Any], is_as_before: bool
     ) -> str | None:
-        """Returns how a resumed run's data differs from what this pass had before.
+        """Note a pass's data, and return how it differs from the saved run's, if it does.
 
         `recipe` has the `inputs` and the `text` that make the loader. `is_as_before` tells that
         none of the saved inputs was edited.
         """
-        now, then = self._describe(loader), self._passes.get(number)
+        now = self._describe(loader)
+        then = self._passes.get(number)
         is_first = number not in self._checked_passes
         self._checked_passes.add(number)
         seen = {**recipe, "data": now, "epoch": epoch, "has seen more": False, "varies": False}
         self._passes[number] = seen
         if then is None:
             return None
-        difference, is_a_new_epoch = _difference(then["data"], now), then["epoch"] != epoch
+        difference = _difference(then["data"], now)
+        is_a_new_epoch = then["epoch"] != epoch
         # A loop may draw other data for each epoch, and after one epoch that has not shown yet.
         is_same_recipe = is_as_before and then["text"] == recipe["text"]
         may_vary = then["varies"] or (is_same_recipe and not then["has seen more"])
@@ -110,26 +129,39 @@ class DataCheck:
         seen["varies"] = then["varies"] or bool(difference)
         return None
 
-    def _describe(self, source: Any) -> Description:
-        loader, dataset = getattr(source, "_loader", source), _dataset_of(source)
-        known = self._samples.get(id(dataset))
-        if known and known[0]() is dataset:
-            samples = known[1]
-        else:
-            in_a_worker = _may_use_a_worker(loader)
-            with self._context.uncounted(), self._context.sharing_draws():
-                samples = fingerprints.take_samples(dataset, in_a_worker)
-            with contextlib.suppress(TypeError):  # a list has no weak reference
-                self._samples[id(dataset)] = weakref.ref(dataset), samples
-        sampler = sampler_of(loader) if is_kind(loader, DataLoader) else None
-        if is_kind(loader, DataLoader) and is_kind(loader.sampler, (list, range, *fields.ARRAYS)):
-            sampler = loader.sampler
+    def _describe(self, source: object) -> Description:
+        """The length, the indices and a few samples of a loader or a data set."""
+        loader = getattr(source, "_loader", source)  # inside an MpDeviceLoader
+        dataset = _dataset_of(source)
+        samples = self._samples_of(dataset, loader)
+        indices = self._indices_of(dataset, loader)
+        return {"length": fingerprints.length_of(dataset), "indices": indices, "samples": samples}
+
+    def _samples_of(self, dataset: object, loader: object) -> Samples:
+        """A few samples, which are loaded only the first time that a data set is seen."""
+        if id(dataset) in self._samples:
+            reference, samples = self._samples[id(dataset)]
+            if reference() is dataset:
+                return samples
+        in_a_worker = _may_use_a_worker(loader)
+        with self._context.uncounted(), self._context.sharing_draws():
+            samples = fingerprints.take_samples(dataset, in_a_worker)
+        with contextlib.suppress(TypeError):  # a list has no weak reference
+            self._samples[id(dataset)] = weakref.ref(dataset), samples
+        return samples
+
+    def _indices_of(self, dataset: object, loader: Any) -> dict[str, bytes]:
+        sampler = None
+        if is_kind(loader, DataLoader):
+            sampler = sampler_of(loader)
+            if is_kind(loader.sampler, (list, range, *fields.ARRAYS)):
+                sampler = loader.sampler
         indices = fingerprints.describe_indices(dataset, sampler)
         if not is_kind(sampler, fields.ARRAYS):
             # As first seen, since a sampler may keep the indices that it drew for its last epoch.
             with contextlib.suppress(TypeError):  # a list has no weak reference
                 indices = self._indices.setdefault(sampler, indices)
-        return {"length": fingerprints.length_of(dataset), "indices": indices, "samples": samples}
+        return indices
 
 
 def _dataset_of(source: Any) -> Any:
@@ -138,6 +170,7 @@ def _dataset_of(source: Any) -> Any:
 
 
 def _may_use_a_worker(source: Any) -> bool:
+    """Whether samples may be loaded in a forked process, as a loader's workers do."""
     if is_kind(source, DataLoader):
         return bool(source.num_workers)
     tensors = (each for each in held_by([source]) if is_kind(each, torch.Tensor))
@@ -145,6 +178,7 @@ def _may_use_a_worker(source: Any) -> bool:
 
 
 def _difference(then: Description, now: Description) -> str | None:
+    """How a data set differs from its saved description, in words, or None."""
     if None not in (then["length"], now["length"]) and then["length"] != now["length"]:
         return f"had {then['length']:,} samples, and now has {now['length']:,}"
     if any(then["indices"].get(name, each) != each for name, each in now["indices"].items()):
@@ -155,25 +189,47 @@ def _difference(then: Description, now: Description) -> str | None:
     return None
 
 
-def _sources(objects: Mapping[Mark, Any]) -> list[tuple[Mark, Any]]:
+def _outermost_sources(objects: Mapping[Mark, Any]) -> list[tuple[Mark, Any]]:
     """The loaders and data sets that are not inside another."""
-    found = {m: v for m, v in objects.items() if fields.is_data_source(v) and m.is_followed}
+    found = {
+        mark: value
+        for mark, value in objects.items()
+        if fields.is_data_source(value) and mark.is_followed
+    }
     inner = {part for mark in found for part in mark.parts.values() if type(part) is Mark}
-    return [(m, v) for m, v in found.items() if m not in inner and not is_kind(v, Sampler)]
+    return [
+        (mark, value)
+        for mark, value in found.items()
+        if mark not in inner and not is_kind(value, Sampler)
+    ]
 
 
 def _some_arrays(objects: Mapping[Mark, Any]) -> Iterator[tuple[Mark, Any]]:
-    """A few of each variable's, and first its small matrices: a norm's weights are all alike."""
+    """A few arrays of each variable, by which to compare it.
+
+    Small matrices come first. A vector tells less, since the weights of all norm layers start
+    alike.
+    """
     by_variable: dict[Any, list[tuple[Mark, Any]]] = {}
     for mark, value in objects.items():
-        if mark.stamp is not None and not mark.path[0].endswith(PART) and _is_readable(value):
+        if (
+            mark.stamp is not None
+            and not mark.path[0].endswith(PART_SUFFIX)
+            and _is_readable(value)
+        ):
             by_variable.setdefault(mark.path[0], []).append((mark, value))
+
+    def small_matrices_first(pair: tuple[Mark, Any]) -> tuple[bool, int, str]:
+        mark, array = pair
+        return array.ndim < 2, math.prod(array.shape), mark.text
+
     for arrays in by_variable.values():
-        arrays.sort(key=lambda each: (each[1].ndim < 2, math.prod(each[1].shape), each[0].text))
+        arrays.sort(key=small_matrices_first)
         yield from arrays[:_ARRAYS_OF_A_VARIABLE]
 
 
 def _is_readable(value: Any) -> bool:
+    """Whether a value is an array or a table that is cheap enough to summarise."""
     if not is_kind(value, torch.Tensor):
         return is_kind(value, fields.ARRAYS) or is_table(value)
     if value.is_cuda or is_on_device(value):

@@ -13,6 +13,7 @@ import numpy
 import torch
 from torch.utils.data import IterableDataset, Subset
 
+from xla_magics.base.debug_log import log_suppressed
 from xla_magics.base.type_checks import is_a, is_kind
 from xla_magics.integrations.registry import library_of_table
 from xla_magics.sharing.values.arrays import digest
@@ -24,17 +25,25 @@ from xla_magics.training.checkpoint.randomness import RootSeeds, generators_in, 
 Summary = str | tuple[Any, ...]  # exact, or a shape with a norm and a projection
 Samples = dict[tuple[int, tuple[Any, ...]], Summary]  # by index, and by place in the sample
 
-_PLACES = (1.0, 0.0, 0.5, 0.85, 0.15, 0.7, 0.3, 0.95)  # in a data set; the ends tell folds apart
-_LOADS = 3  # of each sample
-_SAMPLING_SECONDS, _WORKER_SECONDS = 3.0, 60.0
-_MOST_ELEMENTS, _MOST_EXACT_ELEMENTS, _MOST_LEAVES = 65_536, 4096, 64
+# Where samples are taken, as shares of a data set's length. The ends tell folds apart.
+_SAMPLED_SHARES = (1.0, 0.0, 0.5, 0.85, 0.15, 0.7, 0.3, 0.95)
+_LOADS_PER_SAMPLE = 3  # to see which of its parts repeat
+_SAMPLING_SECONDS = 3.0  # after which no further sample is begun
+_WORKER_SECONDS = 60.0  # for which a worker's samples are awaited
+_MOST_ELEMENTS = 65_536  # that are read of one array
+_MOST_EXACT_ELEMENTS = 4096  # in an array of integers that gets an exact digest
+_MOST_LEAVES = 64  # that are read of one container in a sample
 _MOST_DEPTH = 4  # of the containers in a sample
 _TOLERANCE = 1e-4  # another host's CPU may round differently
-_forking = threading.Lock()
+_fork_lock = threading.Lock()
 
 
 def summarise(array: Any) -> Summary:
-    """Of a tensor, a NumPy array or a table."""
+    """A short description of a tensor, a NumPy array or a table, from a spread of its items.
+
+    It is exact for text, tables and a few integers. Other numbers give a norm and a projection,
+    which can be compared in spite of rounding.
+    """
     if library := library_of_table(array):
         hashes = library.hash_rows(array, stride=len(array) // _MOST_ELEMENTS + 1)
         return f"{array.shape} {digest(hashes).hex()}"
@@ -43,7 +52,7 @@ def summarise(array: Any) -> Summary:
     picked = flat[:: len(flat) // _MOST_ELEMENTS + 1]
     if torch.is_tensor(picked):
         picked = (picked.double() if picked.is_floating_point() else picked).numpy()
-    if picked.dtype.kind not in "fiub":
+    if picked.dtype.kind not in "fiub":  # it holds no numbers
         return f"{shape} {mix([each for each in picked.tolist() if type(each) is str])}"
     if picked.dtype.kind != "f" and picked.dtype.itemsize > 1 and len(flat) <= _MOST_EXACT_ELEMENTS:
         return f"{shape} {digest(picked.astype(numpy.int64)).hex()}"
@@ -53,14 +62,18 @@ def summarise(array: Any) -> Summary:
 
 
 def are_alike(one: Summary, other: Summary) -> bool:
+    """Whether two summaries describe the same values, but for rounding."""
     if isinstance(one, str) or isinstance(other, str):
         return one == other
-    gap = max(abs(one[1] - other[1]), abs(one[2] - other[2]))
-    return bool(one[0] == other[0] and gap <= _TOLERANCE * one[1])
+    shape, norm, projection = one
+    other_shape, other_norm, other_projection = other
+    gap = max(abs(norm - other_norm), abs(projection - other_projection))
+    return bool(shape == other_shape and gap <= _TOLERANCE * norm)
 
 
 @functools.cache
 def _direction() -> Any:
+    """The fixed random vector on which arrays are projected."""
     return numpy.random.RandomState(0).standard_normal(_MOST_ELEMENTS + 1)
 
 
@@ -71,7 +84,8 @@ def describe_indices(dataset: Any, sampler: Any) -> dict[str, bytes]:
     depth = 0
     while is_kind(dataset, Subset):
         lists[f"subset {depth}"] = dataset.indices
-        dataset, depth = dataset.dataset, depth + 1
+        dataset = dataset.dataset
+        depth += 1
     digests = {}
     for name, each in lists.items():
         with contextlib.suppress(TypeError, ValueError):  # it holds something else
@@ -88,7 +102,7 @@ def length_of(dataset: Any) -> int | None:
 
 
 def take_samples(dataset: Any, in_a_worker: bool) -> Samples:
-    """A few samples under fixed seeds, without the parts of them that do not repeat."""
+    """Summaries of a few samples under fixed seeds, without the parts that do not repeat."""
     if is_kind(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
         return {}
     if in_a_worker:  # a file that it opens on first use must not be open when the workers start
@@ -98,20 +112,28 @@ def take_samples(dataset: Any, in_a_worker: bool) -> Samples:
 
 
 def _load_samples(dataset: Any) -> Samples:
-    length, deadline = length_of(dataset) or 0, time.monotonic() + _SAMPLING_SECONDS
-    generators, samples, varying = generators_in([dataset]), Samples(), set()
-    for index in dict.fromkeys(round(place * (length - 1)) for place in _PLACES if length):
+    length = length_of(dataset) or 0
+    deadline = time.monotonic() + _SAMPLING_SECONDS
+    generators = generators_in([dataset])
+    if not length:
+        return {}
+    samples = Samples()
+    varying = set()  # the places in a sample that differ from load to load
+    for index in dict.fromkeys(round(share * (length - 1)) for share in _SAMPLED_SHARES):
         loads = []
-        for _ in range(_LOADS):
+        for _ in range(_LOADS_PER_SAMPLE):
             RootSeeds(0, 0, 0).seed("sample", index)
             for number, generator in enumerate(generators):
                 reseed(generator, mix("sample", index, number))
             try:
                 loads.append(dict(_leaves(dataset[index], ())))
             except Exception:  # it may need other keys, or a worker's set-up: the loop will tell
+                log_suppressed("loading a sample by which to recognise a data set")
                 return {}
         first, *others = loads
-        varying |= {place for place in first if any(o.get(place) != first[place] for o in others)}
+        varying |= {
+            place for place in first if any(other.get(place) != first[place] for other in others)
+        }
         samples |= {(index, place): summary for place, summary in first.items()}
         if time.monotonic() > deadline:
             break
@@ -119,6 +141,7 @@ def _load_samples(dataset: Any) -> Samples:
 
 
 def _leaves(value: Any, place: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Summary]]:
+    """A summary of each array, number and text in a sample, with its place in the sample."""
     if is_kind(value, (*ARRAYS, numpy.generic, float)) or is_a(value, "PIL.Image", "Image"):
         yield place, summarise(value if torch.is_tensor(value) else numpy.asarray(value))
     elif type(value) in (bool, int, str, bytes):
@@ -128,12 +151,14 @@ def _leaves(value: Any, place: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...
     elif len(place) < _MOST_DEPTH:
         is_listed = is_kind(value, (list, tuple))
         named = value if is_kind(value, Mapping) else attributes_of(value)
-        for key, part in [*(enumerate(value) if is_listed else named.items())][:_MOST_LEAVES]:
+        items = list(enumerate(value) if is_listed else named.items())
+        for key, part in items[:_MOST_LEAVES]:
             yield from _leaves(part, (*place, str(key)))
 
 
 @contextlib.contextmanager
 def _keeping_generators(dataset: Any) -> Iterator[None]:
+    """Put the global generators and the data set's own back as they were, afterwards."""
     shared = RandomState.capture()
     own = [(each, contents.contents_of(each)) for each in generators_in([dataset])]
     try:
@@ -145,19 +170,20 @@ def _keeping_generators(dataset: Any) -> Iterator[None]:
 
 
 def _in_a_worker(load: Callable[[], Samples]) -> Samples:
+    """The samples that `load` gives in a forked process, or none if that dies or hangs."""
     context = multiprocessing.get_context("fork")
-    ours, theirs = context.Pipe(duplex=False)
+    receiver, sender = context.Pipe(duplex=False)
 
     def work() -> None:
         torch.set_num_threads(1)  # the parent's threads are not in a fork
-        theirs.send(load())
+        sender.send(load())
 
     worker = context.Process(target=work, daemon=True)
-    with _forking, theirs:
+    with _fork_lock, sender:
         worker.start()
     try:
-        with ours, contextlib.suppress(EOFError):  # it has died, as the loader's will
-            samples: Samples = ours.recv() if ours.poll(_WORKER_SECONDS) else {}
+        with receiver, contextlib.suppress(EOFError):  # it has died, as the loader's will
+            samples: Samples = receiver.recv() if receiver.poll(_WORKER_SECONDS) else {}
             return samples
         return {}
     finally:

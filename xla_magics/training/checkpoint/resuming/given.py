@@ -15,7 +15,7 @@ ByPart = dict[str, Settings]
 
 
 class GivenSettings:
-    """What the parts came with, and what the cell assigns to them before its loop.
+    """The settings that the parts were built with, or assigned before the loop.
 
     Make it before the parts are restored.
     """
@@ -27,7 +27,7 @@ class GivenSettings:
         self._unrestored: set[str] = set()  # the optimizers that have kept their settings
 
     def before_restoring(self) -> None:
-        """Notes what the cell has assigned since the parts were built, or last restored."""
+        """Note what the cell has assigned since the parts were built, or last restored."""
         for name, settings in self._read().items():
             restored = self._restored[name]
             for key, value in settings.items():
@@ -35,9 +35,11 @@ class GivenSettings:
                     self._assigned[name][key] = value
 
     def after_restoring(self, keeps_rates: bool) -> None:
-        """With `keeps_rates`, an optimizer keeps the cell's own until the loop begins.
+        """Note the restored settings, so that later assignments can be told from them.
 
-        The cell may yet make a scheduler, which would take a restored rate for the first one.
+        With `keeps_rates`, an optimizer without a scheduler keeps the cell's own settings until the
+        loop begins. The cell may yet make a scheduler, which would take a restored rate for the
+        first one.
         """
         scheduled = [getattr(part, "optimizer", None) for part in self._parts.values()]
         for name, part in self._parts.items():
@@ -55,13 +57,15 @@ class GivenSettings:
         assignment holds, unless the part is now built with another value.
         """
         self.before_restoring()
-        for name in self._parts.keys() & saved.get("assigned", {}).keys() - self._unrestored:
+        assigned_then = saved.get("assigned", {}).keys() - self._unrestored
+        for name in self._parts.keys() & assigned_then:
             for key, value in saved["assigned"][name].items():
                 if are_equal(saved["built"][name].get(key), self._built[name].get(key)):
                     self._assigned[name].setdefault(key, value)
         return {name: self._built[name] | self._assigned[name] for name in self._parts}
 
     def record(self) -> dict[str, ByPart]:
+        """What a save keeps of these settings."""
         return {"built": self._built, "assigned": self._assigned}
 
     def _read(self) -> ByPart:

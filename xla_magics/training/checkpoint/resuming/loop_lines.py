@@ -8,68 +8,90 @@ from typing import Literal, NamedTuple
 from xla_magics.base.frames import syntax_tree_of
 from xla_magics.source.names import stored_in
 from xla_magics.training.checkpoint.carried.baseline import Mark
-from xla_magics.training.checkpoint.carried.fields import Path, is_clock_reading
+from xla_magics.training.checkpoint.carried.fields import FieldPath, is_clock_reading
 from xla_magics.training.checkpoint.carried.state import LoopStage
 from xla_magics.training.checkpoint.carried.variables import RunningFrame
 
 _ASSIGNMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign)
 
 
-class Exit(NamedTuple):
+class LoopExit(NamedTuple):
     """A `break` or a `return` that has left a loop."""
 
     line: int
     conditions: tuple[str, ...] = ()  # of the `if` statements around it
-    settings: tuple[Path, ...] = ()  # that those read
+    settings: tuple[FieldPath, ...] = ()  # the values that those conditions read
     reads_a_clock: bool = False
     # Where a plain `if ...: break` stands in the loop. Anywhere else, it leaves a pass half done.
     place: Literal["first", "last"] | None = None
     lines_before: range = range(0)  # of the statement before that `if`
 
 
-def find_exit(loop: RunningFrame, stage: LoopStage) -> Exit | None:
-    """How a `for` loop is being left, asked while its iterator is closed. None for an error."""
+def find_exit(loop: RunningFrame, stage: LoopStage) -> LoopExit | None:
+    """The `break` or `return` that is leaving a `for` loop, or None if an error is.
+
+    Call it while the loop's iterator is being closed.
+    """
     frame = loop.find()
     if frame is None or loop.flow.opname != "FOR_ITER":
         return None
     if loop.opname() != "POP_TOP":  # by which a `break` and a `return` drop the iterator
         return None
-    line, statement = frame.f_lineno, _statement_at(loop)
+    line = frame.f_lineno
+    statement = _statement_at(loop)
     if not isinstance(statement, ast.For):
-        return Exit(line)
+        return LoopExit(line)
     handlers = (each for each in ast.walk(statement) if isinstance(each, ast.ExceptHandler))
-    if any(_has(handler, line) for handler in handlers):  # the error has left a pass half done
+    if any(
+        _spans_line(handler, line) for handler in handlers
+    ):  # the error has left a pass half done
         return None
-    guards = [each for each in ast.walk(statement) if isinstance(each, ast.If) and _has(each, line)]
+    guards = [
+        each for each in ast.walk(statement) if isinstance(each, ast.If) and _spans_line(each, line)
+    ]
     tests: list[ast.AST] = [guard.test for guard in guards]
     indirect = _paths_in(_leading_to(tests, statement), loop, stage)
-    reads_a_clock = any(_holds_a_clock(stage.baseline.find(path)) for path in indirect)
-    conditions, settings = tuple(map(ast.unparse, tests)), tuple(_paths_in(tests, loop, stage))
-    found = Exit(line, conditions, settings, reads_a_clock)
-    body = statement.body
-    if not guards or guards[0] not in body or any(map(_assigns, guards[-1].body)):
-        return found
+    place, lines_before = _place_in(statement.body, guards)
+    return LoopExit(
+        line,
+        conditions=tuple(ast.unparse(test) for test in tests),
+        settings=tuple(_paths_in(tests, loop, stage)),
+        reads_a_clock=any(_holds_a_clock(stage.baseline.find(path)) for path in indirect),
+        place=place,
+        lines_before=lines_before,
+    )
+
+
+def _place_in(
+    body: list[ast.stmt], guards: list[ast.If]
+) -> tuple[Literal["first", "last"] | None, range]:
+    """An exit's `place` and `lines_before`, from the `if`s around it, outermost first."""
+    if not guards or guards[0] not in body or any(_assigns(each) for each in guards[-1].body):
+        return None, range(0)
     index = body.index(guards[0])
     if index == 0 and len(guards) == 1 and len(body) > 1:
-        return found._replace(place="first")
-    earlier = body[index - 1 : index] if len(guards) == 1 else []
-    before = range(earlier[0].lineno, (earlier[0].end_lineno or 0) + 1) if earlier else range(0)
-    inner = itertools.pairwise(guards)
-    is_last = guards[0] is body[-1] and all(b in (a.body[-1], *a.orelse[-1:]) for a, b in inner)
-    return found._replace(place="last" if is_last else None, lines_before=before)
+        return "first", range(0)
+    lines_before = range(0)
+    if index > 0 and len(guards) == 1:
+        previous = body[index - 1]
+        lines_before = range(previous.lineno, (previous.end_lineno or 0) + 1)
+    is_last = guards[0] is body[-1] and all(
+        inner in (outer.body[-1], *outer.orelse[-1:]) for outer, inner in itertools.pairwise(guards)
+    )
+    return "last" if is_last else None, lines_before
 
 
-def exit_at_a_limit(loop: RunningFrame, stage: LoopStage) -> Exit:
+def exit_at_a_limit(loop: RunningFrame, stage: LoopStage) -> LoopExit:
     """The end of a loop whose `for` line takes only some of the batches, as `islice` does."""
     statement = _statement_at(loop)
     if not isinstance(statement, ast.For):
-        return Exit(loop.line)
+        return LoopExit(loop.line)
     settings = tuple(_paths_in([statement.iter], loop, stage))
-    return Exit(loop.line, (ast.unparse(statement.iter),), settings)
+    return LoopExit(loop.line, (ast.unparse(statement.iter),), settings)
 
 
 def conditions_in(filenames: Iterable[str]) -> set[str]:
-    """The texts that an `Exit` in these files could have."""
+    """The texts that an `LoopExit` in these files could have."""
     nodes = [node for name in filenames for node in ast.walk(syntax_tree_of(name))]
     tests = (node.test for node in nodes if isinstance(node, ast.If))
     iterables = (node.iter for node in nodes if isinstance(node, ast.For))
@@ -86,10 +108,11 @@ def names_of_the_iterable(loop: RunningFrame) -> list[str]:
     return [node.id for node in ast.walk(statement.iter) if isinstance(node, ast.Name)]
 
 
-def recipe_of_the_batches(stage: LoopStage) -> tuple[list[Path], str]:
+def recipe_of_the_batches(stage: LoopStage) -> tuple[list[FieldPath], str]:
     """The values from which the loop makes the loader that it begins now, and those lines' text."""
     loop = stage.variables.loop
-    frame, outer = loop.find(), _statement_at(loop)
+    frame = loop.find()
+    outer = _statement_at(loop)
     current = _statement_at(loop, frame.f_lineno) if frame else None
     if current is None or outer is None:
         return [], ""
@@ -101,11 +124,11 @@ def _statement_at(loop: RunningFrame, line: int | None = None) -> ast.stmt | Non
     """The statement that begins nearest before this line, or before the loop's own."""
     number = line or loop.line
     nodes = ast.walk(syntax_tree_of(loop.code.co_filename))
-    around = [node for node in nodes if isinstance(node, ast.stmt) and _has(node, number)]
+    around = [node for node in nodes if isinstance(node, ast.stmt) and _spans_line(node, number)]
     return max(around, key=lambda node: (node.lineno, isinstance(node, ast.For)), default=None)
 
 
-def _has(node: ast.stmt | ast.ExceptHandler, line: int) -> bool:
+def _spans_line(node: ast.stmt | ast.ExceptHandler, line: int) -> bool:
     return node.lineno <= line <= (node.end_lineno or 0)
 
 
@@ -119,23 +142,27 @@ def _leading_to(nodes: list[ast.AST], loop: ast.stmt) -> list[ast.AST]:
     found = [*nodes]
     for node in found:
         names = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
-        found += [a for a in assignments if a not in found and names.intersection(stored_in(a))]
+        for assignment in assignments:
+            if assignment not in found and names.intersection(stored_in(assignment)):
+                found.append(assignment)
     return found
 
 
-def _paths_in(nodes: Iterable[ast.AST], frame: RunningFrame, stage: LoopStage) -> list[Path]:
-    """The values that these lines read, also through the user's functions."""
+def _paths_in(nodes: Iterable[ast.AST], frame: RunningFrame, stage: LoopStage) -> list[FieldPath]:
+    """The paths of the values that these nodes read, also through the user's functions."""
     variables, baseline = stage.variables, stage.baseline
-    paths: list[Path] = []
+    paths: list[FieldPath] = []
     for name, label in (use for node in nodes for use in _uses(node)):
-        if (key := variables.key_of(frame, name)) is None:
+        key = variables.key_of(frame, name)
+        if key is None:
             continue
         mark = baseline.find((key,))
         path = mark.path if type(mark) is Mark else (key,)
         if type(mark) is Mark and label in mark.parts:
             paths.append((*path, label))
         else:
-            paths += [path, *((each,) for each in sorted(variables.keys_behind(frame, name)))]
+            paths.append(path)
+            paths += [(each,) for each in sorted(variables.keys_behind(frame, name))]
     return [*dict.fromkeys(paths)]
 
 
@@ -154,4 +181,6 @@ def _uses(node: ast.AST) -> Iterator[tuple[str, object]]:
 
 
 def _holds_a_clock(part: object) -> bool:
-    return any(map(is_clock_reading, part.parts.values() if type(part) is Mark else [part]))
+    """Whether a constant is a clock's reading, or a marked object has one as a field."""
+    values = part.parts.values() if type(part) is Mark else [part]
+    return any(is_clock_reading(value) for value in values)

@@ -11,10 +11,10 @@ from xla_magics.sharing.values.arrays import is_optimizer
 from xla_magics.sharing.values.identity import MOST_ITEMS
 from xla_magics.training.checkpoint import states
 from xla_magics.training.checkpoint.carried.baseline import Baseline, Mark
-from xla_magics.training.checkpoint.carried.fields import Path, is_clock_reading
+from xla_magics.training.checkpoint.carried.fields import FieldPath, is_clock_reading
 
-Settings = dict[Path, Any]
-_MOST_SHOWN = 40  # characters of a value
+Settings = dict[FieldPath, Any]
+_MOST_CHARACTERS_SHOWN = 40  # characters of a value
 
 
 class Edit(NamedTuple):
@@ -28,32 +28,43 @@ class Edit(NamedTuple):
         return f"`{self.text}` is now {show(self.new)}, and was {show(self.old)}"
 
 
-class History:
+class SettingHistory:
     """One run's settings, compared with those in the save that it goes on from.
 
     An object of an earlier cell still has what the last run's loop left in it. That is no edit.
     """
 
-    def __init__(self, found: Settings, saved: Mapping[str, Settings], left: Settings) -> None:
-        """`left` has what an earlier loop in this process had changed when it ended."""
-        self.old, self.changed = saved.get("given", {}), saved.get("changed", {})
-        self.given, self.leftovers = dict(found), Settings()
-        self.edited: list[Path] = []
+    def __init__(
+        self, found: Settings, saved: Mapping[str, Settings], left_behind: Settings
+    ) -> None:
+        """`left_behind` has what an earlier loop in this process had changed when it ended."""
+        self.old = saved.get("given", {})  # what the cell gave the saved run
+        self.changed = saved.get("changed", {})  # what that run's loop had made of it
+        self.given = dict(found)  # what the cell gives this run
+        self.leftovers = Settings()  # what was found, but came from an earlier loop
+        self.edited: list[FieldPath] = []
+        from_earlier_loops = self.changed, saved.get("leftovers", {}), left_behind
         for path, new in found.items():
-            if are_equal(new, old := self.old.get(path, new)) or is_clock_reading(new):
+            old = self.old.get(path, new)
+            if are_equal(new, old) or is_clock_reading(new):
                 continue
-            earlier = self.changed, saved.get("leftovers", {}), left
-            if any(path in each and are_equal(new, each[path]) for each in earlier):
-                self.given[path], self.leftovers[path] = old, new
+            if any(path in each and are_equal(new, each[path]) for each in from_earlier_loops):
+                self.given[path] = old
+                self.leftovers[path] = new
             else:
                 self.edited.append(path)
 
     def changed_in(self, now: Settings) -> Settings:
-        """Those of these values that the loop has changed."""
+        """The settings among `now` that differ from what the cell gave."""
         given = self.given
-        return {p: new for p, new in now.items() if p in given and not are_equal(new, given[p])}
+        return {
+            path: new
+            for path, new in now.items()
+            if path in given and not are_equal(new, given[path])
+        }
 
     def record(self, now: Settings) -> dict[str, Settings]:
+        """What a save keeps: the given settings, and those that a loop has changed."""
         return {"given": self.given, "changed": self.changed_in(now), "leftovers": self.leftovers}
 
 
@@ -91,11 +102,12 @@ def settings_of(part: Any, may_read_the_device: bool = True) -> Settings:
 
 
 def write_settings(part: Any, settings: Settings) -> None:
-    """The opposite of `settings_of`."""
+    """Put settings into a part, under the keys that `settings_of` gives."""
     copies = plain_among(settings)  # a scheduler goes on changing the lists that it is given
     if is_optimizer(part):
         for (_, number, key), value in copies.items():
-            if torch.is_tensor(old := part.param_groups[number].get(key)):
+            old = part.param_groups[number].get(key)
+            if torch.is_tensor(old):
                 old.fill_(value)
             else:
                 part.param_groups[number][key] = value
@@ -104,7 +116,7 @@ def write_settings(part: Any, settings: Settings) -> None:
         states.load_state(part, state)
 
 
-def plain_among(values: Mapping[Path, Any]) -> Settings:
+def plain_among(values: Mapping[FieldPath, Any]) -> Settings:
     """Copies of the values that are only numbers and text, in lists and dicts."""
     found = Settings()
     for path, value in values.items():
@@ -116,26 +128,26 @@ def plain_among(values: Mapping[Path, Any]) -> Settings:
 
 
 def _plain_copy(value: Any) -> Any:
+    """A deep copy of a plain value. Raises TypeError for any other."""
     if type(value) in (bool, int, float, str, type(None)):
         return value
     if is_kind(value, (numpy.number, numpy.bool_)):
         return _plain_copy(value.item())
     if type(value) in (list, tuple) and len(value) <= MOST_ITEMS:
         return type(value)(map(_plain_copy, value))
-    is_a_dict = is_kind(value, dict) and type(value).__module__ in (
-        "builtins",
-        "collections",
-    )
+    module = type(value).__module__
+    is_a_dict = is_kind(value, dict) and module in ("builtins", "collections")
     if is_a_dict and len(value) <= MOST_ITEMS and not hasattr(value, "default_factory"):
         return type(value)({_plain_copy(key): _plain_copy(part) for key, part in value.items()})
     raise TypeError
 
 
 def are_equal(one: Any, other: Any) -> bool:
+    """Whether two plain values are equal, with NaN equal to itself."""
     return bool(one == other) or repr(one) == repr(other)  # also for NaN
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> bool:
     return type(value) in (int, float)
 
 
@@ -153,10 +165,12 @@ def differences(text: str, old: Any, new: Any) -> Iterator[Edit]:
     if not have_one_shape(old, new) or (type(old) is list and dict not in map(type, old)):
         yield Edit(text, old, new)
         return
-    for key in old if type(old) is dict else range(len(old)):
+    keys = old if type(old) is dict else range(len(old))
+    for key in keys:
         yield from differences(f"{text}[{key!r}]", old[key], new[key])
 
 
-def show(value: Any) -> str:
+def show(value: object) -> str:
+    """A value as a note shows it, cut short if it is long."""
     text = f"{value:g}" if type(value) is float else repr(value)
-    return text if len(text) <= _MOST_SHOWN else f"{text[:_MOST_SHOWN]}…"
+    return text if len(text) <= _MOST_CHARACTERS_SHOWN else f"{text[:_MOST_CHARACTERS_SHOWN]}…"

@@ -1,4 +1,8 @@
-"""Applies the user's edits to the optimizers, schedulers and other states that were restored."""
+"""Applies the user's edits to the optimizers, schedulers and other states that were restored.
+
+A schedule is run again with the new settings, but only after the old ones have given the saved
+rate, which shows that nothing else had a say in it.
+"""
 
 import math
 import warnings
@@ -9,9 +13,10 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
+from xla_magics.base.debug_log import log_suppressed
 from xla_magics.sharing.changes.heap import held_by
 from xla_magics.sharing.values.arrays import is_optimizer
-from xla_magics.training.checkpoint.carried.fields import Path
+from xla_magics.training.checkpoint.carried.fields import FieldPath
 from xla_magics.training.checkpoint.optimizers import have_the_same_groups
 from xla_magics.training.checkpoint.resuming.refusals import Refusal, for_a_changed_setting
 from xla_magics.training.checkpoint.resuming.settings import (
@@ -26,7 +31,7 @@ from xla_magics.training.checkpoint.resuming.settings import (
 )
 
 # What a scheduler computes from its optimizer's rates.
-_RATES = ("lr", "initial_lr", "base_lrs", "_last_lr")
+_RATE_KEYS = ("lr", "initial_lr", "base_lrs", "_last_lr")
 
 
 @dataclass
@@ -39,11 +44,12 @@ class Tunable:
     new: Settings
 
     @property
-    def edited(self) -> list[Path]:
+    def edited(self) -> list[FieldPath]:
+        """The keys of the settings that the cell gives differently than it did."""
         return [key for key, new in self.new.items() if not are_equal(self.old.get(key, new), new)]
 
     def edits(self) -> Iterator[Edit]:
-        """As the user made them, without those that follow from a new learning rate."""
+        """The edits as the user made them, without those that follow from a new rate."""
         for key in self.edited:
             if is_optimizer(self.value):
                 *group, name = key
@@ -51,47 +57,58 @@ class Tunable:
                     continue
                 shown = "lr" if name == "initial_lr" else name
                 yield Edit(self.spell((*group, shown)), self.old[key], self.new[key])
-            elif not (_is_scheduler(self.value) and key[0] in _RATES):
+            elif not (_is_scheduler(self.value) and key[0] in _RATE_KEYS):
                 for edit in differences(self.spell(key), self.old[key], self.new[key]):
-                    if not edit.text.endswith(tuple(f"[{name!r}]" for name in _RATES)):
+                    if not edit.text.endswith(tuple(f"[{name!r}]" for name in _RATE_KEYS)):
                         yield edit
 
-    def spell(self, key: Path) -> str:
+    def spell(self, key: FieldPath) -> str:
+        """How the user would write one of its settings."""
         if is_optimizer(self.value):
             return f"{self.text}.param_groups[{key[1]}][{key[2]!r}]"
         return f"{self.text}[{key[0]!r}]" if type(self.value) is dict else f"{self.text}.{key[0]}"
 
 
 def apply_edits(tunables: Sequence[Tunable]) -> list[Refusal]:
-    """Call it once they have their saved states. Returns the edits that cannot be applied."""
-    refusals, others = [], [each for each in tunables if not is_optimizer(each.value)]
-    for optimizer in (each for each in tunables if is_optimizer(each.value)):
-        own = [each for each in others if _sets_rates_of(each.value, optimizer.value)]
-        others = [each for each in others if not any(each is scheduler for scheduler in own)]
-        if any(each.edited for each in (optimizer, *own)):
-            refusals += _retune(optimizer, own)
+    """Apply the edits to objects that have their saved states. Returns those that cannot be."""
+    refusals: list[Refusal] = []
+    optimizers = [each for each in tunables if is_optimizer(each.value)]
+    others = [each for each in tunables if not is_optimizer(each.value)]
+    for optimizer in optimizers:
+        schedulers = [each for each in others if _sets_rates_of(each.value, optimizer.value)]
+        others = [each for each in others if not any(each is own for own in schedulers)]
+        if any(each.edited for each in (optimizer, *schedulers)):
+            refusals += _retune(optimizer, schedulers)
     for each in others:
         refusals += _merge_edits(each, each.edited)
     return refusals
 
 
-def rates_by_formula(scheduler: Any) -> list[float] | None:
-    """What a `LambdaLR`'s functions give for its step. Its state does not hold those functions."""
+def rates_by_formula(scheduler: object) -> list[float] | None:
+    """The rates that a `LambdaLR`'s functions give for its step, or None for another value.
+
+    Its state does not hold those functions, so an edit to one shows only here.
+    """
     if not isinstance(scheduler, LambdaLR):
         return None
     pairs = zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=True)
     return [float(base * factor(scheduler.last_epoch)) for base, factor in pairs]
 
 
-def set_rates(scheduler: Any, rates: Sequence[float]) -> None:
+def set_rates(scheduler: LRScheduler, rates: Sequence[float]) -> None:
+    """Give a scheduler's optimizer these rates, one for each group."""
     keys = (("param_groups", number, "lr") for number in range(len(rates)))
     write_settings(scheduler.optimizer, dict(zip(keys, rates, strict=True)))
     scheduler._last_lr = [group["lr"] for group in scheduler.optimizer.param_groups]
 
 
 def _retune(optimizer: Tunable, schedulers: list[Tunable]) -> list[Refusal]:
-    """A schedule is run again with the new settings. Failing that, the rates are scaled."""
-    if (replayed := _replay(optimizer, schedulers)) is not None:
+    """Apply the edits to an optimizer and its schedulers. Returns those that cannot be.
+
+    The schedule is run again with the new settings. Failing that, the rates are scaled.
+    """
+    replayed = _replay(optimizer, schedulers)
+    if replayed is not None:
         return _merge_edits(optimizer, [key for key in optimizer.edited if key not in replayed])
     _scale_rates(optimizer)
     refusals = _merge_edits(optimizer, [key for key in optimizer.edited if key[-1] != "lr"])
@@ -100,14 +117,16 @@ def _retune(optimizer: Tunable, schedulers: list[Tunable]) -> list[Refusal]:
             refusals += map(_for_a_schedule, scheduler.edits())
             _merge_edits(scheduler, [("base_lrs",)] if ("base_lrs",) in scheduler.edited else [])
         else:
-            refusals += _merge_edits(scheduler, [k for k in scheduler.edited if k != ("_last_lr",)])
+            refusals += _merge_edits(
+                scheduler, [key for key in scheduler.edited if key != ("_last_lr",)]
+            )
         if hasattr(scheduler.value, "_last_lr"):
             scheduler.value._last_lr = [group["lr"] for group in optimizer.value.param_groups]
     return refusals
 
 
-def _replay(optimizer: Tunable, schedulers: list[Tunable]) -> set[Path] | None:
-    """Steps a scheduler from its new start to where it stood, and returns the keys that it set.
+def _replay(optimizer: Tunable, schedulers: list[Tunable]) -> set[FieldPath] | None:
+    """Step a scheduler from its new start to where it stood, and return the keys that it set.
 
     Returns None, and changes nothing, unless the same steps from the old start give the saved
     rates: only then is it known that nothing else had a say in them.
@@ -117,8 +136,10 @@ def _replay(optimizer: Tunable, schedulers: list[Tunable]) -> set[Path] | None:
     has_tensors = any(torch.is_tensor(group["lr"]) for group in optimizer.value.param_groups)
     if len(outermost) != 1 or has_tensors or not _follows_its_steps(outermost[0].value):
         return None
-    [driver], everyone = outermost, [optimizer, *schedulers]
+    driver = outermost[0]
+    everyone = [optimizer, *schedulers]
     saved = [settings_of(each.value) for each in everyone]
+    saved_optimizer = saved[0]
     steps = _steps_of(settings_of(driver.value)) - _steps_of(driver.old)
 
     def run(starts: list[Settings]) -> Settings:
@@ -131,29 +152,35 @@ def _replay(optimizer: Tunable, schedulers: list[Tunable]) -> set[Path] | None:
         return settings_of(optimizer.value)
 
     try:
-        again = run([each.old for each in everyone])
+        from_old_start = run([each.old for each in everyone])
         is_formula = isinstance(driver.value, LambdaLR)  # whose function may have been edited
-        same = {key for key, value in again.items() if _are_close(value, saved[0].get(key))}
-        rates = {key for key in again if key[-1] == "lr"}
-        if is_formula or rates <= same:
+        reproduced = {
+            key
+            for key, value in from_old_start.items()
+            if _are_close(value, saved_optimizer.get(key))
+        }
+        rates = {key for key in from_old_start if key[-1] == "lr"}
+        if is_formula or rates <= reproduced:
             run([each.new for each in everyone])
-            by_hand = saved[0].keys() - same - rates
-            write_settings(optimizer.value, {key: saved[0][key] for key in by_hand})
-            return same | rates
+            set_by_the_loop = saved_optimizer.keys() - reproduced - rates
+            write_settings(optimizer.value, {key: saved_optimizer[key] for key in set_by_the_loop})
+            return reproduced | rates
     except (ValueError, TypeError, LookupError):  # such as a schedule that is now too short
-        pass
+        log_suppressed("running a schedule again up to the saved step")
     for each, settings in zip(everyone, saved, strict=True):
         write_settings(each.value, settings)
     return None
 
 
 def _steps_of(settings: Settings) -> int:
+    """How many times a scheduler with these settings has stepped."""
     if inner := settings.get(("_schedulers",)):  # a ChainedScheduler does not count for itself
         return int(settings.get(("last_epoch",), inner[0].get("last_epoch", 0)))
     return int(settings.get(("last_epoch",), 0))
 
 
 def _schedulers_in(scheduler: Any) -> list[Any]:
+    """The schedulers inside one, as in a `SequentialLR`."""
     own = [part for name, part in vars(scheduler).items() if name != "optimizer"]
     return [part for part in held_by(own) if part is not scheduler and _is_scheduler(part)]
 
@@ -167,6 +194,7 @@ def _is_scheduler(value: Any) -> bool:
 
 
 def _follows_its_steps(scheduler: Any) -> bool:
+    """Whether a scheduler's rates follow from its count of steps, and from no metric."""
     return isinstance(scheduler, LRScheduler) and not isinstance(scheduler, ReduceLROnPlateau)
 
 
@@ -177,35 +205,51 @@ def _are_close(one: Any, other: Any) -> bool:
 
 
 def _scale_rates(optimizer: Tunable) -> None:
-    """A rate that the loop has halved stays at half of the one that the cell gives."""
-    saved, old, new, scaled = settings_of(optimizer.value), optimizer.old, optimizer.new, Settings()
-    for key in (key for key in saved if key[-1] == "lr"):
-        sources = ((*key[:-1], "initial_lr"), key)
-        if source := next((each for each in sources if each in optimizer.edited), None):
-            is_as_given = saved[key] == old[source] or not old[source]
-            scaled[key] = new[source] if is_as_given else saved[key] * new[source] / old[source]
+    """Scale each saved rate by as much as the user has scaled the one that the cell gives.
+
+    So a rate that the loop has halved stays at half of the given one.
+    """
+    saved = settings_of(optimizer.value)
+    scaled = Settings()
+    for key, rate in saved.items():
+        if key[-1] != "lr":
+            continue
+        initial_key = (*key[:-1], "initial_lr")
+        source = initial_key if initial_key in optimizer.edited else key
+        if source in optimizer.edited:
+            old, new = optimizer.old[source], optimizer.new[source]
+            scaled[key] = new if rate == old or not old else rate * new / old
     write_settings(optimizer.value, scaled)
 
 
-def _merge_edits(tunable: Tunable, keys: Sequence[Path]) -> list[Refusal]:
-    saved, merged = settings_of(tunable.value), Settings()
+def _merge_edits(tunable: Tunable, keys: Sequence[FieldPath]) -> list[Refusal]:
+    """Apply the edits under these keys. Returns a refusal for each that the loop changed too."""
+    saved = settings_of(tunable.value)
+    merged = Settings()
     refusals: list[Refusal] = []
-    for key in (key for key in keys if key in saved):
-        values = tunable.old[key], tunable.new[key], saved[key]
-        merged[key] = _merged(tunable.spell(key), *values, refusals)
+    for key in keys:
+        if key in saved:
+            old, new = tunable.old[key], tunable.new[key]
+            merged[key] = _merged(tunable.spell(key), old, new, saved[key], refusals)
     write_settings(tunable.value, merged)
     return refusals
 
 
 def _merged(text: str, old: Any, new: Any, saved: Any, refusals: list[Refusal]) -> Any:
-    """The user's value where only they changed it, and the loop's where it did."""
+    """The user's value where only the user changed it, and else the saved one.
+
+    A number that both the user and the loop have changed adds to `refusals`.
+    """
     if are_equal(old, new):
         return saved
     if are_equal(saved, old) or are_equal(saved, new):
         return new
     if have_one_shape(old, new, saved):
         keys = old if type(old) is dict else range(len(old))
-        parts = {k: _merged(f"{text}[{k!r}]", old[k], new[k], saved[k], refusals) for k in keys}
+        parts = {
+            key: _merged(f"{text}[{key!r}]", old[key], new[key], saved[key], refusals)
+            for key in keys
+        }
         return parts if type(old) is dict else [*parts.values()]
     if is_number(old) and is_number(new):
         refusals.append(for_a_changed_setting(Edit(text, old, new), saved))
