@@ -10,7 +10,7 @@ import pytest
 from resumed_cells import assert_resumes_exactly, kill, make_cell, new_kernel, run_cell, unbroken
 
 from xla_magics import XlaMagicsError
-from xla_magics.training.checkpoint.carried.encoding import RebuildableClasses, Decoder
+from xla_magics.training.checkpoint.carried.encoding import Decoder, RebuildableClasses
 
 PLATEAU = "plateau = lr_scheduler.ReduceLROnPlateau(optimizer, 'max', 0.5, 0)"
 METER = """
