@@ -309,3 +309,15 @@ def test_loading_runs_no_code_from_the_file(is_in_a_state):
     with pytest.raises(XlaMagicsError, match="only code could load"):
         Checkpoint("ckpt", values={})
     assert not os.path.exists("ran")
+
+
+def test_a_pass_that_is_closed_long_after_its_loop_seeds_nothing():
+    run = Checkpoint("ckpt", model=torch.nn.Linear(1, 1))
+    with pytest.raises(Killed):
+        for _ in run.epochs(1):
+            bar = enumerate(run.batches(shuffled()))
+            for _ in bar:
+                raise Killed
+    torch.manual_seed(7)
+    del bar
+    assert torch.initial_seed() == 7

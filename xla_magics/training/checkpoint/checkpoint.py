@@ -321,8 +321,7 @@ class Checkpoint:
                 position.batch += 1
             epoch.was_left = False
         except GeneratorExit:
-            # If a variable has kept this generator, the run may be elsewhere by now.
-            if self._resumption and position is self._position and position.passes == pass_number:
+            if self._is_in_pass(position, pass_number):
                 has_updated = self._context.activity.optimizer_steps > self._counted_updates
                 self._epoch.note_early_exit(loop, carried, has_updated, has_a_limit)
             raise
@@ -332,10 +331,16 @@ class Checkpoint:
             raise
         finally:
             this_pass.close()
-            self._seed("after", on_host=this_pass.is_seeded)
+            if self._is_in_pass(position, pass_number):
+                self._seed("after", on_host=this_pass.is_seeded)
             is_training = first_batch > 0 or position.step > first_step
             if is_training and epoch.may_have_gradients:
                 epoch.step_with_gradients = position.step
+
+    def _is_in_pass(self, position: Position, pass_number: int) -> bool:
+        """Whether the run is still in this pass. A variable may keep its generator much longer."""
+        is_same_epoch = self._resumption is not None and position is self._position
+        return is_same_epoch and position.passes == pass_number
 
     def _is_the_saved_pass(self, pass_number: int) -> bool:
         """Whether the run has yet to resume, and was saved in this pass of the epoch."""
