@@ -187,14 +187,3 @@ class FitResult:
     @property
     def phases(self) -> tuple[Phase, ...]:
         return self.candidates[0].phases
-
-    # The views import this module's classes, so it can import them only once it has loaded.
-    def __repr__(self) -> str:
-        from xla_magics.fit.views.report import fit_text
-
-        return fit_text(self)
-
-    def _repr_html_(self) -> str:
-        from xla_magics.fit.views.report import fit_html
-
-        return fit_html(self)

@@ -21,6 +21,7 @@ from xla_magics.fit.result import Candidate, FitResult, Timing
 from xla_magics.fit.trace_records import FLOAT32
 from xla_magics.fit.trace_subject import make_trace_subject
 from xla_magics.fit.tracer import Tracer
+from xla_magics.fit.views.report import DisplayableFitResult
 from xla_magics.sharing.kernel.shared_state import SharedState
 
 if TYPE_CHECKING:
@@ -156,7 +157,7 @@ class _Fit:
         request, judge = self._request, self._judge
         candidates = tuple(itertools.chain.from_iterable(self._tried))
         conclusions = Conclusions(request, judge.written, candidates, judge.batch_step)
-        result = FitResult(
+        result: FitResult = DisplayableFitResult(
             target=request.target.name,
             cores=request.cores,
             capacity_bytes=request.target.capacity_bytes,

@@ -20,6 +20,19 @@ from xla_magics.fit.views.timing import timing_words
 _HEADLINE_VERDICTS = {"tight": "Only just fits"}
 
 
+class DisplayableFitResult(FitResult):
+    """A fit's result that shows itself: as HTML in a notebook, and as text anywhere else.
+
+    Every result is made as one of these, so that the record need not import its view.
+    """
+
+    def __repr__(self) -> str:
+        return fit_text(self)
+
+    def _repr_html_(self) -> str:
+        return fit_html(self)
+
+
 @dataclasses.dataclass(frozen=True)
 class _NeedPart:
     """One part of the need, such as the weights, with its colour in the bar."""
