@@ -6,7 +6,10 @@ its library nor torch until it is called, because the kernel and `explain` load 
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
 
 Framework = Literal["torch_xla", "lightning", "transformers", "accelerate"]
 
@@ -20,34 +23,31 @@ class Runtime(Protocol):
     def rank(self) -> int:
         """This core's number among those that train together."""
 
-    def local_rank(self) -> int:
-        """This core's number on its host."""
-
     def is_spmd(self) -> bool:
         """Whether one program runs over all the cores."""
 
     def is_cell_thread(self) -> bool:
         """Whether the caller is on the thread that runs a core's cell."""
 
-    def shard_model(self, model: Any) -> None:
+    def shard_model(self, model: "nn.Module") -> None:
         """Move a model to the cores, with each matrix split over them."""
 
-    def split_rows(self, tensor: Any) -> None:
+    def split_rows(self, tensor: "Tensor") -> None:
         """Split a device tensor over the cores along its first axis."""
 
-    def inside_fsdp_wrapper(self, module: Any) -> Any | None:
+    def inside_fsdp_wrapper(self, module: "nn.Module") -> "nn.Module | None":
         """The module that an FSDPv2 wrapper holds, or None for any other module."""
 
     def keeping_optimizer_step(self) -> AbstractContextManager[None]:
-        """Puts back `xm.optimizer_step` afterwards, if a library has replaced it."""
+        """A context that puts back `xm.optimizer_step`, if a library replaces it meanwhile."""
 
 
 class TraceControls(NamedTuple):
     """What a library's patches may ask of the trace that `%%tpu_fit` is recording."""
 
     has_shown_enough: Callable[[Any], bool]  # for this object's loop; ask once a step
-    is_empty_weight: Callable[[Any], bool]  # whether a tensor has a shape and no values
-    bytes_of: Callable[[Any], bytes]  # the elements of a tensor that has values
+    is_empty_weight: Callable[["Tensor"], bool]  # whether a tensor has a shape and no values
+    bytes_of: Callable[["Tensor"], bytes]  # the elements of a tensor that has values
     note_saving: Callable[[], None]  # to call before empty weights are saved
 
 
@@ -98,11 +98,11 @@ class Integration:
     def register_model_class(self, kind: type) -> None:
         """Do what a model's constructor does for its class. Unpickling calls no constructor."""
 
-    def has_put_under_autocast(self, model: Any) -> bool:
+    def has_put_under_autocast(self, model: "nn.Module") -> bool:
         """Whether it has wrapped this model's forward pass in autocast."""
         return False
 
-    def checkpointing_call(self, model: Any) -> str | None:
+    def checkpointing_call(self, model: "nn.Module") -> str | None:
         """The call that switches on gradient checkpointing, if the model is one of its own."""
         return None
 

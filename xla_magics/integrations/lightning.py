@@ -1,16 +1,25 @@
-"""Lightning: its `Trainer` runs on cores that have started, and advice in its terms."""
+"""Lightning: its `Trainer` runs on cores that have started, and advice in its terms.
+
+Each patch is needed by Lightning 2.6.
+"""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
-from xla_magics.base.patching import on_import, replace, wrap
+from xla_magics.base.patching import Original, on_import, replace, warn_of_missing, wrap
 from xla_magics.integrations.interface import Runtime, TraceControls, TrainingFramework
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
 
 # The same code is installed under two names: each pair is its trainer's package and its fabric's.
 _DISTRIBUTIONS = (
     ("lightning.pytorch", "lightning.fabric"),
     ("pytorch_lightning", "lightning_fabric"),
 )
+_RANK_IS_LOST = "After Lightning's `fit`, `trainer.global_rank` may be 0 on every core. Use `rank`."
 
 
 class Lightning(TrainingFramework):
@@ -25,9 +34,8 @@ class Lightning(TrainingFramework):
     half_weights_setting = 'precision="bf16-true"'
 
     def settings_code(self, *settings: str) -> str:
-        return (
-            f"import lightning as L\n\ntrainer = L.Trainer({', '.join(settings)})  # and your own"
-        )
+        call = f"L.Trainer({', '.join(settings)})"
+        return f"import lightning as L\n\ntrainer = {call}  # and your own"
 
     def precision_setting(self, on_gpu: bool) -> str:
         # It refuses bf16-mixed on XLA.
@@ -36,77 +44,135 @@ class Lightning(TrainingFramework):
     def patch_for_xla(self, runtime: Runtime) -> None:
         for lightning, fabric in _DISTRIBUTIONS:
             on_import(
-                f"{fabric}.accelerators.xla", functools.partial(_count_devices_afresh, runtime)
+                f"{fabric}.accelerators.xla",
+                functools.partial(_count_devices_afresh, runtime),
+                "Lightning may find no TPU in a rehearsal, and count the cores wrongly under "
+                "`--independent`.",
             )
-            on_import(f"{fabric}.strategies.launchers.xla", _launch_in_place)
-            on_import(f"{lightning}.strategies.launchers.xla", _launch_in_place)
-            on_import(f"{lightning}.strategies.xla", _stay_launched)
-            on_import(f"{lightning}.plugins.precision.xla", _convert_to_true_precision)
-            on_import(f"{lightning}.trainer.trainer", functools.partial(_adapt_trainer, runtime))
+            for package in (lightning, fabric):
+                on_import(
+                    f"{package}.strategies.launchers.xla",
+                    _launch_in_place,
+                    "Lightning may fail as it tries to start processes of its own on the cores.",
+                )
+            on_import(f"{lightning}.strategies.xla", _stay_launched, _RANK_IS_LOST)
+            on_import(
+                f"{lightning}.plugins.precision.xla",
+                _convert_to_true_precision,
+                "Lightning's `bf16-true` may compute in float32, which takes more time and memory.",
+            )
+            on_import(
+                f"{lightning}.trainer.trainer",
+                functools.partial(_adapt_new_trainers, runtime),
+                "Lightning may write its logs from every core, and will not accept `tpu_cores`.",
+            )
 
     def patch_for_trace(self, trace: TraceControls) -> None:
         for lightning, _ in _DISTRIBUTIONS:
             on_import(
-                f"{lightning}.loops.training_epoch_loop", functools.partial(_stop_early, trace)
+                f"{lightning}.loops.training_epoch_loop",
+                functools.partial(_stop_early, trace),
+                "`%%tpu_fit` cannot cut Lightning's `fit` short, and may not reach the lines "
+                "after it.",
             )
 
 
-def _count_devices_afresh(runtime: Runtime, module: Any) -> None:
-    """Lightning caches the count, and --independent changes it from one cell to the next."""
-    replace(module.XLAAccelerator, auto_device_count=staticmethod(runtime.device_count))
-    replace(module.XLAAccelerator, is_available=staticmethod(lambda: True))
+def _count_devices_afresh(runtime: Runtime, module: ModuleType) -> None:
+    """Have Lightning ask the runtime for the number of devices each time.
+
+    It caches the count, and `--independent` changes that from one cell to the next.
+    """
+    replace(
+        module.XLAAccelerator,
+        auto_device_count=staticmethod(runtime.device_count),
+        is_available=staticmethod(lambda: True),
+    )
 
 
-def _launch_in_place(module: Any) -> None:
-    def launch(launcher: Any, function: Any, *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
+def _launch_in_place(module: ModuleType) -> None:
+    """Make Lightning's launcher call its function, since the cell already runs on every core.
+
+    Its own expects to start the processes, and to get the results back from them.
+    """
+
+    def launch(
+        launcher: object,
+        function: Callable[..., object],
+        *args: object,
+        trainer: object = None,
+        **kwargs: object,
+    ) -> object:
         return function(*args, **kwargs)
 
     replace(module._XLALauncher, launch=launch)
 
 
-def _stay_launched(module: Any) -> None:
-    """After `fit`, Lightning believes that it is back in one process, whose rank is 0."""
+def _stay_launched(module: ModuleType) -> None:
+    """Keep each core's rank after `fit`.
+
+    Lightning then believes that it is back in one process, whose rank is 0.
+    """
 
     @wrap(module.XLAStrategy, "teardown")
-    def teardown(original: Any, strategy: Any) -> None:
+    def teardown(original: Original, strategy: object) -> None:
         original(strategy)
-        replace(strategy, _launched=True)
+        if hasattr(strategy, "_launched"):
+            replace(strategy, _launched=True)
+        else:
+            warn_of_missing(f"{module.__name__}.XLAStrategy._launched", _RANK_IS_LOST)
 
 
-def _convert_to_true_precision(module: Any) -> None:
-    """`bf16-true` counts on XLA_USE_BF16, which a process that has started no longer reads."""
+def _convert_to_true_precision(module: ModuleType) -> None:
+    """Make `bf16-true` convert the model and each batch.
+
+    Lightning leaves that to XLA_USE_BF16, which a process that has started no longer reads.
+    """
     import torch
     from torch.utils._pytree import tree_map_only
 
-    def convert_module(precision: Any, model: Any) -> Any:
-        return model.to(dtype) if (dtype := precision._desired_dtype) != torch.float32 else model
+    def convert_module(precision: Any, model: "nn.Module") -> "nn.Module":
+        dtype = precision._desired_dtype
+        return model if dtype == torch.float32 else model.to(dtype)
 
-    def convert_input(precision: Any, batch: Any) -> Any:
-        if (dtype := precision._desired_dtype) == torch.float32:
+    def convert_input(precision: Any, batch: object) -> object:
+        dtype = precision._desired_dtype
+        if dtype == torch.float32:
             return batch
-        return tree_map_only(
-            torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, batch
-        )
+
+        def convert(tensor: "Tensor") -> "Tensor":
+            return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+        return tree_map_only(torch.Tensor, convert, batch)
 
     replace(module.XLAPrecision, convert_module=convert_module, convert_input=convert_input)
 
 
-def _adapt_trainer(runtime: Runtime, module: Any) -> None:
+def _adapt_new_trainers(runtime: Runtime, module: ModuleType) -> None:
+    """Tell Lightning the rank as a `Trainer` is made, and accept `tpu_cores` from older notebooks.
+
+    Lightning learns the rank only in `fit`. Until then, every core would log as if it were rank 0.
+    """
     from lightning_utilities.core.rank_zero import rank_zero_only
 
     @wrap(module.Trainer, "__init__")
-    def build(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        # Known before `fit`, so that only one core logs.
+    def build(original: Original, trainer: object, *args: Any, **kwargs: Any) -> None:
+        # This attribute is how Lightning itself sets the rank.
         rank_zero_only.rank = runtime.rank()  # type: ignore[attr-defined]
         if kwargs.pop("tpu_cores", None):
             kwargs["accelerator"] = "tpu"
         original(trainer, *args, **kwargs)
 
 
-def _stop_early(trace: TraceControls, module: Any) -> None:
+def _stop_early(trace: TraceControls, module: ModuleType) -> None:
+    """Have a traced `Trainer` validate and stop once it has shown enough steps.
+
+    It does what a callback would, but for every `Trainer` that the cell makes.
+    """
+
     @wrap(module._TrainingEpochLoop, "on_advance_end")
-    def end(original: Any, loop: Any, *args: Any, **kwargs: Any) -> None:
+    def end(original: Original, loop: Any, *args: Any, **kwargs: Any) -> None:
         if trace.has_shown_enough(loop):
             loop.trainer.should_stop = True
-            loop.trainer.fit_loop.min_epochs = loop.min_steps = 0
+            loop.trainer.fit_loop.min_epochs = 0
+            loop.min_steps = 0
         original(loop, *args, **kwargs)

@@ -23,7 +23,9 @@ class Pandas(TableLibrary):
         return ordered.reset_index(drop=True) if _are_numbered(tables) else ordered
 
     def columns(self, table: Any) -> list[tuple[Any, Any]]:
-        return [(table.name, table)] if table.ndim == 1 else list(table.items())
+        if table.ndim == 1:  # a `Series`
+            return [(table.name, table)]
+        return list(table.items())
 
     def build(
         self,
@@ -39,7 +41,10 @@ class Pandas(TableLibrary):
             name: pandas.Series(values, index, name=name).astype(dtype)
             for name, dtype, values in columns
         }
-        return next(iter(series.values())) if is_one_column else pandas.DataFrame(series, index)
+        if is_one_column:
+            [column] = series.values()
+            return column
+        return pandas.DataFrame(series, index)
 
     def overwrite(self, table: Any, other: Any) -> None:
         table._update_inplace(other)

@@ -53,7 +53,8 @@ def integration_of(package: str) -> Integration | None:
 
 def frameworks_among(packages: Iterable[str]) -> list[TrainingFramework]:
     """The training frameworks that these packages belong to, in the same order."""
-    return [each for each in map(_BY_PACKAGE.get, packages) if isinstance(each, TrainingFramework)]
+    libraries = (_BY_PACKAGE.get(package) for package in packages)
+    return [each for each in libraries if isinstance(each, TrainingFramework)]
 
 
 def library_of_model(value: Any) -> Integration | None:

@@ -2,10 +2,10 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
+from torch import Tensor, nn
 
 from xla_magics.base.patching import replace
 from xla_magics.xla import spmd
@@ -18,7 +18,8 @@ class XlaRuntime:
         self, cores: int, is_independent: Callable[[], bool], is_cell_thread: Callable[[], bool]
     ) -> None:
         self._is_cell_thread = is_cell_thread
-        self._cores, self._is_independent = cores, is_independent
+        self._cores = cores
+        self._is_independent = is_independent
 
     def device_count(self) -> int:
         return 1 if self._is_independent() else self._cores
@@ -26,22 +27,19 @@ class XlaRuntime:
     def rank(self) -> int:
         return 0 if self._is_independent() else int(xr.global_ordinal())
 
-    def local_rank(self) -> int:
-        return int(xr.local_ordinal())
-
     def is_spmd(self) -> bool:
         return bool(xr.is_spmd())
 
     def is_cell_thread(self) -> bool:
         return self._is_cell_thread()
 
-    def shard_model(self, model: Any) -> None:
+    def shard_model(self, model: nn.Module) -> None:
         spmd.shard(model)
 
-    def split_rows(self, tensor: Any) -> None:
+    def split_rows(self, tensor: Tensor) -> None:
         spmd.split(tensor, axis=0)
 
-    def inside_fsdp_wrapper(self, module: Any) -> Any | None:
+    def inside_fsdp_wrapper(self, module: nn.Module) -> nn.Module | None:
         from torch_xla.experimental import spmd_fully_sharded_data_parallel as fsdp
 
         return module.module if isinstance(module, fsdp.SpmdFullyShardedDataParallel) else None

@@ -410,6 +410,24 @@ def test_models_adapters_and_tensors_are_saved_from_the_device(nb):
     assert nb.value("load_file('x.safetensors')['x'].tolist()") == [2, 2]
 
 
+def test_one_core_writes_the_trainer_s_weights_and_all_can_read_them(nb):
+    cell = """
+        args = transformers.TrainingArguments("trained", max_steps=2, save_steps=1, report_to=[])
+        rows = [{"input_ids": x, "labels": x} for x in tokens]
+        trainer = transformers.Trainer(llama(), args, train_dataset=rows)
+        trainer.train()
+        trainer.save_model("final")
+        loaded = transformers.AutoModelForCausalLM.from_pretrained("final")
+        found = gap(loaded.parameters(), trainer.model.parameters())
+        trainer.model.save_pretrained(f"by_rank_{rank}", is_main_process=rank == 0)
+    """
+    nb.step(cell, "--out found")
+    assert nb.value("found") == [0, 0]
+    assert nb.value("[each.kind for each in xla_magics.last_run().findings]") == []
+    written = nb.folder.glob("by_rank_*/*.safetensors")
+    assert [path.parent.name for path in written] == ["by_rank_0"]
+
+
 def test_the_cache_can_be_initialised_again(nb):
     cell = "xr.initialize_cache('cache')\n(torch.ones(1).to(device) + 1).item()"
     first, again = (nb.step(cell, cores=1).text for _ in range(2))
