@@ -32,7 +32,9 @@ _ALLOCATION = 256 * MIB
 _PATH = re.compile(r"(?<![\w.])/[^\s'\":,]+")
 
 _IMPORTS = "import os, torch, torch_xla\nimport torch_xla.core.xla_model as xm\n"
-_READ = "from xla_magics.xla import current_core\nread = current_core().meter.read\n"
+_READ = """from xla_magics.cluster.worker.current import current_core
+read = current_core().meter.read
+"""
 _REDUCE = "answer = xm.all_reduce('sum', torch.tensor(rank + 1.0).to(device)).item()"
 _ALLOCATE = f"""{_READ}
 before = read().used

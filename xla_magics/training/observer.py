@@ -1,4 +1,10 @@
-"""The one set of hooks on the user's loop. A core, a trace and `--accumulate` all listen to it."""
+"""The one set of hooks on the user's loop: batches, backward passes, updates and syncs.
+
+A core, a trace and `--accumulate` are its listeners, so all three see the same loop. torch 2.8 has
+global hooks for an optimizer's step, but none for a backward pass or a batch, so those are wrapped.
+`xla.loop_hooks` adds torch_xla's events. A read from the device is no event: a core counts reads
+with torch_xla's counters.
+"""
 
 import functools
 from collections.abc import Callable
@@ -10,8 +16,6 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
-from torch_xla import _XLAC
-from torch_xla.distributed.parallel_loader import PerDeviceLoader
 
 from xla_magics.base.patching import wrap
 
@@ -19,10 +23,10 @@ Run = Callable[[], Any]
 
 
 class Listener:
-    """An event that comes with `run` happens only if the listener calls that."""
+    """Hears the events of a loop. An event that comes with `run` happens only if that is called."""
 
     def batch(self, run: Run, batches: Any, source: Any) -> Any:
-        """`batches` is the loop's iterator, and `source` the loader or sampler behind it."""
+        """Return the next batch of the iterator `batches`, whose loader or sampler is `source`."""
         return run()
 
     def backward(self, run: Run, roots: list[torch.Tensor]) -> None:
@@ -42,7 +46,10 @@ _listeners: list[Listener] = []
 
 
 def install(*listeners: Listener) -> None:
-    """The first is nearest to torch: it hears of an update first, and the others wrap its calls."""
+    """Begin to report torch's events to these listeners.
+
+    The first is nearest to torch: it hears of an update first, and the others wrap its calls.
+    """
     _listeners.extend(listeners)
 
     @wrap(torch.autograd, "backward")
@@ -50,22 +57,28 @@ def install(*listeners: Listener) -> None:
         roots = list(tensors) if isinstance(tensors, list | tuple) else [tensors]
         _around("backward", functools.partial(original, tensors, *args, **kwargs), roots)
 
-    @wrap(_XLAC, "_xla_step_marker")
-    def sync(original: Any, *args: Any, **kwargs: Any) -> None:
-        _around("sync", functools.partial(original, *args, **kwargs))
-
-    publish_batches(PerDeviceLoader, "next", lambda batches: batches._loader._cpu_loader)
     register_optimizer_step_pre_hook(functools.partial(_tell, "before_update"))
     register_optimizer_step_post_hook(functools.partial(_tell, "after_update"))
 
 
+def publish_syncs(owner: object, name: str) -> None:
+    """Report each call of `owner.name` as a sync: the call that ends a step on the device."""
+
+    @wrap(owner, name)
+    def sync(original: Any, *args: Any, **kwargs: Any) -> None:
+        _around("sync", functools.partial(original, *args, **kwargs))
+
+
 def publish_batches(kind: type, method: str, source: Callable[[Any], Any]) -> None:
+    """Report each call of an iterator's `method` as a batch. `source` finds what is behind it."""
+
     @wrap(kind, method)
     def batch(original: Any, batches: Any) -> Any:
         return _around("batch", functools.partial(original, batches), batches, source(batches))
 
 
 def _around(event: str, run: Run, *details: Any) -> Any:
+    """Call `run` inside every listener's method for this event."""
     for listener in _listeners:
         run = functools.partial(getattr(listener, event), run, *details)
     return run()

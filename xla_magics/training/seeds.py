@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy
 import torch
-import torch_xla
 import xxhash
 
 from xla_magics.base.frames import frames
 from xla_magics.base.patching import replace, wrap
 from xla_magics.integrations.registry import library_of_pipeline
 from xla_magics.sharing.values.random_state import RandomState, mix
+from xla_magics.training.device import LoopDevice
 from xla_magics.training.draws import LoopDraws
 
 _IDLE_SECONDS = 0.2
@@ -58,7 +58,7 @@ class PrivateStream:
 
 
 class Seeds:
-    def __init__(self, rank: int, device: Any, is_threaded: bool) -> None:
+    def __init__(self, rank: int, device: LoopDevice, is_threaded: bool) -> None:
         self._rank, self._device = rank, device
         # Two device threads would interleave their draws from the process's generator.
         self.generator = torch.Generator() if is_threaded else None
@@ -93,9 +93,21 @@ class Seeds:
         # Its first bytes only record the seed, so the notebook draws what it would have drawn.
         return dataclasses.replace(state, torch=xxhash.xxh64_digest(state.torch) + state.torch[8:])
 
+    def note_batch(self, batches: object) -> None:
+        """Note that a loop takes a batch from this iterator, so that its noise differs by core."""
+        self.draws.note_batch(batches)
+
+    def note_last_batch(self, batches: object) -> None:
+        """Note that this iterator has run out."""
+        self.draws.end_pass(batches)
+
+    def sharing_draws(self) -> contextlib.AbstractContextManager[None]:
+        """Take every draw on the host from the shared generator meanwhile."""
+        return self.draws.kept_shared()
+
     def seed_own(self, seed: int) -> None:
         """The device's generator, and a thread's."""
-        torch_xla.manual_seed(mix(seed, self._rank), self._device)
+        self._device.seed(mix(seed, self._rank))
         if self.generator:
             self.generator.manual_seed(seed)
 
@@ -202,7 +214,7 @@ def _initialise_on_host(
     if not weight.is_xla:
         return original(weight, *args, **kwargs)
     on_host = torch.empty(weight.shape, dtype=weight.dtype, device="cpu")
-    with seeds.draws.kept_shared() if (seeds := seeds_here()) else contextlib.nullcontext():
+    with seeds.sharing_draws() if (seeds := seeds_here()) else contextlib.nullcontext():
         return weight.copy_(original(on_host, *args, **kwargs))
 
 

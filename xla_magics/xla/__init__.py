@@ -1,44 +1,31 @@
-"""All that touches torch_xla, behind these calls and the `Core` that they give.
+"""All that touches torch_xla: the device, its memory, collectives, fixes and the rehearsal.
 
-Importing this imports neither torch nor torch_xla, so the kernel may.
+Only this package and the fit's tracer import torch_xla. Importing this file imports neither torch
+nor torch_xla, so the kernel may, and it uses only the calls below.
 """
 
-import importlib
-import os
 import sys
-import threading
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
-from xla_magics.base.hardware import Layout
 from xla_magics.training.events import DeviceMemory
 
 if TYPE_CHECKING:
-    from xla_magics.cluster.worker.core import Core as Core
     from xla_magics.training.gathering.pass_recorder import Passes
-
-_cores: dict[int, "Core"] = {}  # by thread
-os.register_at_fork(after_in_child=_cores.clear)  # a DataLoader worker is no core
-
-
-def load() -> Any:
-    """The slow imports, for a process that is about to fork. They take no device."""
-    return importlib.import_module(".startup", __name__)
-
-
-def prepare() -> None:
-    """What the cores can share of their start, for the process that forks them."""
-    load().prepare()
 
 
 def is_started() -> bool:
+    """Whether this process has started the XLA runtime, and so may hold the chips."""
     torch_xla: Any = sys.modules.get("torch_xla")  # which another thread may be importing
     return hasattr(torch_xla, "sync") and torch_xla._XLAC._xla_runtime_is_initialized()
 
 
 def run_without_device(code: CodeType, namespace: dict[str, Any], given: Collection[str]) -> int:
-    """In the kernel. Returns the line that needed the device, or a `given` name; else 0."""
+    """Run code in the kernel, and stop it before it would start XLA.
+
+    Returns the line that needed the device or one of the `given` names, and 0 if none did.
+    """
     from xla_magics.xla import kernel_device_guard
 
     __tracebackhide__ = True
@@ -46,7 +33,11 @@ def run_without_device(code: CodeType, namespace: dict[str, Any], given: Collect
 
 
 def record_passes() -> "Passes":
-    """In the kernel, for `gather`. It patches torch, and needs no torch_xla."""
+    """Begin to record the samplers in the kernel, for `gather` under `--cores 0`.
+
+    These are the kernel's only patches of a loop. They need no torch_xla, and the caller takes them
+    out when the cell ends.
+    """
     from xla_magics.training.gathering import pass_recorder
 
     recorded = pass_recorder.Passes()
@@ -54,23 +45,8 @@ def record_passes() -> "Passes":
     return recorded
 
 
-def start(layout: Layout, index: int, folder: str, serve: "Callable[[Core], None]") -> None:
-    """Call `serve` on the thread of each device that process `index` holds."""
-    load().start(layout, index, folder, lambda core: serve(_cores.setdefault(core.thread, core)))
-
-
-def current_core() -> "Core | None":
-    """The core whose thread this is."""
-    return _cores.get(threading.get_ident())
-
-
-def nearest_core() -> "Core | None":
-    """Also from autograd's thread, where DistributedDataParallel calls its collectives."""
-    return current_core() or (next(iter(_cores.values())) if len(_cores) == 1 else None)
-
-
 def shard(model: Any) -> str | None:
-    """Returns what to tell the user, or None where the cell does not run under SPMD."""
+    """Split a model over the cores, and return what to tell the user. None if SPMD is not on."""
     if not (is_started() and sys.modules["torch_xla.runtime"].is_spmd()):
         return None
     from xla_magics.xla import spmd
@@ -79,7 +55,10 @@ def shard(model: Any) -> str | None:
 
 
 def read_own_memory(is_idle: bool) -> dict[int, DeviceMemory] | None:
-    """For a kernel that has started XLA itself. None where only an idle one could tell."""
+    """Return each device's memory, in a kernel that has started XLA itself.
+
+    Returns None where only an idle kernel could tell, and this one is not.
+    """
     from xla_magics.xla.memory import read_own_devices
 
     return read_own_devices(is_idle)

@@ -5,41 +5,76 @@ Rank 0 leaves them in a file and never waits. A collective would hang if one ran
 
 import math
 import pickle
-import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
+import torch
 import torch_xla
 from torch.utils.weak import WeakIdKeyDictionary
 
 from xla_magics.base.figures import MIB
 from xla_magics.base.frames import name_line
 from xla_magics.sharing.values import arrays, buffers
+from xla_magics.training.events import Progress
 from xla_magics.xla import memory
 from xla_magics.xla.device import is_readable
 
-if TYPE_CHECKING:
-    from xla_magics.cluster.worker.core import Core
+_PASS_SECONDS = 5.0  # to wait for rank 0, which is within a step of the others
+_FINGERPRINT_BYTES = 64 * MIB
+_KEPT_FILES = 4
 
-_PASS_SECONDS = 5.0  # replicas are within a step of each other
-_POLL_SECONDS = 0.002
-_COMPARED_BYTES = 64 * MIB  # of one model's weights, the smallest first
-_KEPT_LETTERS = 4
-
+_Statistics = list[torch.Tensor]  # the running means and variances of one model
 # Rank 0's statistics, by the digest of a model's weights. Copies of one model share a digest.
-_Letter = dict[bytes, list[list[Any]]]
+_Posted = dict[bytes, list[_Statistics]]
+
+
+class BatchNormCore(Protocol):
+    """What sharing the statistics needs of a core."""
+
+    rank: int
+    folder: str  # which all cores share
+    filename: str  # of the cell that is running
+
+    @property
+    def progress(self) -> Progress:
+        """The collectives and the updates of this run so far."""
+
+    @property
+    def is_mismatched(self) -> bool:
+        """Whether the cores have met in different collectives, after which no value is real."""
+
+    def line(self) -> int | None:
+        """Return the line at which the cell stands."""
+
+    def note(self, text: str) -> None:
+        """Show the user a note."""
+
+    def uncounted(self) -> AbstractContextManager[None]:
+        """Count the reads and syncs meanwhile as no part of a step."""
+
+    def wait_for_device(self) -> None:
+        """Wait until the device has run every graph that was launched."""
+
+    def wait_until(self, is_done: Callable[[], bool], seconds: float) -> None:
+        """Wait on the host, at most this long, or until a stop."""
 
 
 class BatchNormSync:
-    def __init__(self, core: "Core") -> None:
+    """Shares the statistics at the end of each pass over a loader, and of the cell."""
+
+    def __init__(self, core: BatchNormCore, device: torch.device) -> None:
         self._core = core
-        self._letters: list[Path] = []
+        self._device = device
+        self._files: list[Path] = []
         self.changes = 0  # the updates and the training calls of a layer, which a pass compares
 
-    def begin_run(self) -> None:
-        self._is_replica = self._core.layout.ranks > 1 and not self._core.independent
-        self._changes_at_start = self.changes
-        self._changes_at_update, self._collectives_at_update = self.changes, 0
+    def begin_run(self, is_replica: bool) -> None:
+        """Begin a run. Only a replica, which trains one model with other cores, shares anything."""
+        self._is_replica = is_replica
+        self._changes_at_start = self._changes_at_update = self.changes
+        self._collectives_at_update = 0
         # Running means, each with its version: those that a training call has made this core's
         # own, and all of them when the updates began.
         self._own = WeakIdKeyDictionary()
@@ -48,14 +83,15 @@ class BatchNormSync:
     def after_update(self) -> None:
         self.changes += 1
         self._changes_at_update = self.changes
-        self._collectives_at_update = self._core.gate.progress.collectives
-        if self._before_updates is None and self._is_replica and self._core.rank:
-            models = _models(self._core.device)
-            tensors = (each for _, statistics in models for each in statistics)
+        self._collectives_at_update = self._core.progress.collectives
+        if self._before_updates is None and self._is_replica and self._core.rank != 0:
+            tensors = (each for _, statistics in _models(self._device) for each in statistics)
             self._before_updates = WeakIdKeyDictionary({each: each._version for each in tensors})
 
     def before_layer(self, running_mean: Any, is_training: bool) -> None:
-        self.changes += is_training
+        """Note a call of a layer, and warn if it evaluates with this core's own statistics."""
+        if is_training:
+            self.changes += 1
         if self._core.rank == 0 or not self._is_replica:  # its own are the right ones
             return
         if is_training:
@@ -76,15 +112,19 @@ class BatchNormSync:
             return bool(self._own.pop(running_mean) == version)
         # An EMA copies them in. After a further collective, they may have been broadcast.
         is_copied = (self._before_updates or {}).get(running_mean, version) != version
-        return is_copied and self._core.gate.progress.collectives == self._collectives_at_update
+        return is_copied and self._core.progress.collectives == self._collectives_at_update
 
     def end_pass(self, changes_before: int) -> None:
+        """Share the statistics, if `changes` has risen since the pass began."""
         if self.changes > changes_before:
             self._share(self._moment(), _PASS_SECONDS)
 
     def leave_pass(self, changes_before: int) -> None:
-        """By `break`, where a read might launch a collective on this core alone."""
-        if self.changes > changes_before and self._is_replica and _models(self._core.device):
+        """Tell the other cores not to wait, since this one has left its pass by `break`.
+
+        Nothing is shared, because a read here might launch a collective on this core alone.
+        """
+        if self.changes > changes_before and self._is_replica and _models(self._device):
             self._post(self._moment(), {})
 
     def end_cell(self) -> None:
@@ -92,69 +132,67 @@ class BatchNormSync:
             self._share("end", math.inf)
 
     def leave_cell(self) -> None:
+        """Tell the other cores not to wait, unless `end_cell` has posted the statistics."""
         self._post("end", {})
 
     def _moment(self) -> str:
-        """A name for the end of this pass, which is the same on every core."""
-        return f"{self._core.gate.progress.updates} {self.changes - self._changes_at_update}"
+        """Return a name for the end of this pass, which is the same on every core."""
+        return f"{self._core.progress.updates} {self.changes - self._changes_at_update}"
 
-    def _share(self, moment: str, patience: float) -> None:
+    def _share(self, moment: str, seconds: float) -> None:
+        """Post the statistics on rank 0. On another rank, wait this long for them and take them."""
         core = self._core
-        if not self._is_replica or core.launches.is_mismatched:
+        if not self._is_replica or core.is_mismatched:
             return
-        models = [(own, _compared_weights(model)) for model, own in _models(core.device)]
+        models = [(own, _fingerprint_weights(model)) for model, own in _models(self._device)]
         if not models:
             return
-        assert core.probe
-        core.meter.wait_for_device()
+        core.wait_for_device()
         if not all(is_readable(each) for model in models for part in model for each in part):
             torch_xla.sync()
-        with core.probe.uncounted():
+        with core.uncounted():
             digested = [(_digest(weights, own), own) for own, weights in models]
             if core.rank == 0:
-                letter: _Letter = {}
+                posted: _Posted = {}
                 for digest, statistics in digested:
-                    letter.setdefault(digest, []).append([each.cpu() for each in statistics])
-                self._post(moment, letter)
-            elif letter := self._receive(moment, patience):
+                    posted.setdefault(digest, []).append([each.cpu() for each in statistics])
+                self._post(moment, posted)
+            elif posted := self._receive(moment, seconds):
                 for digest, statistics in digested:
-                    self._take(statistics, letter.get(digest, []))
+                    self._take(statistics, posted.get(digest, []))
                 self._before_updates = None
 
     def _take(self, statistics: list[Any], alike: list[list[Any]]) -> None:
-        """Takes the first of rank 0's models that have the same weights, if it has any."""
+        """Copy from the first of rank 0's models that have the same weights, if it has any."""
         for buffer in statistics:
             self._own.pop(buffer, None)
-        for buffer, value in zip(statistics, alike.pop(0) if alike else (), strict=False):
-            buffer.copy_(value)
+        if alike:
+            for buffer, value in zip(statistics, alike.pop(0), strict=False):
+                buffer.copy_(value)
 
     def _path(self, moment: str) -> Path:
-        return Path(
-            self._core.objects.core_heap.folder, f"{self._core.filename} statistics {moment}"
-        )
+        return Path(self._core.folder, f"{self._core.filename} statistics {moment}")
 
-    def _post(self, moment: str, letter: _Letter) -> None:
-        if self._core.rank or not self._is_replica:
+    def _post(self, moment: str, posted: _Posted) -> None:
+        """On rank 0, write the file for this moment. An empty one never replaces a full one."""
+        if self._core.rank != 0 or not self._is_replica:
             return
-        if (path := self._path(moment)) in self._letters and not letter:
+        if (path := self._path(moment)) in self._files and not posted:
             return
         draft = self._path("draft")
-        draft.write_bytes(pickle.dumps(letter))
-        self._letters.append(draft.replace(path))
-        if len(self._letters) > _KEPT_LETTERS:
-            self._letters.pop(0).unlink(missing_ok=True)
+        draft.write_bytes(pickle.dumps(posted))
+        self._files.append(draft.replace(path))
+        if len(self._files) > _KEPT_FILES:
+            self._files.pop(0).unlink(missing_ok=True)
 
-    def _receive(self, moment: str, patience: float) -> _Letter:
-        gate, path, deadline = self._core.gate, self._path(moment), time.monotonic() + patience
-        phase, gate.phase = gate.phase, "waiting"
-        while not (path.exists() or gate.is_due_to_stop) and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
-        gate.phase = phase
+    def _receive(self, moment: str, seconds: float) -> _Posted:
+        path = self._path(moment)
+        self._core.wait_until(path.exists, seconds)
         return pickle.loads(path.read_bytes()) if path.exists() else {}
 
 
 def _models(device: Any) -> list[tuple[Any, list[Any]]]:
-    """Each outermost module that keeps statistics on the device, with them, in order of arrival."""
+    """Return each outermost module that keeps statistics on the device, with them, oldest first."""
     modules = [
         each for reference in memory.modules.valuerefs() if (each := reference()) is not None
     ]
@@ -174,23 +212,31 @@ def _keeps_statistics(module: Any) -> bool:
 
 
 def _statistics_of(model: Any) -> list[Any]:
-    """Not the count of batches: it is equal, and writing it would compile the step anew."""
+    """Return a model's running means and variances.
+
+    The count of batches is left out: it is equal, and writing it would compile the step anew.
+    """
     layers = filter(_keeps_statistics, model.modules())
     tensors = (each for layer in layers for each in layer.buffers(recurse=False))
     return [each for each in tensors if each.is_xla and each.is_floating_point()]
 
 
-def _compared_weights(model: Any) -> list[Any]:
-    compared, size = [], 0
+def _fingerprint_weights(model: Any) -> list[Any]:
+    """Return the smallest weights, by which a model is recognised on another core.
+
+    This is not the run's `WeightSample`. That one goes by optimizer, and a few values serve it.
+    This one must tell apart any two models, also those that no optimizer holds, such as an EMA.
+    """
+    chosen, size = [], 0
     for weight in sorted((each for each in model.parameters() if each.is_xla), key=arrays.size_of):
-        compared.append(weight)
+        chosen.append(weight)
         size += arrays.size_of(weight)
-        if size > _COMPARED_BYTES:
+        if size > _FINGERPRINT_BYTES:
             break
-    return compared
+    return chosen
 
 
 def _digest(weights: list[Any], statistics: list[Any]) -> bytes:
-    """Equal for two models that have the same weights, and statistics of the same shapes."""
+    """Return bytes that are equal for models with equal weights, and statistics of equal shapes."""
     values = [arrays.digest(weight.detach().cpu()) for weight in weights]
     return buffers.digest(repr((values, [each.shape for each in statistics])).encode())

@@ -7,9 +7,7 @@ from collections.abc import Collection, Iterator
 from types import CodeType
 from typing import Any
 
-from wrapt import register_post_import_hook
-
-from xla_magics.base.patching import wrap
+from xla_magics.base.patching import on_import, replace, wrap
 
 # Those of `_XLAC`'s functions that start the runtime, and need no tensor on the device.
 _STARTERS = re.compile(
@@ -48,12 +46,12 @@ def _refusing_the_device() -> Iterator[None]:
         if is_open and not torch_xla._XLAC._xla_runtime_is_initialized():
             own = vars(torch_xla._XLAC)
             names = [name for name in own if _STARTERS.search(name) and callable(own[name])]
-            stack.callback(own.update, {name: own[name] for name in names})
+            stack.callback(replace, torch_xla._XLAC, **{name: own[name] for name in names})
             wrap(torch_xla._XLAC, *names)(refuse)
             stack.enter_context(_refusing_tensors())
 
     with contextlib.ExitStack() as stack:
-        register_post_import_hook(guard, "torch_xla")
+        on_import("torch_xla", guard)
         try:
             yield
         finally:

@@ -1,57 +1,42 @@
-"""Taking the devices, in a process forked from the launcher."""
+"""Takes the devices, in a process that was forked from the launcher."""
 
-import functools
 import os
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 from torch_xla._internal import pjrt
 
 from xla_magics.base.hardware import Layout
 from xla_magics.base.installation import is_tested
 from xla_magics.base.patching import wrap
-from xla_magics.cluster.worker import core_listener
-from xla_magics.cluster.worker.core import Core
-from xla_magics.training import draws, observer, seeds
-from xla_magics.training.accumulation import hooks
-from xla_magics.training.accumulation.accumulator import Accumulator
-from xla_magics.xla import collectives, current_core, loaders, rehearsal, saving
-from xla_magics.xla.fixes import gradient_checkpointing, started_process
-from xla_magics.xla.probes import counters, habits
+from xla_magics.xla.probes import counters
 
 
-@functools.cache
-def prepare() -> None:
-    """These search every module. In a fork, that would copy the pages that the cores share."""
-    habits.hook_writes()
-    gradient_checkpointing.install()
-    hooks.hook_clipping(_accumulator)
-
-
-def start(layout: Layout, index: int, folder: str, serve: Callable[[Core], None]) -> None:
+def share_cpus(layout: Layout) -> None:
+    """Give this process its share of the host's CPUs, unless the user has set a number."""
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // layout.processes))
-    if layout.tpu is None:
-        rehearsal.install(layout, index, folder)
-    # It took the stream when the launcher imported it.
-    wrap(xm, "master_print")(lambda original, *a, **k: original(*a, **{"fd": sys.stdout, **k}))
-    observer.install(core_listener.CoreListener(), hooks.AccumulationListener(_accumulator))
-    core_listener.install()
-    saving.install()
-    habits.install()
-    collectives.install()
-    loaders.install()
-    hooks.install(_accumulator)
-    observer.publish_batches(_BaseDataLoaderIter, "__next__", lambda each: each._index_sampler)
-    seeds.install(_seeds, layout.is_threaded)
-    if layout.ranks > 1:
-        draws.install(_seeds)
-    started_process.install(layout.ranks, layout.spmd, collectives.is_independent)
+
+
+def redirect_master_print() -> None:
+    """Make `xm.master_print` write to the current `sys.stdout`.
+
+    In torch_xla 2.8 and 2.9 its default is the stream that the launcher had when it imported it.
+    """
+
+    @wrap(xm, "master_print")
+    def master_print(original: Any, *args: Any, **kwargs: Any) -> None:
+        kwargs.setdefault("fd", sys.stdout)
+        original(*args, **kwargs)
+
+
+def take_devices(layout: Layout, index: int, serve: Callable[[int], None]) -> None:
+    """Call `serve` with a rank, on the thread of each device that process `index` holds."""
 
     def serve_device() -> None:
         # The first conversion fixes XLA_USE_BF16 for good, and frameworks set it in passing.
@@ -59,9 +44,10 @@ def start(layout: Layout, index: int, folder: str, serve: Callable[[Core], None]
         if not is_tested():
             counters.check(torch_xla.device())
         rank = 0 if layout.spmd else xr.global_ordinal()
-        # xm.is_master_ordinal() goes by this, and a TPU's ranks need not follow its processes.
+        # xm.is_master_ordinal() goes by this, and a TPU's ranks need not follow its processes
+        # (pytorch/xla issue 3824).
         os.environ["PJRT_LOCAL_PROCESS_RANK"] = str(rank // (layout.ranks // layout.processes))
-        serve(Core(rank, layout, folder))
+        serve(rank)
 
     if layout.is_threaded:
         pjrt._run_thread_per_device(
@@ -77,11 +63,3 @@ def start(layout: Layout, index: int, folder: str, serve: Callable[[Core], None]
         pjrt.initialize_multiprocess(index, layout.processes)
         xr._init_world_size_ordinal()
     serve_device()
-
-
-def _seeds() -> seeds.Seeds | None:
-    return core.seeds if (core := current_core()) else None
-
-
-def _accumulator() -> Accumulator | None:
-    return core.accumulator if (core := current_core()) else None

@@ -84,7 +84,8 @@ def test_a_short_group_is_applied_when_a_plain_loader_ends(nb):
 
 
 def test_replicas_reduce_once_an_update(nb):
-    count = "\nreduced = sys.modules['xla_magics.xla'].current_core().gate.progress.collectives"
+    core = "sys.modules['xla_magics.cluster.worker.current'].current_core()"
+    count = f"\nreduced = {core}.progress.collectives"
     nb.step(loop(BODIES["cleared first"], 8) + count, "--accumulate 4 --out reduced")
     assert nb.value("reduced") == [4, 4]  # 6 batches an epoch
 

@@ -48,7 +48,7 @@ except KeyboardInterrupt:
 def test_a_chip_s_count_follows_launches_and_not_tracing(real_all_reduce):
     cell = """
 def account():
-    launched = xla_magics.xla.current_core().launches.report()
+    launched = xla_magics.cluster.worker.current.current_core().launches.report()
     return sum(launched.counts.values()), launched.early_reads
 step(); seen = [account()]
 torch_xla.sync(); seen.append(account())

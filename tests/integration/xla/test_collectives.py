@@ -214,7 +214,7 @@ def test_gather_leaves_the_device_alone(nb):
         import torch_xla.debug.metrics as metrics
         rows = xla_magics.gather(torch.arange(rank, 2**21, 2), 2**21)
         seen = torch.equal(rows, torch.arange(2**21)), metrics.counter_value("UncachedCompile")
-        folder = xla_magics.xla.current_core().objects.core_heap.folder
+        folder = xla_magics.cluster.worker.current.current_core().folder
     """)
     letters = "[name for name in os.listdir(folder) if 'statistics' not in name]"
     assert nb.on_cores(f"seen, {letters}") == [((True, None), ["store"])] * 2

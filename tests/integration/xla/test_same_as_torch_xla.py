@@ -56,11 +56,12 @@ print(results)
 # One core would use torch_xla's own collectives.
 REHEARSED = f"""
 import torch, torch_xla, torch_xla.core.xla_model as xm
+from xla_magics.cluster.worker.current import current_core, nearest_core
 from xla_magics.xla import collectives
-from xla_magics.xla.rehearsal.gloo_transport import Carrier
+from xla_magics.xla.rehearsal.gloo_transport import GlooTransport
 from xla_magics.xla.rehearsal.operations import Operations
-Operations(0, 1, Carrier(0, torch.distributed.HashStore())).install(xm)
-collectives.install()
+Operations(0, 1, GlooTransport(0, torch.distributed.HashStore(), nearest_core)).install(xm)
+collectives.install(current_core, nearest_core)
 {EVALUATE}
 results = [*map(evaluate, calls)]
 """

@@ -3,16 +3,19 @@
 import contextlib
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch.utils.hooks import RemovableHandle
 
 from xla_magics.base.hardware import Layout
-from xla_magics.cluster.messages import Run, Survey
+from xla_magics.base.patching import replace
+from xla_magics.cluster.messages import Fetch, Run, Settle, Survey
 from xla_magics.sharing.changes.heap import held_by
+from xla_magics.sharing.changes.inventory import Holding
 from xla_magics.sharing.changes.offers import Changes
-from xla_magics.sharing.changes.shipment import Parcel
+from xla_magics.sharing.changes.shipment import Parcel, Shipment
 from xla_magics.sharing.core.core_heap import CoreHeap
 from xla_magics.sharing.core.outgoing_changes import ChangeExchange
 from xla_magics.sharing.core.own_names import CopyWatch, with_their_wholes
@@ -38,24 +41,26 @@ class CoreObjects:
         rank: int,
         layout: Layout,
         folder: str,
+        device: XlaDevice,
         meter: memory.MemoryMeter,
     ) -> None:
-        self._rank, self._layout, self._device = rank, layout, XlaDevice(layout.spmd)
+        self._rank = rank
+        self._layout = layout
+        self._device = device
         self._meter = meter
-        self.core_heap = CoreHeap(namespace, folder, self._device)
-        self.change_exchange, self.weights = (
-            ChangeExchange(self.core_heap),
-            WeightHistory(namespace, self._device),
-        )
-        self.checkpoint: LastGoodStep | None = None
-        self._kept: set[str] = set()  # by a stop, and still on the device
-        # So that a hook from the notebook never takes the place of one of the core's own.
-        RemovableHandle.next_id = mix(folder) << 32
+        self._heap = CoreHeap(namespace, folder, device)
+        self._exchange = ChangeExchange(self._heap)
+        self._history = WeightHistory(namespace, device)
+        self._last_good_step: LastGoodStep | None = None
+        self._kept: set[str] = set()  # the names that a stop kept, which are still on the device
+        # torch 2.8 numbers hooks from zero in each process, so one that comes from the notebook
+        # would take the place of one of the core's own.
+        replace(RemovableHandle, next_id=mix(folder) << 32)
 
     def begin_run(self, run: Run) -> None:
         self._receive(run.parcel)
         self._make_room(" ".join(source.text for source in run.sources))
-        self._copies = CopyWatch(self.core_heap.namespace, run.parcel)
+        self._copies = CopyWatch(self._heap.namespace, run.parcel)
         self._home_bytes, self._launches = run.home_bytes, counters.launches()
         self._is_source = self._rank == 0 and not (run.flags.independent and self._layout.ranks > 1)
         self._shapes_seen: set[Shapes] = set()
@@ -64,27 +69,43 @@ class CoreObjects:
     def offer_between_runs(self, order: Survey) -> Changes:
         """Takes the notebook's edits, and offers the names and the objects that it asks about."""
         self._receive(order.parcel)
-        own = with_their_wholes(self.core_heap, order.names)
-        return self.change_exchange.offer(self._home_bytes, self._rank == 0, own)
+        own = with_their_wholes(self._heap, order.names)
+        return self._exchange.offer(self._home_bytes, self._rank == 0, own)
 
     def _receive(self, parcel: Parcel) -> None:
-        self.change_exchange.settle()
-        rewritten = self.core_heap.receive(parcel)
+        self._exchange.settle()
+        rewritten = self._heap.receive(parcel)
         if parcel.placements:
-            memory.modules.update((id(each), each) for each in self.core_heap.modules_held())
-        self.weights.begin_run(rewritten, parcel.used)
+            memory.modules.update((id(each), each) for each in self._heap.modules_held())
+        self._history.begin_run(rewritten, parcel.used)
+
+    def pipelines(self) -> Iterable[Any]:
+        """Return the shared augmentation pipelines that have random generators of their own."""
+        return self._heap.pipelines()
+
+    def setting_up(self, parcel: Parcel) -> contextlib.AbstractContextManager[object]:
+        """Return the context in which a `%%tpu_setup` cell runs."""
+        return self._heap.setting_up(parcel)
+
+    def notebook_names(self) -> set[str]:
+        """Return the names that still hold what the notebook gave them."""
+        return set(self._heap.bound_boxes())
+
+    def holdings(self) -> tuple[dict[str, Holding], list[str]]:
+        """Return what each name holds, and the trained models that changed with no optimizer."""
+        return self._history.holdings()
 
     def keep(self, state: dict[str, Any]) -> Kept:
         """Names what only the stopped functions had, and empties `state`."""
-        new, kept = keep(state, self.core_heap.namespace, self.trained)
-        self.core_heap.namespace.update(new)
+        new, kept = keep(state, self._heap.namespace, self.trained)
+        self._heap.namespace.update(new)
         self._kept.update(new)
         state.clear()
         return kept
 
     def _make_room(self, code: str) -> None:
         """A cell that has no use for what a stop kept may well build another model."""
-        namespace, kept, self._kept = self.core_heap.namespace, self._kept, set()
+        namespace, kept, self._kept = self._heap.namespace, self._kept, set()
         if not kept or any(name in code for name in kept):
             return
         known = {id(part) for part in held_by(v for n, v in namespace.items() if n not in kept)}
@@ -92,34 +113,72 @@ class CoreObjects:
             if is_tensor(part) and part.is_xla and id(part) not in known:
                 with contextlib.suppress(RuntimeError):  # FSDP's freed weights cannot be read
                     swap(part, part.detach().cpu())
-                self.weights.accept_as_unchanged([part])
+                self._history.accept_as_unchanged([part])
 
     @contextlib.contextmanager
     def moving(self, tensor: Any) -> Iterator[None]:
-        with self.core_heap.moving(tensor):
+        with self._heap.moving(tensor):
             yield
-        self.weights.accept_as_unchanged([tensor])
+        self._history.accept_as_unchanged([tensor])
 
     def first_update(self, optimizer: Any) -> list[str]:
         """Returns the models that an earlier run had trained."""
-        moves.move_state(optimizer)
+        moves.move_state(optimizer, self.moving)
         self.trained.note_update(optimizer)
-        self.core_heap.suspect([*optimizer_weights(optimizer), *optimizer_state(optimizer)])
-        return self.weights.first_update(optimizer)
+        self._heap.suspect([*optimizer_weights(optimizer), *optimizer_state(optimizer)])
+        return self._history.first_update(optimizer)
 
     def before_forward(self, shapes: Shapes, activity: Activity) -> None:
         """Only a new graph can fail to compile, and a run's first few are new anyway."""
         is_new = shapes not in self._shapes_seen or activity.graphs < _EARLY_GRAPHS
         self._shapes_seen.add(shapes)
-        if not is_new or self.checkpoint or self._layout.is_threaded or activity.unsynced.steps:
+        if (
+            not is_new
+            or self._last_good_step
+            or self._layout.is_threaded
+            or activity.unsynced.steps
+        ):
             return
         # Taking a handle relabels a shared buffer, and `torch.compile` finds its inputs by label.
         if not counters.has_torch_compiled():
-            self.checkpoint = LastGoodStep(self._device, self._meter, activity.steps)
+            self._last_good_step = LastGoodStep(self._device, self._meter, activity.steps)
+
+    def before_update(self, optimizer: Any) -> None:
+        if self._last_good_step:
+            self._last_good_step.before_update(optimizer)
+
+    def before_sync(self) -> None:
+        self._heap.release()
+
+    def after_sync(self) -> None:
+        self._last_good_step = None  # the step has taken over its buffers
+
+    def after_collective(self, written: Sequence[torch.Tensor], is_broadcast: bool) -> None:
+        """Note the tensors that a collective has written, which gives them no new id."""
+        self._heap.suspect(written)
+        if is_broadcast:
+            self._history.accept_as_unchanged(written)
+
+    def note_sharded(self, module: torch.nn.Module) -> None:
+        """Note that FSDP is about to replace this module's weights by shards."""
+        self._heap.note_sharded(module)
+
+    def pack(self, order: Fetch) -> Shipment:
+        """Return those changes of the latest offer that the kernel has accepted."""
+        assert self._exchange.latest
+        return self._exchange.latest.pack(order.accepted, order.may_lend)
+
+    def settle(self, order: Settle) -> None:
+        """Record which changes of the latest offer have come home."""
+        self._exchange.settle(order.accepted, order.forgotten)
+
+    def dump_copy(self, value: object, is_stale: bool) -> bytes:
+        """Return a value as a pickle, for `--out` or `%tpu_pull`."""
+        return self._heap.dump_copy(value, is_stale)
 
     def offer(self) -> Changes:
         """Call it only once the last step has run."""
-        self.checkpoint = None
+        self._last_good_step = None
         changes = self._offer(self._home_bytes)
         changes.changed_copies = self._copies.changed()
         return changes
@@ -127,18 +186,18 @@ class CoreObjects:
     def rescue(self, errors: list[BaseException], steps: int) -> tuple[Changes, int]:
         """What survives a failed step, and after how many good ones."""
         self._meter.wait_for_device()
-        if self.checkpoint:
-            self.checkpoint.restore()
-            steps = self.checkpoint.steps
-        names, bound = self.core_heap.namespace.items(), self.core_heap.bound_boxes()
+        if self._last_good_step:
+            self._last_good_step.restore()
+            steps = self._last_good_step.steps
+        names, bound = self._heap.namespace.items(), self._heap.bound_boxes()
         own = {name: value for name, value in names if not (name in bound or name.startswith("_"))}
         kept = training_state(own, errors)
         if not steps:  # making it again is quicker
-            kept = {n: v for n, v in kept.items() if not self.weights.is_big_and_untrained(v)}
+            kept = {n: v for n, v in kept.items() if not self._history.is_big_and_untrained(v)}
         return self._offer(math.inf, kept), steps
 
     def _offer(self, most_bytes: float, rescued: dict[str, Any] | None = None) -> Changes:
-        core_heap = self.core_heap
+        core_heap = self._heap
         if core_heap.device_digests and counters.launches() != self._launches:
             # Batch norm writes its statistics without a trace, and so does all else if it is off.
             is_untraced = os.environ.get("XLA_DISABLE_FUNCTIONALIZATION", "0") != "0"
@@ -146,6 +205,4 @@ class CoreObjects:
             core_heap.suspect(
                 t for t in tensors if is_untraced or (t.dim() < 2 and not is_weight(t))
             )
-        return self.change_exchange.offer(
-            most_bytes, self._is_source, rescued or {}, rescued is not None
-        )
+        return self._exchange.offer(most_bytes, self._is_source, rescued or {}, rescued is not None)

@@ -11,16 +11,19 @@ import traceback
 import types
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from xla_magics import xla
 from xla_magics.base.finalizers import noticing_dropped
 from xla_magics.base.hardware import Layout
 from xla_magics.cluster.messages import Poll, Ready, Run, StartFailed
 from xla_magics.cluster.worker import output
+from xla_magics.cluster.worker.current import current_core
 from xla_magics.cluster.worker.worker import Order, Worker
 from xla_magics.training.cue_records import Cue
 from xla_magics.training.events import StopOrder, Stopped
+
+if TYPE_CHECKING:
+    from xla_magics.cluster.worker.core import Core
 
 _FLUSH_SECONDS = 0.1
 _INTERRUPT = signal.SIGUSR2
@@ -29,6 +32,9 @@ _INTERRUPT = signal.SIGUSR2
 def main(
     layout: Layout, index: int, folder: str, channel: int, stdout: int, stderr: int, stacks: int
 ) -> None:
+    """Take this process's devices and serve the kernel. The last four are file descriptors."""
+    from xla_magics.cluster.worker import wiring  # which the launcher has imported by now
+
     for source, target in ((stdout, 1), (stderr, 2)):
         os.dup2(source, target)
         os.close(source)
@@ -37,7 +43,7 @@ def main(
     process = CoreProcess(Connection(channel), layout.ranks // layout.processes)
     try:
         with noticing_dropped(Stopped, _take_back_stop):
-            xla.start(layout, index, folder, process.serve)
+            wiring.start_cores(layout, index, folder, process.outbox.send, process.serve)
     except BaseException as error:
         process.outbox.send(StartFailed("".join(traceback.format_exception_only(error))))
 
@@ -52,7 +58,7 @@ class CoreProcess:
             target=_for_ever, args=[self._listen], name="xla_magics", daemon=True
         ).start()
 
-    def serve(self, core: "xla.Core") -> None:
+    def serve(self, core: "Core") -> None:
         """Runs on a device's thread for the life of the process."""
         is_threaded = core.layout.is_threaded
         sys.modules["__main__"] = _MainOfThisThread("__main__") if is_threaded else core.main
@@ -69,22 +75,22 @@ class CoreProcess:
 
     def _dispatch(self, message: Any) -> None:
         for worker, inbox in self._workers.items():
+            core = worker.core
             if isinstance(message, Poll):
                 if message.hold:
-                    worker.core.gate.hold()
-                if context := worker.core.context:
-                    context.send_logged()
-                self.outbox.send(worker.status(message))
+                    core.gate.hold()
+                core.send_logged()
+                self.outbox.send(core.status(message))
             elif isinstance(message, Cue):
-                worker.core.cues.give(message)
-                worker.core.gate.release()
+                core.cues.give(message)
+                core.gate.release()
             elif isinstance(message, StopOrder):
-                worker.core.gate.give(message)
+                core.gate.give(message)
                 if message.now:
-                    _interrupt(worker.core)
+                    _interrupt(core)
             else:
                 if isinstance(message, Run):
-                    worker.core.expect_run(message.cell.filename)
+                    core.expect_run(message.cell.filename)
                 inbox.put(message)
 
 
@@ -92,7 +98,7 @@ class _MainOfThisThread(types.ModuleType):
     """pickle looks for notebook classes in `__main__`, and each device thread has its own."""
 
     def __getattr__(self, name: str) -> Any:
-        core = xla.current_core()
+        core = current_core()
         if core is None or name not in core.namespace:
             raise AttributeError(name)
         return core.namespace[name]
@@ -109,7 +115,7 @@ def _for_ever(work: Callable[[], None]) -> None:
         os._exit(1)
 
 
-def _interrupt(core: "xla.Core") -> None:
+def _interrupt(core: "Core") -> None:
     if core.thread == threading.main_thread().ident:
         signal.pthread_kill(core.thread, _INTERRUPT)  # also ends a sleep
     elif core.gate.claim_interrupt():
@@ -119,10 +125,10 @@ def _interrupt(core: "xla.Core") -> None:
 
 
 def _raise_if_ordered(*_: Any) -> None:
-    if (core := xla.current_core()) and core.gate.claim_interrupt():
+    if (core := current_core()) and core.gate.claim_interrupt():
         raise Stopped
 
 
 def _take_back_stop() -> None:
-    if core := xla.current_core():
+    if core := current_core():
         core.gate.take_back_stop()

@@ -8,9 +8,7 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-import wrapt
-
-from xla_magics.base.patching import replace
+from xla_magics.base.patching import add, on_import, replace
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"  # a core's widgets reach no browser
 _publishers: list[Callable[..., None]] = []  # each takes a Display's fields, but for its rank
@@ -18,12 +16,12 @@ _publishers: list[Callable[..., None]] = []  # each takes a Display's fields, bu
 
 def install(publish: Callable[..., None]) -> None:
     _publishers.append(publish)
-    builtins.display = display  # type: ignore[attr-defined]
+    add(builtins, display=display)
     os.environ["MPLBACKEND"] = "module://xla_magics.cluster.worker.matplotlib_backend"
     if "matplotlib" in sys.modules:
         sys.modules["matplotlib"].use(os.environ["MPLBACKEND"])
     for module in ("IPython.display", "IPython.core.display_functions", "IPython.core.display"):
-        wrapt.register_post_import_hook(_redirect_ipython, module)
+        on_import(module, _redirect_ipython)
 
 
 def display(*values: Any, display_id: Any = None, update: bool = False, **options: Any) -> Any:

@@ -128,9 +128,11 @@ class Launcher:
 
 
 def _import_shared(modules: tuple[str, ...]) -> None:
-    xla.load()
+    """Do the slow imports, and the patches, that the cores then share."""
+    from xla_magics.cluster.worker import wiring  # late, so that its failure can be reported
+
     imported = preload(modules)
-    xla.prepare()
+    wiring.install_before_fork()
     if xla.is_started():
         raise RuntimeError(
             f"importing {', '.join(imported)} took the device before the cores could"

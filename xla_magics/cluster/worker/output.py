@@ -12,11 +12,12 @@ from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 from xla_magics.base.figures import KIB
+from xla_magics.base.patching import replace
 from xla_magics.cluster.messages import Bar, Display, Text
 from xla_magics.cluster.worker import displays
+from xla_magics.cluster.worker.current import current_core
 from xla_magics.errors import XlaMagicsError
 from xla_magics.integrations.registry import INTEGRATIONS
-from xla_magics.xla import current_core
 
 # Lines go at once, so that a crash cannot swallow the last ones; only a flood is batched.
 _DIRECT_LINES_PER_SECOND = 200
@@ -114,13 +115,15 @@ def install(kernel: Connection) -> Outbox:
         sys.stdout: _Stream(outbox, "stdout", sys.stdout),
         sys.stderr: _Stream(outbox, "stderr", sys.stderr),
     }
-    sys.stdout, sys.stderr = replaced.values()
+    replace(sys, stdout=replaced[sys.stdout], stderr=replaced[sys.stderr])
     # These took the streams when the launcher imported them.
     for logger in (logging.root, *logging.root.manager.loggerDict.values()):
         for handler in getattr(logger, "handlers", ()):
             if type(handler) is logging.StreamHandler and handler.stream in replaced:
                 handler.setStream(replaced[handler.stream])
-    builtins.input = getpass.getpass = _refuse_input
+    # Python's would read the process's own input, where no answer from the notebook can come.
+    replace(builtins, input=_refuse_input)
+    replace(getpass, getpass=_refuse_input)
     displays.install(outbox.display)
     for library in INTEGRATIONS:
         library.redirect_progress_bars(outbox.bar)

@@ -8,7 +8,7 @@ from torch_xla import _XLAC
 
 from xla_magics.base.figures import KIB, MIB
 from xla_magics.base.frames import frames, is_users_file, package_of
-from xla_magics.base.patching import replace, wrap
+from xla_magics.base.patching import add, replace, wrap
 from xla_magics.errors import XlaMagicsError
 from xla_magics.fit.hlo import traced_module
 from xla_magics.fit.trace import caveats, libraries, placeholders, resize, weightless
@@ -48,6 +48,7 @@ from xla_magics.training import observer
 from xla_magics.training.accumulation import hooks
 from xla_magics.training.accumulation.accumulator import Accumulator
 from xla_magics.training.observer import Listener, Run
+from xla_magics.xla import loop_hooks
 from xla_magics.xla.boundary import (
     Boundary,
     inspect_boundary,
@@ -115,13 +116,13 @@ class Recorder(Listener):
         Safeguards(self.places.here, note=lambda text: None).install()
         weightless.install(self._pretend)
         libraries.install(self._progress, self.loaders.cut_for_library, self._pretend)
-        vars(builtins)[HOOK] = self.loops
+        add(builtins, **{HOOK: self.loops})  # the rewritten loops call it, from any module
         Reads(self._holdings_counter.is_weight, self._on_stand_in, self._stopwatch).install()
         replace(_XLAC, _xla_sync_live_tensors=lambda *args, **kwargs: self.sync(None))
         wrap(torch.optim.Optimizer, "__init__")(self._on_new_optimizer)
-        observer.install(self, hooks.AccumulationListener(self._accumulating))
+        loop_hooks.observe_loop(self, hooks.AccumulationListener(self._accumulating))
         observer.publish_batches(TracedPass, "__next__", lambda each: each.source)
-        hooks.install(self._accumulating)
+        loop_hooks.hold_back_updates(self._accumulating)
         hooks.hook_clipping(self._accumulating)
         # On this thread, the backward pass has the user's frames above it.
         torch.autograd.set_multithreading_enabled(False)
@@ -130,7 +131,7 @@ class Recorder(Listener):
         """For the cell that is judged, and not for those that are replayed before it."""
         if (batches := setting.accumulate or subject.flags.accumulate) > 1:
             group = batches if setting.timed_by else min(batches, LONGEST_GROUP)
-            self._accumulator = Accumulator(batches, self._spmd, group)
+            self._accumulator = Accumulator(batches, self._spmd, self.device, group)
             self._batches_per_update = batches
         if subject.flags.bf16 or setting.autocast:
             Autocast()

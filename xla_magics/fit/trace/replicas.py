@@ -8,14 +8,21 @@ import torch_xla.runtime as xr
 
 from xla_magics.base.patching import replace
 from xla_magics.integrations.registry import INTEGRATIONS
-from xla_magics.xla.fixes import gradient_checkpointing, started_process
+from xla_magics.xla.fixes import common, gradient_checkpointing
 from xla_magics.xla.given_names import given_names
 
 
 def become_rank_zero(cores: int, spmd: bool, independent: bool) -> dict[str, Any]:
     """Returns the names that `%%tpu_step` gives to a cell."""
     replace(xm, xla_device_hw=lambda device: "TPU")  # or torch_xla.amp.autocast switches itself off
-    started_process.install(1 if spmd else cores, spmd, lambda: independent)
+    common.install(
+        1 if spmd else cores,
+        spmd,
+        is_independent=lambda: independent,
+        is_cell_thread=lambda: False,
+        note=lambda text: None,
+        before_batch_norm=lambda running_mean, is_training: None,
+    )
     for library in INTEGRATIONS:
         library.patch_file_writers(note_written=lambda path: None)
     gradient_checkpointing.install()

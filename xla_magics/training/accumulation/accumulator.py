@@ -9,9 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 import torch
-import torch_xla
 from torch.optim import Optimizer
-from torch_xla import _XLAC
 
 from xla_magics.advice.snippets import accumulating_loop
 from xla_magics.base.figures import plural
@@ -20,7 +18,8 @@ from xla_magics.errors import XlaMagicsError
 from xla_magics.integrations.registry import frameworks_among
 from xla_magics.sharing.values.arrays import optimizer_weights
 from xla_magics.training.accumulation.mean_loss import Kind, counted_targets, terms_of
-from xla_magics.xla.probes.batches import tensors_in
+from xla_magics.training.batches import tensors_in
+from xla_magics.training.device import LoopDevice
 
 _SEVERAL_PASSES = (
     "this loop runs several backward passes for one optimizer step, as a loop does that already "
@@ -36,9 +35,14 @@ _NOT_A_MEAN = (
 class Accumulator:
     """Lives for one run of a cell, on one core."""
 
-    def __init__(self, batches: int, spmd: bool, group: int | None = None) -> None:
+    def __init__(
+        self, batches: int, spmd: bool, device: LoopDevice, group: int | None = None
+    ) -> None:
         """A trace may set a shorter `group`, which has the same graphs."""
-        self._batches, self._spmd, self._group = batches, spmd, group or batches
+        self._batches = batches
+        self._spmd = spmd
+        self._device = device
+        self._group = group or batches
         self._optimizer: Optimizer | None = None
         self._earlier: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._is_inside = False  # a call of ours, whose own calls are none of the loop's
@@ -75,7 +79,7 @@ class Accumulator:
         if was_uncleared and not self._is_uncleared():  # the next fold's pass leaves it alone
             self._refuse("this loop does not call `zero_grad()` for each step")
         self._passes, self._has_new_batch = self._passes + 1, False
-        self._marks = [_mark(weight.grad) for weight in self._weights()]
+        self._marks = [self._mark(weight.grad) for weight in self._weights()]
 
     def defer(self, call: Callable[[], Any], clipped: Iterable[torch.Tensor] = ()) -> bool:
         """False where the call is not for the gradients of a step."""
@@ -94,7 +98,7 @@ class Accumulator:
             self._refuse(_SEVERAL_PASSES if self._passes else _SEVERAL_OPTIMIZERS)
         if optimizer is not self._optimizer:
             self._adopt(optimizer)
-        elif self._marks != [_mark(weight.grad) for weight in self._weights()]:
+        elif self._marks != [self._mark(weight.grad) for weight in self._weights()]:
             self._refuse(
                 "this loop changes the gradients between `backward()` and the step, other than "
                 "by `clip_grad_norm_`, `clip_grad_value_` or `xm.reduce_gradients`"
@@ -129,7 +133,7 @@ class Accumulator:
             if batches is self._feeder() and self._shares and not self._passes:
                 self._apply()
                 self._take_gradients_away(expects_clearing=False)
-                torch_xla.sync()
+                self._device.sync()
             raise
         share = self._share_of(batch, batches, full_size)
         self._taken.setdefault(batches, []).append(share)
@@ -211,10 +215,13 @@ class Accumulator:
         if weights and expects_clearing:
             smallest = min(weights, key=torch.numel)
             smallest.grad = torch.zeros_like(smallest)
-            self._uncleared = smallest, _mark(smallest.grad)
+            self._uncleared = smallest, self._mark(smallest.grad)
 
     def _is_uncleared(self) -> bool:
-        return self._uncleared is not None and _mark(self._uncleared[0].grad) == self._uncleared[1]
+        return (
+            self._uncleared is not None
+            and self._mark(self._uncleared[0].grad) == self._uncleared[1]
+        )
 
     def _adopt(self, optimizer: Optimizer) -> None:
         """The next fold's or stage's may follow the first."""
@@ -260,9 +267,8 @@ class Accumulator:
         finally:
             self._is_inside = False
 
-
-def _mark(gradient: torch.Tensor | None) -> object:
-    """Every write gives a device tensor a new id, also one through `.data`."""
-    if gradient is None:
-        return None
-    return _XLAC._xla_get_tensor_id(gradient) if gradient.is_xla else gradient._version
+    def _mark(self, gradient: torch.Tensor | None) -> object:
+        """Return a value that differs after any write to a gradient."""
+        if gradient is None:
+            return None
+        return self._device.mark(gradient) if gradient.is_xla else gradient._version

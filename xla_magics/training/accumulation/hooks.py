@@ -5,18 +5,17 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch_xla.core.xla_model as xm
 from torch.optim import Optimizer
 
 from xla_magics.base.patching import replace, require, wrap, wrap_everywhere
 from xla_magics.training.accumulation.accumulator import Accumulator
 from xla_magics.training.observer import Listener, Run
 
-Current = Callable[[], Accumulator | None]
+CurrentAccumulator = Callable[[], Accumulator | None]
 
 
 class AccumulationListener(Listener):
-    def __init__(self, current: Current) -> None:
+    def __init__(self, current: CurrentAccumulator) -> None:
         self._current = current
 
     def batch(self, run: Run, batches: Any, source: Any) -> Any:
@@ -37,12 +36,7 @@ class AccumulationListener(Listener):
             accumulator.check_update(optimizer)
 
 
-def install(current: Current) -> None:
-    _hook_steps(current)
-    _hook_reduction(current)
-
-
-def _hook_steps(current: Current) -> None:
+def hook_steps(current: CurrentAccumulator) -> None:
     add_hooks = require(Optimizer, "profile_hook_step")
 
     # torch puts this around each class's step, and a hook could not skip the step.
@@ -61,15 +55,17 @@ def _hook_steps(current: Current) -> None:
     replace(Optimizer, profile_hook_step=staticmethod(hold_back))
 
 
-def _hook_reduction(current: Current) -> None:
-    @wrap(xm, "reduce_gradients")
+def hook_reduction(owner: object, name: str, current: CurrentAccumulator) -> None:
+    """Put off `owner.name`, which averages the gradients over the cores, until the update."""
+
+    @wrap(owner, name)
     def reduce(original: Any, *args: Any, **kwargs: Any) -> None:
         call, accumulator = functools.partial(original, *args, **kwargs), current()
         if not (accumulator and accumulator.defer(call)):
             call()
 
 
-def hook_clipping(current: Current) -> None:
+def hook_clipping(current: CurrentAccumulator) -> None:
     def clip(original: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
         if (accumulator := current()) is None:
             return original(parameters, *args, **kwargs)

@@ -1,9 +1,10 @@
 """Makes batch norm on the device behave as torch's does.
 
-torch_xla keeps a biased running variance. In eval mode, its backward pass aborts the process: see
-https://github.com/pytorch/xla/issues/3361.
+torch_xla 2.8 keeps a biased running variance. In eval mode, its backward pass aborts the process:
+see https://github.com/pytorch/xla/issues/3361.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,15 +12,18 @@ from typing import Any
 import torch
 
 from xla_magics.base.patching import wrap
-from xla_magics.xla import current_core
+
+# Is told of each call of a layer on the device: its running mean, and whether it trains.
+BeforeLayer = Callable[[torch.Tensor, bool], None]
 
 
-def install() -> None:
-    wrap(torch.nn.functional, "batch_norm")(_batch_norm)
+def install(before_layer: BeforeLayer) -> None:
+    wrap(torch.nn.functional, "batch_norm")(functools.partial(_batch_norm, before_layer))
     wrap(torch.nn.functional, "instance_norm")(_instance_norm)
 
 
 def _batch_norm(  # the names are torch's, for callers that use keywords
+    before_layer: BeforeLayer,
     original: Any,
     input: Any,
     running_mean: Any,
@@ -35,8 +39,8 @@ def _batch_norm(  # the names are torch's, for callers that use keywords
 
     if not getattr(running_var, "is_xla", False):
         return normalise(running_var)
-    if not torch.compiler.is_compiling() and (core := current_core()):
-        core.statistics.before_layer(running_mean, training)
+    if not torch.compiler.is_compiling():
+        before_layer(running_mean, training)
     if training:
         samples = input.numel() // running_var.numel()
         return _with_unbiased_variance(normalise, running_var, samples, momentum)
@@ -72,7 +76,7 @@ def _instance_norm(
 def _with_unbiased_variance(
     normalise: Callable[[Any], Any], running_var: Any, samples: int, momentum: float
 ) -> Any:
-    """Runs a training call on a biased copy of the running variance, and corrects the result."""
+    """Run a training call on a biased copy of the running variance, and correct the result."""
     if samples < 2 or not momentum:  # torch refuses the first, and the second updates nothing
         return normalise(running_var)
     bias = (samples - 1) / samples

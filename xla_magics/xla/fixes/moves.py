@@ -1,6 +1,11 @@
-"""`.to(device)` keeps a model's parameters, as it does for a GPU: ties and optimizers hold."""
+"""Makes `.to(device)` keep a model's parameters, as it does for a GPU.
+
+For an XLA device, torch 2.8 makes new parameters, which unties tied weights and leaves an optimizer
+with the old ones.
+"""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,11 +13,14 @@ from torch_xla import _XLAC
 
 from xla_magics.base.patching import wrap
 from xla_magics.sharing.values.arrays import swap
-from xla_magics.xla import current_core, memory, sharding
+from xla_magics.xla import memory, sharding
 from xla_magics.xla.device import is_readable
 
+# Gives a context in which a tensor changes its device, but not its values.
+Moving = Callable[[torch.Tensor], contextlib.AbstractContextManager[object]]
 
-def install() -> None:
+
+def install(moving: Moving = contextlib.nullcontext) -> None:
     @wrap(torch.nn.Module, "_apply")
     def convert(original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
         before = {n: (old, old.device) for n, old in module._parameters.items() if old is not None}
@@ -24,13 +32,14 @@ def install() -> None:
                 continue
             if "xla" in (device.type, new.device.type) and device != new.device:
                 if old.device != new.device:  # else it is tied to one that has just moved
-                    _move(old, new)
+                    with moving(old):
+                        swap(old, new)
                 module._parameters[name] = old
         return result
 
     @wrap(torch.nn.Module, "__setstate__")
     def copy(original: Any, module: Any, state: Any) -> None:
-        """A copy of a model, such as an EMA, is on the device without a move."""
+        """Register a copy of a model, such as an EMA, which is on the device without a move."""
         original(module, state)
         _register(module)
 
@@ -38,34 +47,32 @@ def install() -> None:
 
     @wrap(torch.optim.Optimizer, "load_state_dict")
     def load(original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
-        """At once: the next graph would find the state unsharded, and put it whole on each core."""
+        """Shard the loaded state at once. The next graph would put it whole on each core."""
         original(optimizer, *args, **kwargs)
-        move_state(optimizer)
+        move_state(optimizer, moving)
 
 
 def _register(module: Any, *_: Any) -> None:
+    """Remember a module, so that `memory.live_tensors` finds its weights."""
     memory.modules[id(module)] = module
 
 
-def move_state(optimizer: Any) -> None:
-    """State that was made, or loaded, before its weight moved."""
+def move_state(optimizer: Any, moving: Moving = contextlib.nullcontext) -> None:
+    """Put an optimizer's state where its weights are, if those have moved since it was made."""
     for weight, state in optimizer.state.items():
         if not (torch.is_tensor(weight) and isinstance(state, dict)):
             continue
         for part in filter(torch.is_tensor, state.values()):
             if part.dim() and part.is_xla != weight.is_xla:
-                _move(part, part.detach().to(weight.device))
+                moved = part.detach().to(weight.device)
+                with moving(part):
+                    swap(part, moved)
             if part.is_xla and part.shape == weight.shape:
                 _follow_sharding(part, weight)
 
 
 def _follow_sharding(part: Any, weight: Any) -> None:
-    """Where a step made the state, the compiler has done this."""
+    """Shard a state tensor like its weight. Where a step made it, the compiler has done that."""
     spec = _XLAC._get_xla_sharding_spec(weight)
     if sharding.splits(spec) and sharding.shard_count(part) == 1 and is_readable(part):
         _XLAC._xla_mark_sharding(part, sharding.parse(spec))
-
-
-def _move(tensor: Any, moved: Any) -> None:
-    with core.objects.moving(tensor) if (core := current_core()) else contextlib.nullcontext():
-        swap(tensor, moved)

@@ -9,15 +9,11 @@ from torch_xla.experimental import is_eager_mode
 from xla_magics.base.frames import cell_line, frames, package_of
 from xla_magics.integrations.registry import INTEGRATIONS, frameworks_among
 from xla_magics.sharing.values.arrays import optimizer_weights
+from xla_magics.training.batches import tensors_in
 from xla_magics.training.events import Activity, Shapes
 from xla_magics.xla.memory import tensor_bytes
 from xla_magics.xla.probes import counters
-from xla_magics.xla.probes.batches import tensors_in
-from xla_magics.xla.probes.finite import FiniteProbe
 from xla_magics.xla.weight_history import optimizer_state
-
-_SAMPLED_WEIGHTS = 4
-_SAMPLED_VALUES = 64
 
 
 class ModelProbe:
@@ -31,8 +27,6 @@ class ModelProbe:
     ) -> None:
         self._on_call, self._on_input = on_call, on_input
         self._activity, self._filename, self._device = activity, filename, device
-        self._sampled: list[Any] = []
-        self._finite = FiniteProbe()
         self._evaluated: tuple[int, int] | None = None  # a module, and the graph that it was in
         self._hook: Any = None
         self._reads_at_forward = 0
@@ -55,19 +49,6 @@ class ModelProbe:
         updates.optimizer, updates.line = type(optimizer).__name__, cell_line(self._filename)
         updates.state_bytes = tensor_bytes(optimizer_state(optimizer))
         model.parameter_bytes = model.parameter_bytes or tensor_bytes(weights)
-        self._finite.watch(weights)
-        replicated = [w for w in weights if w.grad is not None and not hasattr(w, "_is_sharded")]
-        # The smallest, because these are kept until the cell ends and then copied to the host.
-        self._sampled = sorted(replicated, key=lambda w: w.numel())[:_SAMPLED_WEIGHTS]
-
-    def sample_weights(self) -> None:
-        sampled, self._sampled = self._sampled, []
-        copies = [weight.detach().cpu() for weight in sampled]
-        values = (copy.flatten()[:_SAMPLED_VALUES].tolist() for copy in copies)
-        self._activity.model.weight_sample = tuple(value for row in values for value in row)
-        self._activity.model.not_finite = self._finite.check(
-            dict(zip(map(id, sampled), copies, strict=True))
-        )
 
     def stop_watching(self) -> None:
         if self._hook is not None:

@@ -12,7 +12,9 @@ import torch
 from torch_xla.experimental import is_eager_mode
 
 from xla_magics.base.frames import cell_line
+from xla_magics.sharing.values.arrays import optimizer_weights
 from xla_magics.training.events import Activity, Shapes
+from xla_magics.training.step_count import OptimizerTurns
 from xla_magics.xla.device import is_readable
 from xla_magics.xla.graph_records import Holdings, NoGraph, TracedGraph
 from xla_magics.xla.memory import MemoryMeter
@@ -23,6 +25,7 @@ from xla_magics.xla.probes.growth import GrowthProbe
 from xla_magics.xla.probes.model import ModelProbe
 from xla_magics.xla.probes.reads import ReadProbe
 from xla_magics.xla.probes.timing import StepTimer
+from xla_magics.xla.probes.weight_sample import WeightSample
 
 _MOST_SHAPES = 512
 
@@ -37,23 +40,34 @@ class Probe:
         queued_bytes: Callable[[], int],
         on_shapes: Callable[[Shapes, Activity], None],
         is_stopping: Callable[[], bool],
+        has_pending_collectives: Callable[[], bool],
         compares_data: bool,
         send_graph: Callable[[TracedGraph | NoGraph], None] | None,
     ) -> None:
-        self._compares_data, self._on_shapes = compares_data, on_shapes
+        self._on_shapes = on_shapes
         self._is_stopping = is_stopping
-        self._graphs = send_graph and GraphProbe(meter, self._describe_graph, send_graph)
-        self.activity, self.filename = Activity(), filename
-        self.model = ModelProbe(
+        self._has_pending_collectives = has_pending_collectives
+        self._compares_data = compares_data
+        self._thread = threading.get_ident()
+        self.filename = filename
+        self.activity = Activity()
+
+        self._graphs = GraphProbe(meter, self._describe_graph, send_graph) if send_graph else None
+        self._model = ModelProbe(
             self.activity, filename, meter.device, self._on_call, self._hash_input
         )
         self._reads = ReadProbe(self.activity.reads, filename)
         self._growth = GrowthProbe(self.activity, meter, queued_bytes)
-        self.timer = StepTimer()
-        self._started, self._compile_seconds = time.perf_counter(), counters.compile_seconds()
-        self._is_counting, self._thread = True, threading.get_ident()
+        self._timer = StepTimer()
+        self._turns = OptimizerTurns(self.activity)
+        self._weight_sample = WeightSample()
+
+        self._started = time.perf_counter()
+        self._compile_seconds = counters.compile_seconds()
+        self._is_counting = True
         self._seen_optimizers: set[int] = set()
-        self._backwards_in_step = self._pending_inputs = 0
+        self._backwards_in_step = 0
+        self._pending_inputs = 0
         self._begin_graph()
 
     def snapshot(self) -> Activity:
@@ -61,7 +75,7 @@ class Probe:
         is_own = threading.get_ident() == self._thread
         activity: Activity = copy.copy(self.activity) if is_own else _copy(self.activity)
         activity.seconds = activity.seconds or time.perf_counter() - self._started
-        activity.step_seconds = self.timer.seconds_per_step(bool(activity.optimizer_steps))
+        activity.step_seconds = self._timer.seconds_per_step(bool(activity.optimizer_steps))
         return activity
 
     @contextlib.contextmanager
@@ -91,48 +105,65 @@ class Probe:
         if not is_wanted or len(loading.batch_hashes) >= HASHED_BATCHES:
             return
         if not is_readable(batch):
-            self._pending_inputs += 1  # each look prints a graph
-            if self._pending_inputs > 2 * HASHED_BATCHES or not is_plain_slice(batch):
+            self._pending_inputs += 1  # limited, since each check prints a graph
+            if self._pending_inputs > 2 * HASHED_BATCHES or not self._can_compute_alone(batch):
                 return
             batch = batch.detach().clone()  # reading the batch itself would change the step's graph
         with self.uncounted():
             loading.batch_hashes.append(hash_tensors([batch.detach().cpu()]))
 
+    def _can_compute_alone(self, batch: torch.Tensor) -> bool:
+        """Whether a pending batch is quick to compute, and cannot wait for another core."""
+        if threading.get_ident() != self._thread or self._has_pending_collectives():
+            return False
+        return is_plain_slice(batch)
+
     def backward(self) -> None:
         self._backwards_in_step += 1
-        self.model.backward()
+        self._model.backward()
 
     def update(self, optimizer: Any) -> bool:
         """An optimizer begins a step. True the first time that this one does."""
         unsynced, updates = self.activity.unsynced, self.activity.updates
-        # Two optimizers that take turns, as in a GAN, make one step.
-        if not self._stepped or id(optimizer) in self._stepped:
-            self._stepped.clear()
-            self.activity.optimizer_steps += 1
+        if self._turns.count_update(optimizer):
             unsynced.steps += 1
             unsynced.most_steps = max(unsynced.most_steps, 1 if is_eager_mode() else unsynced.steps)
-            updates.accumulation, self._backwards_in_step = self._backwards_in_step or None, 0
-        self._stepped.add(id(optimizer))
+            updates.accumulation = self._backwards_in_step or None
+            self._backwards_in_step = 0
         rates = (group.get("lr") for group in optimizer.param_groups)
         updates.learning_rates = tuple(rate for rate in rates if isinstance(rate, float))
-        first = optimizer.param_groups[0]
-        updates.on_device += first["params"][0].is_xla
-        updates.on_host += not first["params"][0].is_xla
+        first_group = optimizer.param_groups[0]
+        first_weight = first_group["params"][0]
+        if first_weight.is_xla:
+            updates.on_device += 1
+        else:
+            updates.on_host += 1
         if not self._seen_optimizers:
-            plain = (int, float, tuple)
-            updates.first_settings = {n: repr(v) for n, v in first.items() if type(v) in plain}
+            updates.first_settings = {
+                name: repr(value)
+                for name, value in first_group.items()
+                if type(value) in (int, float, tuple)
+            }
         # By its first weight too: the next fold's optimizer may get this one's address.
-        key = hash((id(optimizer), id(first["params"][0]), first["params"][0].is_xla))
+        key = hash((id(optimizer), id(first_weight), first_weight.is_xla))
         is_new = key not in self._seen_optimizers
         self._seen_optimizers.add(key)
         return is_new
 
+    def after_first_update(self, optimizer: Any) -> None:
+        self._model.describe_optimizer(optimizer)
+        self._weight_sample.choose_from(optimizer_weights(optimizer))
+
+    def read_weights(self) -> None:
+        """Read the sample of weights. Call it once the run's last step has run."""
+        self._weight_sample.read_into(self.activity.model)
+
     def before_sync(self) -> None:
-        model, updates = self.model, self.activity.unsynced.steps
+        model, updates = self._model, self.activity.unsynced.steps
         if self._graphs and self._is_counting:
             kind = cell_line(self.filename), model.shapes, model.backwards, updates
             self._graphs.before_sync(kind, bool(model.shapes), bool(model.backwards or updates))
-        self.timer.before_sync()
+        self._timer.before_sync()
 
     def _on_call(self, module: Any, shapes: Shapes) -> None:
         self._on_shapes(shapes, self.activity)
@@ -146,19 +177,19 @@ class Probe:
         if not self._is_counting:
             return
         activity, compiles = self.activity, self.activity.compiles
-        is_training = bool(self.model.backwards or activity.unsynced.steps)
+        is_training = bool(self._model.backwards or activity.unsynced.steps)
         if has_launched := counters.launches() != self._launches:
             activity.graphs += 1
-            _tally(compiles.shapes_seen, self.model.shapes)
+            _tally(compiles.shapes_seen, self._model.shapes)
         if compiled := counters.compiles() - self._compiles:
             compiles.count += compiled
             compiles.seconds = counters.compile_seconds() - self._compile_seconds
         if compiled > self._own_compiles:
             compiles.last_graph = activity.graphs
-            _tally(compiles.shapes_compiled, self.model.shapes)
+            _tally(compiles.shapes_compiled, self._model.shapes)
         # During a stop, a step's time includes that of a core which is parked.
         is_timed = has_launched and not compiled and activity.graphs > 1 and not self._is_stopping()
-        self.timer.after_sync(
+        self._timer.after_sync(
             is_training and activity.optimizer_steps > 0,
             activity.unsynced.steps if activity.optimizer_steps else 1,
             is_timed,
@@ -169,8 +200,8 @@ class Probe:
         self._begin_graph()
 
     def close(self) -> None:
-        self.timer.settle()
-        self.model.stop_watching()
+        self._timer.settle()
+        self._model.stop_watching()
         if self._graphs:
             self._graphs.close()
         self._reads.stop_tracing()
@@ -179,9 +210,9 @@ class Probe:
     def _begin_graph(self) -> None:
         self._own_compiles = 0
         self._compiles, self._launches = counters.compiles(), counters.launches()
-        self._stepped: set[int] = set()
+        self._turns.end_step()
         self.activity.unsynced.iterations = self.activity.unsynced.steps = 0
-        self.model.begin_graph()
+        self._model.begin_graph()
 
 
 def _copy(value: Any) -> Any:

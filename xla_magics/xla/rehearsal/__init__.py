@@ -2,6 +2,7 @@
 
 import os
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,11 +18,13 @@ from xla_magics.base.operator_kernels import replace_kernels
 from xla_magics.base.patching import replace, wrap
 from xla_magics.xla.probes import counters
 from xla_magics.xla.rehearsal.functional import carry_functional_collectives
-from xla_magics.xla.rehearsal.gloo_transport import GlooTransport
+from xla_magics.xla.rehearsal.gloo_transport import GlooTransport, RehearsedCore
 from xla_magics.xla.rehearsal.operations import Operations
 
 
-def install(layout: Layout, index: int, folder: str) -> None:
+def install(
+    layout: Layout, index: int, folder: str, nearest_core: Callable[[], RehearsedCore | None]
+) -> None:
     os.environ["CPU_NUM_DEVICES"] = str(layout.cores // layout.processes)
     replace(autocast_mode, xm=types.SimpleNamespace(xla_device_hw=lambda device: "TPU"))
     if layout.processes == 1:
@@ -34,7 +37,7 @@ def install(layout: Layout, index: int, folder: str) -> None:
     replace(xr, **dict.fromkeys(counts, lambda: size))
     store = dist.FileStore(os.path.join(folder, "store"), size)
     replace(rendezvous, _store=dist.PrefixStore("user", store))  # in place of a TCP port
-    Operations(rank, size, GlooTransport(rank, store)).install(xm)
+    Operations(rank, size, GlooTransport(rank, store, nearest_core)).install(xm)
     carry_functional_collectives()
     replace_kernels("XLA", _local_scalar_dense=_read_without_the_gil)
     wrap(torch.Tensor, "numpy")(_numpy_without_the_gil)

@@ -9,20 +9,17 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 import xxhash
 
-from xla_magics.training.events import StopOrder
-from xla_magics.xla import nearest_core
+from xla_magics.errors import XlaMagicsError
 from xla_magics.xla.launch_records import Collective
-
-if TYPE_CHECKING:
-    from xla_magics.cluster.worker.core import Core
+from xla_magics.xla.launches import Launches
 
 GATHER = "gather"
 _PATIENCE = datetime.timedelta(days=1)  # the kernel, not gloo, decides that a core has stalled
@@ -45,6 +42,18 @@ _CARRIERS = {
     torch.uint32: torch.int64,
     torch.uint64: torch.int64,
 }
+
+
+class RehearsedCore(Protocol):
+    """What a rehearsal's collectives need of a core."""
+
+    launches: Launches  # a new one for each run
+
+    def line(self) -> int | None:
+        """Return the line at which the cell stands."""
+
+    def stop_after_mismatch(self) -> None:
+        """Stop the cell wherever it stands, and tell the kernel."""
 
 
 @dataclass(frozen=True)
@@ -71,23 +80,43 @@ class _Group:
 
 
 class GlooTransport:
-    def __init__(self, rank: int, store: Any) -> None:
-        self._rank, self._store = rank, store
+    def __init__(
+        self, rank: int, store: dist.Store, nearest_core: Callable[[], RehearsedCore | None]
+    ) -> None:
+        self._rank = rank
+        self._store = store
+        self._nearest_core = nearest_core
         self._connect = functools.cache(self._connect_to)
         self._numbers: dict[TracedCollective, int] = {}
         self._calls: list[TracedCollective] = []
         self._groups: dict[tuple[int, ...], _Group] = {}
-        self._run_of: object = None
+        self._launches: Launches | None = None  # of the run that the groups belong to
 
-    def header(self, call: TracedCollective, core: "Core") -> list[int]:
-        """What `run` needs. The members are there for their number, which shapes the results."""
-        if self._numbers.setdefault(call, len(self._calls)) == len(self._calls):
+    def being_traced(self) -> Collective:
+        """Return the collective that has just passed the core's gate."""
+        core = self._nearest_core()
+        traced = None if core is None else core.launches.traced
+        if traced is None:
+            raise XlaMagicsError("A collective can only be called by a core, while its cell runs.")
+        return traced
+
+    def header(self, call: TracedCollective) -> list[int]:
+        """Return the numbers that `run` needs: which call, its place in its group, and its step.
+
+        The members follow only for their count, which shapes the results.
+        """
+        core = self._nearest_core()
+        assert core
+        launches = core.launches
+        if call not in self._numbers:
+            self._numbers[call] = len(self._calls)
             self._calls.append(call)
-        if self._run_of is not core.launches:  # no graph of an earlier run is still going
-            self._run_of, self._groups = core.launches, {}
+        if self._launches is not launches:  # a new run: no graph of an earlier one is still going
+            self._launches = launches
+            self._groups = {}
         group = self._groups.setdefault(call.collective.members, _Group())
         group.traced += 1
-        return [self._numbers[call], group.traced, core.launches.syncs, *call.collective.members]
+        return [self._numbers[call], group.traced, launches.syncs, *call.collective.members]
 
     def run(self, operands: list[Any], results: list[Any]) -> None:
         try:
@@ -98,25 +127,25 @@ class GlooTransport:
             os._exit(1)
 
     def _run(self, header: list[int], values: list[Any], results: list[Any]) -> None:
-        core, call = nearest_core(), self._calls[header[0]]
+        call_number, number, step = header[:3]
+        core, call = self._nearest_core(), self._calls[call_number]
         assert core
         launches, members = core.launches, call.collective.members
         if not launches.is_mismatched:
-            collective, identity = self._identify(call, header[1], header[2], core)
+            collective, identity = self._identify(call, number, step, core)
             with launches.running(collective):
                 identities = self._gather(torch.tensor(identity, device="cpu"), members)
                 if (identities == identities[0]).all():
                     self._carry(call, values, results)
                     return
                 launches.is_mismatched = True
-            core.gate.give(StopOrder(max_collectives=0, max_updates=0, now=True, again=True))
-            core.announce()
+            core.stop_after_mismatch()
         launches.is_spoiled |= call.is_in_place
         for result in results:
             result.fill_(math.nan if result.is_floating_point() else 0)
 
     def _identify(
-        self, call: TracedCollective, number: int, step: int, core: "Core"
+        self, call: TracedCollective, number: int, step: int, core: RehearsedCore
     ) -> tuple[Collective, Any]:
         """An extra launch can meet the others' next collective, of the same shape and line."""
         group = self._groups[call.collective.members]

@@ -14,8 +14,6 @@ import torch_xla
 from torch_xla import _XLAC
 
 from xla_magics.base.patching import replace, wrap
-from xla_magics.errors import XlaMagicsError
-from xla_magics.xla import nearest_core
 from xla_magics.xla.collective_checks import listed
 from xla_magics.xla.rehearsal import ffi
 from xla_magics.xla.rehearsal.gloo_transport import GATHER, GlooTransport, TracedCollective
@@ -106,16 +104,13 @@ class Operations:
         self, what: str, kind: str, value: Any, groups: Groups, output: Any = None, scale: float = 1
     ) -> list[Any]:
         """For each tensor, its reduction or every member's, stacked."""
-        core, tensors, members = nearest_core(), listed(value), self._members(groups)
-        if core is None or core.launches.traced is None:
-            raise XlaMagicsError("A collective can only be called by a core, while its cell runs.")
+        tensors, members = listed(value), self._members(groups)
+        traced = self._transport.being_traced()
         operands = ", ".join(f"{str(t.dtype).removeprefix('torch.')}{[*t.shape]}" for t in tensors)
-        collective = dataclasses.replace(
-            core.launches.traced, members=members, operands=operands, kind=kind
-        )
+        collective = dataclasses.replace(traced, members=members, operands=operands, kind=kind)
         # The header is an operand, since a constant would compile anew for every step.
         header = self._transport.header(
-            TracedCollective(collective, what, scale, output is not None), core
+            TracedCollective(collective, what, scale, is_in_place=output is not None)
         )
         earlier = [token for token in (self._token, self._baton) if token is not None][:1]
         stacked = [len(members)] * (kind == GATHER)
