@@ -10,6 +10,8 @@ from xla_magics.errors import XlaMagicsError
 from xla_magics.training.gathering.gather import gather
 
 if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
     from xla_magics.notebook.step.result import RunResult
     from xla_magics.training.checkpoint.checkpoint import Checkpoint
     from xla_magics.watch.timeline import Sample
@@ -32,14 +34,14 @@ _Model = TypeVar("_Model")
 
 
 def last_run() -> "RunResult | None":
-    """The closing line of the latest ``%%tpu_step`` as an object, with its findings."""
+    """Return the closing line of the latest ``%%tpu_step`` as an object, with its findings."""
     from xla_magics.notebook.extension import current_session
 
     return current_session().last_run
 
 
 def timeline() -> "list[Sample]":
-    """The samples that ``%hbm_watch`` has taken, oldest first."""
+    """Return the samples that ``%hbm_watch`` has taken, oldest first."""
     from xla_magics.notebook.extension import current_session
 
     return current_session().monitor.timeline.samples()
@@ -54,22 +56,28 @@ def log(*, step: int | None = None, **values: Any) -> None:
     from xla_magics.training import context, logged_values
 
     logged_values.check(values, step)
-    if (here := context.nearest()) and not here.is_trace:
+    here = context.nearest()
+    if here and not here.is_trace:
         here.logged_values.add(values, step, may_wait=here is not context.current())
 
 
 def time_is_up() -> bool:
-    """Whether `--budget` or `--until` has run out. It turns at the same call on every core."""
+    """Whether `--budget` or `--until` has run out.
+
+    All cores see it turn True in the same step, so they leave the loop together.
+    """
     from xla_magics.training.context import current
 
+    context = current()
+    if context is None:
+        return False
     caller = sys._getframe(1)
     place = caller.f_code, caller.f_lasti
-    return bool(
-        (context := current()) and context.cues.time_is_up(place, context.activity.optimizer_steps)
-    )
+    return context.cues.time_is_up(place, context.activity.optimizer_steps)
 
 
 def __getattr__(name: str) -> Any:
+    """Import `Checkpoint` when it is first asked for."""
     if name != "Checkpoint":
         raise AttributeError(f"module 'xla_magics' has no attribute {name!r}")
     from xla_magics.training.checkpoint.checkpoint import Checkpoint  # which imports torch
@@ -86,19 +94,20 @@ def shard(model: _Model) -> _Model:
 
     if not hasattr(model, "named_parameters"):
         raise XlaMagicsError(f"shard takes a torch.nn.Module, not a {type(model).__name__}.")
-    if (said := xla.shard(model)) is None:
+    summary = xla.shard(model)
+    if summary is None:
         raise XlaMagicsError("shard works only in a cell that starts with `%%tpu_step --spmd`.")
-    print(said)
+    print(summary)
     return model
 
 
-def load_ipython_extension(shell: Any) -> None:
+def load_ipython_extension(shell: "InteractiveShell") -> None:
     from xla_magics.notebook.extension import Extension
 
     unload_ipython_extension(shell)
     Extension(shell).load()
 
 
-def unload_ipython_extension(shell: Any) -> None:
+def unload_ipython_extension(shell: "InteractiveShell") -> None:
     if "xla_magics" in shell.meta:
         shell.meta["xla_magics"].unload()

@@ -80,6 +80,8 @@ Verdict = Literal["ok", "FAILED", "not run"]
 
 @dataclass(frozen=True)
 class Check:
+    """The outcome of one of the doctor's checks."""
+
     name: str
     verdict: Verdict
     detail: str
@@ -87,11 +89,13 @@ class Check:
 
 
 class Doctor:
-    """Each check returns whether it passed, and what it saw."""
+    """Runs the checks. Each of them returns whether it passed, and what it saw."""
 
     def __init__(self, cores: int | None = None, side: int = 16384) -> None:
+        """Make a session of its own. `side` is that of the square matrix in the step that fits."""
         self._session = Session(types.SimpleNamespace(user_ns={}, compile=None))
-        self._cores, self._side = cores, side
+        self._cores = cores
+        self._side = side
         self._target = choose_target(None)
         # Its square is four times a core's capacity, so it is too large in bfloat16 as well.
         self._too_large = math.isqrt(self._target.capacity_bytes) // 128 * 128
@@ -100,6 +104,8 @@ class Doctor:
         self._limit: int | None = None
 
     def examine(self, has_tpu: bool) -> Iterator[Check]:
+        """Run the checks in order, and yield each one's outcome as it comes."""
+        # Each with its name, and whether it needs a TPU.
         checks: list[tuple[str, Callable[[], tuple[bool, str]], bool]] = [
             ("all cores start", self.cores_start, False),
             ("an all-reduce is right", self.all_reduce, False),
@@ -143,13 +149,15 @@ class Doctor:
         return set(totals) == {expected}, f"expected {expected}, got {sorted(set(totals))}"
 
     def master(self) -> tuple[bool, str]:
-        masters = [
-            r for r, is_it in enumerate(self._ask("answer = xm.is_master_ordinal()")) if is_it
-        ]
+        answers = self._ask("answer = xm.is_master_ordinal()")
+        masters = [rank for rank, is_master in enumerate(answers) if is_master]
         return masters == [0], f"xm.is_master_ordinal() is true on {masters}"
 
     def launch_barrier(self) -> tuple[bool, str]:
-        """With the flag that JAX leaves, cores that run different programs would hang."""
+        """Check that the cores undo the flag that importing JAX sets.
+
+        With that flag, cores that run different programs would hang.
+        """
         flags = f"{os.environ.get('LIBTPU_INIT_ARGS', '')} {LAUNCH_BARRIER}=true"
         with mock.patch.dict(os.environ, LIBTPU_INIT_ARGS=flags):
             answers = self._ask(_OWN_PROGRAM, Options(fresh=True))
@@ -158,7 +166,7 @@ class Doctor:
         return is_right and seen == [f"{LAUNCH_BARRIER}=false"], f"the cores ran with {seen}"
 
     def restart(self) -> tuple[bool, str]:
-        """DataLoader workers inherit the device files."""
+        """Check that new cores get the chips, though DataLoader workers inherit their files."""
         before = self._ask(_WORKERS)
         self._session.pool.stop_cores()
         passed, detail = self.all_reduce()
@@ -166,6 +174,7 @@ class Doctor:
         return passed and is_new, f"after cores with live DataLoader workers: {detail}"
 
     def sharded_readings(self) -> tuple[bool, str]:
+        """Check that under `--spmd` each core's reading shows its shard of an allocation."""
         self._ask(_SHARDED, Options(RunFlags(spmd=True)))
         layout, deadline = self._session.pool.layout, time.monotonic() + _METRICS_SECONDS
         assert layout
@@ -174,11 +183,11 @@ class Doctor:
                 time.sleep(0.5)
         seen = [each for each in readings.values() if each.used >= _ALLOCATION // layout.cores]
         hint = "" if readings else ". They come from libtpu's metrics, and need tpu-info installed"
-        return len(
-            seen
-        ) == layout.cores, f"{len(seen)} of {layout.cores} cores show their shard{hint}"
+        detail = f"{len(seen)} of {layout.cores} cores show their shard{hint}"
+        return len(seen) == layout.cores, detail
 
     def readings(self) -> tuple[bool, str]:
+        """Check that each core's reading rises by what is allocated, within a tenth."""
         rises = self._ask(_ALLOCATE)
         self._limit = self._ask(f"{_READ}answer = read().limit")[0]
         return (
@@ -188,10 +197,10 @@ class Doctor:
         )
 
     def temporaries(self) -> tuple[bool, str]:
-        """Either answer is fine: the watch's label allows for both."""
+        """Find out whether the peak includes a step's temporaries. The watch allows for both."""
         rise = max(self._ask(_PEAK, side=self._side))
         fit = self._fit(self._side)
-        compiled = (fit.split and fit.split.temporaries) or 0
+        compiled = (fit.split.temporaries or 0) if fit.split else 0
         answer = "included" if rise >= 0.9 * compiled else "left out"
         return compiled > 0, (
             f"{answer}: the peak stood {format_bytes(rise)} above the buffers, and the "
@@ -199,6 +208,7 @@ class Doctor:
         )
 
     def out_of_memory(self) -> tuple[bool, str]:
+        """Check that a step which is far too large is diagnosed as out of HBM."""
         error = self._failure(_SQUARE, side=self._too_large)
         self._chip_refused = error is not None
         if error is None:
@@ -208,6 +218,7 @@ class Doctor:
         return error.diagnosis.kind.startswith("hbm"), f"as {error.diagnosis.kind}"
 
     def recovery(self) -> tuple[bool, str]:
+        """Check that the cores work again after an XLA failure."""
         if not self._chip_refused and not self._failure(_NO_SUCH_OPERATION):
             return False, "a step that cannot compile ran"
         cause = "the OOM" if self._chip_refused else "a failed compilation"
@@ -215,6 +226,7 @@ class Doctor:
         return passed, f"after {cause}: {detail}"
 
     def agreement(self) -> tuple[bool, str]:
+        """Check that the fit gives the chip's verdicts on two steps, and knows its capacity."""
         small, large = self._fit(self._side), self._fit(self._too_large)
         same_verdicts = small.fits and large.fits != self._chip_refused
         same_size = abs((self._limit or 0) - small.capacity_bytes) < small.capacity_bytes / 100
@@ -225,11 +237,13 @@ class Doctor:
         )
 
     def _ask(self, cell: str, options: Options | None = None, **names: Any) -> list[Any]:
+        """Run a cell with these names, and return each core's `answer`."""
         self._run(cell, dataclasses.replace(options or Options(), out=("answer",)), names)
         answers: list[Any] = self._session.shell.user_ns.pop("answer")
         return answers
 
     def _failure(self, cell: str, **names: Any) -> StepError | None:
+        """Run a cell, and return its error if it fails."""
         try:
             self._run(cell, Options(), names)
         except StepError as error:
@@ -249,6 +263,7 @@ class Doctor:
             raise
 
     def _fit(self, side: int) -> FitResult:
+        """Return the fit of the step that makes a square with this side."""
         if side not in self._fits:
             self._session.shell.user_ns["side"] = side
             request = Request(_IMPORTS + _SQUARE, self._target)
@@ -257,11 +272,12 @@ class Doctor:
 
 
 def preset_names() -> list[str]:
-    """Names only: a value can hold a host's address."""
+    """Return the names of the TPU's environment variables. A value could hold a host's address."""
     return sorted(name for name in os.environ if re.match(r"(CLOUD_|LIB)?TPU_|XLA_|PJRT_", name))
 
 
 def _without_private_data(message: str) -> str:
+    """Return a short form of an error, without its traceback, paths and addresses."""
     lines = [line for line in message.splitlines() if not line.startswith((" ", "Traceback"))]
     text = _PATH.sub("<path>", " ".join(lines))
     return re.sub(r"\b\d{1,3}(\.\d{1,3}){3}\b", "<address>", text)[:400]

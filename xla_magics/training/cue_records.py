@@ -1,4 +1,8 @@
-"""How the supervisor names a place in the loop, at which every core then acts."""
+"""The records by which the supervisor names a place in the loop, at which every core then acts.
+
+The supervisor holds the cores' counts still, reads each one's `CuePosition`, and gives all the same
+`Cue`. So they save, or learn that their time is up, in the same step.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -14,18 +18,19 @@ TIME_IS_UP = (
 
 @dataclass(frozen=True)
 class CuePosition:
-    """What a core's loop has passed."""
+    """How far one core's loop has come."""
 
     turns: int = 0  # of a `Checkpoint`'s loops: the places where it could save
-    asked: tuple[int, int] = (0, 0)  # updates; and since the last, one line's calls of `time_is_up`
-    has_asked: bool = False
+    # The steps so far, and the most calls of `time_is_up` that one line has made since the last.
+    asked: tuple[int, int] = (0, 0)
+    has_asked: bool = False  # whether the cell has called `time_is_up` at all
     is_looping: bool = False  # inside a `Checkpoint`'s loop
     is_save_due: bool = False
 
 
 @dataclass(frozen=True)
 class Cue:
-    """Ends a hold. Its places are the first that no core has passed."""
+    """An order to act at the first places that no core has passed. It also ends a hold."""
 
     reason: Reason | None
     turn: int = 0

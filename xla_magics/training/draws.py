@@ -1,5 +1,8 @@
 """Makes torch's draws on the host differ by core inside a loop over batches, as noise should.
 
+This is done in torch's dispatcher, which sees the size of every draw, however it was spelled or
+imported. torch 2.8 has no other hook for a draw.
+
 A draw of one element is left alone, since it may steer a branch that all cores must take. So are
 the draws that build a model, split a data set or order a loader.
 """
@@ -36,10 +39,12 @@ _SHARED_IN = ("torch.nn.init", "torch.utils.data")
 
 
 def _elements(*arguments: Any) -> int:
+    """Return the size of the largest tensor among an operator's arguments."""
     return max(int(each.numel()) for each in arguments if torch.is_tensor(each))
 
 
 def _rows(weights: Any) -> int:
+    """Return how many distributions these weights are for."""
     return int(weights.shape[:-1].numel())
 
 
@@ -58,8 +63,8 @@ _SIZES: dict[str, Callable[..., int]] = {
 }
 
 
-class _Stretch(NamedTuple):
-    """Instructions of the user's that work on a loader's batches: a loop, or a trainer's call."""
+class _CodeRange(NamedTuple):
+    """The user's instructions that work on a loader's batches: a loop, or a trainer's call."""
 
     code: CodeType
     first: int
@@ -70,44 +75,50 @@ class _Stretch(NamedTuple):
 
 
 class LoopDraws:
-    """Knows one core's loops over batches, for one run."""
+    """Knows where one core's loops over batches are, for one run."""
 
     def __init__(self, rank: int) -> None:
-        self._rank, self._generator = rank, torch.Generator()
-        self._holds = 0
-        self._for_loops: set[_Stretch] = set()
+        self._rank = rank
+        self._generator = torch.Generator()
+        self._sharing_depth = 0
+        self._for_loops: set[_CodeRange] = set()
         # By iterator, while its pass lasts: where it gave its first batch, and then its loop.
-        self._first_batches = weakref.WeakKeyDictionary[Any, _Stretch | None]()
-        self._passes = weakref.WeakKeyDictionary[Any, _Stretch | None]()
+        self._first_batches = weakref.WeakKeyDictionary[Any, _CodeRange | None]()
+        self._passes = weakref.WeakKeyDictionary[Any, _CodeRange | None]()
 
     @contextlib.contextmanager
     def kept_shared(self) -> Iterator[None]:
-        """Meanwhile, every draw comes from the shared generator."""
-        self._holds += 1
+        """Take every draw from the shared generator meanwhile."""
+        self._sharing_depth += 1
         try:
             yield
         finally:
-            self._holds -= 1
+            self._sharing_depth -= 1
 
     def note_batch(self, batches: Any) -> None:
-        """Finds the loop that is taking a batch from this iterator now."""
+        """Find the loop that is taking a batch from this iterator now."""
         if batches in self._passes:
             return
         stack = [frame for frame in frames() if package_of(frame) not in MACHINERY]
         generators = [*itertools.takewhile(is_generator, stack)]
         callers = stack[len(generators) :]
-        if not (own := [*filter(_is_users, callers)]):
+        own = [frame for frame in callers if _is_users(frame)]
+        own_generators = [frame for frame in generators if _is_users(frame)]
+        if not own:
             self._passes[batches] = None
-        elif all(map(is_in_a_for_line, (*filter(_is_users, generators), own[0]))):
+        elif all(map(is_in_a_for_line, (*own_generators, own[0]))):
             self._passes[batches] = loop = _innermost_loop(own)
-            if loop and not any(map(_is_users, generators)):
+            if loop and not own_generators:
                 self._for_loops.add(loop)  # `itertools.cycle` goes on after the pass
         elif own[0] is not callers[0]:  # a library runs the loop, as a trainer's `fit` does
-            self._passes[batches] = _Stretch(own[0].f_code, own[0].f_lasti, own[0].f_lasti)
-        elif self._first_batches.get(batches) == (loop := _innermost_loop(own)):
-            self._passes[batches] = loop
-        else:  # one `next` may only be a look at the data
-            self._first_batches[batches] = loop
+            self._passes[batches] = _CodeRange(own[0].f_code, own[0].f_lasti, own[0].f_lasti)
+        else:
+            # One `next` may only be a look at the data. A second in the same loop is a pass.
+            loop = _innermost_loop(own)
+            if self._first_batches.get(batches) == loop:
+                self._passes[batches] = loop
+            else:
+                self._first_batches[batches] = loop
 
     def end_pass(self, batches: Any) -> None:
         self._passes.pop(batches, None)
@@ -116,34 +127,40 @@ class LoopDraws:
     def is_in_a_loop(self) -> bool:
         """Whether the caller's draw is for a batch, and not for something that the cores share."""
         loops = [*self._for_loops, *filter(None, self._passes.values())]
-        for frame in frames() if loops and not self._holds else ():
+        if not loops or self._sharing_depth:
+            return False
+        for frame in frames():
             if any(loop.holds(frame) for loop in loops):
                 return True
-            if str(frame.f_globals.get("__name__")).startswith(_SHARED_IN) or _builds_a_model(
-                frame
-            ):
+            module = str(frame.f_globals.get("__name__"))
+            if module.startswith(_SHARED_IN) or _builds_a_model(frame):
                 return False
         return False
 
-    def own_generator(self, shared: Any) -> Any:
-        """It is seeded from the shared one, so setting that one's state repeats the draw."""
+    def own_generator(self, shared: torch.Generator | None) -> torch.Generator:
+        """Return this core's generator for one draw.
+
+        It is seeded from the shared one, so setting that one's state repeats the draw.
+        """
         seed = torch.empty((), dtype=torch.int64, device="cpu").random_(generator=shared)
         return self._generator.manual_seed(mix(int(seed), self._rank))
 
 
 def install(seeds_here: Callable[[], "Seeds | None"]) -> None:
-    """`seeds_here` answers only on a core's own thread."""
+    """Replace the kernels of torch's draws. `seeds_here` answers only on a core's own thread."""
 
     def draw(name: str, operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
         run = functools.partial(operator.redispatch, keys.remove(_KEY), *args)
-        seeds, tensor = seeds_here(), next(filter(torch.is_tensor, (*args, *kwargs.values())))
+        seeds = seeds_here()
+        tensor = next(filter(torch.is_tensor, (*args, *kwargs.values())))
         # The generator is a keyword in most of the operators, and the last argument in the others.
         given = args[-1] if type(args[-1]) is torch.Generator else kwargs.get("generator")
         if not (seeds and tensor.is_cpu and _is_default(given, seeds.generator)):
             return run(**kwargs)
-        if _SIZES[name](*args) > 1 and not is_weight(tensor) and seeds.draws.is_in_a_loop():
-            kwargs["generator"] = seeds.draws.own_generator(seeds.generator)
-        with seeds.draws.kept_shared():  # a single choice may draw several numbers
+        draws = seeds.draws
+        if _SIZES[name](*args) > 1 and not is_weight(tensor) and draws.is_in_a_loop():
+            kwargs["generator"] = draws.own_generator(seeds.generator)
+        with draws.kept_shared():  # a single choice may draw several numbers
             return run(**kwargs)
 
     kernels: dict[str, Any] = {
@@ -152,20 +169,20 @@ def install(seeds_here: Callable[[], "Seeds | None"]) -> None:
     replace_kernels(_KEY.name, with_keyset=True, **kernels)
 
 
-def _is_default(generator: Any, of_this_thread: Any) -> bool:
+def _is_default(generator: torch.Generator | None, of_this_thread: torch.Generator | None) -> bool:
     """Whether the caller left the generator to us. A kernel gets a new wrapper around it."""
     return generator is None or generator._cdata == getattr(of_this_thread, "_cdata", None)
 
 
-def _innermost_loop(stack: Iterable[FrameType]) -> _Stretch | None:
+def _innermost_loop(stack: Iterable[FrameType]) -> _CodeRange | None:
     for frame in stack:
         if loops := [loop for loop in _loops_in(frame.f_code) if loop.holds(frame)]:
             return max(loops, key=lambda loop: loop.first)
     return None
 
 
-def _loops_in(code: CodeType) -> list[_Stretch]:
-    return [_Stretch(code, first, last) for first, last in loop_ranges(code)]
+def _loops_in(code: CodeType) -> list[_CodeRange]:
+    return [_CodeRange(code, first, last) for first, last in loop_ranges(code)]
 
 
 def _is_users(frame: FrameType) -> bool:
@@ -173,5 +190,8 @@ def _is_users(frame: FrameType) -> bool:
 
 
 def _builds_a_model(frame: FrameType) -> bool:
-    variables = function_locals(frame) if frame.f_code.co_name == "__init__" else []
+    """Whether a frame is that of a module's `__init__`."""
+    if frame.f_code.co_name != "__init__":
+        return False
+    variables = function_locals(frame)
     return bool(variables) and is_torch_module(variables[0][1])

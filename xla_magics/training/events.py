@@ -13,12 +13,12 @@ Phase = Literal[
 
 
 class Stopped(KeyboardInterrupt):
-    """Users' own ``except KeyboardInterrupt`` clauses work on the cores as well."""
+    """Raised in a cell to stop it. Users' own ``except KeyboardInterrupt`` clauses catch it."""
 
 
 @dataclass(frozen=True)
 class DeviceMemory:
-    """Buffers in use. A running program's temporaries may not be among them."""
+    """The bytes of a device's buffers. A running program's temporaries may not be among them."""
 
     used: int
     peak: int | None
@@ -30,8 +30,9 @@ class Progress(NamedTuple):
     """What a core has traced in this run. Replicas that agree on these hold the same weights."""
 
     collectives: int = 0
-    updates: int = 0
-    boundaries: int = 0  # since the last of either, so that the further core compares greater
+    updates: int = 0  # calls of any optimizer's `step`: see `step_count`
+    # Ends of a step since the last collective or update, so that the further core compares greater.
+    boundaries: int = 0
 
 
 class LoggedPoint(NamedTuple):
@@ -57,7 +58,7 @@ class StopOrder:
 
 @dataclass(frozen=True)
 class Growth:
-    """Memory at one training step."""
+    """A reading of memory at one training step."""
 
     step: int
     compilations: int
@@ -69,10 +70,12 @@ class Growth:
 
 @dataclass
 class Compiles:
+    """The compilations of a run, and the input shapes that may have caused them."""
+
     count: int = 0
     seconds: float = 0.0
-    last_graph: int = 0
-    in_generate: int = 0  # transformers', whose inputs grow
+    last_graph: int = 0  # the number of the latest graph that had to be compiled
+    in_generate: int = 0  # while a library generated text, whose inputs grow
     generate_line: int | None = None
     shapes_seen: dict[Shapes, int] = field(default_factory=dict)
     shapes_compiled: dict[Shapes, int] = field(default_factory=dict)
@@ -80,7 +83,7 @@ class Compiles:
 
 @dataclass
 class Unsynced:
-    """What was traced with no step boundary: in the open graph, and at the most."""
+    """How much was traced with no step boundary: in the open graph, and at the most."""
 
     iterations: int = 0
     steps: int = 0
@@ -91,6 +94,8 @@ class Unsynced:
 
 @dataclass
 class HostReads:
+    """How often the training steps read a value from the device, and which code does."""
+
     training_graphs: int = 0
     reading_graphs: int = 0  # those during which the host read a device value
     line: int | None = None
@@ -100,6 +105,8 @@ class HostReads:
 
 @dataclass
 class Loading:
+    """What a run's data loaders are, and how long the loop has waited for them."""
+
     setup_seconds: float | None = None  # until the first batch came
     wait_seconds: float = 0.0  # for the later ones
     batch: int | None = None
@@ -112,6 +119,8 @@ class Loading:
 
 @dataclass
 class Model:
+    """What a run has seen of its model."""
+
     line: int | None = None
     input_shapes: Shapes = ()
     parameter_bytes: int | None = None
@@ -119,19 +128,22 @@ class Model:
     has_batch_norm: bool | None = None
     framework: Framework | None = None  # whose `Trainer` called it
     is_evaluating: bool = False  # the open graph has only forward passes, without gradients
-    weight_sample: tuple[float, ...] = ()
-    not_finite: tuple[int, int] = (0, 0)  # weight tensors, of how many that were read at the end
+    weight_sample: tuple[float, ...] = ()  # a few trained values, to compare between the cores
+    # How many weight tensors were not finite at the end, and how many were read.
+    not_finite: tuple[int, int] = (0, 0)
 
 
 @dataclass
 class Updates:
+    """What a run has seen of its optimizers."""
+
     optimizer: str | None = None
     line: int | None = None
     state_bytes: int | None = None
-    accumulation: int | None = None
+    accumulation: int | None = None  # backward passes in the latest step
     learning_rates: tuple[float, ...] = ()
     first_settings: dict[str, object] = field(default_factory=dict)  # as `lr` and `betas`
-    on_device: int = 0
+    on_device: int = 0  # updates of weights on the device
     on_host: int = 0
 
 
@@ -140,7 +152,7 @@ class Activity:
     """One core's account of a run. A graph is the work between two step boundaries."""
 
     seconds: float = 0.0
-    optimizer_steps: int = 0
+    optimizer_steps: int = 0  # in this run: see `step_count`
     resumed_steps: int = 0  # that a `Checkpoint` has brought from earlier runs
     graphs: int = 0
     step_seconds: float | None = None  # leaving out the steps that compiled
@@ -153,12 +165,14 @@ class Activity:
     growth: list[Growth] = field(default_factory=list)
     gpu_code: dict[str, int | None] = field(default_factory=dict)  # each with its cell line
     written: dict[str, int | None] = field(default_factory=dict)  # files, likewise
-    not_finite: LoggedPoint | None = None  # the first logged value that was not
+    not_finite: LoggedPoint | None = None  # the first logged value that was not finite
 
     @property
     def step_number(self) -> int:
+        """The steps so far, with those of the runs that this one has resumed."""
         return self.resumed_steps + self.optimizer_steps
 
     @property
     def steps(self) -> int:
+        """The steps of this run. Where nothing trains, each graph counts as one."""
         return self.optimizer_steps or self.graphs

@@ -53,7 +53,7 @@ def install(*listeners: Listener) -> None:
     _listeners.extend(listeners)
 
     @wrap(torch.autograd, "backward")
-    def backward(original: Any, tensors: Any, *args: Any, **kwargs: Any) -> None:
+    def backward(original: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> None:
         roots = list(tensors) if isinstance(tensors, list | tuple) else [tensors]
         _around("backward", functools.partial(original, tensors, *args, **kwargs), roots)
 
@@ -65,7 +65,7 @@ def publish_syncs(owner: object, name: str) -> None:
     """Report each call of `owner.name` as a sync: the call that ends a step on the device."""
 
     @wrap(owner, name)
-    def sync(original: Any, *args: Any, **kwargs: Any) -> None:
+    def sync(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         _around("sync", functools.partial(original, *args, **kwargs))
 
 
@@ -73,7 +73,7 @@ def publish_batches(kind: type, method: str, source: Callable[[Any], Any]) -> No
     """Report each call of an iterator's `method` as a batch. `source` finds what is behind it."""
 
     @wrap(kind, method)
-    def batch(original: Any, batches: Any) -> Any:
+    def batch(original: Callable[..., Any], batches: Any) -> Any:
         return _around("batch", functools.partial(original, batches), batches, source(batches))
 
 
@@ -84,6 +84,6 @@ def _around(event: str, run: Run, *details: Any) -> Any:
     return run()
 
 
-def _tell(event: str, optimizer: Optimizer, *_: Any) -> None:
+def _tell(event: str, optimizer: Optimizer, *_: object) -> None:
     for listener in _listeners:
         getattr(listener, event)(optimizer)

@@ -1,4 +1,9 @@
-"""Random numbers: one shared stream for weights and splits, one for each core's augmentation."""
+"""Random numbers: one shared stream for weights and splits, one for each core's augmentation.
+
+The global generators of Python, NumPy and torch hold the shared stream, which is the same on every
+core. While samples are fetched, they are lent to a `PrivateStream`. The device's generator, which
+dropout uses, differs by core, and so does noise in a loop: see `draws`.
+"""
 
 import contextlib
 import dataclasses
@@ -23,6 +28,7 @@ from xla_magics.training.device import LoopDevice
 from xla_magics.training.draws import LoopDraws
 
 _IDLE_SECONDS = 0.2
+_SEED_BYTES = 8  # at the start of the state of torch's generator
 _DRAWING_FUNCTIONS = ("rand", "randn", "randint", "randperm", "normal", "multinomial", "bernoulli")
 _DRAWING_METHODS = ("uniform_", "normal_", "random_", "bernoulli_")
 
@@ -34,7 +40,7 @@ def _seed_globals(seed: int) -> None:
 
 
 class PrivateStream:
-    """The global generators, lent to one pass over a loader."""
+    """The random stream of one pass over a loader, which borrows the global generators."""
 
     def __init__(self, seed: int) -> None:
         self._seed = seed
@@ -42,6 +48,7 @@ class PrivateStream:
         self._shared: RandomState | None = None
 
     def enter(self) -> None:
+        """Set the shared stream aside, and put this one in the global generators."""
         if self._shared is None:
             self._shared = RandomState.capture()
             if self._own:
@@ -50,6 +57,7 @@ class PrivateStream:
                 _seed_globals(self._seed)
 
     def leave(self) -> None:
+        """Put the shared stream back."""
         if self._shared is not None:
             if torch.initial_seed() == self._seed:  # else the user's own seed stands
                 self._own = RandomState.capture()
@@ -58,20 +66,25 @@ class PrivateStream:
 
 
 class Seeds:
+    """One core's random generators. Make it on that core's thread."""
+
     def __init__(self, rank: int, device: LoopDevice, is_threaded: bool) -> None:
-        self._rank, self._device = rank, device
+        self._rank = rank
+        self._device = device
         # Two device threads would interleave their draws from the process's generator.
         self.generator = torch.Generator() if is_threaded else None
         self.draws = LoopDraws(rank)
         self._pipelines: list[weakref.ref[Any]] = []
-        self._in_background: list[PrivateStream] = []
-        self._fetching = threading.Lock()
-        self._may_fetch, self._thread = threading.Event(), threading.get_ident()
+        self._in_background: list[PrivateStream] = []  # the one that has the generators, if any
+        self._fetch_lock = threading.Lock()
+        self._may_fetch = threading.Event()
+        self._thread = threading.get_ident()
 
     def begin_run(self, state: RandomState, pipelines: Iterable[Any]) -> None:
-        """The cell goes on from the notebook's random state, as an ordinary cell would."""
+        """Go on from the notebook's random state, as an ordinary cell would."""
         self.end_pass()
-        self._began_with, self.draws = state, LoopDraws(self._rank)
+        self._began_with = state
+        self.draws = LoopDraws(self._rank)
         seed = xxhash.xxh32_intdigest(state.torch) if state.torch else mix(hash(state.python[1]))
         if state.numpy is None:
             numpy.random.seed(mix(seed, hash(state.python[1])))
@@ -83,7 +96,11 @@ class Seeds:
         self.seed_pipelines(mix(seed, self._rank))
 
     def end_run(self) -> RandomState:
-        """The next run's dropout must differ even if this one drew nothing on the host."""
+        """Return the random state for the notebook to go on from.
+
+        It always differs from the one that the run began with, because the next run's dropout is
+        seeded from it, and must differ even if this run drew nothing on the host.
+        """
         self.end_pass()
         if self._began_with.torch is None:
             random.random()
@@ -91,7 +108,9 @@ class Seeds:
         if state.torch is None or state.torch != self._began_with.torch:
             return state
         # Its first bytes only record the seed, so the notebook draws what it would have drawn.
-        return dataclasses.replace(state, torch=xxhash.xxh64_digest(state.torch) + state.torch[8:])
+        return dataclasses.replace(
+            state, torch=xxhash.xxh64_digest(state.torch) + state.torch[_SEED_BYTES:]
+        )
 
     def note_batch(self, batches: object) -> None:
         """Note that a loop takes a batch from this iterator, so that its noise differs by core."""
@@ -106,12 +125,13 @@ class Seeds:
         return self.draws.kept_shared()
 
     def seed_own(self, seed: int) -> None:
-        """The device's generator, and a thread's."""
+        """Seed the device's generator, differently on each core, and this thread's if any."""
         self._device.seed(mix(seed, self._rank))
         if self.generator:
             self.generator.manual_seed(seed)
 
     def seed_pipelines(self, seed: int) -> None:
+        """Seed the augmentation pipelines that have generators of their own."""
         generators = numpy.random.default_rng(seed), random.Random(seed)
         for reference in self._pipelines:
             pipeline = reference()
@@ -120,7 +140,7 @@ class Seeds:
 
     @contextlib.contextmanager
     def fetching_here(self, stream: PrivateStream, seed: int) -> Iterator[None]:
-        """A fetch on the cell's own thread: the shared stream resumes right after it."""
+        """Cover a fetch on the cell's own thread. The shared stream resumes right after it."""
         if self.generator:
             shared, self.generator = self.generator, torch.Generator().manual_seed(seed)
             try:
@@ -136,69 +156,81 @@ class Seeds:
 
     @contextlib.contextmanager
     def fetching_in_background(self, stream: PrivateStream, is_ours: bool) -> Iterator[None]:
-        """The cell runs meanwhile, so the shared stream is set aside until the pass ends.
+        """Cover a fetch on another thread. The shared stream is set aside until the pass ends.
 
-        We know when the cell waits for `MpDeviceLoader`, but not for a thread of the user's.
+        The fetch waits while the cell has taken the shared stream back. For `MpDeviceLoader`'s
+        thread, which `is_ours`, we know when the cell wants a batch again. For a thread of the
+        user's we do not, so that goes on once the cell's thread is idle.
         """
         while True:
-            with self._fetching:
+            with self._fetch_lock:
                 if self._may_fetch.is_set():
                     if not self._in_background and not self.generator:
                         self._in_background.append(stream)
                         stream.enter()
                     yield
                     return
-            clock = time.pthread_getcpuclockid(self._thread)
-            before = time.clock_gettime(clock)
-            if not (self._may_fetch.wait(_IDLE_SECONDS) or is_ours or self._is_building()):
-                used = time.clock_gettime(clock) - before
-                if used < _IDLE_SECONDS / 10:
-                    self._may_fetch.set()
+            self._wait_for_the_cell(is_ours)
+
+    def _wait_for_the_cell(self, is_ours: bool) -> None:
+        """Wait a moment for leave to fetch. A user's thread takes it if the cell is idle."""
+        clock = time.pthread_getcpuclockid(self._thread)
+        before = time.clock_gettime(clock)
+        if self._may_fetch.wait(_IDLE_SECONDS) or is_ours or self._is_building():
+            return
+        cpu_seconds = time.clock_gettime(clock) - before
+        if cpu_seconds < _IDLE_SECONDS / 10:
+            self._may_fetch.set()
 
     def pause_background(self) -> None:
-        """The cell gets the shared stream, for a model or a split, and loaders wait."""
+        """Give the cell the shared stream, for a model or a split, and make the loaders wait."""
         if self._may_fetch.is_set():
             self._may_fetch.clear()  # first, or a busy loader would always win the lock
-            with self._fetching:
+            with self._fetch_lock:
                 if self._in_background:
                     self._in_background.pop().leave()
 
     def resume_background(self) -> None:
+        """Let the loaders' threads fetch again."""
         if not self._may_fetch.is_set():
             self._may_fetch.set()
 
     def _is_building(self) -> bool:
+        """Whether the cell seems to be building a model, and so still needs the shared stream."""
         stack = frames(sys._current_frames()[self._thread])
         return any(frame.f_code.co_name in ("__init__", "from_pretrained") for frame in stack)
 
     def end_pass(self) -> None:
+        """Put the shared stream back, and let the next pass fetch."""
         self.pause_background()
         self.resume_background()
 
 
 def install(seeds_here: Callable[[], Seeds | None], is_threaded: bool) -> None:
-    """`seeds_here` answers only on a core's own thread, in the core's own process."""
+    """Patch torch's seeding and initialising. `seeds_here` answers only on a core's own thread."""
 
     @wrap(torch, "manual_seed")
-    def manual_seed(original: Any, seed: int) -> Any:
+    def manual_seed(original: Callable[..., Any], seed: int) -> Any:
+        """Seed the device by core. With torch_xla 2.8, all cores would drop out the same units."""
         if seeds := seeds_here():
             seeds.seed_own(int(seed))
         return original(seed)
 
-    def take_shared_stream(*_: Any) -> None:
+    def take_shared_stream(*_: object) -> None:
         if seeds := seeds_here():
             seeds.pause_background()
 
     torch.nn.modules.module.register_module_parameter_registration_hook(take_shared_stream)
 
-    if is_threaded:
+    if is_threaded:  # torch 2.8 has one default generator for all the threads of a process
         draw = functools.partial(_draw_from_own_generator, seeds_here)
         wrap(torch, *_DRAWING_FUNCTIONS)(draw)
         wrap(torch.Tensor, *_DRAWING_METHODS)(draw)
         replace(torch.utils.data.dataset, randperm=torch.randperm)
 
     @wrap(torch.utils.data.dataset, "randperm")
-    def split(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def split(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Give `random_split` the shared stream. torch 2.8 has no hook for it."""
         take_shared_stream()
         return original(*args, **kwargs)
 
@@ -208,19 +240,25 @@ def install(seeds_here: Callable[[], Seeds | None], is_threaded: bool) -> None:
 
 
 def _initialise_on_host(
-    seeds_here: Callable[[], Seeds | None], original: Any, weight: Any, *args: Any, **kwargs: Any
+    seeds_here: Callable[[], Seeds | None],
+    original: Callable[..., Any],
+    weight: torch.Tensor,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
-    """The device's generator differs by core, and initial weights must not."""
+    """Draw a device weight's initial values on the host, since the device's differ by core."""
     if not weight.is_xla:
         return original(weight, *args, **kwargs)
     on_host = torch.empty(weight.shape, dtype=weight.dtype, device="cpu")
-    with seeds.sharing_draws() if (seeds := seeds_here()) else contextlib.nullcontext():
+    seeds = seeds_here()
+    with seeds.sharing_draws() if seeds else contextlib.nullcontext():
         return weight.copy_(original(on_host, *args, **kwargs))
 
 
 def _draw_from_own_generator(
-    seeds_here: Callable[[], Seeds | None], original: Any, *args: Any, **kwargs: Any
+    seeds_here: Callable[[], Seeds | None], original: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
+    """Make a draw on the host from this thread's generator, unless the caller gave another."""
     seeds = seeds_here()
     first: Any = args[0] if args else None
     device = first.device if torch.is_tensor(first) else kwargs.get("device")

@@ -88,7 +88,7 @@ class BatchNormSync:
             tensors = (each for _, statistics in _models(self._device) for each in statistics)
             self._before_updates = WeakIdKeyDictionary({each: each._version for each in tensors})
 
-    def before_layer(self, running_mean: Any, is_training: bool) -> None:
+    def before_layer(self, running_mean: torch.Tensor, is_training: bool) -> None:
         """Note a call of a layer, and warn if it evaluates with this core's own statistics."""
         if is_training:
             self.changes += 1
@@ -105,7 +105,7 @@ class BatchNormSync:
                 "Before it, call on every core: xm.collective_broadcast([*model.buffers()])"
             )
 
-    def _is_unshared(self, running_mean: Any) -> bool:
+    def _is_unshared(self, running_mean: torch.Tensor) -> bool:
         """Whether training has made a layer's statistics this core's own."""
         version = running_mean._version
         if running_mean in self._own:  # batch norm leaves the version alone; a broadcast does not
@@ -162,7 +162,7 @@ class BatchNormSync:
                     self._take(statistics, posted.get(digest, []))
                 self._before_updates = None
 
-    def _take(self, statistics: list[Any], alike: list[list[Any]]) -> None:
+    def _take(self, statistics: list[torch.Tensor], alike: list[list[Any]]) -> None:
         """Copy from the first of rank 0's models that have the same weights, if it has any."""
         for buffer in statistics:
             self._own.pop(buffer, None)
@@ -191,7 +191,7 @@ class BatchNormSync:
         return pickle.loads(path.read_bytes()) if path.exists() else {}
 
 
-def _models(device: Any) -> list[tuple[Any, list[Any]]]:
+def _models(device: torch.device) -> list[tuple[Any, list[Any]]]:
     """Return each outermost module that keeps statistics on the device, with them, oldest first."""
     modules = [
         each for reference in memory.modules.valuerefs() if (each := reference()) is not None
@@ -207,11 +207,11 @@ def _models(device: Any) -> list[tuple[Any, list[Any]]]:
     ]
 
 
-def _keeps_statistics(module: Any) -> bool:
+def _keeps_statistics(module: torch.nn.Module) -> bool:
     return "running_mean" in module._buffers and arrays.is_on_device(module.running_mean)
 
 
-def _statistics_of(model: Any) -> list[Any]:
+def _statistics_of(model: torch.nn.Module) -> list[Any]:
     """Return a model's running means and variances.
 
     The count of batches is left out: it is equal, and writing it would compile the step anew.
@@ -221,7 +221,7 @@ def _statistics_of(model: Any) -> list[Any]:
     return [each for each in tensors if each.is_xla and each.is_floating_point()]
 
 
-def _fingerprint_weights(model: Any) -> list[Any]:
+def _fingerprint_weights(model: torch.nn.Module) -> list[Any]:
     """Return the smallest weights, by which a model is recognised on another core.
 
     This is not the run's `WeightSample`. That one goes by optimizer, and a few values serve it.
@@ -236,7 +236,7 @@ def _fingerprint_weights(model: Any) -> list[Any]:
     return chosen
 
 
-def _digest(weights: list[Any], statistics: list[Any]) -> bytes:
+def _digest(weights: list[torch.Tensor], statistics: list[torch.Tensor]) -> bytes:
     """Return bytes that are equal for models with equal weights, and statistics of equal shapes."""
     values = [arrays.digest(weight.detach().cpu()) for weight in weights]
     return buffers.digest(repr((values, [each.shape for each in statistics])).encode())

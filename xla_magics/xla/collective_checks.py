@@ -1,4 +1,8 @@
-"""Calls of a collective on which torch_xla crashes, fails late, or gives a wrong result."""
+"""Finds the calls of a collective on which torch_xla crashes, fails late, or gives a wrong result.
+
+Each check returns a problem with its fix, as the end of a sentence that begins with the call, or
+None. tests/integration/xla/test_same_as_torch_xla.py compares them with torch_xla itself.
+"""
 
 import collections
 from collections.abc import Mapping, Sequence
@@ -11,17 +15,20 @@ _REDUCTIONS = ("sum", "mul", "min", "max", "and", "or")
 
 
 class Gradients(list[torch.Tensor]):
-    """An optimizer's, on their way to an all-reduce."""
+    """An optimizer's gradients on their way to an all-reduce, told apart by their type."""
 
 
 @dataclass(frozen=True)
 class CollectiveCall:
+    """One call of a collective of `xm`, with its arguments."""
+
     name: str
     given: Mapping[str, Any]  # by torch_xla's names, with its defaults
     world_size: int
 
     @property
     def value(self) -> Any:
+        """The tensor or the tensors that it was given, under whichever name."""
         names = ("inputs", "input", "value", "tensors")
         return next(self.given[name] for name in names if name in self.given)
 
@@ -31,11 +38,15 @@ class CollectiveCall:
 
     @property
     def is_single(self) -> bool:
+        """Whether it was given one tensor, and not a list."""
         return isinstance(self.value, torch.Tensor)
 
     @property
     def is_all_reduce(self) -> bool:
-        """In torch_xla's graph, where a pinned gather is a sum of padded tensors."""
+        """Whether torch_xla's graph has an all-reduce for it.
+
+        A pinned gather sums padded tensors.
+        """
         if self.name == "all_gather":
             is_returned = self.is_single and self.given["output"] is None
             return is_returned and bool(self.given["pin_layout"])
@@ -43,22 +54,24 @@ class CollectiveCall:
 
     @property
     def targets(self) -> Sequence[Any]:
-        """What it writes to."""
+        """The tensors that it writes to."""
         if self.name == "all_reduce" and not self.is_single:
             return self.tensors
         return [] if self.given.get("output") is None else listed(self.given["output"])
 
     def problem(self) -> str | None:
-        """With its fix, as the end of a sentence that begins with the call."""
-        checks = (_operands, _reduction, _groups, _gather, _split, _output, _pairs)
-        return next(filter(None, (check(self) for check in checks)), None)
+        """Return the first problem that a check finds, or None."""
+        for check in _CHECKS:
+            if problem := check(self):
+                return problem
+        return None
 
 
 def listed(value: Any) -> Sequence[Any]:
     return value if isinstance(value, list | tuple) else [value]
 
 
-def _operands(call: CollectiveCall) -> str | None:
+def _check_operands(call: CollectiveCall) -> str | None:
     if isinstance(call.value, Gradients) and not call.value:
         return (
             "has no gradient to average, which crashes torch_xla. Call `loss.backward()` before "
@@ -79,7 +92,8 @@ def _operands(call: CollectiveCall) -> str | None:
         return "takes XLA tensors: move them with `.to(device)`"
     if call.is_all_reduce:
         return None
-    firsts = {tensor.dtype: tensor for tensor in reversed(call.tensors)}  # they make the token
+    # torch_xla makes its token from the first tensor of each dtype.
+    firsts = {tensor.dtype: tensor for tensor in reversed(call.tensors)}
     if not all(tensor.numel() for tensor in firsts.values()):
         return "got a tensor with no elements, which crashes torch_xla. Skip the call on every core"
     if call.name in ("all_gather", "reduce_scatter") and not call.is_single:
@@ -87,7 +101,7 @@ def _operands(call: CollectiveCall) -> str | None:
     return None
 
 
-def _reduction(call: CollectiveCall) -> str | None:
+def _check_reduction(call: CollectiveCall) -> str | None:
     kind, scale = call.given.get("reduce_type", "sum"), call.given.get("scale", 1)
     if kind not in _REDUCTIONS:
         return f"reduces with one of {', '.join(_REDUCTIONS)}, not {kind!r}"
@@ -103,7 +117,7 @@ def _reduction(call: CollectiveCall) -> str | None:
     return None
 
 
-def _groups(call: CollectiveCall) -> str | None:
+def _check_groups(call: CollectiveCall) -> str | None:
     groups, ranks = call.given.get("groups"), [*range(call.world_size)]
     if groups is not None and not groups and call.name == "all_gather" and call.is_all_reduce:
         return "fails on empty `groups`. For all cores, leave `groups` out"
@@ -121,7 +135,7 @@ def _groups(call: CollectiveCall) -> str | None:
     return None
 
 
-def _gather(call: CollectiveCall) -> str | None:
+def _check_gather(call: CollectiveCall) -> str | None:
     if call.name != "all_gather":
         return None
     if any(tensor.dim() == 0 for tensor in call.tensors):
@@ -129,19 +143,21 @@ def _gather(call: CollectiveCall) -> str | None:
     counts = collections.Counter(tensor.dtype for tensor in call.tensors)
     if len(counts) > 1 and 1 in counts.values():
         return "crashes torch_xla on this mix of dtypes: make one call for each"
-    return _dimension(call, "dim", counts_back=call.is_single)
+    return _check_dimension(call, "dim", counts_back=call.is_single)
 
 
-def _split(call: CollectiveCall) -> str | None:
+def _check_split(call: CollectiveCall) -> str | None:
     if call.name == "reduce_scatter":
         dims, count = ["scatter_dim"], "shard_count"
     elif call.name == "all_to_all":
         dims, count = ["split_dimension", "concat_dimension"], "split_count"
     else:
         return None
-    if problem := next(filter(None, (_dimension(call, dim) for dim in dims)), None):
-        return problem
-    if call.given[count] != (members := _members(call)):
+    for dim in dims:
+        if problem := _check_dimension(call, dim):
+            return problem
+    members = _group_size(call)
+    if call.given[count] != members:
         return f"needs `{count}={members}`, one part for each core, not {call.given[count]}"
     for size in (tensor.shape[call.given[dims[0]]] for tensor in call.tensors):
         if size % members:
@@ -149,16 +165,16 @@ def _split(call: CollectiveCall) -> str | None:
     return None
 
 
-def _output(call: CollectiveCall) -> str | None:
+def _check_output(call: CollectiveCall) -> str | None:
     if call.given.get("output") is None:
         return None
     wanted = []
     for tensor in call.tensors:
         shape = [*tensor.shape]
         if call.name == "all_gather":
-            shape[call.given["dim"]] *= _members(call)
+            shape[call.given["dim"]] *= _group_size(call)
         else:
-            shape[call.given["scatter_dim"]] //= _members(call)
+            shape[call.given["scatter_dim"]] //= _group_size(call)
         wanted.append(f"{tensor.dtype}{shape}")
     found = [f"{target.dtype}{[*target.shape]}" for target in call.targets]
     if found != wanted or torch.is_tensor(call.given["output"]) != call.is_single:
@@ -166,21 +182,35 @@ def _output(call: CollectiveCall) -> str | None:
     return None
 
 
-def _pairs(call: CollectiveCall) -> str | None:
+def _check_pairs(call: CollectiveCall) -> str | None:
     for ranks in zip(*call.given.get("pairs", ()), strict=True):
         if len({*ranks} & {*range(call.world_size)}) < len(ranks):
             return f"takes each of the {call.world_size} ranks once at most on each side of `pairs`"
     return None
 
 
-def _dimension(call: CollectiveCall, name: str, counts_back: bool = False) -> str | None:
+def _check_dimension(call: CollectiveCall, name: str, counts_back: bool = False) -> str | None:
+    """Check the argument `name`, a dimension, which may be negative only if `counts_back`."""
     dim, count = call.given[name], min(tensor.dim() for tensor in call.tensors)
-    if -count * counts_back <= dim < count:
+    lowest = -count if counts_back else 0
+    if lowest <= dim < count:
         return None
     if -count <= dim < 0:
         return f"fails on a negative `{name}`: write {count + dim} for {dim}"
     return f"got `{name}={dim}` for a tensor with {count} dimensions"
 
 
-def _members(call: CollectiveCall) -> int:
-    return len(groups[0]) if (groups := call.given["groups"]) else call.world_size
+def _group_size(call: CollectiveCall) -> int:
+    groups = call.given["groups"]
+    return len(groups[0]) if groups else call.world_size
+
+
+_CHECKS = (
+    _check_operands,
+    _check_reduction,
+    _check_groups,
+    _check_gather,
+    _check_split,
+    _check_output,
+    _check_pairs,
+)

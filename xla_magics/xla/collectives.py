@@ -52,7 +52,7 @@ def install(core_here: FindCore, nearest_core: FindCore) -> None:
 
 def _install_gate(nearest_core: FindCore) -> None:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def through_gate(name: str, original: Any, *args: Any, **kwargs: Any) -> Any:
+    def through_gate(name: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         core = nearest_core()
         if core is None:
             return original(*args, **kwargs)
@@ -86,18 +86,18 @@ def _allow_independence(nearest_core: FindCore) -> None:
         return core is not None and core.is_independent
 
     @wrap(xm, "reduce_gradients", "broadcast_master_param")
-    def unless_independent(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def unless_independent(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return None if is_independent() else original(*args, **kwargs)
 
     @wrap(xm, "is_master_ordinal")
-    def is_master(original: Any, *args: Any, **kwargs: Any) -> bool:
+    def is_master(original: Callable[..., Any], *args: Any, **kwargs: Any) -> bool:
         return is_independent() or bool(original(*args, **kwargs))
 
 
 def _meet_on_the_host(core_here: FindCore) -> None:
     @wrap(xm, "xla_rendezvous")
     def rendezvous(
-        original: Any,
+        original: Callable[..., Any],
         payload: object = b"",
         ordinals: Sequence[int] | None = None,
         tag: str | None = None,
@@ -110,7 +110,9 @@ def _meet_on_the_host(core_here: FindCore) -> None:
         return core.exchange("rendezvous", payload)
 
     @wrap(xm, "mesh_reduce")
-    def mesh_reduce(original: Any, tag: str, data: object, reduce_fn: Callable[..., Any]) -> Any:
+    def mesh_reduce(
+        original: Callable[..., Any], tag: str, data: object, reduce_fn: Callable[..., Any]
+    ) -> Any:
         """Reduce any values. torch_xla 2.8 loads with `weights_only`, which refuses NumPy's."""
         if core := core_here():
             return reduce_fn(core.exchange("rendezvous", data))
@@ -121,6 +123,8 @@ def _allow_init_again() -> None:
     """Let a cell be run again on the same cores. torch 2.8 refuses a second default group."""
 
     @wrap(dist, "init_process_group")
-    def init_once(original: Any, backend: str | None = None, *args: Any, **kwargs: Any) -> None:
+    def init_once(
+        original: Callable[..., Any], backend: str | None = None, *args: Any, **kwargs: Any
+    ) -> None:
         if not (dist.is_initialized() and backend in (None, dist.get_backend())):
             original(backend, *args, **kwargs)

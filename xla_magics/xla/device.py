@@ -25,7 +25,7 @@ class XlaDevice:
         # Begins each sharding's text, since a sharding suits only the same arrangement of cores.
         self._kind = f"{xr.global_runtime_device_count()} in SPMD:" if spmd else "alone:"
 
-    def mark(self, tensor: Any) -> Hashable:
+    def mark(self, tensor: torch.Tensor) -> Hashable:
         """Return a value that differs after a write.
 
         A write gives a tensor a new id, also through `.data`. Its buffer's address would not do,
@@ -33,14 +33,14 @@ class XlaDevice:
         """
         return _XLAC._xla_get_tensor_id(tensor), version(tensor)
 
-    def is_readable(self, tensor: Any) -> bool:
+    def is_readable(self, tensor: torch.Tensor) -> bool:
         return is_readable(tensor)
 
-    def sharding(self, tensor: Any) -> str:
+    def sharding(self, tensor: torch.Tensor) -> str:
         """Return how a tensor is split, and over which cores, as text that `move` takes."""
         return mark_placement(self._kind + str(_XLAC._get_xla_sharding_spec(tensor)))
 
-    def move(self, tensor: Any, sharding: str | None = None) -> None:
+    def move(self, tensor: torch.Tensor, sharding: str | None = None) -> None:
         """Move a tensor to the device in place.
 
         It stays on the host if it was split for other cores: whole, it might not fit.
@@ -48,7 +48,7 @@ class XlaDevice:
         if sharding is None or sharding.startswith(self._kind):
             swap(tensor, shard(tensor.detach().to(self.own), sharding or ""))
 
-    def write(self, tensor: Any, values: Any) -> None:
+    def write(self, tensor: torch.Tensor, values: Any) -> None:
         """Give a tensor on the device these values, which may have another shape or type."""
         if (tensor.dtype, tensor.shape) == (values.dtype, values.shape):
             tensor.detach().copy_(values)
@@ -56,7 +56,7 @@ class XlaDevice:
             sharding = self.sharding(tensor) if tensor.shape == values.shape else ""
             overwrite(tensor, shard(values.to(self.own), sharding))
 
-    def placement_of(self, tensor: Any) -> str:
+    def placement_of(self, tensor: torch.Tensor) -> str:
         """Return XLA's text for a tensor's sharding.
 
         A checkpoint keeps it, because the compiler shards an optimizer's state as it likes, and the
@@ -64,7 +64,7 @@ class XlaDevice:
         """
         return str(_XLAC._get_xla_sharding_spec(tensor))
 
-    def place(self, tensor: Any, placement: str) -> torch.Tensor:
+    def place(self, tensor: torch.Tensor, placement: str) -> torch.Tensor:
         return shard(tensor.to(self.own), placement)
 
     def sync(self) -> None:
@@ -82,7 +82,7 @@ class XlaDevice:
         _XLAC._set_all_reduce_token(str(self.own), None)
 
 
-def is_readable(tensor: Any) -> bool:
+def is_readable(tensor: torch.Tensor) -> bool:
     """Whether a tensor has its data: it is not destroyed, and waits for no graph.
 
     To read one that waits would launch its graph, which might wait for a collective.
@@ -94,7 +94,7 @@ def is_readable(tensor: Any) -> bool:
         return False
 
 
-def shard(tensor: Any, spec: str) -> Any:
+def shard(tensor: torch.Tensor, spec: str) -> Any:
     """Split a tensor on the device as `spec` says, and return it."""
     if splits(spec):
         follow_placement(spec)

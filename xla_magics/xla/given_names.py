@@ -10,6 +10,7 @@ from xla_magics.source import scripts
 
 
 def given_names(rank: int, world_size: int, with_mesh: bool) -> dict[str, Any]:
+    """Return `device`, `rank` and `world_size`, and if asked for, a `mesh` that is made global."""
     names = {
         "device": torch_xla.device(),
         "rank": rank,

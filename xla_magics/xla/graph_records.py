@@ -7,7 +7,7 @@ from xla_magics.training.events import Activity
 
 @dataclass(frozen=True)
 class Holdings:
-    """Bytes on one core at a step boundary, counted from shapes."""
+    """The bytes on one core at a step boundary, counted from shapes."""
 
     weights: int = 0
     optimizer: int = 0
@@ -20,15 +20,16 @@ class Holdings:
 
     @property
     def lasting(self) -> int:
+        """The bytes that stay from one step to the next."""
         return self.weights + self.optimizer + self.inputs
 
 
 @dataclass(frozen=True)
 class TracedGraph:
-    """One that rank 0 is about to launch."""
+    """A graph that rank 0 is about to launch."""
 
     hlo: bytes
-    donors: list[int]
+    donors: list[int]  # its parameters whose buffers its results may take over
     holdings: Holdings
     activity: Activity
     line: int | None
@@ -36,7 +37,7 @@ class TracedGraph:
 
 @dataclass(frozen=True)
 class NoGraph:
-    """Some of the cell's work cannot be sized."""
+    """Says why some of the cell's work cannot be sized."""
 
     why: str
     is_partial: bool = False  # the other graphs still say something about the cell

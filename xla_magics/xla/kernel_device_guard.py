@@ -1,9 +1,14 @@
-"""Keeps one cell from starting XLA in the kernel, which on a TPU would take the chip for good."""
+"""Keeps one cell from starting XLA in the kernel.
+
+The kernel is never given the TPU: a process that has held the chips keeps them for good, and cannot
+launch cores again. torch_xla 2.8 has no switch that forbids its runtime, so the calls that would
+start it are wrapped for as long as the cell runs.
+"""
 
 import contextlib
 import re
 import traceback
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from types import CodeType
 from typing import Any
 
@@ -16,10 +21,11 @@ _STARTERS = re.compile(
 
 
 class _Refused(BaseException):
-    """No `except Exception` that falls back on the CPU hides it."""
+    """The cell asked for the device. No `except Exception` that falls back on the CPU hides it."""
 
 
 def run(code: CodeType, namespace: dict[str, Any], given: Collection[str]) -> int:
+    """Run the code, and return the line that needed the device or a `given` name, or else 0."""
     __tracebackhide__ = True
     try:
         with _refusing_the_device():
@@ -34,10 +40,13 @@ def run(code: CodeType, namespace: dict[str, Any], given: Collection[str]) -> in
 
 @contextlib.contextmanager
 def _refusing_the_device() -> Iterator[None]:
-    """Also if torch_xla is imported meanwhile. Nothing stays patched."""
+    """Refuse the device meanwhile, also if torch_xla is imported only now.
+
+    Nothing stays patched.
+    """
     is_open = True
 
-    def refuse(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def refuse(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if is_open:
             raise _Refused
         return original(*args, **kwargs)
@@ -59,17 +68,19 @@ def _refusing_the_device() -> Iterator[None]:
 
 
 def _refusing_tensors() -> Any:
+    """Return a torch function mode that refuses any call which names an XLA device."""
     import torch
 
-    def is_device(value: Any) -> bool:
+    def is_device(value: object) -> bool:
         return isinstance(value, str | torch.device) and str(value).partition(":")[0] == "xla"
 
     class Refusing(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         def __torch_function__(
             self, func: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
-            if func is not torch.device and any(map(is_device, (*args, *(kwargs or {}).values()))):
+            kwargs = kwargs or {}
+            if func is not torch.device and any(map(is_device, (*args, *kwargs.values()))):
                 raise _Refused
-            return func(*args, **kwargs or {})
+            return func(*args, **kwargs)
 
     return Refusing()

@@ -7,6 +7,8 @@ Channel = tuple[str, tuple[int, ...]]  # the collectives of one channel pair up 
 
 @dataclass(frozen=True)
 class Collective:
+    """One collective, as a core reports it."""
+
     name: str
     line: int | None  # where it was traced
     members: tuple[int, ...]
@@ -24,7 +26,7 @@ class Collective:
 
 @dataclass(frozen=True)
 class Launched:
-    """One core's account, for one run."""
+    """What one core has launched in one run."""
 
     counts: dict[Channel, int] = field(default_factory=dict)
     last: Collective | None = None

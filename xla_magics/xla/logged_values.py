@@ -20,44 +20,60 @@ _MOST_AHEAD = 40  # graphs: torch_xla queues 32
 
 @dataclass(slots=True)
 class _Held(LoggedEntry):
+    """A logged tensor that waits to be read."""
+
     alias: Any = None  # of the user's tensor, while the value is no copy
-    version: int = 0
-    graph: int | None = None  # that computes it, once that is launched
+    version: int = 0  # of the alias, when it was logged
+    graph: int | None = None  # the number of the graph that computes it, once that is launched
 
 
 class XlaLoggedValues(LoggedValues):
+    """A run's logged values on a core, which are read without a wait or an extra graph."""
+
     _waiting: Any
 
     def __init__(self, activity: Activity, launches: Launches) -> None:
         super().__init__(activity)
         self._launches = launches
-        self._launched, self._done = counters.launches(), counters.graphs_done()
+        self._launched_before = counters.launches()
+        self._done_before = counters.graphs_done()
 
     def before_sync(self) -> None:
-        """The sync takes the device's lock anyway, so a read of what has run adds no wait."""
+        """Copy the values that the step overwrites, and read those whose graphs have run.
+
+        The sync takes the device's lock anyway, so that read adds no wait.
+        """
         self._copy(
-            e for e in self._waiting if e.alias is not None and e.alias._version != e.version
+            entry
+            for entry in self._waiting
+            if entry.alias is not None and entry.alias._version != entry.version
         )
         if self._is_time_to_read():
-            launched = counters.launches() - self._launched
-            done = max(counters.graphs_done() - self._done, launched - _MOST_AHEAD)
+            launched = counters.launches() - self._launched_before
+            done = max(counters.graphs_done() - self._done_before, launched - _MOST_AHEAD)
             ready = itertools.takewhile(
-                lambda e: e.graph is not None and e.graph <= done, self._waiting
+                lambda entry: entry.graph is not None and entry.graph <= done, self._waiting
             )
             self._read(len([*ready]))
 
     def after_sync(self) -> None:
-        for entry in itertools.takewhile(lambda e: e.graph is None, reversed(self._waiting)):
-            entry.graph = counters.launches() - self._launched
+        """Note which graph computes the values that were logged since the last sync."""
+        for entry in reversed(self._waiting):
+            if entry.graph is not None:
+                break
+            entry.graph = counters.launches() - self._launched_before
 
-    def before_collective(self, targets: Iterable[Any]) -> None:
-        """It writes to its targets without a new version."""
+    def before_collective(self, targets: Iterable[torch.Tensor]) -> None:
+        """Copy the values that a collective writes to, since that gives them no new version."""
         if held := [entry for entry in self._waiting if entry.alias is not None]:
             ids = set(map(_XLAC._xla_get_tensor_id, targets))
             self._copy(entry for entry in held if _XLAC._xla_get_tensor_id(entry.value) in ids)
 
-    def _hold(self, name: str, step: int, tensor: Any) -> None:
-        """A copy is one more result of the graph, so a call in every tenth step would compile."""
+    def _hold(self, name: str, step: int, tensor: torch.Tensor) -> None:
+        """Keep a tensor until it can be read, if possible without a copy.
+
+        A copy is one more result of the graph, so a call in every tenth step would compile.
+        """
         alias = tensor.detach()
         if (
             tensor.grad_fn is not None
@@ -72,11 +88,13 @@ class XlaLoggedValues(LoggedValues):
             self.read_all()
 
     def _copy(self, entries: Iterable[_Held]) -> None:
-        """The graph that writes to a tensor may take over its buffer."""
+        """Give these entries copies, since a graph that writes to a tensor may take its buffer."""
         for entry in entries:
-            entry.value, entry.alias, entry.graph = entry.value.clone(), None, None
+            entry.value = entry.value.clone()
+            entry.alias = None
+            entry.graph = None
 
-    def _to_host(self, tensors: list[Any]) -> Sequence[Any]:
+    def _to_host(self, tensors: list[torch.Tensor]) -> Sequence[Any]:
         return _XLAC._xla_get_cpu_tensors(tensors) if tensors else []
 
     def _put(self, name: str, step: int, value: Any) -> None:

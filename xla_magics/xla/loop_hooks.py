@@ -41,7 +41,11 @@ def observe_fsdp(before_sharding: Callable[[torch.nn.Module], None]) -> None:
     def patch(fsdp: ModuleType) -> None:
         @wrap(fsdp.XlaFullyShardedDataParallel, "__init__")
         def shard(
-            original: Any, wrapper: object, module: torch.nn.Module, *args: Any, **kwargs: Any
+            original: Callable[..., Any],
+            wrapper: object,
+            module: torch.nn.Module,
+            *args: Any,
+            **kwargs: Any,
         ) -> None:
             before_sharding(module)
             original(wrapper, module, *args, **kwargs)

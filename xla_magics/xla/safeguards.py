@@ -1,4 +1,13 @@
-"""Stands before the collectives on a chip, in a rehearsal and in a trace, so that they agree."""
+"""Checks and corrections that stand before the collectives.
+
+The same ones stand before a chip's collectives, a rehearsal's and a trace's, so that all three
+agree, and a rehearsal checks no argument of its own. With torch_xla 2.8 and 2.9, they:
+
+- refuse the arguments that `collective_checks` finds;
+- refuse a step that mixes pinned and unpinned layouts, which XLA cannot compile;
+- keep a view and its base in step, since the collectives bypass functionalization;
+- refuse a backward pass through a collective, which would silently drop the gradient.
+"""
 
 import functools
 import inspect
@@ -26,23 +35,29 @@ SIGNATURES = {
 
 
 def bind(name: str, *args: Any, **kwargs: Any) -> CollectiveCall:
+    """Return a call of the collective `xm.<name>`, with its arguments by name."""
     bound = SIGNATURES[name].bind(*args, **kwargs)
     bound.apply_defaults()
     return CollectiveCall(name, bound.arguments, xr.world_size())
 
 
 class Safeguards:
+    """The wrappers of the collectives. `here` names the user's line, and `note` tells the user."""
+
     def __init__(self, here: Callable[[], str], note: Callable[[str], None]) -> None:
-        self._here, self._note = here, note
-        self._first: dict[torch.device, tuple[bool, str]] = {}  # the step's first all-reduce
+        self._here = here
+        self._note = note
+        # For each device, whether the step's first all-reduce pins its layout, and where it is.
+        self._first: dict[torch.device, tuple[bool, str]] = {}
 
     def install(self) -> None:
         for name in SIGNATURES:
             wrap(xm, name)(functools.partial(torch.compiler.disable(self._call), name))
+        # So that a message can name `xm.optimizer_step`, and not the all-reduce inside it.
         wrap(xm, "_fetch_gradients")(lambda original, optimizer: Gradients(original(optimizer)))
         wrap(torch_xla._XLAC, "_set_all_reduce_token")(self._set_token)
 
-    def _call(self, name: str, original: Any, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, name: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         call = bind(name, *args, **kwargs)
         is_alone = call.world_size == 1 and not getenv_as("XLA_ALWAYS_ALLREDUCE", bool, False)
         # SPMD's groups are of devices, and torch_xla skips an all-reduce of one core.
@@ -66,6 +81,7 @@ class Safeguards:
         return results[0] if call.is_single else results
 
     def _mixed_layouts(self, call: CollectiveCall, place: str) -> str | None:
+        """Return the problem, if this all-reduce and the step's first differ in `pin_layout`."""
         if not call.is_all_reduce:
             return None
         is_pinned = bool(call.given["pin_layout"])
@@ -78,13 +94,14 @@ class Safeguards:
             f"{place if is_pinned else other}, or call `torch_xla.sync()` between the two"
         )
 
-    def _set_token(self, original: Any, device: str, token: Any) -> None:
-        """The token chains a step's collectives into one graph, until a sync drops it."""
+    def _set_token(self, original: Callable[..., Any], device: str, token: Any) -> None:
+        """Forget the step's first all-reduce when a sync drops the token that chains them."""
         if token is None:
             self._first.pop(torch_xla.device(), None)
         original(device, token)
 
     def _write_through(self, target: torch.Tensor, call: CollectiveCall, place: str) -> None:
+        """Pass what a collective wrote to a tensor on to its base and its views."""
         torch._functionalize_commit_update(target)
         if _is_a_part(target) and not isinstance(call.value, Gradients):
             self._note(
@@ -93,25 +110,28 @@ class Safeguards:
             )
 
 
-def _with_aliases(tensors: Sequence[Any], call: CollectiveCall) -> list[Any]:
-    """torch_xla's collectives pass by functionalization, which keeps a base and its views in step.
+def _with_aliases(tensors: Sequence[torch.Tensor], call: CollectiveCall) -> list[Any]:
+    """Return those of a call's tensors that may have a base or views to keep in step.
 
-    Nothing else reads a gradient with a buffer of its own, so that graph stays torch_xla's.
+    Functionalization would do that, but torch_xla's collectives bypass it. A gradient with a buffer
+    of its own is left out: nothing else reads it, so that graph stays torch_xla's.
     """
     functional = filter(torch._is_functional_tensor, tensors)
     return [*filter(_is_a_part, functional)] if isinstance(call.value, Gradients) else [*functional]
 
 
 def _is_a_part(tensor: torch.Tensor) -> bool:
+    """Whether a tensor is a view of part of a larger one."""
     return bool(tensor.nbytes < tensor.untyped_storage().nbytes())
 
 
 def _without_gradient(tensor: torch.Tensor, result: torch.Tensor, place: str) -> Any:
+    """Return a collective's result, made to raise if a backward pass reaches it."""
     is_tracked = tensor.requires_grad and torch.is_grad_enabled()
-    return _Refusal.apply(tensor, [result], place) if is_tracked else result
+    return _RefuseBackward.apply(tensor, [result], place) if is_tracked else result
 
 
-class _Refusal(torch.autograd.Function):  # type: ignore[misc]
+class _RefuseBackward(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(context: Any, tensor: torch.Tensor, result: list[torch.Tensor], place: str) -> Any:
         context.place = place

@@ -44,7 +44,7 @@ class SavingCore(Protocol):
 
 def install(core_here: Callable[[], SavingCore | None]) -> None:
     @wrap(xm, "save")
-    def read_and_save(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def read_and_save(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Cover the reads too: `xm.save` reads on every rank, and then the master saves."""
         if (core := core_here()) is None:
             return original(*args, **kwargs)
@@ -53,7 +53,7 @@ def install(core_here: Callable[[], SavingCore | None]) -> None:
             return original(*args, **kwargs)
 
     @wrap(torch, "save")
-    def save(original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+    def save(original: Callable[..., Any], obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
         if (core := core_here()) is None:
             original(obj, f, *args, **kwargs)
             return

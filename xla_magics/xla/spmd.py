@@ -1,5 +1,6 @@
 """`xla_magics.shard`: a model's weights, and then each batch, split over the cores."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,16 +17,21 @@ from xla_magics.xla.memory import bytes_per_core, tensor_bytes
 
 
 class _ByRows:
-    """In the place of a `ShardingSpec`, which takes tensors of only one number of dimensions."""
+    """Splits each tensor of a batch by rows, once `shard` has switched it on.
 
-    minibatch = is_on = False
+    It takes the place of a `ShardingSpec`, which takes tensors of only one number of dimensions.
+    """
+
+    minibatch = False  # torch_xla reads this of a `ShardingSpec`
+    is_on = False
 
     def xla_spec(self, tensor: torch.Tensor) -> Any:
         import torch_xla.distributed.spmd as xs
 
         if not tensor.dim():
             return None
-        mesh = xs.Mesh(range(cores := xr.global_runtime_device_count()), (cores,))
+        cores = xr.global_runtime_device_count()
+        mesh = xs.Mesh(range(cores), (cores,))
         return xs.ShardingSpec(mesh, (0, *[None] * (tensor.dim() - 1))).xla_spec(tensor)
 
 
@@ -34,30 +40,37 @@ _WITH_BATCHES = " and the batches"
 
 
 def mark_placement(placement: str) -> str:
-    """So that the batches are still split wherever this weight is put back."""
+    """Add to a weight's placement that the batches are split, for wherever it is put back."""
     return placement + _WITH_BATCHES if _batches.is_on and sharding.splits(placement) else placement
 
 
 def follow_placement(placement: str) -> None:
+    """Split the batches from here on, if `mark_placement` has marked this placement."""
     _batches.is_on |= placement.endswith(_WITH_BATCHES)
 
 
 def install() -> None:
     @wrap(ParallelLoader, "send_cpu_data_to_device")
-    def send(original: Any, loader: Any, batches: Any, device: Any) -> Any:
+    def send(original: Callable[..., Any], loader: Any, batches: Any, device: torch.device) -> Any:
+        """Split the batches. torch_xla 2.8 does so only with the loader's `input_sharding`."""
         if _batches.is_on and loader._input_sharding is None:
             return xm.send_cpu_data_to_device(batches, device, _batches)
         return original(loader, batches, device)
 
     @wrap(xm, "send_cpu_data_to_device")
-    def send_unless_state(original: Any, datas: Any, *args: Any, **kwargs: Any) -> Any:
-        """Trainers send an optimizer's saved state whole to each core. Loading it splits it."""
+    def send_unless_state(
+        original: Callable[..., Any], datas: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Leave an optimizer's saved state on the host, so that loading it can split it.
+
+        Trainers pass it to this function, which in torch_xla 2.8 puts it whole on each core.
+        """
         is_state = isinstance(datas, dict) and "param_groups" in datas
         return datas if is_state and xr.is_spmd() else original(datas, *args, **kwargs)
 
 
 def shard(model: torch.nn.Module) -> str:
-    """Returns what to tell the user."""
+    """Move a model to the cores with each matrix split, and return what to tell the user."""
     cores, device = xr.global_runtime_device_count(), torch_xla.device()
     for module in model.modules():
         # One at a time: a moved weight is a second copy on the host until it is split and sent.
@@ -79,10 +92,11 @@ def shard(model: torch.nn.Module) -> str:
 
 
 def split(tensor: torch.Tensor, axis: int) -> None:
+    """Cut one axis of a tensor over all cores."""
     spec = sharding.along(axis, tensor.dim(), xr.global_runtime_device_count())
     _XLAC._xla_mark_sharding(tensor, sharding.parse(spec))
 
 
 def _best_axis(sizes: torch.Size, cores: int) -> int:
-    """The longest that needs no padding, if there is one."""
+    """Return the longest axis that needs no padding, or else the longest."""
     return max(range(len(sizes)), key=lambda axis: (sizes[axis] % cores == 0, sizes[axis]))

@@ -30,7 +30,7 @@ def redirect_master_print() -> None:
     """
 
     @wrap(xm, "master_print")
-    def master_print(original: Any, *args: Any, **kwargs: Any) -> None:
+    def master_print(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         kwargs.setdefault("fd", sys.stdout)
         original(*args, **kwargs)
 

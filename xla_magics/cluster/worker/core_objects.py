@@ -35,6 +35,8 @@ _EARLY_GRAPHS = 3
 
 
 class CoreObjects:
+    """The objects on one core: the shared ones, their history of training, and their rescue."""
+
     def __init__(
         self,
         namespace: dict[str, Any],
@@ -58,16 +60,19 @@ class CoreObjects:
         replace(RemovableHandle, next_id=mix(folder) << 32)
 
     def begin_run(self, run: Run) -> None:
+        """Take the notebook's changes, and forget what was known about the last run."""
         self._receive(run.parcel)
         self._make_room(" ".join(source.text for source in run.sources))
         self._copies = CopyWatch(self._heap.namespace, run.parcel)
-        self._home_bytes, self._launches = run.home_bytes, counters.launches()
+        self._home_bytes = run.home_bytes
+        self._launches_before = counters.launches()
+        # Whether this core's changes are the ones that come home.
         self._is_source = self._rank == 0 and not (run.flags.independent and self._layout.ranks > 1)
         self._shapes_seen: set[Shapes] = set()
         self.trained = TrainedWeights()
 
     def offer_between_runs(self, order: Survey) -> Changes:
-        """Takes the notebook's edits, and offers the names and the objects that it asks about."""
+        """Take the notebook's edits, and offer the names and the objects that it asks about."""
         self._receive(order.parcel)
         own = with_their_wholes(self._heap, order.names)
         return self._exchange.offer(self._home_bytes, self._rank == 0, own)
@@ -96,7 +101,7 @@ class CoreObjects:
         return self._history.holdings()
 
     def keep(self, state: dict[str, Any]) -> Kept:
-        """Names what only the stopped functions had, and empties `state`."""
+        """Give names to what only the stopped functions held, and empty `state`."""
         new, kept = keep(state, self._heap.namespace, self.trained)
         self._heap.namespace.update(new)
         self._kept.update(new)
@@ -104,32 +109,41 @@ class CoreObjects:
         return kept
 
     def _make_room(self, code: str) -> None:
-        """A cell that has no use for what a stop kept may well build another model."""
-        namespace, kept, self._kept = self._heap.namespace, self._kept, set()
+        """Move what a stop kept to the host, unless this code names it.
+
+        A cell that has no use for it may well build another model.
+        """
+        namespace = self._heap.namespace
+        kept, self._kept = self._kept, set()
         if not kept or any(name in code for name in kept):
             return
-        known = {id(part) for part in held_by(v for n, v in namespace.items() if n not in kept)}
+        others = (value for name, value in namespace.items() if name not in kept)
+        held_by_others = {id(part) for part in held_by(others)}
         for part in [*held_by(map(namespace.get, kept))]:
-            if is_tensor(part) and part.is_xla and id(part) not in known:
+            if is_tensor(part) and part.is_xla and id(part) not in held_by_others:
                 with contextlib.suppress(RuntimeError):  # FSDP's freed weights cannot be read
                     swap(part, part.detach().cpu())
                 self._history.accept_as_unchanged([part])
 
     @contextlib.contextmanager
-    def moving(self, tensor: Any) -> Iterator[None]:
+    def moving(self, tensor: torch.Tensor) -> Iterator[None]:
+        """Count a tensor's change of device meanwhile as no change of its values."""
         with self._heap.moving(tensor):
             yield
         self._history.accept_as_unchanged([tensor])
 
-    def first_update(self, optimizer: Any) -> list[str]:
-        """Returns the models that an earlier run had trained."""
+    def first_update(self, optimizer: torch.optim.Optimizer) -> list[str]:
+        """Note an optimizer's first update, and return the models that an earlier run trained."""
         moves.move_state(optimizer, self.moving)
         self.trained.note_update(optimizer)
         self._heap.suspect([*optimizer_weights(optimizer), *optimizer_state(optimizer)])
         return self._history.first_update(optimizer)
 
     def before_forward(self, shapes: Shapes, activity: Activity) -> None:
-        """Only a new graph can fail to compile, and a run's first few are new anyway."""
+        """Keep the last good step, if the graph that begins may be new.
+
+        Only a new graph can fail to compile, and a run's first few are new anyway.
+        """
         is_new = shapes not in self._shapes_seen or activity.graphs < _EARLY_GRAPHS
         self._shapes_seen.add(shapes)
         if (
@@ -143,7 +157,7 @@ class CoreObjects:
         if not counters.has_torch_compiled():
             self._last_good_step = LastGoodStep(self._device, self._meter, activity.steps)
 
-    def before_update(self, optimizer: Any) -> None:
+    def before_update(self, optimizer: torch.optim.Optimizer) -> None:
         if self._last_good_step:
             self._last_good_step.before_update(optimizer)
 
@@ -177,14 +191,14 @@ class CoreObjects:
         return self._heap.dump_copy(value, is_stale)
 
     def offer(self) -> Changes:
-        """Call it only once the last step has run."""
+        """Return the run's changes to shared objects. Call it only once the last step has run."""
         self._last_good_step = None
         changes = self._offer(self._home_bytes)
         changes.changed_copies = self._copies.changed()
         return changes
 
     def rescue(self, errors: list[BaseException], steps: int) -> tuple[Changes, int]:
-        """What survives a failed step, and after how many good ones."""
+        """Return what survives a failed step, and after how many good steps it stands."""
         self._meter.wait_for_device()
         if self._last_good_step:
             self._last_good_step.restore()
@@ -193,16 +207,21 @@ class CoreObjects:
         own = {name: value for name, value in names if not (name in bound or name.startswith("_"))}
         kept = training_state(own, errors)
         if not steps:  # making it again is quicker
-            kept = {n: v for n, v in kept.items() if not self._history.is_big_and_untrained(v)}
+            kept = {
+                name: value
+                for name, value in kept.items()
+                if not self._history.is_big_and_untrained(value)
+            }
         return self._offer(math.inf, kept), steps
 
     def _offer(self, most_bytes: float, rescued: dict[str, Any] | None = None) -> Changes:
-        core_heap = self._heap
-        if core_heap.device_digests and counters.launches() != self._launches:
-            # Batch norm writes its statistics without a trace, and so does all else if it is off.
-            is_untraced = os.environ.get("XLA_DISABLE_FUNCTIONALIZATION", "0") != "0"
-            tensors = (node.value for node in core_heap.nodes.values() if node.kind is TENSOR)
-            core_heap.suspect(
-                t for t in tensors if is_untraced or (t.dim() < 2 and not is_weight(t))
+        heap = self._heap
+        if heap.device_digests and counters.launches() != self._launches_before:
+            # Batch norm writes its statistics without giving them a new id. Without
+            # functionalization, so does everything else.
+            may_be_any = os.environ.get("XLA_DISABLE_FUNCTIONALIZATION", "0") != "0"
+            tensors = (node.value for node in heap.nodes.values() if node.kind is TENSOR)
+            heap.suspect(
+                each for each in tensors if may_be_any or (each.dim() < 2 and not is_weight(each))
             )
         return self._exchange.offer(most_bytes, self._is_source, rescued or {}, rescued is not None)

@@ -49,8 +49,11 @@ def main(
 
 
 class CoreProcess:
+    """The kernel's channel to one process, with a thread that listens beside the cells."""
+
     def __init__(self, kernel: Connection, threads: int) -> None:
-        self._kernel, self._all_received = kernel, threading.Barrier(threads)
+        self._kernel = kernel
+        self._all_received = threading.Barrier(threads)
         self.outbox = output.install(kernel)
         self._workers: dict[Worker, queue.SimpleQueue[Order]] = {}
         signal.signal(_INTERRUPT, _raise_if_ordered)
@@ -59,11 +62,12 @@ class CoreProcess:
         ).start()
 
     def serve(self, core: "Core") -> None:
-        """Runs on a device's thread for the life of the process."""
+        """Carry out a core's orders on its device's thread, for the life of the process."""
         is_threaded = core.layout.is_threaded
         sys.modules["__main__"] = _MainOfThisThread("__main__") if is_threaded else core.main
-        worker, inbox = Worker(core, self.outbox, self._all_received), queue.SimpleQueue[Order]()
-        self._workers = {**self._workers, worker: inbox}
+        worker = Worker(core, self.outbox, self._all_received)
+        inbox = queue.SimpleQueue[Order]()
+        self._workers = {**self._workers, worker: inbox}  # a new dict: the listener reads the old
         self.outbox.adopt(core.rank)
         self.outbox.send(Ready(core.rank))
         _for_ever(lambda: worker.handle(inbox.get()))
@@ -73,7 +77,8 @@ class CoreProcess:
             self._dispatch(self._kernel.recv())
         self.outbox.flush()
 
-    def _dispatch(self, message: Any) -> None:
+    def _dispatch(self, message: Order | Poll | Cue | StopOrder) -> None:
+        """Answer a poll, a cue or a stop at once, and queue any other order for the cores."""
         for worker, inbox in self._workers.items():
             core = worker.core
             if isinstance(message, Poll):
@@ -95,7 +100,7 @@ class CoreProcess:
 
 
 class _MainOfThisThread(types.ModuleType):
-    """pickle looks for notebook classes in `__main__`, and each device thread has its own."""
+    """A `__main__` that shows each device thread its own names, where pickle looks for classes."""
 
     def __getattr__(self, name: str) -> Any:
         core = current_core()
@@ -105,6 +110,7 @@ class _MainOfThisThread(types.ModuleType):
 
 
 def _for_ever(work: Callable[[], None]) -> None:
+    """Repeat `work`, and end the process when it fails."""
     try:
         while True:
             work()
@@ -116,6 +122,7 @@ def _for_ever(work: Callable[[], None]) -> None:
 
 
 def _interrupt(core: "Core") -> None:
+    """Raise `Stopped` on a core's thread, if its gate says that it may stop where it stands."""
     if core.thread == threading.main_thread().ident:
         signal.pthread_kill(core.thread, _INTERRUPT)  # also ends a sleep
     elif core.gate.claim_interrupt():
@@ -124,11 +131,13 @@ def _interrupt(core: "Core") -> None:
         )
 
 
-def _raise_if_ordered(*_: Any) -> None:
+def _raise_if_ordered(*_: object) -> None:
+    """Handle the signal that `_interrupt` sends to the main thread."""
     if (core := current_core()) and core.gate.claim_interrupt():
         raise Stopped
 
 
 def _take_back_stop() -> None:
+    """Order a stop again, since it was raised in a finalizer, where Python drops errors."""
     if core := current_core():
         core.gate.take_back_stop()

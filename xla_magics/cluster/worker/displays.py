@@ -6,6 +6,7 @@ import os
 import sys
 import uuid
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from xla_magics.base.patching import add, on_import, replace
@@ -15,6 +16,11 @@ _publishers: list[Callable[..., None]] = []  # each takes a Display's fields, bu
 
 
 def install(publish: Callable[..., None]) -> None:
+    """Send every display to `publish`, by whichever name the cell's code calls `display`.
+
+    IPython adds `display` to the built-ins only with a shell, and without one its own just prints
+    (IPython 7 to 9).
+    """
     _publishers.append(publish)
     add(builtins, display=display)
     os.environ["MPLBACKEND"] = "module://xla_magics.cluster.worker.matplotlib_backend"
@@ -25,10 +31,13 @@ def install(publish: Callable[..., None]) -> None:
 
 
 def display(*values: Any, display_id: Any = None, update: bool = False, **options: Any) -> Any:
-    display_id = uuid.uuid4().hex if display_id is True else display_id
+    """Show values in the notebook, as IPython's `display` does."""
+    if display_id is True:
+        display_id = uuid.uuid4().hex
     for value in values:
         data, metadata = (value, {}) if options.get("raw") else _formatter().format(value)
-        if data := {kind: content for kind, content in data.items() if kind != _WIDGET}:
+        data = {kind: content for kind, content in data.items() if kind != _WIDGET}
+        if data:
             _publishers[-1](data, display_id, update, metadata)
     if display_id and not update:
         from IPython.display import DisplayHandle
@@ -43,6 +52,7 @@ def clear_output(wait: bool = False) -> None:
 
 @functools.cache
 def _formatter() -> Any:
+    """Return IPython's formatter, taught to draw matplotlib's figures as PNG."""
     from IPython.core.formatters import DisplayFormatter
     from IPython.core.pylabtools import print_figure
 
@@ -52,17 +62,18 @@ def _formatter() -> Any:
     return formatter
 
 
-def show_result(result: Any) -> None:
-    """A cell's last expression, and then the figures that it left open."""
+def show_result(result: object) -> None:
+    """Show a cell's last expression, and then the figures that it left open."""
     if result is not None:
         display(result)
-    if (pyplot := sys.modules.get("matplotlib.pyplot")) and isinstance(result, pyplot.Figure):
+    pyplot = sys.modules.get("matplotlib.pyplot")
+    if pyplot and isinstance(result, pyplot.Figure):
         pyplot.close(result)
     show()
 
 
-def show(*_: Any, **__: Any) -> None:
-    """pyplot's `show`: display each open figure and close it."""
+def show(*_: object, **__: object) -> None:
+    """Display each open figure and close it. This is pyplot's `show` on a core."""
     if pyplot := sys.modules.get("matplotlib.pyplot"):
         for number in pyplot.get_fignums():
             display(pyplot.figure(number))
@@ -74,6 +85,6 @@ def close_figures() -> None:
         pyplot.close("all")
 
 
-def _redirect_ipython(module: Any) -> None:
+def _redirect_ipython(module: ModuleType) -> None:
     if "display" in vars(module):  # each version of IPython has it in two of the three
         replace(module, display=display, clear_output=clear_output)

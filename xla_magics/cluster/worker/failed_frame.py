@@ -1,6 +1,5 @@
 """The variables where a cell failed, described without reading anything from the device."""
 
-import contextlib
 import linecache
 import re
 import reprlib
@@ -8,6 +7,7 @@ import traceback
 import types
 from typing import Any
 
+from xla_magics.base.debug_log import Suppressed
 from xla_magics.base.frames import function_locals, is_users_file
 
 _MOST_VARIABLES = 40
@@ -16,7 +16,10 @@ _NOT_DATA = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, ty
 
 
 def variables_at(error: BaseException) -> tuple[tuple[str, str], ...]:
-    """A function's own, and those of the notebook that the failing line names."""
+    """Return names with descriptions, for the user's innermost frame in an error's traceback.
+
+    They are a function's own variables, and those of the notebook that the failing line names.
+    """
     frames = list(traceback.walk_tb(error.__traceback__))
     own = [(frame, line) for frame, line in frames if is_users_file(frame.f_code.co_filename)]
     if not own:
@@ -32,8 +35,10 @@ def variables_at(error: BaseException) -> tuple[tuple[str, str], ...]:
 
 
 def _describe(value: Any, depth: int = 0) -> str:
+    """Return a value's type with its shape or its items, or the value itself if it is plain."""
     kind = type(value).__name__
-    with contextlib.suppress(Exception):  # of the user's own properties, or a destroyed tensor
+    # The user's own properties can raise, and so does a tensor that a failed step has destroyed.
+    with Suppressed(Exception, doing="describing a variable where the cell failed"):
         if type(value) in (bool, int, float, str, type(None)) or kind in ("device", "dtype"):
             return reprlib.repr(value)
         if hasattr(value, "shape"):

@@ -1,4 +1,9 @@
-"""The places where a running cell can stop with the same weights on every core."""
+"""The places where a running cell can stop with the same weights on every core.
+
+Every collective passes the gate, which counts it as it is traced. The nth collective is the same
+point of the program on every core, and so is the nth update, which is how the cores stop at the
+same step.
+"""
 
 import contextlib
 import threading
@@ -11,7 +16,10 @@ _HOLD_SECONDS = 3.0  # a core whose kernel has gone quiet carries on
 
 
 class Gate:
-    """Counts what one core begins, and keeps to the kernel's latest order."""
+    """Counts the collectives and updates that one core begins, and obeys the kernel's latest order.
+
+    The core's thread passes the gate. The listening thread holds it, and gives it orders.
+    """
 
     def __init__(
         self,
@@ -20,13 +28,16 @@ class Gate:
     ) -> None:
         self.progress = Progress()
         self.phase: Phase = "idle"
-        self.stops = 0
-        self.is_stopping = self.is_over_budget = False
+        self.stops = 0  # how often `Stopped` has been raised in this run
+        self.is_stopping = False
+        self.is_over_budget = False
         self.has_gradients = False  # that no update has used yet
         self.is_updating = False
         self.protection = 0  # above zero, an interrupt would leave our own work half done
         self._order = self._spent_order = StopOrder()
-        self._clock, self._on_stop, self._held_until = clock, on_stop, 0.0
+        self._clock = clock
+        self._on_stop = on_stop
+        self._held_until = 0.0
         self._changed = threading.Condition()
 
     def hold(self) -> None:
@@ -35,8 +46,10 @@ class Gate:
             self._held_until = self._clock() + _HOLD_SECONDS
 
     def give(self, order: StopOrder) -> None:
+        """Take an order to stop, and end a hold."""
         with self._changed:
-            if order.again or not self.stops:  # a handler that saves needs its collectives
+            # A cell that has caught a stop is left alone: its handler may need collectives to save.
+            if order.again or not self.stops:
                 self._order = order
             self.is_stopping = True
             self.is_over_budget |= order.is_budget
@@ -49,20 +62,20 @@ class Gate:
 
     @contextlib.contextmanager
     def counting(self) -> Iterator[None]:
-        """For a count that is kept elsewhere."""
+        """Wait out a hold, and keep off a new one meanwhile, for a count that is kept elsewhere."""
         with self._changed:
-            self._wait()
+            self._wait_out_hold()
             yield
 
     def before_collective(self) -> None:
         with self._changed:
-            self._wait()
+            self._wait_out_hold()
             self._stop_at(self._order.max_collectives, self.progress.collectives)
             self.progress = Progress(self.progress.collectives + 1, self.progress.updates)
 
     def before_update(self) -> None:
         with self._changed:
-            self._wait()
+            self._wait_out_hold()
             self._stop_at(self._order.max_updates, self.progress.updates)
             self.progress = Progress(self.progress.collectives, self.progress.updates + 1)
             self.is_updating = True
@@ -71,24 +84,28 @@ class Gate:
         self.is_updating = self.has_gradients = False
 
     def after_boundary(self) -> None:
+        """Count the end of a step, and stop there if that is the order."""
         with self._changed:
-            self._wait()
+            self._wait_out_hold()
             self.progress = self.progress._replace(boundaries=self.progress.boundaries + 1)
             if self._has_caught_up():
                 self.stop()
 
     @property
     def is_parking(self) -> bool:
+        """Whether the core has been ordered to wait between two iterations."""
         return self._order.park_at is not None
 
     @property
     def is_due_to_stop(self) -> bool:
+        """Whether the core has been ordered to stop wherever it stands."""
         return self._order.now
 
     @property
     def must_park(self) -> bool:
-        """Asked between two iterations. Those of an accumulation are not the end of a step."""
-        level, is_mid_step = self._order.park_at, self.has_gradients and self.progress.updates
+        """Whether to wait now, between two iterations. Not while gradients are accumulating."""
+        level = self._order.park_at
+        is_mid_step = self.has_gradients and self.progress.updates > 0
         return level is not None and self.progress >= level and not is_mid_step
 
     def between_iterations(self) -> None:
@@ -100,7 +117,7 @@ class Gate:
                 self.stop()
 
     def park(self) -> None:
-        """At a place that was named for all. Wait here until they are stopped."""
+        """Wait at a place that was named for all cores, until they are stopped."""
         with self._changed:
             with self.during("parked"):
                 self._changed.wait_for(lambda: self._order.now)
@@ -108,7 +125,7 @@ class Gate:
                 self.stop()
 
     def claim_interrupt(self) -> bool:
-        """True if the core is to be interrupted where it stands. The order is then spent."""
+        """Whether the core is to be interrupted where it stands. If so, the order is spent."""
         is_safe = self.phase in ("running", "data") and not self.is_updating
         is_possible = self._order.is_forced and self.phase in ("running", "saving")
         if self.protection or not (self._has_caught_up() and (is_safe or is_possible)):
@@ -121,13 +138,14 @@ class Gate:
         raise Stopped
 
     def take_back_stop(self) -> None:
-        """The latest stop never reached the cell, so its order stands again."""
+        """Let the latest order stand again, since its stop never reached the cell."""
         if self.stops:
             self._order = self._spent_order
             self.stops -= 1
 
     @contextlib.contextmanager
     def during(self, phase: Phase) -> Iterator[None]:
+        """Report this phase meanwhile. Within any phase but "running", that one stays."""
         outer = self.phase
         if outer == "running":
             self.phase = phase
@@ -141,6 +159,7 @@ class Gate:
             self.stop()
 
     def _has_caught_up(self) -> bool:
+        """Whether the order is to stop now, and this core has come as far as it says."""
         order = self._order
         return (
             order.now
@@ -148,11 +167,12 @@ class Gate:
             and self.progress.updates >= (order.max_updates or 0)
         )
 
-    def _wait(self) -> None:
+    def _wait_out_hold(self) -> None:
         while (left := self._held_until - self._clock()) > 0:
             self._changed.wait(left)
 
     def _spend_order(self) -> None:
-        self._spent_order, self._order, self.is_updating = self._order, StopOrder(), False
+        self._spent_order, self._order = self._order, StopOrder()
+        self.is_updating = False
         self.stops += 1
         self._on_stop()

@@ -1,4 +1,8 @@
-"""Sees a loop that is running now go round again: the one place between two of its iterations."""
+"""Sees a loop that is running now go round again: the one place between two of its iterations.
+
+The end of an iteration is a jump back over the place of the sync. Python's tracing sees it: by
+line, or by opcode in a loop of one line.
+"""
 
 import ast
 import collections
@@ -9,7 +13,6 @@ import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from types import CodeType, FrameType
-from typing import Any
 
 from xla_magics.base.frames import syntax_tree_of
 
@@ -17,14 +20,18 @@ _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 
 
 class LoopWatch:
-    """Watches running frames by Python's tracing, which is slow, and so is on only in a stop."""
+    """Calls `on_turn` each time that a loop in a watched frame goes round.
+
+    Python's tracing is slow, so this is on only during a stop.
+    """
 
     def __init__(self, on_turn: Callable[[], None]) -> None:
         self._on_turn = on_turn
         self._is_open = True
-        self._raises = collections.Counter[tuple[CodeType, int]]()  # by place
+        self._raises = collections.Counter[tuple[CodeType, int]]()  # stops, by code and offset
 
     def watch(self, stack: Iterable[FrameType]) -> None:
+        """Watch the loops around the places where these frames stand."""
         for frame in stack:
             self._trace(frame, _Place(self._on_event, frame.f_lasti, previous=frame.f_lasti))
 
@@ -41,6 +48,7 @@ class LoopWatch:
             sys.settrace(_skip_call)  # last, since 3.12 looks only now whether opcodes are wanted
 
     def _on_event(self, frame: FrameType, event: str, place: "_Place") -> None:
+        """Handle a frame's trace event, and see whether it has jumped back over its place."""
         by_opcode = frame.f_trace_opcodes and not place.handlers  # a handler begins at its line
         if event != ("opcode" if by_opcode else "line"):
             return
@@ -52,6 +60,7 @@ class LoopWatch:
             self._turn(frame, place)
 
     def _turn(self, frame: FrameType, place: "_Place") -> None:
+        """Call `on_turn`. If that raises, watch the frame again, since the cell may catch it."""
         try:
             if self._is_open:
                 self._on_turn()
@@ -60,7 +69,8 @@ class LoopWatch:
             here = frame.f_code, frame.f_lasti
             handlers = place.handlers - 1 if place.handlers else self._raises[here]
             self._raises[here] += 1
-            # Python ends tracing after an error in it, and lastly drops that frame's function.
+            # Python ends tracing after an error in a trace function, and as its last act drops the
+            # frame's. So give the frame a throwaway object, and trace again when that is freed.
             frame.f_trace = functools.partial(int)
             again = replace(place, is_due=handlers > 0, handlers=handlers)
             weakref.finalize(frame.f_trace, self._trace, frame, again)
@@ -69,20 +79,23 @@ class LoopWatch:
 
 @dataclass
 class _Place:
-    """Where a frame stood. It is that frame's trace function."""
+    """The place where a frame stood when it was first watched.
+
+    It is that frame's trace function.
+    """
 
     on_event: Callable[[FrameType, str, "_Place"], None]
     position: int  # a jump back over this offset is a turn of a loop around it
     previous: int  # the offset at the latest event
-    is_due: bool = False  # at its next event
-    handlers: int = 0  # that the stop has yet to pass
+    is_due: bool = False  # the loop has gone round, and `on_turn` is yet to be called
+    handlers: int = 0  # the `except` clauses that the stop has yet to pass
 
-    def __call__(self, frame: FrameType, event: str, _: Any) -> None:
+    def __call__(self, frame: FrameType, event: str, _: object) -> None:
         self.on_event(frame, event, self)
 
 
-def _skip_call(*_: Any) -> None:
-    """The thread's trace function. It leaves new frames untraced."""
+def _skip_call(*_: object) -> None:
+    """Leave a new frame untraced. This is the thread's trace function."""
 
 
 @functools.lru_cache(maxsize=256)
@@ -101,7 +114,10 @@ def _is_in_a_loop_of_one_line(code: CodeType, position: int) -> bool:
 
 
 def is_handled_within_iteration(stack: Iterable[FrameType]) -> bool:
-    """By an `except KeyboardInterrupt` inside the innermost loop, which its turn is outside of."""
+    """Whether an `except KeyboardInterrupt` inside the innermost loop is around this place.
+
+    A stop at the loop's turn would be outside that `try`, and so would miss the user's handler.
+    """
     for frame in stack:
         for first, last, is_loop in _blocks(frame.f_code.co_filename):
             if first <= frame.f_lineno <= last:
@@ -111,7 +127,10 @@ def is_handled_within_iteration(stack: Iterable[FrameType]) -> bool:
 
 @functools.lru_cache(maxsize=32)
 def _blocks(filename: str) -> list[tuple[int, int, bool]]:
-    """The lines of the loops and of those `try` bodies, inner ones before the ones around them."""
+    """Return the first and last lines of a file's loops, and of its `try` bodies that catch a stop.
+
+    Each comes with whether it is a loop, and inner blocks come before the ones around them.
+    """
     blocks = []
     for node in ast.walk(syntax_tree_of(filename)):
         if isinstance(node, ast.For | ast.While):

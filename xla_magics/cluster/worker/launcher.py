@@ -1,6 +1,12 @@
 """The clean parent of the cores: it imports, forks and reaps, and runs none of the user's code.
 
-Forking the kernel instead would inherit its autograd and OpenMP threads, and hang.
+The kernel is never forked. One CPU `backward()` or large matmul in an earlier cell leaves autograd
+and OpenMP threads that break or hang a forked child. The launcher only imports and patches, so the
+cores share its pages, and restart in under a second. It never unpickles the user's objects, because
+that would run the user's code.
+
+The cores die with the launcher, and the launcher with the kernel, even after SIGKILL. They are only
+ever ended by process id.
 """
 
 import contextlib
@@ -26,6 +32,7 @@ _PARENT_CHECK_SECONDS = 0.5
 
 
 def main(kernel_pid: int, descriptor: str) -> None:
+    """Serve the kernel on the channel with this descriptor, for as long as the kernel lives."""
     adopt_orphans()  # a dead core's DataLoader workers are ours to reap
     launcher = Launcher(Connection(int(descriptor)))
     try:
@@ -40,18 +47,22 @@ def main(kernel_pid: int, descriptor: str) -> None:
 
 
 class Launcher:
+    """Forks and kills the core processes at the kernel's word, and reports each one's exit."""
+
     def __init__(self, kernel: Connection) -> None:
         self._kernel = kernel
         self._cores: set[int] = set()
         self._folder = ""
-        self._woken, self._wake = os.pipe2(os.O_NONBLOCK)
+        # A child's exit writes to this pipe, which ends the wait in `serve`.
+        self._wakeup_reader, self._wakeup_writer = os.pipe2(os.O_NONBLOCK)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
+        signal.set_wakeup_fd(self._wakeup_writer, warn_on_full_buffer=False)
 
     def serve(self) -> None:
-        ready = wait([self._kernel, self._woken], _PARENT_CHECK_SECONDS)
-        if self._woken in ready:
-            os.read(self._woken, 4096)
+        """Wait a moment for a message or a child's exit, and handle what has come."""
+        ready = wait([self._kernel, self._wakeup_reader], _PARENT_CHECK_SECONDS)
+        if self._wakeup_reader in ready:
+            os.read(self._wakeup_reader, 4096)
         self._reap()
         if self._kernel in ready:
             message = self._kernel.recv()
@@ -77,7 +88,7 @@ class Launcher:
             _import_shared(request.preload)
         except Exception as error:
             self._kernel.send(StartFailed("".join(traceback.format_exception_only(error))))
-            raise EOFError from None
+            raise EOFError from None  # which ends `main`
         shutil.rmtree(self._folder, ignore_errors=True)
         self._folder = tempfile.mkdtemp(prefix="xla_magics-")
         gc.freeze()  # the collector would otherwise write to, and so copy, every shared page
@@ -89,6 +100,7 @@ class Launcher:
         self._kernel.send(Forked(tuple(pids)))
 
     def _fork_one(self, request: Fork, index: int, descriptors: list[list[int]]) -> int:
+        """Fork the process with this index, which keeps only its own descriptors. Return its id."""
         launcher_pid = os.getpid()
         if pid := os.fork():
             with contextlib.suppress(OSError):
@@ -101,7 +113,7 @@ class Launcher:
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             self._kernel.close()
             others = [fd for own in descriptors if own is not descriptors[index] for fd in own]
-            for descriptor in (*others, self._woken, self._wake):
+            for descriptor in (*others, self._wakeup_reader, self._wakeup_writer):
                 os.close(descriptor)
             core_process.main(request.layout, index, self._folder, *descriptors[index])
         finally:
@@ -116,6 +128,7 @@ class Launcher:
                 process.kill()
 
     def _reap(self) -> None:
+        """Collect the children that have ended, and tell the kernel of those that were cores."""
         with contextlib.suppress(ChildProcessError):
             while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 pid = ended.si_pid

@@ -1,4 +1,7 @@
-"""Every core's bytes to every core, through files: the device carries a MiB in about a second."""
+"""Passes every core's bytes to every core through files.
+
+The device would carry a MiB in about a second, and a core that waits there cannot be stopped.
+"""
 
 import os
 import time
@@ -8,7 +11,10 @@ _POLL_SECONDS = 0.002
 
 
 def exchange(folder: str, name: str, rank: int, ranks: int, payload: bytes) -> list[bytes]:
-    """A link for each reader: it appears whole, and the file goes when the last has read it."""
+    """Return every rank's payload. `name` must be the same on all, and new for each exchange.
+
+    Each reader gets a hard link, so the file appears whole, and goes when the last has read it.
+    """
     draft = Path(folder, f"{name} from {rank}")
     try:
         draft.write_bytes(payload)
@@ -17,9 +23,10 @@ def exchange(folder: str, name: str, rank: int, ranks: int, payload: bytes) -> l
     finally:
         draft.unlink(missing_ok=True)
     payloads = []
-    for letter in (Path(folder, f"{name} from {writer} to {rank}") for writer in range(ranks)):
-        while not letter.exists():
+    for writer in range(ranks):
+        link = Path(folder, f"{name} from {writer} to {rank}")
+        while not link.exists():
             time.sleep(_POLL_SECONDS)
-        payloads.append(letter.read_bytes())
-        letter.unlink()
+        payloads.append(link.read_bytes())
+        link.unlink()
     return payloads

@@ -25,30 +25,37 @@ _MOST_BATCHED = 256 * KIB
 
 
 class Outbox:
-    """One channel for text and messages, so that they keep their order."""
+    """A process's one channel to the kernel, so that text and messages keep their order."""
 
     def __init__(self, kernel: Connection) -> None:
-        self._kernel, self._pid = kernel, os.getpid()
+        self._kernel = kernel
+        self._pid = os.getpid()
         self._lock = threading.RLock()
         self._rank = -1
-        self._waiting: list[tuple[int, str, list[str]]] = []
-        self._size = self._lines = self._second = 0
+        self._waiting: list[tuple[int, str, list[str]]] = []  # rank, stream and pieces of text
+        self._size = 0  # of the text that is waiting
+        self._second = 0  # the latest in which a line was written
+        self._lines = 0  # in that second
 
     def adopt(self, rank: int) -> None:
-        """Threads that are no core's own write as the process's first rank."""
+        """Note a rank of this process. Threads that are no core's own write as the lowest."""
         self._rank = rank if self._rank < 0 else min(rank, self._rank)
 
     def rank(self) -> int:
+        """Return the rank that the calling thread writes as."""
         return core.rank if (core := current_core()) else self._rank
 
-    def send(self, message: Any = None) -> None:
+    def send(self, message: object = None) -> None:
+        """Send the text that is waiting, and then the message if there is one."""
         # Kept, because the kernel may answer with the next run, and its new gate, at once.
-        gate = core.gate if (core := current_core()) else None
+        core = current_core()
+        gate = None if core is None else core.gate
         if gate:
             gate.protection += 1  # half a message would garble the channel
         try:
             with self._lock:
-                waiting, self._waiting, self._size = self._waiting, [], 0
+                waiting, self._waiting = self._waiting, []
+                self._size = 0
                 for rank, stream, parts in waiting:
                     self._kernel.send(Text(rank, stream, "".join(parts)))
                 if message is not None:
@@ -79,11 +86,14 @@ class Outbox:
             self.send(Display(self.rank(), *fields))
 
     def bar(self, key: int, text: str | None) -> bool:
-        if is_own := os.getpid() == self._pid:
+        """Send a progress bar's text. Return False in a DataLoader worker, which has no channel."""
+        is_own = os.getpid() == self._pid
+        if is_own:
             self.send(Bar(self.rank(), key, text))
         return is_own
 
     def _may_send_directly(self) -> bool:
+        """Count a line, and return whether this second has had few enough to send it at once."""
         second = int(time.monotonic())
         self._lines = self._lines + 1 if second == self._second else 0
         self._second = second
@@ -91,10 +101,14 @@ class Outbox:
 
 
 class _Stream(io.TextIOBase):
+    """A `sys.stdout` or `sys.stderr` that writes to the outbox."""
+
     encoding = "utf-8"
 
     def __init__(self, outbox: Outbox, name: str, original: Any) -> None:
-        self._outbox, self._name, self.buffer = outbox, name, original.buffer
+        self._outbox = outbox
+        self._name = name
+        self.buffer = original.buffer
 
     def write(self, text: str) -> int:
         if not isinstance(text, str):
@@ -110,6 +124,7 @@ class _Stream(io.TextIOBase):
 
 
 def install(kernel: Connection) -> Outbox:
+    """Send this process's prints, logs, displays and progress bars to the kernel."""
     outbox = Outbox(kernel)
     replaced = {
         sys.stdout: _Stream(outbox, "stdout", sys.stdout),
@@ -130,7 +145,7 @@ def install(kernel: Connection) -> Outbox:
     return outbox
 
 
-def _refuse_input(*_: Any, **__: Any) -> NoReturn:
+def _refuse_input(*_: object, **__: object) -> NoReturn:
     raise XlaMagicsError(
         "The cores cannot read input. Ask in an ordinary cell, and use the variable here."
     )

@@ -19,6 +19,7 @@ _PLUMBING = ("_wrapped_call_impl", "_call_impl", "inner", "__enter__", "__exit__
 def describe(
     error: BaseException, filename: str, labels: Mapping[str, str], namespace: dict[str, Any]
 ) -> Raised:
+    """Return an error as a record for the kernel. `labels` has the name to show for each cell."""
     summary = traceback.TracebackException.from_exception(error)
     link: traceback.TracebackException | None = summary
     while link:
@@ -28,7 +29,8 @@ def describe(
     for name, label in labels.items():
         text = text.replace(f'File "{name}"', label)
     in_cell = [frame.lineno for frame in summary.stack if frame.filename == filename]
-    message, exit_code = str(summary), None
+    message = str(summary)
+    exit_code = None
     if isinstance(error, SystemExit):
         exit_code = error.code if isinstance(error.code, int) else None
         message = f"the cell called sys.exit({message})"
@@ -54,7 +56,7 @@ def _is_worth_showing(frame: traceback.FrameSummary, labels: Mapping[str, str]) 
 
 
 def _framework_in(namespace: dict[str, Any]) -> Framework | None:
-    """The framework whose trainer one of the cell's names holds."""
+    """Return the framework whose trainer one of the cell's names holds."""
     classes = {
         (str(cls.__module__).partition(".")[0], cls.__name__)
         for value in list(namespace.values())

@@ -40,7 +40,8 @@ if TYPE_CHECKING:
 
 _INSTALLED = (*{sysconfig.get_path(kind) for kind in ("stdlib", "purelib")}, sys.base_prefix)
 _NEVER_UPGRADED = {"xla_magics", *sys.stdlib_module_names}
-_setups: dict[str, int] = {}  # the rank that runs each: a process's threads share its libraries
+# By filename, the rank that runs each `%%tpu_setup` cell: a process's threads share its libraries.
+_setups: dict[str, int] = {}
 
 Order = Run | Survey | Pull | Fetch | Rescue | Settle | WriteWeights
 
@@ -57,6 +58,8 @@ class _Ending:
 
 
 class Worker:
+    """Carries out the kernel's orders for one core, on that core's thread."""
+
     def __init__(self, core: "Core", outbox: Outbox, all_received: threading.Barrier) -> None:
         self.core = core
         self._objects = core.objects
@@ -217,6 +220,7 @@ class Worker:
         return tracebacks.describe(error, self.core.filename, labels, self.core.namespace)
 
     def _survey(self, order: Survey) -> Pulled:
+        """Answer the kernel's question about what has changed, between two runs."""
         try:
             self._apply(order.settings)
             return Pulled(self.core.rank, changes=self._objects.offer_between_runs(order))
@@ -224,6 +228,7 @@ class Worker:
             return Pulled(self.core.rank, Value(problem=str(error)))
 
     def _answer(self, order: Pull | Fetch | Rescue | WriteWeights) -> Pulled:
+        """Carry out an order that is for this core alone."""
         objects = self._objects
         if isinstance(order, Pull):
             return Pulled(order.rank, self._pickle(order.name, self.core.namespace, order.is_stale))
@@ -239,6 +244,7 @@ class Worker:
         return Pulled(order.rank, shipment=self._shipment)
 
     def _pickle(self, name: str, names: dict[str, Any], is_stale: bool = False) -> Value:
+        """Return one of these names' values as a pickle, or why there is none."""
         if name not in names:
             return Value(problem="it was not assigned", is_missing=True)
         try:
@@ -247,7 +253,11 @@ class Worker:
             return Value(problem=f"{type(error).__name__}: {error}")
 
     def _new_module_files(self) -> dict[str, tuple[str, float]]:
-        """Of installed packages only the top file, which any upgrade rewrites."""
+        """Return the file and its time for each module that was imported since the last call.
+
+        The kernel restarts the cores when one changes. Of an installed package only the top file is
+        given, which any upgrade rewrites.
+        """
         files = {}
         if len(sys.modules) != len(self._reported_modules):
             modules = sys.modules.copy()
@@ -256,7 +266,8 @@ class Worker:
                 if not isinstance(path, str) or not os.path.exists(path):
                     continue
                 is_fixed = name.partition(".")[0] in _NEVER_UPGRADED and not is_users_file(path)
-                if not (is_fixed or ("." in name and path.startswith(_INSTALLED))):
+                is_inside_a_package = "." in name and path.startswith(_INSTALLED)
+                if not (is_fixed or is_inside_a_package):
                     files[name] = path, os.path.getmtime(path)
             self._reported_modules = set(modules)
         return files

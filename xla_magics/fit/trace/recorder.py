@@ -1,6 +1,7 @@
-"""Record the graph at each step boundary, and at each read, instead of running it."""
+"""Records the graph at each step boundary, and at each read, instead of running it."""
 
 import builtins
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -63,13 +64,22 @@ from xla_magics.xla.safeguards import Safeguards
 _MOST_UNSTEERED_STEPS = 24  # in a loop that neither the user wrote nor a loader feeds
 _ENDLESS = "a library loops there, and cannot be cut short"
 _LARGE_BYTES = 16 * MIB
+_LEAST_SHARDED_STATE_BYTES = 64 * KIB
+_MOST_CALLS_IN_A_STEP = 4 * MOST_MICRO_BATCHES
 
 
 class Recorder(Listener):
+    """Listens to a traced cell's loop, and keeps each different graph that it would launch.
+
+    It also ties the trace's other parts together: the modules, the loaders, the loops and the
+    reads.
+    """
+
     def __init__(self, subject: TraceSubject, outside: TraceServices) -> None:
         self.given = become_rank_zero(subject.cores, subject.flags.spmd, subject.flags.independent)
         self.device = placeholders.TracedDevice(subject.flags.spmd)
-        self._spmd, self._outside = subject.flags.spmd, outside
+        self._spmd = subject.flags.spmd
+        self._outside = outside
         self._progress = TraceProgress()
         self.places = Places(subject.cell.filename, subject.labels)
         self.ending = TraceEnding(self.places)
@@ -93,17 +103,21 @@ class Recorder(Listener):
         """Forget the steps so far. The device keeps its tensors."""
         self._steps: dict[bytes, TracedStep] = {}
         self._caveats: list[str] = []
-        self._work: set[object] = set()  # since the last boundary, as are the next four
+        # These five are about the time since the last boundary.
+        self._work: set[object] = set()  # the places of backward passes, and kinds of optimizer
         self._forward_at: str | None = None
         self._backward_at: str | None = None
         self._forward_keeps_gradients = False
         self._reads_before_backward: list[bytes] = []
         self._phase = TRAINING  # of the last step that trained
         self._training_forwards: set[str | None] = set()
-        self._unsteered = self._cuts_in_turn = self._calls_at_last_step = self._weight_bytes = 0
+        self._unsteered = 0  # steps since we last had a chance to cut a loop short
+        self._cuts_in_turn = 0  # loops that were cut since a loop of the user's last went round
+        self._calls_at_last_step = 0
+        self._weight_bytes = 0
         self._optimizer_name: str | None = None
         self._framework: Framework = "torch_xla"
-        vars(self._progress).update(vars(TraceProgress()))
+        vars(self._progress).update(vars(TraceProgress()))  # in place: the other parts hold it
         self._earlier_optimizers = len(instances_of(torch.optim.Optimizer))
         self._progress.optimizers = self._earlier_optimizers
         self.loaders.explores = self.loops.explores = explores
@@ -111,6 +125,7 @@ class Recorder(Listener):
             part.forget()
 
     def install(self) -> None:
+        """Patch torch and torch_xla, so that the cell's steps are recorded and never run."""
         for part in (self._modules, self.loaders, self.loops.rewriter, resize, moves, placeholders):
             part.install()
         Safeguards(self.places.here, note=lambda text: None).install()
@@ -118,6 +133,7 @@ class Recorder(Listener):
         libraries.install(self._progress, self.loaders.cut_for_library, self._pretend)
         add(builtins, **{HOOK: self.loops})  # the rewritten loops call it, from any module
         Reads(self._holdings_counter.is_weight, self._on_stand_in, self._stopwatch).install()
+        # torch_xla 2.8 launches a graph by this call too, and no hook sees a new optimizer.
         replace(_XLAC, _xla_sync_live_tensors=lambda *args, **kwargs: self.sync(None))
         wrap(torch.optim.Optimizer, "__init__")(self._on_new_optimizer)
         loop_hooks.observe_loop(self, hooks.AccumulationListener(self._accumulating))
@@ -128,13 +144,14 @@ class Recorder(Listener):
         torch.autograd.set_multithreading_enabled(False)
 
     def apply_flags(self, subject: TraceSubject, setting: TraceSetting) -> None:
-        """For the cell that is judged, and not for those that are replayed before it."""
-        if (batches := setting.accumulate or subject.flags.accumulate) > 1:
+        """Switch on the flags of the cell that is judged. Those replayed before it have none."""
+        batches = setting.accumulate or subject.flags.accumulate
+        if batches > 1:
             group = batches if setting.timed_by else min(batches, LONGEST_GROUP)
             self._accumulator = Accumulator(batches, self._spmd, self.device, group)
             self._batches_per_update = batches
         if subject.flags.bf16 or setting.autocast:
-            Autocast()
+            Autocast()  # its hooks stay on for the rest of this process
         self._remedy = Remedies(setting.remedy) if setting.remedy else None
         self._stopwatch.ticks_at = setting.timed_by
 
@@ -150,15 +167,17 @@ class Recorder(Listener):
         return self.is_pretending and any(step.reads_data for step in self._steps.values())
 
     def end_cell(self, records: bool) -> None:
-        """`%%tpu_step` syncs when a cell ends."""
+        """End the last step, as `%%tpu_step` does when a cell ends. Keep its graph if `records`."""
         self.ending.stop_timing()
-        self._ends += filter(None, [self.ending.remark])
+        if self.ending.remark:
+            self._ends.append(self.ending.remark)
         self._unsteered = 0
         if self._accumulator:
             self._accumulator.close()
         self._end_step(records)
 
     def finish(self) -> Capture:
+        """Return all that was recorded of the judged cell."""
         progress, holdings_counter = self._progress, self._holdings_counter
         if not any(s.reads_data or s.work or progress.now.calls for s in self._steps.values()):
             raise XlaMagicsError(
@@ -197,25 +216,30 @@ class Recorder(Listener):
         return None if self._progress.is_skimming else self._accumulator
 
     def _pretend(self) -> None:
+        """Note that the cell's values may be stand-ins from here on, and close off the outside."""
         if not self.is_pretending:
             self.is_pretending = True
             self._outside.close_off(self.ending.halt)
 
     def _on_turn(self, has_worked: bool) -> None:
+        """Note that a loop of the user's has gone round."""
         self.ending.check()
         if has_worked:  # and so is no loop over a model's layers
             self._unsteered = self._cuts_in_turn = 0
 
     def _on_cut(self) -> None:
+        """Note that a loop or a loader was cut short."""
         self._pretend()
         self.ending.start_timing()
         if self._accumulator and self._progress.now.updates > 1:
             self._accumulator.drop_group()  # as the loader's end would have freed it
-        self._unsteered, self._cuts_in_turn = 0, self._cuts_in_turn + 1
+        self._unsteered = 0
+        self._cuts_in_turn += 1
         if self._cuts_in_turn > _MOST_UNSTEERED_STEPS:
             self.ending.halt(_ENDLESS)
 
     def _on_call(self, model: torch.nn.Module, serial: int) -> None:
+        """Note a call of a model, which `serial` tells from the others."""
         self.ending.check()
         self._pretend()
         if not self._backward_depth:  # or else it is checkpointing's call
@@ -229,7 +253,7 @@ class Recorder(Listener):
         self._progress.now.calls += 1
         if self._progress.now.calls == self._calls_at_last_step + 1:
             self._forward_at = self.places.here()
-        if self._progress.called[self._calls_at_last_step :].count(serial) > 4 * MOST_MICRO_BATCHES:
+        if self._progress.called[self._calls_at_last_step :].count(serial) > _MOST_CALLS_IN_A_STEP:
             raise XlaMagicsError(
                 "The model was called hundreds of times with no step boundary, so on a TPU the "
                 "calls would all grow into one graph. Call `torch_xla.sync()` after each batch."
@@ -253,11 +277,13 @@ class Recorder(Listener):
         while self._reads_before_backward:  # they were parts of this step
             self._steps.pop(self._reads_before_backward.pop(), None)
             self._progress.now.steps -= 1
-        if not self._progress.now.passes and (found := frameworks_among(map(package_of, frames()))):
-            self._framework = found[-1].name  # the outermost
+        if not self._progress.now.passes:
+            frameworks = frameworks_among(map(package_of, frames()))
+            if frameworks:
+                self._framework = frameworks[-1].name  # the outermost
         self._progress.note_backward()
 
-    def _on_new_optimizer(self, original: Any, *args: Any, **kwargs: Any) -> None:
+    def _on_new_optimizer(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         self._progress.optimizers += 1
         original(*args, **kwargs)
 
@@ -280,6 +306,7 @@ class Recorder(Listener):
                 self._remedy.after_update(optimizer)
 
     def _on_stand_in(self, tensor: torch.Tensor, fallback: bool) -> None:
+        """Record the graph that a read of this tensor would launch, if it is a step of its own."""
         self._pretend()
         self.ending.check()
         self._caveats += caveats.about_stand_in(tensor, fallback, self.places.cell_file)
@@ -300,6 +327,7 @@ class Recorder(Listener):
             self._reads_before_backward.append(key)
 
     def _is_large(self, read: torch.Tensor) -> bool:
+        """Whether a read outside a training step would launch a graph that is worth judging."""
         if self._work:
             return False
         traced = _XLAC._get_xla_tensors_hlo_proto([read])
@@ -313,12 +341,19 @@ class Recorder(Listener):
 
     def _end_step(self, records: bool = True) -> None:
         with self._stopwatch.paused():
-            if (step := self._settle(records)) and self._stopwatch.ticks_at:
+            step = self._settle(records)
+            if step and self._stopwatch.ticks_at:
                 self._stopwatch.note_launch(step.prepared, waits=False)
 
     def _settle(self, records: bool) -> TracedStep | None:
-        """Pending tensors become placeholders: they keep their shapes and hold no data."""
-        device, step, results, specs = _XLAC._xla_get_default_device(), None, [], []
+        """End a step without running it, and return its record if it had a graph and `records`.
+
+        Pending tensors become placeholders: they keep their shapes and hold no data.
+        """
+        device = _XLAC._xla_get_default_device()
+        step = None
+        results: list[torch.Tensor] = []
+        specs: list[str] = []
         if records and any(_XLAC._check_device_tensor_need_materialization("")):
             boundary = inspect_boundary(tensors_by_age())
             if boundary.results:
@@ -339,10 +374,13 @@ class Recorder(Listener):
         return step
 
     def _shardings(self, step: TracedStep, results: list[torch.Tensor]) -> list[str]:
-        """Where the cell has not said, as for the optimizer's state, the partitioner chooses."""
+        """Return the shardings of a step's results.
+
+        Where the cell has not said, as for the optimizer's state, the partitioner chooses.
+        """
         specs: list[str] = _XLAC._get_xla_sharding_specs(results)
         # Asking takes seconds, so a step's small change is left whole.
-        least = 64 * KIB if step.work and step.is_opening else _LARGE_BYTES
+        least = _LEAST_SHARDED_STATE_BYTES if step.work and step.is_opening else _LARGE_BYTES
         undecided = (each for each, spec in zip(results, specs, strict=True) if not spec)
         if step.result_shardings is None and total_bytes(undecided) >= least:
             step.result_shardings = self._outside.ask(ShardingQuestion(step.prepared.hlo))
@@ -350,12 +388,13 @@ class Recorder(Listener):
         return list(chosen) if len(chosen) == len(results) else specs
 
     def _record(self, boundary: Boundary, is_read: bool) -> bytes:
+        """Count a launch of this boundary's graph, and return its key in `_steps`."""
         progress, now = self._progress, self._progress.now
         work = frozenset() if is_read else frozenset(self._work)
         if work:
-            phase = self._phase = (
-                f"{TRAINING} ({self._backward_at})" if self._backward_at else self._phase
-            )
+            if self._backward_at:
+                self._phase = f"{TRAINING} ({self._backward_at})"
+            phase = self._phase
         elif self._forward_at:
             phase = f"{INFERENCE} ({self._forward_at})"
         else:
@@ -386,14 +425,17 @@ class Recorder(Listener):
             step.holdings = holdings
         step.idle_bytes = holdings.untouched
         step.adds_weights = not progress.latest or holdings.weights != self._weight_bytes
-        self._weight_bytes, progress.latest = holdings.weights, step
+        self._weight_bytes = holdings.weights
+        progress.latest = step
         now.steps += 1
         self._count_unsteered(step, has_called=now.calls > self._calls_at_last_step)
         self._calls_at_last_step = now.calls
         return bytes(key)
 
     def _count_unsteered(self, step: TracedStep, has_called: bool) -> None:
-        self._unsteered += has_called
+        """Halt the trace after too many steps in a loop that we cannot cut short."""
+        if has_called:
+            self._unsteered += 1
         most = MOST_MICRO_BATCHES + _MOST_UNSTEERED_STEPS if step.work else _MOST_UNSTEERED_STEPS
         if self._unsteered > most:
             self.ending.halt(_ENDLESS)

@@ -1,5 +1,6 @@
-"""Make one CPU process trace what rank 0 of a TPU would, collectives included."""
+"""Makes one CPU process trace what rank 0 of a TPU would, collectives included."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch_xla
@@ -13,7 +14,11 @@ from xla_magics.xla.given_names import given_names
 
 
 def become_rank_zero(cores: int, spmd: bool, independent: bool) -> dict[str, Any]:
-    """Returns the names that `%%tpu_step` gives to a cell."""
+    """Patch this process to act as rank 0, and return the names that `%%tpu_step` gives a cell.
+
+    torch_xla 2.8 cannot be told of cores that are not there. So its count of them is replaced, and
+    so is each call that would need another core's values.
+    """
     replace(xm, xla_device_hw=lambda device: "TPU")  # or torch_xla.amp.autocast switches itself off
     common.install(
         1 if spmd else cores,
@@ -37,7 +42,7 @@ def become_rank_zero(cores: int, spmd: bool, independent: bool) -> dict[str, Any
         torch_xla.sync()
         return [payload] * cores
 
-    def mesh_reduce(tag: Any, data: Any, reduce_fn: Any) -> Any:
+    def mesh_reduce(tag: Any, data: Any, reduce_fn: Callable[..., Any]) -> Any:
         on_host = xm._maybe_convert_to_cpu(data)
         torch_xla.sync()
         return reduce_fn([on_host] * cores)

@@ -1,4 +1,8 @@
-"""The scratch process: it imports torch_xla once, then forks a child for each run of the cell."""
+"""The scratch process: it imports torch_xla once, then forks a child for each run of the cell.
+
+Only the child unpickles the notebook's objects, because that runs the user's code. The scratch
+process dies with the kernel, and each child with the scratch process.
+"""
 
 import ast
 import dataclasses
@@ -31,9 +35,13 @@ if TYPE_CHECKING:
     from xla_magics.fit.trace.recorder import Recorder
 
 _EARLIER = "An earlier `%%tpu_step` cell"
+_GAP_MESSAGE_LENGTH = 300
+_ERROR_MESSAGE_LENGTH = 1500
+_SHOWN_FRAMES = 4
 
 
 def main(parent: int, descriptor: str) -> None:
+    """Serve the kernel's requests for traces, and answer each with its child's exit code."""
     die_with_parent(parent)
     importlib.import_module("xla_magics.fit.trace.recorder")  # slow, so before any fork
     connection, server = Connection(int(descriptor)), os.getpid()
@@ -59,6 +67,8 @@ def main(parent: int, descriptor: str) -> None:
 def _answer(
     connection: Connection, subject: TraceSubject, setting: TraceSetting, folder: Path
 ) -> None:
+    """Trace the cell inside the sandbox, and write the capture or the error to `folder`."""
+
     def ask(question: ShardingQuestion) -> tuple[str, ...]:
         connection.send(question)
         return tuple(connection.recv())
@@ -76,6 +86,7 @@ def _answer(
 
 
 def _run(subject: TraceSubject, setting: TraceSetting, outside: TraceServices) -> Capture:
+    """Replay the earlier cells, trace the one that is judged, and return what was recorded."""
     from xla_magics.fit.trace.recorder import Recorder
 
     recorder = Recorder(subject, outside)
@@ -87,13 +98,17 @@ def _run(subject: TraceSubject, setting: TraceSetting, outside: TraceServices) -
     )
     # Stand-in losses belong in nobody's dashboard.
     os.environ.update(WANDB_MODE="disabled", TMPDIR=tempfile.gettempdir())
-    overrides, resized = Overrides(dict(setting.values), subject.variables), False
-    for cell in (*subject.earlier_cells, subject.cell):
+    overrides = Overrides(dict(setting.values), subject.variables)
+    resized = False
+    cells = (*subject.earlier_cells, subject.cell)
+    for cell in cells:
+        is_first = cell is cells[0]
         is_judged = cell is subject.cell
-        if is_judged or cell is subject.earlier_cells[0]:
-            namespace.update({n: pickle.loads(value) for n, value in subject.from_cores.items()})
+        if is_first or is_judged:
+            for name, pickled in subject.from_cores.items():
+                namespace[name] = pickle.loads(pickled)
             overrides.start(namespace, again=subject.from_cores)
-        if subject.batch in overrides.originals and cell is (*subject.earlier_cells, cell)[0]:
+        if subject.batch in overrides.originals and is_first:
             old = overrides.originals[subject.batch]
             resized = recorder.loaders.resize(old, dict(setting.values).get(subject.batch, old))
         recorder.begin_cell(explores=setting.explores and is_judged)
@@ -113,6 +128,7 @@ def _run(subject: TraceSubject, setting: TraceSetting, outside: TraceServices) -
 def _execute(
     cell: Cell, title: str, namespace: dict[str, Any], overrides: Overrides, recorder: "Recorder"
 ) -> None:
+    """Trace one cell. An error ends the fit, unless enough was recorded before it."""
     SourceFile(cell.filename, "", cell.text).install()
     tree = ast.parse(cell.text, cell.filename)
     overrides.rewrite(tree)
@@ -121,7 +137,8 @@ def _execute(
         with TraceContext(Activity()).running():
             exec(recorder.loops.rewriter.compile(tree, cell.filename), namespace)
     except BaseException as error:
-        is_refused, ending = isinstance(error, XlaMagicsError), recorder.ending
+        is_refused = isinstance(error, XlaMagicsError)
+        ending = recorder.ending
         ending.stop_timing()
         if isinstance(error, SystemExit) and not error.code:
             pass
@@ -141,11 +158,12 @@ def _execute(
 
 
 def _as_gap(error: BaseException, recorder: "Recorder") -> str:
+    """Return the remark that says from where on an error kept the cell from being traced."""
     shown = _users_frames(error)
     place = recorder.places.name(shown[0].filename, shown[0].lineno or 0) if shown else "there"
     if isinstance(error, XlaMagicsError):
         return f"All from {place} on. {error}"
-    message = str(error).strip().partition("\n")[0][:300].rstrip(".")
+    message = str(error).strip().partition("\n")[0][:_GAP_MESSAGE_LENGTH].rstrip(".")
     return (
         f"All from {place} on: it raised {type(error).__name__}: {message}. The cause may be "
         "stand-in values, shortened loops or discarded files, or a fault of the cell's own."
@@ -157,8 +175,8 @@ def _users_frames(error: BaseException) -> list[traceback.FrameSummary]:
     return [frame for frame in frames if is_users_file(frame.filename)]
 
 
-def _plain(value: Any) -> Any:
-    """A value that the kernel can unpickle without importing anything."""
+def _plain(value: object) -> object:
+    """Return a value in a form that the kernel can unpickle without importing anything."""
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):
         return int(value)
     try:
@@ -168,10 +186,13 @@ def _plain(value: Any) -> Any:
 
 
 def _describe(error: BaseException, title: str, is_pretending: bool) -> str:
+    """Return the message for a cell that failed before its step, with a hint at the cause."""
     shown = _users_frames(error)
     lines = [f"{title} failed before its step could be judged:"]
-    lines += [f"  line {frame.lineno}, in {frame.name}: {frame.line}" for frame in shown[-4:]]
-    lines.append(f"{type(error).__name__}: {str(error)[:1500]}")
+    lines += [
+        f"  line {frame.lineno}, in {frame.name}: {frame.line}" for frame in shown[-_SHOWN_FRAMES:]
+    ]
+    lines.append(f"{type(error).__name__}: {str(error)[:_ERROR_MESSAGE_LENGTH]}")
     if isinstance(error, OSError | subprocess.CalledProcessError):
         lines.append(
             "No file is changed here, and what the cell writes is seen only by its own Python "

@@ -15,6 +15,8 @@ CurrentAccumulator = Callable[[], Accumulator | None]
 
 
 class AccumulationListener(Listener):
+    """Passes the loop's events to the `Accumulator` that `current` gives, if any."""
+
     def __init__(self, current: CurrentAccumulator) -> None:
         self._current = current
 
@@ -37,9 +39,13 @@ class AccumulationListener(Listener):
 
 
 def hook_steps(current: CurrentAccumulator) -> None:
+    """Let an accumulator hold back each optimizer's step.
+
+    In torch 2.8 a step's hook cannot skip it. So this replaces `profile_hook_step`, which torch
+    puts around the step of each optimizer class.
+    """
     add_hooks = require(Optimizer, "profile_hook_step")
 
-    # torch puts this around each class's step, and a hook could not skip the step.
     def hold_back(step: Callable[..., Any]) -> Callable[..., Any]:
         original = add_hooks(step)
 
@@ -48,7 +54,8 @@ def hook_steps(current: CurrentAccumulator) -> None:
             if (accumulator := current()) is None:
                 return original(optimizer, *args, **kwargs)
             run = functools.partial(original, optimizer, *args, **kwargs)
-            return accumulator.step(optimizer, run, any(map(callable, (*args, *kwargs.values()))))
+            has_closure = any(map(callable, (*args, *kwargs.values())))
+            return accumulator.step(optimizer, run, has_closure)
 
         return held
 
@@ -59,14 +66,17 @@ def hook_reduction(owner: object, name: str, current: CurrentAccumulator) -> Non
     """Put off `owner.name`, which averages the gradients over the cores, until the update."""
 
     @wrap(owner, name)
-    def reduce(original: Any, *args: Any, **kwargs: Any) -> None:
-        call, accumulator = functools.partial(original, *args, **kwargs), current()
+    def reduce(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        call = functools.partial(original, *args, **kwargs)
+        accumulator = current()
         if not (accumulator and accumulator.defer(call)):
             call()
 
 
 def hook_clipping(current: CurrentAccumulator) -> None:
-    def clip(original: Any, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+    """Put off the clipping of gradients until the update. torch 2.8 has no hook for it."""
+
+    def clip(original: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
         if (accumulator := current()) is None:
             return original(parameters, *args, **kwargs)
         weights = _listed(parameters)
@@ -75,7 +85,8 @@ def hook_clipping(current: CurrentAccumulator) -> None:
             return call()
         if original.__name__ == "clip_grad_value_":
             return None
-        order = args[1] if args[1:] else kwargs.get("norm_type", 2.0)
+        # The caller expects a norm at once, so it gets that of this batch's gradients.
+        order = args[1] if len(args) > 1 else kwargs.get("norm_type", 2.0)
         norms = [torch.norm(w.grad.detach(), float(order)) for w in weights if w.grad is not None]
         return torch.norm(torch.stack(norms or [weights[0].new_zeros(())]), float(order))
 

@@ -22,31 +22,37 @@ _MOST_ROUNDS = 4  # of a sampler that may never end
 
 @dataclass(eq=False)
 class _Record:
-    sampler: Callable[[], Any]
+    """The latest whole pass of one sampler, and what is known of its earlier ones."""
+
+    sampler: Callable[[], Any]  # a weak reference
     cell: Hashable
-    length: int
+    length: int  # of the data set
     indices: "array.array[int]"
     cuts: list[RowSubset]
     updates: int  # the core's, when it began
     has_trained: bool | None = None  # None while no later pass has begun
-    has_rivals: bool = False
-    has_training_rivals: bool = False
-    is_repeat: bool = False
+    # A rival is an earlier pass in another order, which the predictions might be from.
+    has_rivals: bool = False  # one that did not train
+    has_training_rivals: bool = False  # any, also one that trained
+    is_repeat: bool = False  # in the order of the pass before it
     is_gathered: bool = False
 
 
 class Passes:
+    """The passes over data that one core has made, in this run and in earlier ones."""
+
     def __init__(self) -> None:
-        self.updates = 0
+        self.updates = 0  # of any optimizer, in all runs together: see `step_count`
         self._records: list[_Record] = []  # one for each sampler, the latest last
         self._cell: Hashable = None
 
     def begin_run(self, cell: Hashable) -> None:
-        """A cell that is run again replaces its predictions."""
-        self._cell, self._records = cell, [each for each in self._records if each.cell != cell]
+        """Forget this cell's passes, since a cell that is run again replaces its predictions."""
+        self._cell = cell
+        self._records = [each for each in self._records if each.cell != cell]
 
     def add(self, sampler: Any, data: Any, indices: Iterable[int], updates: int) -> None:
-        """`updates` is the count at the beginning of this pass."""
+        """Record a whole pass. `updates` is the count at its beginning."""
         order = array.array("q", indices)
         new = _Record(weakref.ref(sampler), self._cell, len(data), order, cuts_of(data), updates)
         records = self._records
@@ -60,12 +66,15 @@ class Passes:
         self._records = [*(each for each in records if each is not old), new]
 
     def report(self, gathered: Any = None) -> tuple[SamplerPass, ...]:
-        """`gathered` is the sampler or the data set whose predictions are being taken now."""
+        """Return the passes.
+
+        `gathered` is the sampler or data set whose predictions are being taken.
+        """
         passes = []
         for each in self._records:
-            has_trained = (
-                self.updates > each.updates if each.has_trained is None else each.has_trained
-            )
+            has_trained = each.has_trained
+            if has_trained is None:
+                has_trained = self.updates > each.updates
             # A loader that goes over its last epoch once more, and does not train, is predicting.
             is_predicting = each.is_repeat and not has_trained
             has_rivals = each.has_rivals or (each.has_training_rivals and not is_predicting)
@@ -77,7 +86,7 @@ class Passes:
 
 
 def _with_wholes(own: SamplerPass, cuts: Sequence[RowSubset], gathered: Any) -> SamplerPass:
-    """Adds the same pass by the row numbers of each larger data set."""
+    """Return a pass, with the same pass by the row numbers of each larger data set added."""
     if not cuts:
         return own
     cut, *further = cuts
@@ -92,8 +101,12 @@ def _with_wholes(own: SamplerPass, cuts: Sequence[RowSubset], gathered: Any) -> 
 
 
 def install(passes_here: Callable[[], Passes | None]) -> None:
+    """Record the passes of loaders and of `DistributedSampler`. torch 2.8 has no hook for them."""
+
     @wrap(dataloader._BaseDataLoaderIter, "__init__", "_reset")
-    def begin(original: Any, batches: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+    def begin(
+        original: Callable[..., Any], batches: Any, loader: Any, *args: Any, **kwargs: Any
+    ) -> None:
         original(batches, loader, *args, **kwargs)
         passes = passes_here()
         is_indexed = batches._dataset_kind == dataloader._DatasetKind.Map
@@ -101,7 +114,7 @@ def install(passes_here: Callable[[], Passes | None]) -> None:
         batches._recording = _Recording(passes, loader) if passes and is_recorded else None
 
     @wrap(dataloader._BaseDataLoaderIter, "_next_index")
-    def next_index(original: Any, batches: Any) -> Any:
+    def next_index(original: Callable[..., Any], batches: Any) -> Any:
         if (recording := getattr(batches, "_recording", None)) is None:
             return original(batches)
         try:
@@ -113,8 +126,8 @@ def install(passes_here: Callable[[], Passes | None]) -> None:
         return index
 
     @wrap(torch.utils.data.DistributedSampler, "__iter__")
-    def deal(original: Any, sampler: Any) -> Any:
-        """For a loop that takes the indices itself."""
+    def deal(original: Callable[..., Any], sampler: Any) -> Any:
+        """Record a pass for a loop that takes the indices itself, with no loader."""
         passes = passes_here()
         callers = (str(frame.f_globals.get("__name__")) for frame in frames())
         if passes is None or any(name.startswith(_NOT_A_LOOP) for name in callers):
@@ -125,14 +138,17 @@ def install(passes_here: Callable[[], Passes | None]) -> None:
 
 
 class _Recording:
-    """Only a whole pass counts: a look at the first batch makes no predictions."""
+    """A loader's pass in progress. Only a whole one counts: a first batch makes no predictions."""
 
     def __init__(self, passes: Passes, loader: Any) -> None:
-        self._passes, self._updates = passes, passes.updates
-        self._sampler, self._data = sampler_of(loader), loader.dataset
+        self._passes = passes
+        self._updates = passes.updates
+        self._sampler = sampler_of(loader)
+        self._data = loader.dataset
         self._length = len(self._data)
-        self._indices, self._is_open = array.array("q"), True
-        self._batches_left = -1
+        self._indices = array.array("q")
+        self._is_open = True
+        self._batches_left = -1  # unknown, and so it never comes to zero
         with contextlib.suppress(TypeError, NotImplementedError):  # a sampler may have no length
             self._batches_left = len(loader)
 

@@ -21,12 +21,16 @@ class SamplerPass:
 
 
 def sampler_of(source: Any) -> Any:
-    """What decides the order of a loader's samples."""
+    """Return what decides the order of a loader's samples.
+
+    Anything but a loader is returned as is.
+    """
     source = getattr(source, "_loader", source)  # inside an MpDeviceLoader
     if not hasattr(source, "batch_sampler"):
         return source
     batches = source.sampler if source.batch_sampler is None else source.batch_sampler
     sampler = getattr(batches, "sampler", batches)
-    return (
-        sampler if hasattr(sampler, "__weakref__") else getattr(source, "base_dataloader", source)
-    )
+    if hasattr(sampler, "__weakref__"):
+        return sampler
+    # A record holds its sampler weakly, so for a plain list of indices the loader stands in.
+    return getattr(source, "base_dataloader", source)

@@ -1,4 +1,4 @@
-"""Which samples each core's predictions are of: those that it was given, or else a refusal."""
+"""Works out which samples each core's predictions are of, and refuses where that is not certain."""
 
 import copy
 import math
@@ -14,16 +14,20 @@ _LATEST = "If they are from the last pass, add latest=True."
 def find_shards(
     source: Any, passes: Sequence[Sequence[SamplerPass]], latest: bool
 ) -> tuple[int, list[list[int]]]:
-    """The data set's length, and each rank's indices. `source` is a sampler, data or a length."""
+    """Return the data set's length, and each rank's indices.
+
+    `source` is a sampler, a data set or a length, and `passes` has each rank's recorded ones.
+    """
     ranks = len(passes)
     recorded = [[_in_common_rows(each, passes) for each in own] for own in passes]
     # A loader that gives a core all its samples does not say which part of the whole they are.
     passes = [
-        [p for p in own if ranks == 1 or len(p.indices) < max(p.length, 2)] for own in recorded
+        [each for each in own if ranks == 1 or len(each.indices) < max(each.length, 2)]
+        for own in recorded
     ]
     asked_for = [[each for each in own if each.is_asked_for] for own in passes]
     if all(asked_for) and len({own[0].length for own in asked_for}) == 1:
-        return asked_for[0][0].length, [_meant(own, latest) for own in asked_for]
+        return asked_for[0][0].length, [_indices_meant(own, latest) for own in asked_for]
     length, shards = _as_dealt_now(source, ranks)
     for rank, own in enumerate(passes):
         candidates = [each for each in own if each.length == length]
@@ -36,14 +40,14 @@ def find_shards(
                 f"whether the predictions follow it. Give it the loader that made them. {_LATEST}"
             )
         if candidates:
-            shards[rank] = _meant(candidates, latest)
+            shards[rank] = _indices_meant(candidates, latest)
         elif ranks > 1 and not hasattr(source, "num_replicas"):
             _refuse_to_assume(rank, len(shards[rank]), length, recorded[rank])
     return length, shards
 
 
 def _in_common_rows(own: SamplerPass, passes: Sequence[Sequence[SamplerPass]]) -> SamplerPass:
-    """The pass by the row numbers of a data set that all cores have, and not of a core's part."""
+    """Return a pass by the row numbers of a data set that all cores have, not of a core's part."""
     while whole := own.in_whole:
         is_common = all(any(_has_rows(each, own.rows) for each in other) for other in passes)
         is_reordered_source = whole.is_of_the_source and whole.length == own.length
@@ -54,11 +58,12 @@ def _in_common_rows(own: SamplerPass, passes: Sequence[Sequence[SamplerPass]]) -
 
 
 def _has_rows(level: SamplerPass | None, rows: bytes) -> bool:
+    """Whether a pass's data set, or a larger one that it was cut from, is the subset `rows`."""
     return level is not None and (level.rows == rows or _has_rows(level.in_whole, rows))
 
 
 def _refuse_to_assume(rank: int, share: int, length: int, recorded: Sequence[SamplerPass]) -> None:
-    """Refuses where a loader may have made the predictions, from rows that are not known."""
+    """Refuse where a loader may have made the predictions, from rows that are not known."""
     if any(len(each.indices) == share and each.length != length for each in recorded):
         raise XlaMagicsError(
             f"A loader gave rank {rank} {share} samples of another data set, so gather cannot tell "
@@ -67,7 +72,8 @@ def _refuse_to_assume(rank: int, share: int, length: int, recorded: Sequence[Sam
         )
 
 
-def _meant(candidates: Sequence[SamplerPass], latest: bool) -> list[int]:
+def _indices_meant(candidates: Sequence[SamplerPass], latest: bool) -> list[int]:
+    """Return the last pass's indices. Unless `latest`, refuse if another order could be meant."""
     last = candidates[-1]
     if not latest and any(each.indices != last.indices for each in candidates):
         raise XlaMagicsError(
@@ -83,7 +89,10 @@ def _meant(candidates: Sequence[SamplerPass], latest: bool) -> list[int]:
 
 
 def _as_dealt_now(source: Any, ranks: int) -> tuple[int, list[list[int]]]:
-    """By this sampler, or else by a DistributedSampler that does not shuffle."""
+    """Return the length, and each rank's indices as this sampler would deal them now.
+
+    Without a sampler, they are those of a DistributedSampler that does not shuffle.
+    """
     if hasattr(source, "num_replicas"):
         if source.num_replicas != ranks:
             raise XlaMagicsError(f"The sampler is for {source.num_replicas} cores, not {ranks}.")
@@ -93,9 +102,9 @@ def _as_dealt_now(source: Any, ranks: int) -> tuple[int, list[list[int]]]:
         return len(source.dataset), [list(sampler) for sampler in samplers]
     kind = type(source).__name__
     is_sampler = "Sampler" in kind or hasattr(source, "batch_sampler")
-    if not (ranks == 1 and kind == "SequentialSampler") and (
-        is_sampler or not isinstance(source, int | Sized)
-    ):
+    is_in_order = ranks == 1 and kind == "SequentialSampler"
+    is_data_or_length = not is_sampler and isinstance(source, int | Sized)
+    if not (is_in_order or is_data_or_length):
         raise XlaMagicsError(
             "gather needs the loader, its DistributedSampler, the data set or its length, to know "
             f"which core saw which sample; it got a {kind}."

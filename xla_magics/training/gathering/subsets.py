@@ -20,7 +20,7 @@ class RowSubset(NamedTuple):
 
 
 def cuts_of(data: Any) -> list[RowSubset]:
-    """The cuts that made this data set, the last first. Empty for one that stands alone."""
+    """Return the cuts that made this data set, the last first. Empty for one that stands alone."""
     cuts = []
     with contextlib.suppress(TypeError, ValueError):  # its keys are not row numbers
         while found := _rows_in_whole(data):
@@ -31,7 +31,7 @@ def cuts_of(data: Any) -> list[RowSubset]:
 
 
 def _rows_in_whole(data: Any) -> tuple[Any, Any] | None:
-    """The row numbers, and the data set that they are of."""
+    """Return a subset's row numbers, and the data set that they are of. None for any other."""
     if isinstance(data, Subset) and type(data).__getitem__ is Subset.__getitem__:
         return data.indices, data.dataset
     if type(data) is TensorDataset and data.tensors:
@@ -40,7 +40,7 @@ def _rows_in_whole(data: Any) -> tuple[Any, Any] | None:
 
 
 def _rows_of_a_slice(part: Any) -> tuple[range, Any] | None:
-    """For a view such as `X[rank::8]`, whose place in memory tells its rows."""
+    """Return the rows and the base of a view such as `X[rank::8]`, from its place in memory."""
     if not overlaps.has_host_memory(part):
         return None
     whole = part._base if torch.is_tensor(part) else part.base

@@ -24,17 +24,17 @@ def install(before_layer: BeforeLayer) -> None:
 
 def _batch_norm(  # the names are torch's, for callers that use keywords
     before_layer: BeforeLayer,
-    original: Any,
-    input: Any,
-    running_mean: Any,
-    running_var: Any,
-    weight: Any = None,
-    bias: Any = None,
+    original: Callable[..., Any],
+    input: torch.Tensor,
+    running_mean: torch.Tensor,
+    running_var: torch.Tensor,
+    weight: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
     training: bool = False,
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Any:
-    def normalise(variance: Any) -> Any:
+    def normalise(variance: torch.Tensor) -> Any:
         return original(input, running_mean, variance, weight, bias, training, momentum, eps)
 
     if not getattr(running_var, "is_xla", False):
@@ -55,17 +55,17 @@ def _batch_norm(  # the names are torch's, for callers that use keywords
 
 
 def _instance_norm(
-    original: Any,
-    input: Any,
-    running_mean: Any = None,
-    running_var: Any = None,
-    weight: Any = None,
-    bias: Any = None,
+    original: Callable[..., Any],
+    input: torch.Tensor,
+    running_mean: torch.Tensor | None = None,
+    running_var: torch.Tensor | None = None,
+    weight: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
     use_input_stats: bool = True,
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Any:
-    def normalise(variance: Any) -> Any:
+    def normalise(variance: torch.Tensor) -> Any:
         return original(input, running_mean, variance, weight, bias, use_input_stats, momentum, eps)
 
     if not (use_input_stats and getattr(running_var, "is_xla", False)):
@@ -74,7 +74,7 @@ def _instance_norm(
 
 
 def _with_unbiased_variance(
-    normalise: Callable[[Any], Any], running_var: Any, samples: int, momentum: float
+    normalise: Callable[[Any], Any], running_var: torch.Tensor, samples: int, momentum: float
 ) -> Any:
     """Run a training call on a biased copy of the running variance, and correct the result."""
     if samples < 2 or not momentum:  # torch refuses the first, and the second updates nothing

@@ -1,4 +1,4 @@
-"""torch's gradient checkpointing, which fails on XLA, done by torch_xla's.
+"""Has torch_xla's gradient checkpointing do the work of torch's, which in 2.8 fails on XLA.
 
 torch_xla's puts a barrier before the recomputation, without which the compiler would merge it with
 the forward pass. It follows only tensors that are arguments or results of their own, so those
@@ -7,7 +7,7 @@ inside a container are taken out for it.
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -25,17 +25,20 @@ def install() -> None:
     wrap_everywhere([(torch.utils.checkpoint, "checkpoint", _checkpoint)])
 
 
-def _checkpoint(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
-    own = {name: value for name, value in kwargs.items() if name not in _OPTIONS}
-    keeps_draws, call, given = own.pop("preserve_rng_state", True), function, args
+def _checkpoint(original: Callable[..., Any], function: Any, *args: Any, **kwargs: Any) -> Any:
+    keywords = {name: value for name, value in kwargs.items() if name not in _OPTIONS}
+    keeps_draws = keywords.pop("preserve_rng_state", True)
+    call, arguments = function, args
     if isinstance(function, functools.partial):  # as transformers passes a layer's keywords
-        call, given, own = function.func, (*function.args, *args), function.keywords | own
-    leaves, layout = tree_flatten((given, own))
+        call = function.func
+        arguments = (*function.args, *args)
+        keywords = function.keywords | keywords
+    leaves, layout = tree_flatten((arguments, keywords))
     device = next((leaf.device for leaf in leaves if torch.is_tensor(leaf) and leaf.is_xla), None)
     if device is None:
         return original(function, *args, **kwargs)
     if not torch.is_grad_enabled():
-        return call(*given, **own)
+        return call(*arguments, **keywords)
     layouts = []
 
     def run(anchor: torch.Tensor, *flat: Any) -> tuple[Any, ...]:
@@ -55,7 +58,10 @@ def _checkpoint(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
 
 @contextlib.contextmanager
 def _casting_afresh() -> Iterator[None]:
-    """The first pass has no gradients, and autocast would reuse its casts where they are due."""
+    """Switch off autocast's cache meanwhile.
+
+    The first pass has no gradients, and autocast would reuse its casts where gradients are due.
+    """
     was_caching = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
@@ -65,7 +71,10 @@ def _casting_afresh() -> Iterator[None]:
 
 
 def _check_is_followed(result: Any) -> None:
-    parts = () if torch.is_tensor(result) else getattr(result, "__dict__", {}).values()
+    """Refuse a result whose tensors are inside an object, where torch_xla would not find them."""
+    if torch.is_tensor(result):
+        return
+    parts = getattr(result, "__dict__", {}).values()
     if any(torch.is_tensor(part) and part.is_floating_point() for part in parts):
         raise XlaMagicsError(
             f"A checkpointed function returned a `{type(result).__name__}`, whose tensors would "

@@ -22,7 +22,9 @@ Moving = Callable[[torch.Tensor], contextlib.AbstractContextManager[object]]
 
 def install(moving: Moving = contextlib.nullcontext) -> None:
     @wrap(torch.nn.Module, "_apply")
-    def convert(original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+    def convert(
+        original: Callable[..., Any], module: torch.nn.Module, *args: Any, **kwargs: Any
+    ) -> Any:
         before = {n: (old, old.device) for n, old in module._parameters.items() if old is not None}
         _register(module)
         result = original(module, *args, **kwargs)
@@ -38,7 +40,7 @@ def install(moving: Moving = contextlib.nullcontext) -> None:
         return result
 
     @wrap(torch.nn.Module, "__setstate__")
-    def copy(original: Any, module: Any, state: Any) -> None:
+    def copy(original: Callable[..., Any], module: torch.nn.Module, state: Any) -> None:
         """Register a copy of a model, such as an EMA, which is on the device without a move."""
         original(module, state)
         _register(module)
@@ -46,18 +48,20 @@ def install(moving: Moving = contextlib.nullcontext) -> None:
     torch.nn.modules.module.register_module_buffer_registration_hook(_register)
 
     @wrap(torch.optim.Optimizer, "load_state_dict")
-    def load(original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    def load(
+        original: Callable[..., Any], optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any
+    ) -> None:
         """Shard the loaded state at once. The next graph would put it whole on each core."""
         original(optimizer, *args, **kwargs)
         move_state(optimizer, moving)
 
 
-def _register(module: Any, *_: Any) -> None:
+def _register(module: torch.nn.Module, *_: object) -> None:
     """Remember a module, so that `memory.live_tensors` finds its weights."""
     memory.modules[id(module)] = module
 
 
-def move_state(optimizer: Any, moving: Moving = contextlib.nullcontext) -> None:
+def move_state(optimizer: torch.optim.Optimizer, moving: Moving = contextlib.nullcontext) -> None:
     """Put an optimizer's state where its weights are, if those have moved since it was made."""
     for weight, state in optimizer.state.items():
         if not (torch.is_tensor(weight) and isinstance(state, dict)):
@@ -71,7 +75,7 @@ def move_state(optimizer: Any, moving: Moving = contextlib.nullcontext) -> None:
                 _follow_sharding(part, weight)
 
 
-def _follow_sharding(part: Any, weight: Any) -> None:
+def _follow_sharding(part: Any, weight: torch.Tensor) -> None:
     """Shard a state tensor like its weight. Where a step made it, the compiler has done that."""
     spec = _XLAC._get_xla_sharding_spec(weight)
     if sharding.splits(spec) and sharding.shard_count(part) == 1 and is_readable(part):

@@ -68,7 +68,7 @@ def _allow_the_cache_again(note: Callable[[str], None]) -> None:
     asked: set[str] = set()
 
     @wrap(xr, "initialize_cache")
-    def initialize(original: Any, path: Any, readonly: bool = False) -> None:
+    def initialize(original: Callable[..., Any], path: Any, readonly: bool = False) -> None:
         path = os.fspath(path)
         if path in asked:
             return
@@ -89,7 +89,7 @@ def _leave_spmd_to_the_flag(spmd: bool) -> None:
     """
 
     @wrap(xr, "use_spmd")
-    def use_spmd(original: Any, auto: bool = False) -> None:
+    def use_spmd(original: Callable[..., Any], auto: bool = False) -> None:
         if not spmd:
             raise XlaMagicsError("For `use_spmd()`, add `--spmd` to the cell's first line.")
         if auto or not xr.is_spmd():

@@ -9,6 +9,7 @@ import itertools
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ def install(feeding: Feeding) -> None:
     core_here, this_thread = feeding.core_here, feeding.thread
 
     @wrap(dataloader._BaseDataLoaderIter, "__init__")
-    def start(original: Any, batches: Any, loader: DataLoader) -> None:
+    def start(original: Callable[..., Any], batches: Any, loader: DataLoader) -> None:
         original(batches, loader)
         core = feeding.core_fed()
         if core is None:
@@ -41,7 +42,7 @@ def install(feeding: Feeding) -> None:
             loading.batch = getattr(loader.batch_sampler, "batch_size", None)
 
     @wrap(DataLoader, "__iter__")
-    def iterate(original: Any, loader: DataLoader) -> Any:
+    def iterate(original: Callable[..., Any], loader: DataLoader) -> Any:
         batches = original(loader)
         if device_loader := this_thread.device_loader:
             device_loader._has_forked.set()
@@ -51,19 +52,21 @@ def install(feeding: Feeding) -> None:
         return batches
 
     @wrap(dataloader._DatasetKind, "create_fetcher")
-    def create_fetcher(original: Any, *args: Any) -> Any:
+    def create_fetcher(original: Callable[..., Any], *args: Any) -> Any:
         """In a forked worker, seed the pipelines that have generators of their own."""
         if this_thread.seeds and this_thread.pid != os.getpid():
             this_thread.seeds.seed_pipelines(mix(torch.initial_seed()))
         return original(*args)
 
     @wrap(dataloader._MultiProcessingDataLoaderIter, "__init__")
-    def start_workers(original: Any, batches: Any, loader: DataLoader) -> None:
+    def start_workers(original: Callable[..., Any], batches: Any, loader: DataLoader) -> None:
         with _forking:  # filelock, which torch imports, refuses two threads that fork at once
             original(batches, loader)
 
     @wrap(dataloader._SingleProcessDataLoaderIter, "__init__")
-    def start_without_workers(original: Any, batches: Any, loader: DataLoader) -> None:
+    def start_without_workers(
+        original: Callable[..., Any], batches: Any, loader: DataLoader
+    ) -> None:
         original(batches, loader)
         core = feeding.core_fed()
         if core and not hasattr(type(loader.dataset), "seeds_its_batches"):
@@ -71,7 +74,7 @@ def install(feeding: Feeding) -> None:
             replace(batches, _dataset_fetcher=own)
 
     @wrap(dataloader._BaseDataLoaderIter, "__next__")
-    def next_batch(original: Any, batches: Any) -> Any:
+    def next_batch(original: Callable[..., Any], batches: Any) -> Any:
         if core := core_here():
             try:
                 with core.waiting_for_batch():

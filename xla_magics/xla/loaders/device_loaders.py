@@ -9,6 +9,7 @@ import contextlib
 import threading
 import traceback
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -53,7 +54,9 @@ def install(feeding: Feeding) -> None:
     core_here, this_thread = feeding.core_here, feeding.thread
 
     @wrap(ParallelLoader, "__init__")
-    def start(original: Any, loader: ParallelLoader, *args: Any, **kwargs: Any) -> None:
+    def start(
+        original: Callable[..., Any], loader: ParallelLoader, *args: Any, **kwargs: Any
+    ) -> None:
         loader._fed_core = core = core_here()
         loader._fetched = loader._taken = loader._batch_bytes = 0
         if core:
@@ -69,7 +72,7 @@ def install(feeding: Feeding) -> None:
                     loader._has_forked.wait(_FORK_SECONDS)
 
     @wrap(ParallelLoader, "_loader_worker")
-    def read_ahead(original: Any, loader: ParallelLoader) -> None:
+    def read_ahead(original: Callable[..., Any], loader: ParallelLoader) -> None:
         this_thread.core = loader._fed_core
         this_thread.device_loader = loader
         try:
@@ -83,14 +86,16 @@ def install(feeding: Feeding) -> None:
             loader._has_forked.set()
 
     @wrap(keyd_queue.Queue, "put")
-    def put(original: Any, queue: keyd_queue.Queue, batch: object) -> None:
+    def put(original: Callable[..., Any], queue: keyd_queue.Queue, batch: object) -> None:
         if loader := this_thread.device_loader:
             loader._fetched += 1
             loader._has_forked.set()
         original(queue, batch)
 
     @wrap(ParallelLoader, "next_item")
-    def next_item(original: Any, loader: ParallelLoader, device: torch.device) -> Any:
+    def next_item(
+        original: Callable[..., Any], loader: ParallelLoader, device: torch.device
+    ) -> Any:
         core = core_here()
         if core is None:
             return original(loader, device)
@@ -112,7 +117,7 @@ def install(feeding: Feeding) -> None:
         _close(loader, core, is_own_thread=core_here() is core)
 
     @wrap(MpDeviceLoader, "__iter__")
-    def iterate(original: Any, loader: MpDeviceLoader) -> Any:
+    def iterate(original: Callable[..., Any], loader: MpDeviceLoader) -> Any:
         core = core_here()
         if core is None:
             return original(loader)

@@ -1,7 +1,10 @@
-"""torch_xla's own counters. It knows one only once it has counted, so a wrong name reads 0."""
+"""Reads torch_xla's own counters.
+
+torch_xla knows a counter only once it has counted, so one that was renamed would just read 0. On a
+version that we have not tested, the cores call `check` first.
+"""
 
 import types
-from typing import Any
 
 import torch
 import torch_xla
@@ -17,10 +20,11 @@ _SCALAR_READ = "aten::_local_scalar_dense"
 _MADE, _FREED = "CreateXlaTensor", "DestroyXlaTensor"
 _RUN_TIME, _SHARDED_RUN_TIME = "ExecuteTime", "ExecuteReplicatedTime"
 _EAGER_TIME, _EAGER_RUN_TIME = "EagerOpCompileTime", "EagerOpExecuteTime"
+_SAMPLES, _NANOSECONDS = 0, 1  # the first two fields of a metric
 
 
-def check(device: Any) -> None:
-    """Make each of them count."""
+def check(device: torch.device) -> None:
+    """Make each counter that we rely on count, and fail by name if one does not exist."""
     for _ in range(2):
         (torch.ones(1).to(device) + 1).item()
     xm.wait_device_ops()
@@ -37,6 +41,7 @@ def compiles() -> int:
 
 
 def launches() -> int:
+    """Return how many graphs have been launched, whether or not they had to be compiled."""
     return _value(_UNCACHED) + _value(_CACHED)
 
 
@@ -49,40 +54,44 @@ def has_torch_compiled() -> bool:
 
 
 def dynamo_runs() -> int:
-    return int(_total(0, "RunCachedGraphInputData"))
+    """Return how many graphs of `torch.compile` have been run."""
+    return int(_total(_SAMPLES, "RunCachedGraphInputData"))
 
 
 def compile_seconds() -> float:
-    return _total(1, _TIME, _EAGER_TIME) / 1e9
+    return _total(_NANOSECONDS, _TIME, _EAGER_TIME) / 1e9
 
 
 def open_compiles() -> int:
-    """A compilation is counted when it begins, and timed when it ends."""
-    return _value(_UNCACHED) - int(_total(0, _TIME, _EAGER_TIME))
+    """Return how many compilations have begun and not ended: each is timed only at its end."""
+    return _value(_UNCACHED) - int(_total(_SAMPLES, _TIME, _EAGER_TIME))
 
 
 def graphs_done() -> int:
-    return int(_total(0, _run_time(), _EAGER_RUN_TIME))
+    """Return how many graphs the device has finished."""
+    return int(_total(_SAMPLES, _run_time(), _EAGER_RUN_TIME))
 
 
 def latest_runs() -> list[tuple[float, float]]:
-    """When the device was given each of its last 1,024 graphs, and when it had run it."""
+    """Return when the device was given each of its last 1,024 graphs, and when it had run it."""
     known = filter(None, map(metrics.metric_data, (_run_time(), _EAGER_RUN_TIME)))
     samples = (sample for _, _, latest in known for sample in latest)
     return sorted((end - nanoseconds / 1e9, end) for end, nanoseconds in samples)
 
 
 def count_scalar_read() -> None:
+    """Count a read of one number as torch_xla would, where a rehearsal makes it instead."""
     for name in (_TO_CPU, _SCALAR_READ):
         _XLAC._xla_increment_counter(name, 1)
 
 
 def reads() -> int:
-    """`.item()` and fallbacks, then `.cpu()` and printing."""
+    """Count the copies to the host: by `.item()` and fallbacks, and by `.cpu()` and printing."""
     return _value(_TO_CPU) + _value(_TO_COPY) - _value(_COPY_FROM)
 
 
 def fallbacks() -> dict[str, int]:
+    """Return how often each operator has fallen back on the CPU."""
     return {name: _value(name) for name in metrics.executed_fallback_ops() if name != _SCALAR_READ}
 
 
@@ -91,7 +100,7 @@ def _run_time() -> str:
 
 
 def _total(field: int, *names: str) -> float:
-    """Of metrics' counts (0) or their nanoseconds (1)."""
+    """Return the sum of one field over these metrics."""
     return float(sum((metrics.metric_data(name) or (0, 0))[field] for name in names))
 
 

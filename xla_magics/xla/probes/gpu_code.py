@@ -31,7 +31,7 @@ class GpuCodeRun(Protocol):
 
 def install(run_here: Callable[[], GpuCodeRun | None]) -> None:
     @wrap(torch.cuda, "_lazy_init")
-    def start_cuda(original: Any) -> None:
+    def start_cuda(original: Callable[..., Any]) -> None:
         """Say what to write instead. torch's own error blames the fork, or its build."""
         try:
             original()
@@ -39,7 +39,9 @@ def install(run_here: Callable[[], GpuCodeRun | None]) -> None:
             raise type(error)(_NO_CUDA) from None
 
     @wrap(torch.autocast, "__init__")
-    def autocast(original: Any, self: object, device_type: str, *args: Any, **kwargs: Any) -> None:
+    def autocast(
+        original: Callable[..., Any], self: object, device_type: str, *args: Any, **kwargs: Any
+    ) -> None:
         is_enabled = args[1] if len(args) > 1 else kwargs.get("enabled", True)
         run = run_here()
         if is_enabled and run and not run.autocast:
@@ -50,12 +52,14 @@ def install(run_here: Callable[[], GpuCodeRun | None]) -> None:
         original(self, device_type, *args, **kwargs)
 
     @wrap(torch.amp.GradScaler, "scale")
-    def scale(original: Any, scaler: torch.amp.GradScaler, *args: Any, **kwargs: Any) -> Any:
+    def scale(
+        original: Callable[..., Any], scaler: torch.amp.GradScaler, *args: Any, **kwargs: Any
+    ) -> Any:
         _note_use(run_here(), "GradScaler" if scaler.is_enabled() else "idle GradScaler")
         return original(scaler, *args, **kwargs)
 
     @wrap(torch.nn.DataParallel, "__init__")
-    def replicate(original: Any, *args: Any, **kwargs: Any) -> None:
+    def replicate(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         _note_use(run_here(), "DataParallel")
         original(*args, **kwargs)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 from torch_xla.experimental import is_eager_mode
 
 from xla_magics.base.frames import cell_line, frames, package_of
@@ -17,18 +18,26 @@ from xla_magics.xla.weight_history import optimizer_state
 
 
 class ModelProbe:
+    """Watches the first forward pass of each graph, and counts the passes that follow it.
+
+    `on_call` gets each model that is seen with its inputs' shapes, and `on_input` its first input.
+    """
+
     def __init__(
         self,
         activity: Activity,
         filename: str,
-        device: Any,
+        device: torch.device,
         on_call: Callable[[Any, Shapes], None],
         on_input: Callable[[Any], None],
     ) -> None:
-        self._on_call, self._on_input = on_call, on_input
-        self._activity, self._filename, self._device = activity, filename, device
-        self._evaluated: tuple[int, int] | None = None  # a module, and the graph that it was in
-        self._hook: Any = None
+        self._activity = activity
+        self._filename = filename
+        self._device = device
+        self._on_call = on_call
+        self._on_input = on_input
+        self._latest_call: tuple[int, int] | None = None  # a module's id, and its graph's number
+        self._hook: RemovableHandle | None = None
         self._reads_at_forward = 0
 
     def begin_graph(self) -> None:
@@ -42,8 +51,11 @@ class ModelProbe:
         self._count_iteration(self.backwards)
         self._watch_next_forward()
 
-    def describe_optimizer(self, optimizer: Any) -> None:
-        """Called after its first step, which makes its state."""
+    def describe_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        """Record an optimizer's kind and size.
+
+        Call it after its first step, which makes its state.
+        """
         model, updates = self._activity.model, self._activity.updates
         weights = optimizer_weights(optimizer)
         updates.optimizer, updates.line = type(optimizer).__name__, cell_line(self._filename)
@@ -61,16 +73,17 @@ class ModelProbe:
             self._hook = torch.nn.modules.module.register_module_forward_pre_hook(self._on_forward)
 
     def _count_iteration(self, count: int) -> None:
+        """Record that the open graph holds this many iterations of the loop."""
         unsynced = self._activity.unsynced
         unsynced.iterations = count
         if count > unsynced.most_iterations and not is_eager_mode():
             unsynced.most_iterations, unsynced.line = count, cell_line(self._filename)
 
-    def _on_forward(self, module: Any, arguments: Any) -> None:
+    def _on_forward(self, module: torch.nn.Module, arguments: Any) -> None:
         if torch.compiler.is_compiling():
             return
-        if self._evaluated and self._forwards and self._evaluated[0] != id(module):
-            return
+        if self._latest_call and self._forwards and self._latest_call[0] != id(module):
+            return  # a layer of the model that is being evaluated
         is_flat = all(map(torch.is_tensor, arguments))
         inputs = arguments if is_flat else tensors_in(arguments)
         if inputs and inputs[0].device != self._device:
@@ -88,18 +101,21 @@ class ModelProbe:
         self._on_call(module, self.shapes)
         if not self.backwards:
             self._on_input(inputs[0])
-        was_marked = self._evaluated == (id(module), self._activity.graphs - 1)
-        self._evaluated = id(module), self._activity.graphs
-        if torch.is_grad_enabled() or was_marked:
+        was_in_last_graph = self._latest_call == (id(module), self._activity.graphs - 1)
+        self._latest_call = id(module), self._activity.graphs
+        if torch.is_grad_enabled() or was_in_last_graph:  # in the second case, the loop syncs
             self.stop_watching()
             return
         # With no backward pass to count, stay on. Reading each result ends its graph too.
         reads = counters.reads()
-        self._forwards = 1 + (self._forwards if reads == self._reads_at_forward else 0)
+        if reads != self._reads_at_forward:
+            self._forwards = 0
+        self._forwards += 1
         self._reads_at_forward = reads
         self._count_iteration(self._forwards)
 
-    def _describe(self, module: Any) -> None:
+    def _describe(self, module: torch.nn.Module) -> None:
+        """Record a model's size and precision, and the framework that calls it."""
         model, weights = self._activity.model, list(module.parameters())
         if not weights:
             return

@@ -31,7 +31,10 @@ _MOST_SHAPES = 512
 
 
 class Probe:
-    """Lives for one run, on one core."""
+    """Fills in one run's `Activity`, on one core.
+
+    A boundary is the end of a graph, as at a sync.
+    """
 
     def __init__(
         self,
@@ -71,7 +74,10 @@ class Probe:
         self._begin_graph()
 
     def snapshot(self) -> Activity:
-        """The core's own thread sends it at once, so only another needs a deep copy."""
+        """Return a copy of the activity.
+
+        The core's own thread sends it at once, so only another thread needs a deep copy.
+        """
         is_own = threading.get_ident() == self._thread
         activity: Activity = copy.copy(self.activity) if is_own else _copy(self.activity)
         activity.seconds = activity.seconds or time.perf_counter() - self._started
@@ -80,7 +86,7 @@ class Probe:
 
     @contextlib.contextmanager
     def uncounted(self) -> Iterator[None]:
-        """For the syncs and reads of our own, or inside a step closure, which are no steps."""
+        """Count the syncs and reads meanwhile as no steps: they are ours, or a step closure's."""
         compiles, launches = counters.compiles(), counters.launches()
         was_counting, self._is_counting = self._is_counting, False
         try:
@@ -99,7 +105,7 @@ class Probe:
             self.activity.loading.wait_seconds += seconds
 
     def _hash_input(self, batch: Any) -> None:
-        """Where no loader gives the batches."""
+        """Hash a model's input, to compare the cores' data where no loader gives the batches."""
         loading = self.activity.loading
         is_wanted = self._compares_data and loading.workers is None and torch.is_grad_enabled()
         if not is_wanted or len(loading.batch_hashes) >= HASHED_BATCHES:
@@ -122,8 +128,8 @@ class Probe:
         self._backwards_in_step += 1
         self._model.backward()
 
-    def update(self, optimizer: Any) -> bool:
-        """An optimizer begins a step. True the first time that this one does."""
+    def update(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Note that an optimizer begins an update, and return whether it is that one's first."""
         unsynced, updates = self.activity.unsynced, self.activity.updates
         if self._turns.count_update(optimizer):
             unsynced.steps += 1
@@ -150,7 +156,7 @@ class Probe:
         self._seen_optimizers.add(key)
         return is_new
 
-    def after_first_update(self, optimizer: Any) -> None:
+    def after_first_update(self, optimizer: torch.optim.Optimizer) -> None:
         self._model.describe_optimizer(optimizer)
         self._weight_sample.choose_from(optimizer_weights(optimizer))
 
@@ -165,7 +171,7 @@ class Probe:
             self._graphs.before_sync(kind, bool(model.shapes), bool(model.backwards or updates))
         self._timer.before_sync()
 
-    def _on_call(self, module: Any, shapes: Shapes) -> None:
+    def _on_call(self, module: torch.nn.Module, shapes: Shapes) -> None:
         self._on_shapes(shapes, self.activity)
         if self._graphs and not torch.is_grad_enabled():
             self._graphs.before_inference(module, (cell_line(self.filename), shapes))
@@ -174,14 +180,17 @@ class Probe:
         return TracedGraph(hlo, donors, held, self.snapshot(), cell_line(self.filename))
 
     def boundary(self) -> None:
+        """Count and time the graph that has just ended, and begin the next."""
         if not self._is_counting:
             return
         activity, compiles = self.activity, self.activity.compiles
         is_training = bool(self._model.backwards or activity.unsynced.steps)
-        if has_launched := counters.launches() != self._launches:
+        has_launched = counters.launches() != self._launches
+        if has_launched:
             activity.graphs += 1
             _tally(compiles.shapes_seen, self._model.shapes)
-        if compiled := counters.compiles() - self._compiles:
+        compiled = counters.compiles() - self._compiles
+        if compiled:
             compiles.count += compiled
             compiles.seconds = counters.compile_seconds() - self._compile_seconds
         if compiled > self._own_compiles:
@@ -190,9 +199,9 @@ class Probe:
         # During a stop, a step's time includes that of a core which is parked.
         is_timed = has_launched and not compiled and activity.graphs > 1 and not self._is_stopping()
         self._timer.after_sync(
-            is_training and activity.optimizer_steps > 0,
-            activity.unsynced.steps if activity.optimizer_steps else 1,
-            is_timed,
+            is_training=is_training and activity.optimizer_steps > 0,
+            updates=activity.unsynced.steps if activity.optimizer_steps else 1,
+            is_timed=is_timed,
         )
         self._reads.boundary(is_training)
         if is_training:
@@ -216,12 +225,16 @@ class Probe:
 
 
 def _copy(value: Any) -> Any:
-    """Each list and dict in one call, since the core's thread goes on changing them."""
+    """Return a deep copy of a record that the core's thread goes on changing.
+
+    Each list and dict is copied in one call, which that thread cannot come between.
+    """
     if not dataclasses.is_dataclass(value) or isinstance(value, type):
         return copy.copy(value)
     return type(value)(**{name: _copy(part) for name, part in vars(value).items()})
 
 
 def _tally(counts: dict[Shapes, int], shapes: Shapes) -> None:
+    """Count these shapes, unless too many others have been seen."""
     if shapes in counts or len(counts) < _MOST_SHAPES:
         counts[shapes] = counts.get(shapes, 0) + 1

@@ -14,14 +14,22 @@ _TRACE_AFTER_READS = 3
 
 
 class ReadProbe:
+    """Counts the training graphs that had a read, and traces one step to find its line.
+
+    Reads have no hook on a core, so it goes by torch_xla's counters.
+    """
+
     def __init__(self, found: HostReads, filename: str) -> None:
-        self._found, self._filename = found, filename
+        self._found = found
+        self._filename = filename
         self._excused = counters.reads()  # those of earlier graphs, and the uncounted ones
         self._is_tracing = self._is_paused = False
 
     @contextlib.contextmanager
     def uncounted(self) -> Iterator[None]:
-        reads, was_paused, self._is_paused = counters.reads(), self._is_paused, True
+        """Count the reads meanwhile as none of the loop's."""
+        reads = counters.reads()
+        was_paused, self._is_paused = self._is_paused, True
         try:
             yield
         finally:
@@ -29,12 +37,16 @@ class ReadProbe:
             self._excused += counters.reads() - reads
 
     def boundary(self, is_training: bool) -> None:
-        found, excused, self._excused = self._found, self._excused, counters.reads()
+        """Note whether the graph that has just ended had a read."""
+        found = self._found
+        reads = counters.reads()
+        has_read = reads > self._excused
+        self._excused = reads
         if not is_training:
             return
         found.training_graphs += 1
         self.stop_tracing()
-        if self._excused <= excused:
+        if not has_read:
             return
         found.reading_graphs += 1
         if found.reading_graphs == _TRACE_AFTER_READS:
@@ -55,14 +67,16 @@ class ReadProbe:
     def _start_tracing(self) -> None:
         """Follow the user's lines and all calls up to the next read. Too slow for many steps."""
         if sys.gettrace() is None:
-            self._is_tracing, self._reads = True, counters.reads()
+            self._is_tracing = True
+            self._reads = counters.reads()
             self._line = cell_line(self._filename)
             sys.settrace(self._trace)
             for frame in frames():
                 if is_users_file(frame.f_code.co_filename):
                     frame.f_trace = self._trace
 
-    def _trace(self, frame: FrameType, event: str, _: Any) -> Any:
+    def _trace(self, frame: FrameType, event: str, _: object) -> Any:
+        """Blame the previous line if the count of reads has risen. This is the trace function."""
         if not self._is_tracing:
             return None
         reads = counters.reads()
@@ -79,6 +93,7 @@ class ReadProbe:
 
 
 def _library_function(innermost: FrameType | None) -> str | None:
+    """Return the name of the library's function that made a read, or None for the notebook's."""
     frame = next((f for f in frames(innermost) if package_of(f) not in MACHINERY), None)
     if frame is None or package_of(frame) == "__main__":
         return None

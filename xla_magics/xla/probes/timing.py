@@ -8,9 +8,12 @@ from typing import NamedTuple
 from xla_magics.xla.probes import counters
 
 _MOST_WAITING = 128  # torch_xla keeps the times of 1,024 graphs
+_FIRST_SETTLE = 4  # steps
 
 
 class _Step(NamedTuple):
+    """A step that the host has launched, and that the device may not have run yet."""
+
     sync_began: float | None  # None if the sync launched nothing
     sync_ended: float
     is_training: bool
@@ -19,10 +22,16 @@ class _Step(NamedTuple):
 
 
 class StepTimer:
+    """Times the steps from torch_xla's record of when each graph ran, and never waits for one."""
+
     def __init__(self) -> None:
         self._waiting: collections.deque[_Step] = collections.deque()
-        self._seconds, self._steps = {True: 0.0, False: 0.0}, {True: 0, False: 0}
-        self._last_end, self._boundaries, self._next_settle = time.time(), 0, 4
+        # Totals, by whether the steps trained.
+        self._seconds = {True: 0.0, False: 0.0}
+        self._steps = {True: 0, False: 0}
+        self._last_end = time.time()
+        self._boundaries = 0
+        self._next_settle = _FIRST_SETTLE
         self.before_sync()
 
     def before_sync(self) -> None:

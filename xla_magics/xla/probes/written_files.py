@@ -29,7 +29,9 @@ def install(run_here: Callable[[], WritingRun | None]) -> None:
     Python's audit event for `open` comes before the file exists, and does not give its object.
     """
 
-    def open_file(original: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+    def open_file(
+        original: Callable[..., Any], file: Any, mode: str = "r", *args: Any, **kwargs: Any
+    ) -> Any:
         opened = original(file, mode, *args, **kwargs)
         if "w" in mode:
             note_written(run_here(), file, opened)

@@ -1,4 +1,10 @@
-"""Makes CPU processes stand in for a TPU's cores, with the same graphs, launches and hangs."""
+"""Makes CPU processes stand in for a TPU's cores, with the same graphs, launches and hangs.
+
+torch_xla 2.8 and 2.9 have no collectives between CPU processes, and between threads they abort
+(pytorch/xla issue 9089). So a rehearsal's collective is a custom call into Python, through XLA's
+FFI, and gloo carries it. That call needs the GIL, so nothing may wait for a graph while holding it:
+the patches below are for the calls that do.
+"""
 
 import os
 import types
@@ -25,7 +31,9 @@ from xla_magics.xla.rehearsal.operations import Operations
 def install(
     layout: Layout, index: int, folder: str, nearest_core: Callable[[], RehearsedCore | None]
 ) -> None:
+    """Make process `index` one core of a rehearsal. `nearest_core` must answer on any thread."""
     os.environ["CPU_NUM_DEVICES"] = str(layout.cores // layout.processes)
+    # torch_xla's autocast switches itself off on any other device.
     replace(autocast_mode, xm=types.SimpleNamespace(xla_device_hw=lambda device: "TPU"))
     if layout.processes == 1:
         return
@@ -45,24 +53,26 @@ def install(
     wrap(_XLAC, "_run_cached_graph", "_get_graph_hash")(_after_the_running_graph)
 
 
-def _after_the_running_graph(original: Any, *args: Any) -> Any:
-    """torch.compile's calls would wait for it with the GIL, which its carrier needs."""
+def _after_the_running_graph(original: Callable[..., Any], *args: Any) -> Any:
+    """Wait for the running graph first. torch.compile's calls would wait for it with the GIL."""
     _XLAC._xla_wait_device_ops([])
     return original(*args)
 
 
-def _read_without_the_gil(tensor: Any) -> Any:
-    """torch keeps the GIL for the read in `torch.zeros(count)`, and the carrier needs it."""
+def _read_without_the_gil(tensor: torch.Tensor) -> Any:
+    """Read one number. torch keeps the GIL for such a read, as in `torch.zeros(count)`."""
     counters.count_scalar_read()
     return _XLAC._xla_get_cpu_tensors([tensor])[0].item()
 
 
-def _numpy_without_the_gil(original: Any, tensor: Any, *, force: bool = False) -> Any:
-    """This and `asarray` are the two that copy a whole tensor with it."""
+def _numpy_without_the_gil(
+    original: Callable[..., Any], tensor: torch.Tensor, *, force: bool = False
+) -> Any:
+    """Move the tensor to the host first. Only this and `asarray` copy a whole one with the GIL."""
     return original(tensor.detach().cpu() if force and tensor.is_xla else tensor, force=force)
 
 
-def _asarray_without_the_gil(original: Any, obj: Any, **options: Any) -> Any:
+def _asarray_without_the_gil(original: Callable[..., Any], obj: Any, **options: Any) -> Any:
     if torch.is_tensor(obj) and obj.is_xla and options.get("copy") is not False:
         obj = obj.to(options.get("device"))
     return original(obj, **options)

@@ -21,7 +21,7 @@ _UNSUPPORTED = (
     "This build of torch_xla has no way to carry a rehearsal's collectives. Use --cores 1, or "
     "install torch_xla 2.8 or 2.9 from PyPI."
 )
-_DTYPES = {
+_DTYPES = {  # by XLA_FFI_DataType
     1: torch.bool,
     2: torch.int8,
     3: torch.int16,
@@ -43,6 +43,7 @@ _handlers: list[Any] = []  # XLA keeps only their addresses
 
 
 def _struct(**fields: Any) -> Any:
+    """Return a C struct with these fields, after the size that begins each of the FFI's."""
     return type("Struct", (ctypes.Structure,), {"_fields_": [("size", c_size_t), *fields.items()]})
 
 
@@ -75,7 +76,10 @@ _Registration = _struct(
 
 
 def register(name: str, function: Callable[[list[Any], list[Any]], None]) -> None:
-    """`function` gets the operands and the results to fill, as tensors over XLA's own memory."""
+    """Make `function` the handler of the custom call with this name.
+
+    It gets the operands, and the results to fill, as tensors over XLA's own memory.
+    """
     api = _find_api()
 
     def handle(address: int) -> None:
@@ -86,15 +90,25 @@ def register(name: str, function: Callable[[list[Any], list[Any]], None]) -> Non
             function(_tensors(frame.operands), _tensors(frame.results))
 
     _handlers.append(_Call(handle))
-    names = name.encode(), len(name), b"Host", len(b"Host")
-    registration = _Registration(ctypes.sizeof(_Registration), None, *names, execute=_handlers[-1])
+    registration = _Registration(
+        size=ctypes.sizeof(_Registration),
+        name=name.encode(),
+        name_size=len(name),
+        platform=b"Host",
+        platform_size=len(b"Host"),
+        execute=_handlers[-1],
+    )
     if api.register(ctypes.byref(registration)):
         raise XlaMagicsError(_UNSUPPORTED)
 
 
 @functools.cache
 def _find_api() -> Any:
-    # torch_xla 2.9 no longer exports it: this is xla::ffi::GetXlaFfiApi().
+    """Return the FFI's table of functions.
+
+    torch_xla 2.8 exports its entry. 2.9 does not, so there `xla::ffi::GetXlaFfiApi()` is found in
+    the library's symbol table.
+    """
     exported = getattr(ctypes.CDLL(_XLAC.__file__), "XLA_FFI_GetApi", 0)
     address = ctypes.cast(exported, c_void_p).value or find_function(
         _XLAC.__file__, "_ZN3xla3ffi12GetXlaFfiApiEv", exported="PyInit__XLAC"
@@ -110,8 +124,8 @@ def _tensors(buffers: Any) -> list[Any]:
 
 def _tensor(buffer: Any) -> Any:
     shape, dtype = buffer.dims[: buffer.rank], _DTYPES[buffer.dtype]
-    if not (size := math.prod(shape) * dtype.itemsize):
+    size = math.prod(shape) * dtype.itemsize
+    if not size:
         return torch.empty(shape, dtype=dtype, device="cpu")
-    return torch.frombuffer((ctypes.c_char * size).from_address(buffer.data), dtype=dtype).view(
-        shape
-    )
+    memory = (ctypes.c_char * size).from_address(buffer.data)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)

@@ -1,6 +1,7 @@
-"""torch's functional collectives, which torch_xla's C++ would carry out among one core alone.
+"""Sends torch's functional collectives through `xm`, so that a rehearsal carries them.
 
-As there (cross_replica_reduces.cpp), they ignore the name of their group.
+The C++ of torch_xla 2.8 (cross_replica_reduces.cpp) would carry them out among one core alone. As
+there, they ignore the name of their group.
 """
 
 import functools
@@ -25,18 +26,22 @@ def carry_functional_collectives() -> None:
         "all_to_all_single": _all_to_all,
     }
     kernels = {name: functools.partial(_kernel, call) for name, call in operations.items()}
-    replace_kernels("XLA", False, "_c10d_functional", **kernels)
+    replace_kernels("XLA", with_keyset=False, namespace="_c10d_functional", **kernels)
 
 
-def _kernel(operation: Any, tensor: Any, *args: Any) -> Any:
-    """A kernel runs below functionalization, where an XLA tensor's views give wrong values."""
+def _kernel(operation: Any, tensor: torch.Tensor, *args: Any) -> Any:
+    """Run an operation as an operator's kernel, without the last argument: the group's name.
+
+    A kernel runs below functionalization, where an XLA tensor's views give wrong values, so that is
+    switched on again.
+    """
     with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Functionalize, False):
         result = operation(torch._to_functional_tensor(tensor), *args[:-1])
         torch._sync(result)
     return torch._from_functional_tensor(result)
 
 
-def _all_to_all(tensor: Any, output_sizes: list[int], input_sizes: list[int]) -> Any:
+def _all_to_all(tensor: torch.Tensor, output_sizes: list[int], input_sizes: list[int]) -> Any:
     if len({*output_sizes, *input_sizes}) > 1:
         raise RuntimeError("torch_xla's all_to_all takes only splits of one size")
     return xm.all_to_all(tensor, 0, 0, xr.world_size())

@@ -1,4 +1,9 @@
-"""Carries a collective by gloo, on XLA's thread, once all its members agree on which it is."""
+"""Carries a collective by gloo, on XLA's thread, once all its members agree on which it is.
+
+The members first compare which collective this is, whether it is a repeat, and its shapes. What
+each needs for that comes in a header, which is an operand of the custom call, because a constant
+would compile every step anew.
+"""
 
 import contextlib
 import dataclasses
@@ -22,7 +27,7 @@ from xla_magics.xla.launch_records import Collective
 from xla_magics.xla.launches import Launches
 
 GATHER = "gather"
-_PATIENCE = datetime.timedelta(days=1)  # the kernel, not gloo, decides that a core has stalled
+_GLOO_TIMEOUT = datetime.timedelta(days=1)  # the kernel, not gloo, decides that a core has stalled
 _BYSTANDER_SECONDS = 5.0
 _OPERATIONS = {
     "sum": dist.ReduceOp.SUM,
@@ -33,7 +38,7 @@ _OPERATIONS = {
     "or": dist.ReduceOp.BOR,
 }
 # gloo lacks these types, and a TPU adds 16-bit floats in 32 bits.
-_CARRIERS = {
+_WIDER_TYPES = {
     torch.bfloat16: torch.float32,
     torch.float16: torch.float32,
     torch.bool: torch.int32,
@@ -73,13 +78,13 @@ class _Group:
     traced: int = 0
     newest: int = 0  # the highest traced number that has been launched
     distinct: int = 0  # how many have been launched, each counted once
-    read: tuple[int, int | None] = (
-        -1,
-        None,
-    )  # the step whose were launched by a read, and its line
+    read_step: int = -1  # the latest step whose collectives a read launched before its sync
+    read_line: int | None = None  # of that read
 
 
 class GlooTransport:
+    """One core's end of a rehearsal's collectives."""
+
     def __init__(
         self, rank: int, store: dist.Store, nearest_core: Callable[[], RehearsedCore | None]
     ) -> None:
@@ -118,7 +123,8 @@ class GlooTransport:
         group.traced += 1
         return [self._numbers[call], group.traced, launches.syncs, *call.collective.members]
 
-    def run(self, operands: list[Any], results: list[Any]) -> None:
+    def run(self, operands: list[torch.Tensor], results: list[torch.Tensor]) -> None:
+        """Execute a custom call. Its first operand is the header, and its last only a token."""
         try:
             self._run(operands[0].tolist(), operands[1:-1], results[:-1])
         except BaseException:
@@ -126,7 +132,10 @@ class GlooTransport:
             traceback.print_exc(file=sys.__stderr__)
             os._exit(1)
 
-    def _run(self, header: list[int], values: list[Any], results: list[Any]) -> None:
+    def _run(
+        self, header: list[int], values: list[torch.Tensor], results: list[torch.Tensor]
+    ) -> None:
+        """Carry the collective if all members mean the same one. If not, stop, and give NaN."""
         call_number, number, step = header[:3]
         core, call = self._nearest_core(), self._calls[call_number]
         assert core
@@ -146,15 +155,20 @@ class GlooTransport:
 
     def _identify(
         self, call: TracedCollective, number: int, step: int, core: RehearsedCore
-    ) -> tuple[Collective, Any]:
-        """An extra launch can meet the others' next collective, of the same shape and line."""
+    ) -> tuple[Collective, list[int]]:
+        """Return the collective as it is launched, and the numbers that its members must agree on.
+
+        An extra launch can meet the others' next collective, of the same shape and line, so the
+        numbers include how many came before it.
+        """
         group = self._groups[call.collective.members]
-        if step == core.launches.syncs and group.read[0] != step:  # the cell waits in its read
-            group.read = step, core.line()
+        if step == core.launches.syncs and group.read_step != step:  # the cell waits in its read
+            group.read_step, group.read_line = step, core.line()
         is_repeat = number <= group.newest
         if not is_repeat:
-            group.newest, group.distinct = number, group.distinct + 1
-        read_line = group.read[1] if group.read[0] == step else None
+            group.newest = number
+            group.distinct += 1
+        read_line = group.read_line if group.read_step == step else None
         collective = dataclasses.replace(call.collective, read_line=read_line, is_repeat=is_repeat)
         text = f"{call.operation} {call.collective.kind} {collective.operands}"
         return collective, [
@@ -163,7 +177,10 @@ class GlooTransport:
             xxhash.xxh32_intdigest(text.encode()),
         ]
 
-    def _carry(self, call: TracedCollective, values: list[Any], results: list[Any]) -> None:
+    def _carry(
+        self, call: TracedCollective, values: list[torch.Tensor], results: list[torch.Tensor]
+    ) -> None:
+        """Fill the results, with one call of gloo for all the values of each dtype."""
         members = call.collective.members
         for dtype in sorted({value.dtype for value in values}, key=str):
             pairs = [pair for pair in zip(values, results, strict=True) if pair[0].dtype == dtype]
@@ -174,7 +191,7 @@ class GlooTransport:
                 flat = self._gather(flat.view(torch.uint8), members).view(dtype)
             else:
                 flat = self._reduce(
-                    flat.to(_CARRIERS.get(dtype, dtype)), call.collective.kind, members
+                    flat.to(_WIDER_TYPES.get(dtype, dtype)), call.collective.kind, members
                 )
                 if call.scale != 1:  # torch_xla rounds the total and the scale to the tensors' type
                     scale = torch.tensor(call.scale, dtype=torch.float32, device="cpu")
@@ -183,12 +200,13 @@ class GlooTransport:
             for piece, (_, result) in zip(pieces, pairs, strict=True):
                 result.copy_(piece.reshape(result.shape))
 
-    def _gather(self, flat: Any, members: tuple[int, ...]) -> Any:
+    def _gather(self, flat: torch.Tensor, members: tuple[int, ...]) -> Any:
+        """Return every member's values, as the rows of one tensor."""
         stack = flat.new_empty(len(members), len(flat))
         self._connect(members).allgather([list(stack)], [flat]).wait()
         return stack
 
-    def _reduce(self, flat: Any, kind: str, members: tuple[int, ...]) -> Any:
+    def _reduce(self, flat: torch.Tensor, kind: str, members: tuple[int, ...]) -> Any:
         if kind in ("min", "max") and flat.is_floating_point():  # gloo would drop some ranks' NaN
             return getattr(self._gather(flat, members), f"a{kind}")(0)
         options = dist.AllreduceOptions()
@@ -198,12 +216,15 @@ class GlooTransport:
         return flat
 
     def _connect_to(self, members: tuple[int, ...]) -> Any:
+        """Return a gloo group of these ranks, once all of them have come."""
         store = dist.PrefixStore(f"rehearsal{members}", self._store)
-        store.set_timeout(_PATIENCE)
+        store.set_timeout(_GLOO_TIMEOUT)
         store.set(f"here {self._rank}", "")
-        store.wait([f"here {rank}" for rank in members], _PATIENCE)
+        store.wait([f"here {rank}" for rank in members], _GLOO_TIMEOUT)
         with _without_native_stdout():  # where gloo announces each connection
-            return dist.ProcessGroupGloo(store, members.index(self._rank), len(members), _PATIENCE)
+            return dist.ProcessGroupGloo(
+                store, members.index(self._rank), len(members), _GLOO_TIMEOUT
+            )
 
 
 @contextlib.contextmanager

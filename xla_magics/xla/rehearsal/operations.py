@@ -1,4 +1,4 @@
-"""torch_xla's collectives as nodes of the graph, which call the carrier when they execute.
+"""torch_xla's collectives as nodes of the graph, which call the transport when they execute.
 
 The public methods keep the signatures of the `xm` functions that they replace. Broadcasts,
 `optimizer_step` and torch.distributed's back end are torch_xla's own, on top of these. The
@@ -6,7 +6,7 @@ safeguards have checked the arguments.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -24,10 +24,15 @@ Groups = Sequence[Sequence[int]] | None
 
 
 class Operations:
+    """One core's replacements for the collectives of `xm`."""
+
     def __init__(self, rank: int, world_size: int, transport: GlooTransport) -> None:
-        self._rank, self._world, self._transport = rank, tuple(range(world_size)), transport
+        self._rank = rank
+        self._world = tuple(range(world_size))
+        self._transport = transport
         self._token: Any = None  # as torch_xla's: each collective of a step follows the one before
-        self._baton: Any = None  # a result of the last graph that had any, to follow that too
+        # A result of the last graph that had a collective, which the next graph's first follows.
+        self._graph_token: Any = None
 
     def install(self, xm: Any) -> None:
         replace(xm, **{name: getattr(self, name) for name in _NAMES})
@@ -65,7 +70,7 @@ class Operations:
     def reduce_scatter(
         self,
         reduce_type: str,
-        input: Any,
+        input: torch.Tensor,
         scale: float,
         scatter_dim: int,
         shard_count: int,
@@ -103,7 +108,10 @@ class Operations:
     def _node(
         self, what: str, kind: str, value: Any, groups: Groups, output: Any = None, scale: float = 1
     ) -> list[Any]:
-        """For each tensor, its reduction or every member's, stacked."""
+        """Add a collective to the graph, and return its result for each tensor.
+
+        That is the tensor's reduction, or for a gather every member's tensor, stacked.
+        """
         tensors, members = listed(value), self._members(groups)
         traced = self._transport.being_traced()
         operands = ", ".join(f"{str(t.dtype).removeprefix('torch.')}{[*t.shape]}" for t in tensors)
@@ -112,35 +120,35 @@ class Operations:
         header = self._transport.header(
             TracedCollective(collective, what, scale, is_in_place=output is not None)
         )
-        earlier = [token for token in (self._token, self._baton) if token is not None][:1]
-        stacked = [len(members)] * (kind == GATHER)
+        follows = self._graph_token if self._token is None else self._token
+        stacked = [len(members)] if kind == GATHER else []
         *results, self._token = _XLAC._xla_custom_call(
-            [_upload(header), *tensors, *(earlier or [_upload([0])])],
+            [_upload(header), *tensors, _upload([0]) if follows is None else follows],
             f"xla_magics_{GATHER if kind == GATHER else 'reduce'}",
             [*([*stacked, *tensor.shape] for tensor in tensors), [1]],
             [*(tensor.dtype for tensor in tensors), torch.int32],
-            False,
-            "",
+            False,  # has side effects
+            "",  # the back end's configuration
             ffi.API_VERSION,
-            {},
+            {},  # attributes
         )
         return list(results)
 
-    def _end_step(self, original: Any, *args: Any, **kwargs: Any) -> None:
+    def _end_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         if self._token is not None:
             # Kept, the token would launch a collective that nothing needs, which a TPU does not.
-            # The baton makes the CPU, which can run two graphs at once, run them in order.
-            self._token, self._baton = (
-                None,
-                (_upload([0]) if self._baton is None else self._baton) + 1,
-            )
+            self._token = None
+            # This makes the CPU, which can run two graphs at once, run them in order.
+            earlier = _upload([0]) if self._graph_token is None else self._graph_token
+            self._graph_token = earlier + 1
         original(*args, **kwargs)
 
-    def _forget_step(self, original: Any, *args: Any) -> None:
-        self._token = self._baton = None  # torch.compile leaves them without values
+    def _forget_step(self, original: Callable[..., Any], *args: Any) -> None:
+        self._token = self._graph_token = None  # torch.compile leaves them without values
         original(*args)
 
     def _members(self, groups: Groups) -> tuple[int, ...]:
+        """Return the ranks of the group that this core is in."""
         return next(tuple(group) for group in groups or [self._world] if self._rank in group)
 
 
@@ -148,8 +156,8 @@ def _upload(numbers: list[int]) -> Any:
     return torch.tensor(numbers, dtype=torch.int32, device="cpu").to(torch_xla.device())
 
 
-def _deliver(results: list[Any], like: Any, output: Any) -> Any:
-    """Into `output` if there is one; else as new tensors, one or a list as `like` is."""
+def _deliver(results: list[torch.Tensor], like: Any, output: Any) -> Any:
+    """Return the results in `output` if there is one, or else singly or listed, as `like` is."""
     if output is None:
         return results[0] if torch.is_tensor(like) else results
     with torch.no_grad():
