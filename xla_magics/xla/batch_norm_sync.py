@@ -8,7 +8,7 @@ import pickle
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 import torch_xla
@@ -162,7 +162,7 @@ class BatchNormSync:
                     self._take(statistics, posted.get(digest, []))
                 self._before_updates = None
 
-    def _take(self, statistics: list[torch.Tensor], alike: list[list[Any]]) -> None:
+    def _take(self, statistics: list[torch.Tensor], alike: list[_Statistics]) -> None:
         """Copy from the first of rank 0's models that have the same weights, if it has any."""
         for buffer in statistics:
             self._own.pop(buffer, None)
@@ -191,7 +191,7 @@ class BatchNormSync:
         return pickle.loads(path.read_bytes()) if path.exists() else {}
 
 
-def _models(device: torch.device) -> list[tuple[Any, list[Any]]]:
+def _models(device: torch.device) -> list[tuple[torch.nn.Module, _Statistics]]:
     """Return each outermost module that keeps statistics on the device, with them, oldest first."""
     modules = [
         each for reference in memory.modules.valuerefs() if (each := reference()) is not None
@@ -211,7 +211,7 @@ def _keeps_statistics(module: torch.nn.Module) -> bool:
     return "running_mean" in module._buffers and arrays.is_on_device(module.running_mean)
 
 
-def _statistics_of(model: torch.nn.Module) -> list[Any]:
+def _statistics_of(model: torch.nn.Module) -> list[torch.Tensor]:
     """Return a model's running means and variances.
 
     The count of batches is left out: it is equal, and writing it would compile the step anew.
@@ -221,7 +221,7 @@ def _statistics_of(model: torch.nn.Module) -> list[Any]:
     return [each for each in tensors if each.is_xla and each.is_floating_point()]
 
 
-def _fingerprint_weights(model: torch.nn.Module) -> list[Any]:
+def _fingerprint_weights(model: torch.nn.Module) -> list[torch.Tensor]:
     """Return the smallest weights, by which a model is recognised on another core.
 
     This is not the run's `WeightSample`. That one goes by optimizer, and a few values serve it.

@@ -1,7 +1,6 @@
 """One XLA device, as the shared objects and the loop's features see it."""
 
 from collections.abc import Hashable
-from typing import Any
 
 import torch
 import torch_xla
@@ -48,7 +47,7 @@ class XlaDevice:
         if sharding is None or sharding.startswith(self._kind):
             swap(tensor, shard(tensor.detach().to(self.own), sharding or ""))
 
-    def write(self, tensor: torch.Tensor, values: Any) -> None:
+    def write(self, tensor: torch.Tensor, values: torch.Tensor) -> None:
         """Give a tensor on the device these values, which may have another shape or type."""
         if (tensor.dtype, tensor.shape) == (values.dtype, values.shape):
             tensor.detach().copy_(values)
@@ -94,7 +93,7 @@ def is_readable(tensor: torch.Tensor) -> bool:
         return False
 
 
-def shard(tensor: torch.Tensor, spec: str) -> Any:
+def shard(tensor: torch.Tensor, spec: str) -> torch.Tensor:
     """Split a tensor on the device as `spec` says, and return it."""
     if splits(spec):
         follow_placement(spec)

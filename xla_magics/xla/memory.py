@@ -6,7 +6,6 @@ import itertools
 import operator
 import weakref
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 import torch_xla
@@ -19,18 +18,18 @@ from xla_magics.xla.probes import counters
 from xla_magics.xla.sharding import shard_count
 
 # The collector cannot see a tensor that autograd holds, so weights are found through these.
-modules = weakref.WeakValueDictionary[int, Any]()
+modules = weakref.WeakValueDictionary[int, torch.nn.Module]()
 
 
 def tensor_bytes(tensors: Iterable[torch.Tensor]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
-def gradients_of(tensors: Iterable[torch.Tensor]) -> list[Any]:
+def gradients_of(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     return [tensor.grad for tensor in tensors if is_leaf(tensor) and tensor.grad is not None]
 
 
-def live_tensors(with_gradients: bool = True) -> list[Any]:
+def live_tensors(with_gradients: bool = True) -> list[torch.Tensor]:
     """Return every XLA tensor that Python can reach, with its gradient.
 
     Call it only on the thread that uses them, between two of the cell's calls into torch, because

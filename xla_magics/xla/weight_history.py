@@ -110,7 +110,7 @@ class WeightHistory:
         ]
 
 
-def optimizer_state(optimizer: torch.optim.Optimizer) -> list[Any]:
+def optimizer_state(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     """Return the tensors in an optimizer's state."""
     states = [state for state in optimizer.state.values() if isinstance(state, dict)]
     return [value for state in states for value in state.values() if torch.is_tensor(value)]

@@ -33,8 +33,8 @@ def _batch_norm(  # the names are torch's, for callers that use keywords
     training: bool = False,
     momentum: float = 0.1,
     eps: float = 1e-5,
-) -> Any:
-    def normalise(variance: torch.Tensor) -> Any:
+) -> torch.Tensor:
+    def normalise(variance: torch.Tensor) -> torch.Tensor:
         return original(input, running_mean, variance, weight, bias, training, momentum, eps)
 
     if not getattr(running_var, "is_xla", False):
@@ -64,8 +64,8 @@ def _instance_norm(
     use_input_stats: bool = True,
     momentum: float = 0.1,
     eps: float = 1e-5,
-) -> Any:
-    def normalise(variance: torch.Tensor) -> Any:
+) -> torch.Tensor:
+    def normalise(variance: torch.Tensor) -> torch.Tensor:
         return original(input, running_mean, variance, weight, bias, use_input_stats, momentum, eps)
 
     if not (use_input_stats and getattr(running_var, "is_xla", False)):
@@ -74,8 +74,11 @@ def _instance_norm(
 
 
 def _with_unbiased_variance(
-    normalise: Callable[[Any], Any], running_var: torch.Tensor, samples: int, momentum: float
-) -> Any:
+    normalise: Callable[[torch.Tensor], torch.Tensor],
+    running_var: torch.Tensor,
+    samples: int,
+    momentum: float,
+) -> torch.Tensor:
     """Run a training call on a biased copy of the running variance, and correct the result."""
     if samples < 2 or not momentum:  # torch refuses the first, and the second updates nothing
         return normalise(running_var)

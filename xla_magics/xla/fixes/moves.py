@@ -75,7 +75,7 @@ def move_state(optimizer: torch.optim.Optimizer, moving: Moving = contextlib.nul
                 _follow_sharding(part, weight)
 
 
-def _follow_sharding(part: Any, weight: torch.Tensor) -> None:
+def _follow_sharding(part: torch.Tensor, weight: torch.Tensor) -> None:
     """Shard a state tensor like its weight. Where a step made it, the compiler has done that."""
     spec = _XLAC._get_xla_sharding_spec(weight)
     if sharding.splits(spec) and sharding.shard_count(part) == 1 and is_readable(part):

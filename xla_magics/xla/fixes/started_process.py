@@ -48,7 +48,10 @@ def _spawn_in_place(cores: int, note: Callable[[str], None]) -> None:
 
 
 def _restore_removed_functions() -> None:
-    """Give older notebooks the functions of `xm` that torch_xla 2.8 no longer has."""
+    """Give older notebooks the functions of `xm` that torch_xla has removed.
+
+    2.8 and 2.9 lack the first two, and still have `get_local_ordinal`.
+    """
     removed = {
         "xrt_world_size": lambda defval=1: xr.world_size(),
         "get_ordinal": lambda defval=0: xr.global_ordinal(),

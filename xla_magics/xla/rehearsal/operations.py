@@ -7,7 +7,8 @@ safeguards have checked the arguments.
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeAlias
 
 import torch
 import torch_xla
@@ -21,6 +22,7 @@ from xla_magics.xla.rehearsal.gloo_transport import GATHER, GlooTransport, Trace
 _NAMES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "collective_permute")
 
 Groups = Sequence[Sequence[int]] | None
+Tensors: TypeAlias = torch.Tensor | Sequence[torch.Tensor]
 
 
 class Operations:
@@ -30,11 +32,12 @@ class Operations:
         self._rank = rank
         self._world = tuple(range(world_size))
         self._transport = transport
-        self._token: Any = None  # as torch_xla's: each collective of a step follows the one before
+        # As with torch_xla's token, each collective of a step follows the one before.
+        self._token: torch.Tensor | None = None
         # A result of the last graph that had a collective, which the next graph's first follows.
-        self._graph_token: Any = None
+        self._graph_token: torch.Tensor | None = None
 
-    def install(self, xm: Any) -> None:
+    def install(self, xm: ModuleType) -> None:
         replace(xm, **{name: getattr(self, name) for name in _NAMES})
         wrap(_XLAC, "_xla_step_marker", "_xla_sync_live_tensors")(self._end_step)
         wrap(_XLAC, "_clear_pending_irs")(self._forget_step)
@@ -44,25 +47,25 @@ class Operations:
     def all_reduce(
         self,
         reduce_type: str,
-        inputs: Any,
+        inputs: Tensors,
         scale: float = 1.0,
         groups: Groups = None,
         pin_layout: bool = True,
-    ) -> Any:
+    ) -> Tensors:
         output = None if torch.is_tensor(inputs) else inputs
         totals = self._node("all_reduce", reduce_type, inputs, groups, output, scale)
         return _deliver(totals, inputs, output)
 
     def all_gather(
         self,
-        value: Any,
+        value: Tensors,
         dim: int = 0,
         groups: Groups = None,
-        output: Any = None,
+        output: Tensors | None = None,
         pin_layout: bool = True,
-        *_ids: Any,
-        **_named_ids: Any,
-    ) -> Any:
+        *_ids: object,
+        **_named_ids: object,
+    ) -> Tensors:
         stacks = self._node(f"all_gather {dim}", GATHER, value, groups, output)
         joined = [torch.cat([*stack], dim) for stack in stacks]
         return _deliver(joined, value, output)
@@ -70,15 +73,15 @@ class Operations:
     def reduce_scatter(
         self,
         reduce_type: str,
-        input: torch.Tensor,
+        input: Tensors,
         scale: float,
         scatter_dim: int,
         shard_count: int,
         groups: Groups = None,
-        output: Any = None,
-        *_layout: Any,
-        **_options: Any,
-    ) -> Any:
+        output: Tensors | None = None,
+        *_layout: object,
+        **_options: object,
+    ) -> Tensors:
         totals = self._node("reduce_scatter", reduce_type, input, groups, output, scale)
         place = self._members(groups).index(self._rank)
         shards = [total.chunk(shard_count, scatter_dim)[place].clone() for total in totals]
@@ -86,19 +89,19 @@ class Operations:
 
     def all_to_all(
         self,
-        value: Any,
+        value: torch.Tensor,
         split_dimension: int,
         concat_dimension: int,
         split_count: int,
         groups: Groups = None,
         pin_layout: bool = True,
-    ) -> Any:
+    ) -> Tensors:
         [stack] = self._node("all_to_all", GATHER, value, groups)
         place = self._members(groups).index(self._rank)
         mine = [part.chunk(split_count, split_dimension)[place] for part in stack]
         return torch.cat(mine, concat_dimension)
 
-    def collective_permute(self, value: Any, pairs: Sequence[Sequence[int]]) -> Any:
+    def collective_permute(self, value: torch.Tensor, pairs: Sequence[Sequence[int]]) -> Tensors:
         [stack] = self._node("collective_permute", GATHER, value, None)
         source = next((source for source, target in pairs if target == self._rank), len(stack))
         # By an index that is data: a core that is sent nothing must still launch the collective.
@@ -106,8 +109,14 @@ class Operations:
         return padded.index_select(0, _upload([source]))[0].clone()
 
     def _node(
-        self, what: str, kind: str, value: Any, groups: Groups, output: Any = None, scale: float = 1
-    ) -> list[Any]:
+        self,
+        what: str,
+        kind: str,
+        value: Tensors,
+        groups: Groups,
+        output: Tensors | None = None,
+        scale: float = 1,
+    ) -> list[torch.Tensor]:
         """Add a collective to the graph, and return its result for each tensor.
 
         That is the tensor's reduction, or for a gather every member's tensor, stacked.
@@ -152,11 +161,11 @@ class Operations:
         return next(tuple(group) for group in groups or [self._world] if self._rank in group)
 
 
-def _upload(numbers: list[int]) -> Any:
+def _upload(numbers: list[int]) -> torch.Tensor:
     return torch.tensor(numbers, dtype=torch.int32, device="cpu").to(torch_xla.device())
 
 
-def _deliver(results: list[torch.Tensor], like: Any, output: Any) -> Any:
+def _deliver(results: list[torch.Tensor], like: Tensors, output: Tensors | None) -> Tensors:
     """Return the results in `output` if there is one, or else singly or listed, as `like` is."""
     if output is None:
         return results[0] if torch.is_tensor(like) else results
