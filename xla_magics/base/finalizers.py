@@ -4,6 +4,8 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 
+from xla_magics.base.patching import replace, require
+
 
 @contextlib.contextmanager
 def noticing_dropped(kind: type[BaseException], on_drop: Callable[[], None]) -> Iterator[None]:
@@ -14,7 +16,7 @@ def noticing_dropped(kind: type[BaseException], on_drop: Callable[[], None]) -> 
     `sys.unraisablehook`. A stop that lands in a finalizer would be lost that way, so the caller
     uses `on_drop` to ask for it again.
     """
-    earlier = sys.unraisablehook
+    earlier = require(sys, "unraisablehook")
 
     def hook(dropped: "sys.UnraisableHookArgs") -> None:
         if isinstance(dropped.exc_value, kind):
@@ -22,9 +24,9 @@ def noticing_dropped(kind: type[BaseException], on_drop: Callable[[], None]) -> 
         else:
             earlier(dropped)
 
-    sys.unraisablehook = hook
+    replace(sys, unraisablehook=hook)
     try:
         yield
     finally:
         if sys.unraisablehook is hook:
-            sys.unraisablehook = earlier
+            replace(sys, unraisablehook=earlier)

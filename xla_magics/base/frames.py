@@ -134,7 +134,7 @@ def loop_ranges(code: CodeType) -> list[tuple[int, int]]:
     return list(ends.items())
 
 
-class Line(int):
+class CallingLine(int):
     """The number of a cell's line that called the user's code elsewhere, and the place reached.
 
     It is an int, so that it can stand wherever a plain line number does.
@@ -156,7 +156,7 @@ class Line(int):
 def cell_line(filename: str, frame: FrameType | None = None) -> int | None:
     """Return the line that the cell with this file name is running, or None if it is not running.
 
-    The result is a `Line` if the innermost of the user's frames is in another cell or file.
+    The result is a `CallingLine` if the innermost of the user's frames is in another cell or file.
     """
     users_frames = [each for each in frames(frame) if is_users_file(each.f_code.co_filename)]
     in_cell = next((each for each in users_frames if each.f_code.co_filename == filename), None)
@@ -165,7 +165,7 @@ def cell_line(filename: str, frame: FrameType | None = None) -> int | None:
     innermost = users_frames[0]
     if in_cell is innermost:
         return in_cell.f_lineno
-    line = Line(in_cell.f_lineno or 0)
+    line = CallingLine(in_cell.f_lineno or 0)
     line.file = innermost.f_code.co_filename
     line.number = innermost.f_lineno
     label = os.path.basename(labels.get(line.file, line.file))
@@ -175,6 +175,6 @@ def cell_line(filename: str, frame: FrameType | None = None) -> int | None:
 
 def name_line(line: int) -> str:
     """Return a result of `cell_line` in words, for a message."""
-    if isinstance(line, Line):
+    if isinstance(line, CallingLine):
         return f"{line.inside}, called from cell line {line}"
     return f"cell line {line}"

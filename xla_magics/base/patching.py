@@ -1,8 +1,9 @@
 """The one way in which we change other libraries.
 
 Each change names its target. A target that has moved is then noticed, where a plain assignment
-would do nothing, and `tests/integration/patches.txt` can list them all. The kernel is never left
-patched: what a cell under `--cores 0` needs goes when that cell ends.
+would do nothing, and `tests/integration/patches.txt` can list them all. No library is left
+patched in the kernel: what a cell under `--cores 0` needs goes when that cell ends. The kernel
+only keeps the two built-in names through which its cells report their assignments.
 
 - `wrap`, `replace`, `add` and `wrap_everywhere` change a library at once, and raise if the target
   is missing.
@@ -18,8 +19,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib.machinery import PathFinder
 from types import ModuleType
 from typing import Any, NamedTuple
-
-from wrapt import register_post_import_hook
 
 from xla_magics.base.debug_log import log_suppressed
 from xla_magics.errors import XlaMagicsError
@@ -183,6 +182,8 @@ def on_import(
     every version has this module, so a package that lacks it gets the same warning. If the patch
     is missing, the `unsafe` methods raise when they are called.
     """
+    from wrapt import register_post_import_hook  # here, so that `explain` needs no other package
+
     waiting = _WaitingPatch(module, patch, without_it, unsafe)
     register_post_import_hook(waiting.apply, module)
     if without_it:

@@ -216,7 +216,8 @@ SETUP_ERRORS: dict[str, SetupError] = {
             "unsupported xla type:? 10",  # F16, in XLA's PrimitiveType
             "xla type not supported: 10",
             "type not supported: half",
-            "fp16 mixed precision is not supported on 'xla'",
+            "fp16 mixed precision is not supported on 'xla'",  # Accelerate 1.16
+            "fp16 mixed precision requires a device in .{0,100}not 'xla'",  # Accelerate 1.14
         ),
         cause="The code asks for float16, as code for a GPU does. A TPU's 16-bit type is bfloat16.",
     ),

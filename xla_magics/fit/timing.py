@@ -32,7 +32,7 @@ class _ChipParts(NamedTuple):
 
 def forecast(capture: Capture, request: Request, partitioner: Partitioner | None) -> Timing:
     """Return the time of an average step of a timed trace, on the requested TPU."""
-    timed_steps = capture.laps
+    timed_steps = capture.timed_steps
     if not timed_steps:
         raise XlaMagicsError("The cell has no optimizer step and calls no module on `device`.")
     steps = sum(each.steps for each in timed_steps)
@@ -79,11 +79,11 @@ def _launch_times(
     capture: Capture, rooflines: Mapping[bytes, Roofline], loading_per_graph: float
 ) -> tuple[list[_LaunchTime], list[_LaunchTime]]:
     """Return the time of each launch as the loop is written, and as if it read no value."""
-    is_timed = capture.laps[0].is_timed
+    is_timed = capture.timed_steps[0].is_timed
     chip_seconds = {hlo: each.seconds for hlo, each in rooflines.items()}
     with_reads = []
     without_reads = []
-    for timed_step in capture.laps:
+    for timed_step in capture.timed_steps:
         for launch in timed_step.launches:
             host = launch.host_seconds if is_timed else 0.0
             chip = 0.0

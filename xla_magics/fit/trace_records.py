@@ -128,4 +128,4 @@ class Capture:
     resized_loader: bool = False  # the notebook had built a DataLoader with the searched batch
     framework: Framework = "torch_xla"
     remedy: str = ""  # the lines that were run for the setting's remedy
-    laps: tuple[TimedStep, ...] = ()  # the typical steps of a timed trace
+    timed_steps: tuple[TimedStep, ...] = ()  # the typical steps of a timed trace

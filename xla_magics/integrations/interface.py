@@ -95,6 +95,13 @@ class Integration:
         """Its functions that a trace must redirect. There are none if it is not installed."""
         return ()
 
+    def cache_folders(self) -> list[str]:
+        """The folders for its downloads that the user has moved out of the usual cache."""
+        return []
+
+    def go_offline(self) -> None:
+        """Make it use only its cache, since a trace is about to refuse all connections."""
+
     def register_model_class(self, kind: type) -> None:
         """Do what a model's constructor does for its class. Unpickling calls no constructor."""
 

@@ -6,6 +6,7 @@ from typing import Any
 from xla_magics.base.type_checks import is_a
 from xla_magics.integrations.accelerate import Accelerate
 from xla_magics.integrations.albumentations import Albumentations
+from xla_magics.integrations.huggingface_hub import HuggingFaceHub
 from xla_magics.integrations.interface import (
     AugmentationLibrary,
     Integration,
@@ -27,6 +28,7 @@ INTEGRATIONS: tuple[Integration, ...] = (
     Transformers(),
     Accelerate(),
     Albumentations(),
+    HuggingFaceHub(),
     Pandas(),
     Safetensors(),
     ScikitLearn(),

@@ -13,7 +13,7 @@ from xla_magics.base.hardware import KERNEL_HOLDS_TPU
 from xla_magics.notebook.session import Session
 from xla_magics.notebook.step.result import StepError
 from xla_magics.notebook.step.view import render_variables
-from xla_magics.sharing.kernel.assignments import Marking, PartMarking
+from xla_magics.sharing.kernel.assignments import AssignmentMarker, PartAssignmentMarker
 
 
 class CellHooks(ast.NodeTransformer):
@@ -38,8 +38,8 @@ class CellHooks(ast.NodeTransformer):
             self._session.begin_code(node)
         shared_state = self._session.shared_state
         if stale := {label for labels in shared_state.heap.stale.values() for label in labels}:
-            node = PartMarking(stale).visit(node)
-        return Marking(shared_state.assigning_cells()).visit(node)
+            node = PartAssignmentMarker(stale).visit(node)
+        return AssignmentMarker(shared_state.assigning_cells()).visit(node)
 
     def after_cell(self, result: ExecutionResult | None) -> None:
         """Explains an error that has to do with the cores, and warns if the cell took the TPU."""

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from xla_magics.base.frames import labels
 from xla_magics.errors import XlaMagicsError
 from xla_magics.source import scripts
-from xla_magics.source.names import Names, analyse
+from xla_magics.source.names import NameUsage, analyse
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
@@ -30,7 +30,7 @@ class Cell:
     magic: str = "tpu_step"
 
     @classmethod
-    def parse(cls, source: str, magic: str = "tpu_step") -> tuple["Cell", Names]:
+    def parse(cls, source: str, magic: str = "tpu_step") -> tuple["Cell", NameUsage]:
         """The cell with this body, and the names that it uses. A step's `%run` becomes a call.
 
         Raises XlaMagicsError for a syntax error, before any process starts.

@@ -53,7 +53,7 @@ class Branch:
 
 
 @dataclass(eq=False)
-class Site:
+class LoopSite:
     """A loop in the user's code."""
 
     file: str
@@ -63,14 +63,14 @@ class Site:
     foreseen: list[tuple[Branch, bool]] = field(default_factory=list)
 
 
-class Rewriter:
+class LoopRewriter:
     """Compiles the user's code with our calls in it, and lists its loops and branches.
 
     Those calls name a loop or a branch by its index in `sites` or `branches`.
     """
 
     def __init__(self) -> None:
-        self.sites: list[Site] = []
+        self.sites: list[LoopSite] = []
         self.branches: list[Branch] = []
 
     def install(self) -> None:
@@ -124,7 +124,7 @@ def _identity(code: types.CodeType) -> tuple[object, ...]:
 class _Transformer(ast.NodeTransformer):
     """Puts the calls of `HOOK` into one file's syntax tree."""
 
-    def __init__(self, rewriter: Rewriter, file: str) -> None:
+    def __init__(self, rewriter: LoopRewriter, file: str) -> None:
         self._rewriter = rewriter
         self._file = file
         self._varying: set[str] = set()  # the names that may differ from one pass to the next
@@ -167,7 +167,7 @@ class _Transformer(ast.NodeTransformer):
         self._visit_loop(node)
         check = ast.If(ast.UnaryOp(ast.Not(), node.test), [*node.orelse, ast.Break()], [])
         endless = ast.Constant(...)  # `run` takes this for items that never end
-        items = self._steer(node, endless, Site(self._file, node.lineno), tests=[])
+        items = self._steer(node, endless, LoopSite(self._file, node.lineno), tests=[])
         body = [ast.copy_location(check, node.test), *node.body]
         unused = ast.Name(f"{HOOK}turn__", ast.Store())
         return ast.copy_location(ast.For(target=unused, iter=items, body=body, orelse=[]), node)
@@ -179,7 +179,7 @@ class _Transformer(ast.NodeTransformer):
         stored_inside = _stored(node.body)
         original_body = _copy(node.body)
         self._visit_loop(node)
-        site = Site(self._file, node.lineno)
+        site = LoopSite(self._file, node.lineno)
         tests = []
         foreseen_lines = set()
         for statement in _walk(node.body):
@@ -199,7 +199,7 @@ class _Transformer(ast.NodeTransformer):
         self.generic_visit(node)
         first = node.generators[0]
         if not first.is_async:
-            site = Site(self._file, node.lineno, uses_item=True)
+            site = LoopSite(self._file, node.lineno, uses_item=True)
             first.iter = self._steer(node, first.iter, site, tests=[])
         return node
 
@@ -213,7 +213,7 @@ class _Transformer(ast.NodeTransformer):
         self._varying = outer
 
     def _steer(
-        self, at: ast.stmt | ast.expr, items: ast.expr, site: Site, tests: list[ast.expr]
+        self, at: ast.stmt | ast.expr, items: ast.expr, site: LoopSite, tests: list[ast.expr]
     ) -> ast.Call:
         """List a loop, and return the call that gives it its items."""
         self._rewriter.sites.append(site)

@@ -14,7 +14,7 @@ _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 @dataclass(frozen=True)
-class Read:
+class FirstRead:
     """The first place at which code reads a global name that it has not assigned."""
 
     line: int
@@ -22,11 +22,11 @@ class Read:
 
 
 @dataclass
-class Names:
+class NameUsage:
     """How a piece of code uses global names, and what else it mentions."""
 
     # The names that it may read before it has assigned them.
-    reads: dict[str, Read] = field(default_factory=dict)
+    reads: dict[str, FirstRead] = field(default_factory=dict)
     # The names that it may assign, in order, each with its first line.
     stores: dict[str, int] = field(default_factory=dict)
     # For each name that an import binds: the module, and the name in it, or "" for the module.
@@ -45,7 +45,7 @@ class Names:
     queried: set[str] = field(default_factory=set)
 
 
-def analyse(tree: ast.Module) -> Names:
+def analyse(tree: ast.Module) -> NameUsage:
     """Find the global names that this code reads and assigns, without running it."""
     flow = _NameFlow()
     assigned: set[str] = set()
@@ -59,7 +59,7 @@ def analyse(tree: ast.Module) -> Names:
     return flow.names
 
 
-def _add_mentions(tree: ast.Module, names: Names) -> None:
+def _add_mentions(tree: ast.Module, names: NameUsage) -> None:
     """Add the attributes, the words in strings and the imports, wherever in the code they stand."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute):
@@ -135,14 +135,14 @@ class _NameFlow:
     """Follows statements in order, carrying the names that are assigned by then."""
 
     def __init__(self) -> None:
-        self.names = Names()
+        self.names = NameUsage()
         # The definitions that nothing has mentioned yet, each with its line and the globals that
         # it reads. Those count where it is first mentioned, not where it is defined.
         self.uncalled: dict[str, tuple[int, set[str]]] = {}
 
     def read(self, name: str, line: int, assigned: set[str]) -> None:
         if name not in assigned:
-            self.names.reads.setdefault(name, Read(line, frozenset(assigned)))
+            self.names.reads.setdefault(name, FirstRead(line, frozenset(assigned)))
         if name in self.uncalled:
             _, its_reads = self.uncalled.pop(name)
             for inner in its_reads:

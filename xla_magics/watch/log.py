@@ -29,7 +29,7 @@ _CORE_FIGURES = ("used", "peak", "limit")
 _HOST_PARTS = tuple(field.name for field in dataclasses.fields(HostShares))
 
 
-class Log:
+class SampleLog:
     """A log file that samples are appended to. It refuses a file that holds anything else."""
 
     def __init__(self, path: str) -> None:

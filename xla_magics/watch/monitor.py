@@ -15,9 +15,9 @@ from xla_magics.training.events import DeviceMemory
 from xla_magics.watch.devices import Devices
 from xla_magics.watch.finding import Finding, KernelFacts
 from xla_magics.watch.host_load import CpuMeter, HostShares, read_shares
-from xla_magics.watch.log import Log
+from xla_magics.watch.log import SampleLog
 from xla_magics.watch.timeline import Event, Sample, Timeline
-from xla_magics.watch.training import Training
+from xla_magics.watch.training import TrainingRecord
 
 _DEFAULT_INTERVAL = 1.0  # seconds between samples
 _LONGEST_WAIT = 0.5  # seconds, so that a new --interval applies at once
@@ -37,13 +37,13 @@ class Monitor:
         self._pool = pool
         self.timeline = Timeline()
         self._interval = _DEFAULT_INTERVAL
-        self._log: Log | None = None
+        self._log: SampleLog | None = None
         self.findings: tuple[Finding, ...] = ()
         self._run_count = 0
         self._current_run: int | None = None
         # A run that has ended gets one more sample, since a short one may have had none.
         self._ended_run: int | None = None
-        self._training = Training()
+        self._training = TrainingRecord()
         self.temporaries: dict[int, tuple[int, str]] = {}  # see `timeline.Temporaries`
         self.problem: str | None = None  # the watch's own latest failure, which the gauges show
         self._on_sample: Callable[[], None] = lambda: None
@@ -62,7 +62,7 @@ class Monitor:
     def is_running(self) -> bool:
         return self._thread is not None
 
-    def start(self, interval: float | None, log: Log | None) -> None:
+    def start(self, interval: float | None, log: SampleLog | None) -> None:
         """Start sampling, or go on if it has started. An argument that is None changes nothing."""
         self._interval = interval or self._interval
         self._log = log or self._log
@@ -94,7 +94,7 @@ class Monitor:
         if self.is_running and event not in self._pending_events:
             self._pending_events.append(event)
 
-    def begin_run(self, training: Training) -> None:
+    def begin_run(self, training: TrainingRecord) -> None:
         """Note that a run begins. Samples take their pace and logged values from `training`."""
         if self._ended_run and self.is_running:
             self.sample()  # takes the last values of an earlier run in the same cell
@@ -123,7 +123,7 @@ class Monitor:
             self._compilations = compilations
             self.mark("compile")
 
-    def surroundings(self, device: DeviceMemory | None) -> KernelFacts:
+    def kernel_facts(self, device: DeviceMemory | None) -> KernelFacts:
         """Return what the findings need to know from the kernel, given one core's reading."""
         layout = self._pool.layout
         return KernelFacts(

@@ -90,7 +90,7 @@ class _Metric:
         return taken
 
 
-class Training:
+class TrainingRecord:
     """Collects a run's logged values and measures its pace.
 
     The cell's thread adds to it, and the watch's thread takes from it. The ranks' values are

@@ -1,4 +1,4 @@
-"""A notebook and its cores in one process, on the host: the real shared state, with no processes."""
+"""Joins the kernel's side of sharing to the cores' side, all in one process."""
 
 import ast
 import functools

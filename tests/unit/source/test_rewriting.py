@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import xla_magics
-from xla_magics.source.loop_rewriting import HOOK, Rewriter
+from xla_magics.source.loop_rewriting import HOOK, LoopRewriter
 
 
 class Bystander:
@@ -56,12 +56,12 @@ seen.append(Table.last)
 def test_the_values_are_the_same():
     plain, rewritten = {}, {HOOK: Bystander()}
     exec(PROGRAM, plain)
-    exec(Rewriter().compile(ast.parse(PROGRAM), "cell"), rewritten)
+    exec(LoopRewriter().compile(ast.parse(PROGRAM), "cell"), rewritten)
     assert rewritten["seen"] == plain["seen"] and len(plain["seen"]) == 7
 
 
 def test_any_module_can_be_rewritten():
-    rewriter = Rewriter()
+    rewriter = LoopRewriter()
     for path in Path(xla_magics.__file__).parent.glob("sharing/*/*.py"):
         rewriter.compile(ast.parse(path.read_bytes()), str(path))
     assert len(rewriter.sites) > 100
@@ -70,7 +70,7 @@ def test_any_module_can_be_rewritten():
 def test_what_another_library_hung_on_a_shared_node_is_not_copied(monkeypatch):
     load = ast.parse("x").body[0].value.ctx  # IPython's tracebacks give this one a parent
     monkeypatch.setattr(load, "parent", (line for line in ()), raising=False)
-    rewriter = Rewriter()
+    rewriter = LoopRewriter()
     rewriter.compile(ast.parse("for epoch in range(9):\n    if epoch > 3: grow()"), "cell")
     assert [branch.text for branch in rewriter.branches] == ["epoch > 3"]
 
@@ -88,6 +88,6 @@ def test_what_another_library_hung_on_a_shared_node_is_not_copied(monkeypatch):
     ],
 )
 def test_a_branch_is_followed_if_a_later_pass_could_take_it_and_need_more(branch, is_followed):
-    rewriter = Rewriter()
+    rewriter = LoopRewriter()
     rewriter.compile(ast.parse(f"for epoch in range(9):\n    {branch}"), "cell")
     assert bool(rewriter.branches) == is_followed

@@ -8,12 +8,12 @@ from xla_magics.training.cue_records import Cue
 from xla_magics.training.cues import Cues
 from xla_magics.training.events import LoggedPoint
 from xla_magics.watch.timeline import Sample, Timeline
-from xla_magics.watch.training import Training
+from xla_magics.watch.training import TrainingRecord
 from xla_magics.watch.views.chart import HEIGHT, Chart
 
 
 def test_ranks_are_averaged_step_by_step_whoever_sends_first():
-    training = Training()
+    training = TrainingRecord()
     training.add(1, [LoggedPoint("loss", 2, 4.0), LoggedPoint("loss", 2, 8.0)])
     training.add(
         0, [LoggedPoint("loss", 1, 1.0), LoggedPoint("loss", 2, 2.0), LoggedPoint("lr", 2, 0.1)]
@@ -25,7 +25,7 @@ def test_ranks_are_averaged_step_by_step_whoever_sends_first():
 
 
 def test_a_run_with_no_optimizer_counts_the_calls():
-    training = Training()
+    training = TrainingRecord()
     training.add(0, [LoggedPoint("score", 0, 5.0), LoggedPoint("score", 0, 6.0)])
     assert training.metrics() == {"score": [(0, 5.0), (1, 6.0)]}
 

@@ -9,7 +9,7 @@ import pytest
 from xla_magics import XlaMagicsError
 from xla_magics.training.events import DeviceMemory
 from xla_magics.watch.host_load import HostShares
-from xla_magics.watch.log import Log, read_log
+from xla_magics.watch.log import SampleLog, read_log
 from xla_magics.watch.timeline import Sample, Timeline
 from xla_magics.watch.training import Pace
 
@@ -30,7 +30,7 @@ def path(tmp_path):
 
 
 def test_version_1_is_what_is_written_and_read(path):
-    Log(path).append(SAMPLE)
+    SampleLog(path).append(SAMPLE)
     assert path.read_text() == VERSION_1
     assert read_log(path) == [SAMPLE]
 
@@ -40,7 +40,7 @@ def test_a_last_line_cut_anywhere_passes_and_the_log_can_go_on(path):
     for length in range(len(line)):
         path.write_text(VERSION_1 + line[:length])
         assert read_log(path) == [SAMPLE]
-        Log(path).append(later)
+        SampleLog(path).append(later)
         assert read_log(path) == [SAMPLE, later]
 
 
@@ -61,7 +61,7 @@ def test_other_files_are_refused(path, text, phrase):
 def test_a_file_that_is_no_log_is_never_written_to(path):
     path.write_text("my notes")
     with pytest.raises(XlaMagicsError):
-        Log(path)
+        SampleLog(path)
     assert path.read_text() == "my notes"
 
 
@@ -88,7 +88,7 @@ def test_a_line_with_an_impossible_value_is_refused_by_its_number(path, good, ba
 
 def test_the_duty_cycle_and_a_stop_are_kept(path):
     for _ in range(2):
-        log = Log(path)
+        log = SampleLog(path)
         log.append(SAMPLE)
         log.append(dataclasses.replace(SAMPLE, duty_percent=40.0))
     found = [(each.follows_a_stop, each.duty_percent) for each in read_log(path)]
@@ -98,7 +98,9 @@ def test_the_duty_cycle_and_a_stop_are_kept(path):
 def test_the_pace_and_every_logged_value_are_kept_beside_older_samples(path):
     path.write_text(VERSION_1)
     metrics = {"loss": [(1, 2.0), (2, math.inf), (3, 0.5)]}
-    Log(path).append(dataclasses.replace(SAMPLE, pace=Pace(3, 1.5, 3, 9, 4.0), metrics=metrics))
+    SampleLog(path).append(
+        dataclasses.replace(SAMPLE, pace=Pace(3, 1.5, 3, 9, 4.0), metrics=metrics)
+    )
     json.loads(path.read_text().splitlines()[-1], parse_constant=pytest.fail)
     old, new = read_log(path, timeline := Timeline())
     assert old == SAMPLE and new.pace == Pace(3, 1.5, 3, 9, 4.0)

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from xla_magics.base.frames import Line
+from xla_magics.base.frames import CallingLine
 from xla_magics.cluster.messages import BudgetCut, Finished, Run
-from xla_magics.sharing.kernel.assignments import MARKER, Marking
+from xla_magics.sharing.kernel.assignments import MARKER, AssignmentMarker
 from xla_magics.sharing.values.identity import is_code
 from xla_magics.sharing.values.pickling import digest_of
-from xla_magics.training.budget.skipped_code import WHOLE, Skipped
+from xla_magics.training.budget.skipped_code import WHOLE, SkippedCode
 from xla_magics.training.budget.stopped_state import TrainedWeights, untrained_models
 from xla_magics.training.events import Activity
 
@@ -25,9 +25,9 @@ class BudgetedRun:
         self._namespace = namespace
         # The names that the cell has assigned, even if to the object that they had before.
         self.assigned: set[str] = set()
-        self.marking = Marking(namespace.keys())
+        self.marking = AssignmentMarker(namespace.keys())
         namespace[MARKER] = self._assigns
-        changes = Skipped(run.cell, 0, namespace).changes if run.out else {}
+        changes = SkippedCode(run.cell, 0, namespace).changes if run.out else {}
         # Each part of an `--out` value that the cell may change, with its digest.
         self._before = {
             (name, key): (part, digest_of([part]))
@@ -54,7 +54,7 @@ class BudgetedRun:
         if inventory is None:
             return report
         trained = {name for name, holding in inventory.holdings.items() if holding.updated}
-        skipped = Skipped(self._cell, statement, self._namespace)
+        skipped = SkippedCode(self._cell, statement, self._namespace)
         cut = self._cut(line, skipped, assigned | trained, report.activity)
         if weights:
             cut = self._supersede(cut, untrained_models(skipped.awaited, self._namespace, weights))
@@ -63,7 +63,9 @@ class BudgetedRun:
         }
         return replace(report, inventory=replace(inventory, holdings=holdings), cut=cut)
 
-    def _cut(self, line: int | None, skipped: Skipped, made: set[str], done: Activity) -> BudgetCut:
+    def _cut(
+        self, line: int | None, skipped: SkippedCode, made: set[str], done: Activity
+    ) -> BudgetCut:
         """Unset what the skipped lines would have assigned, unless the run has `made` it."""
         namespace = self._namespace
         unset = skipped.results.difference(made)
@@ -119,7 +121,9 @@ class BudgetedRun:
     def _has_written(self, file: str, call: ast.Call, done: Activity) -> bool:
         """Whether this call, which saves something, has written a file in this run."""
         lines = [line for line in done.written.values() if line]
-        numbers = [line.number for line in lines if isinstance(line, Line) and line.file == file]
+        numbers = [
+            line.number for line in lines if isinstance(line, CallingLine) and line.file == file
+        ]
         if file == self._cell.filename:
             numbers += lines
         return any(call.lineno <= number <= (call.end_lineno or 0) for number in numbers)

@@ -39,7 +39,7 @@ def install(
 
     controls = TraceControls(
         has_shown_enough=has_shown_enough,
-        is_empty_weight=empty_weights.is_blank,
+        is_empty_weight=empty_weights.is_empty,
         bytes_of=lambda tensor: arrays.raw(tensor).tobytes(),
         note_saving=on_saving,
     )

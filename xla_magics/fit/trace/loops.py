@@ -20,7 +20,7 @@ from xla_magics.fit.trace.batch_shapes import BatchShapes
 from xla_magics.fit.trace.loaders import Loaders
 from xla_magics.fit.trace.places import Places
 from xla_magics.fit.trace.progress import LoopActivity, TraceProgress
-from xla_magics.source.loop_rewriting import Branch, Rewriter, Site
+from xla_magics.source.loop_rewriting import Branch, LoopRewriter, LoopSite
 
 _SKIM_SECONDS = 2
 _SPREAD = 8  # how many passes are run from all over a loop whose item may decide a shape
@@ -42,7 +42,7 @@ class _ItemBranch(NamedTuple):
 class _Loop:
     """One run of one of the user's loops."""
 
-    def __init__(self, site: Site, tests: tuple[ItemTest, ...], activity: LoopActivity) -> None:
+    def __init__(self, site: LoopSite, tests: tuple[ItemTest, ...], activity: LoopActivity) -> None:
         self.site = site
         self.activity = activity
         # Those of its branches for which no item has been found yet.
@@ -84,7 +84,7 @@ class Loops:
         on_cut: Callable[[], None],
     ) -> None:
         """`on_turn` is called before each pass, with whether its loop has run a step yet."""
-        self.rewriter = Rewriter()
+        self.rewriter = LoopRewriter()
         self._progress = progress
         self._loaders = loaders
         self._places = places
@@ -98,8 +98,8 @@ class Loops:
 
     def forget(self) -> None:
         """Start afresh, for the next cell."""
-        self._optimizers_at_cut: dict[Site, int] = {}  # for each loop that was cut
-        self._coverage: dict[Site, str] = {}
+        self._optimizers_at_cut: dict[LoopSite, int] = {}  # for each loop that was cut
+        self._coverage: dict[LoopSite, str] = {}
         self._gaps: list[str] = []
         self.found_more = False  # passes from all over a loop showed what its first did not
         for branch in self.rewriter.branches:
@@ -148,7 +148,7 @@ class Loops:
                 place = self._places.name(branch.file, branch.line)
                 yield f"{what} `if {branch.text[:_LONGEST_QUOTE]}` ({place})."
 
-    def _steer(self, site: Site, items: Any, tests: tuple[ItemTest, ...]) -> Iterator[Any]:
+    def _steer(self, site: LoopSite, items: Any, tests: tuple[ItemTest, ...]) -> Iterator[Any]:
         """Yield each item until the loop only repeats itself, and then those still worth a pass.
 
         `item` is deleted before the next is fetched, or its tensors would count as alive.

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch_xla import _XLAC
 
+from xla_magics.base import patching
 from xla_magics.base.figures import KIB, MIB
 from xla_magics.base.frames import frames, is_users_file, package_of
 from xla_magics.base.patching import add, replace, wrap
@@ -75,11 +76,11 @@ class Recorder(Listener):
     reads.
     """
 
-    def __init__(self, subject: TraceSubject, outside: TraceServices) -> None:
+    def __init__(self, subject: TraceSubject, services: TraceServices) -> None:
         self.given = become_rank_zero(subject.cores, subject.flags.spmd, subject.flags.independent)
         self.device = placeholders.TracedDevice(subject.flags.spmd)
         self._spmd = subject.flags.spmd
-        self._outside = outside
+        self._services = services
         self._progress = TraceProgress()
         self.places = Places(subject.cell.filename, subject.labels)
         self.ending = TraceEnding(self.places)
@@ -157,7 +158,7 @@ class Recorder(Listener):
 
     def has_an_answer(self, counts_pending: bool) -> bool:
         """Whether a verdict on what was recorded is worth more than an error."""
-        if self._stopwatch.laps:
+        if self._stopwatch.timed_steps:
             return True
         has_updated = counts_pending and self._progress.now.updates
         if has_updated or any(step.backward_passes for step in self._steps.values()):
@@ -188,6 +189,7 @@ class Recorder(Listener):
         graphs = tuple(step.graph for step in steps)
         main = max(steps, key=lambda step: (bool(step.work), step.prepared.unfused_bytes))
         self._caveats += self.loaders.describe(varying=True)
+        self._caveats += patching.warnings_so_far()
         self._caveats += caveats.about_steps(graphs, progress.now.passes > 0)
         self._caveats += caveats.about_unsharded(
             holdings_counter.unsharded_weights, [*holdings_counter.unsharded_inputs]
@@ -209,7 +211,7 @@ class Recorder(Listener):
             has_batch_norm=self._modules.has_batch_norm,
             framework=self._framework,
             remedy=self._remedy.code if self._remedy else "",
-            laps=self._stopwatch.laps,
+            timed_steps=self._stopwatch.timed_steps,
         )
 
     def _accumulating(self) -> Accumulator | None:
@@ -219,7 +221,7 @@ class Recorder(Listener):
         """Note that the cell's values may be stand-ins from here on, and close off the outside."""
         if not self.is_pretending:
             self.is_pretending = True
-            self._outside.close_off(self.ending.halt)
+            self._services.close_off(self.ending.halt)
 
     def _on_turn(self, has_worked: bool) -> None:
         """Note that a loop of the user's has gone round."""
@@ -383,7 +385,7 @@ class Recorder(Listener):
         least = _LEAST_SHARDED_STATE_BYTES if step.work and step.is_opening else _LARGE_BYTES
         undecided = (each for each, spec in zip(results, specs, strict=True) if not spec)
         if step.result_shardings is None and total_bytes(undecided) >= least:
-            step.result_shardings = self._outside.ask(ShardingQuestion(step.prepared.hlo))
+            step.result_shardings = self._services.ask(ShardingQuestion(step.prepared.hlo))
         chosen = step.result_shardings or ()
         return list(chosen) if len(chosen) == len(results) else specs
 

@@ -85,11 +85,11 @@ def _answer(
         print(*sys.modules, file=modules)
 
 
-def _run(subject: TraceSubject, setting: TraceSetting, outside: TraceServices) -> Capture:
+def _run(subject: TraceSubject, setting: TraceSetting, services: TraceServices) -> Capture:
     """Replay the earlier cells, trace the one that is judged, and return what was recorded."""
     from xla_magics.fit.trace.recorder import Recorder
 
-    recorder = Recorder(subject, outside)
+    recorder = Recorder(subject, services)
     recorder.install()
     namespace = subject.snapshot.restore(recorder.device)
     namespace.update(recorder.given)

@@ -48,7 +48,7 @@ class Stopwatch:
         self._pause_depth = 0
 
     @property
-    def laps(self) -> tuple[TimedStep, ...]:
+    def timed_steps(self) -> tuple[TimedStep, ...]:
         """The most typical of the finished steps.
 
         Those are the timed ones, away from a loader's ends if any are. In a loop that was too short

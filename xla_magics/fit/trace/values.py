@@ -87,7 +87,7 @@ class Reads:
         device = options.get("device") or tensor.device
         if tensor.is_xla and device.type == "cpu":
             return self._read(tensor).to(options.get("dtype") or tensor.dtype)
-        if device.type in ("cpu", "xla") and empty_weights.is_blank(tensor):
+        if device.type in ("cpu", "xla") and empty_weights.is_empty(tensor):
             make = empty_weights.make if device.type == "cpu" else placeholders.make
             return make(tensor.shape, options.get("dtype") or tensor.dtype)
         # The kernel that this one replaces would have added the key of the target device.
@@ -138,7 +138,7 @@ class Reads:
 
 def _stand_in(tensor: torch.Tensor, fallback: bool) -> torch.Tensor:
     """Return a host tensor of the same shape, with values that the cell is likely to survive."""
-    if not fallback and empty_weights.is_worth_it(tensor) and tensor.nbytes >= MIB:
+    if not fallback and empty_weights.may_be_empty(tensor) and tensor.nbytes >= MIB:
         # It may be a weight on its way to a file.
         empty: torch.Tensor = empty_weights.make(tensor.shape, tensor.dtype)
         return empty

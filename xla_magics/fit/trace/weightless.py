@@ -45,7 +45,7 @@ def _build_empty_weights() -> None:
         requires_grad: bool = True,
     ) -> nn.Parameter:
         """Give a large parameter an empty weight, in place of the data that it would keep."""
-        if empty_weights.is_worth_it(data) and data.is_cpu and not empty_weights.is_blank(data):
+        if empty_weights.may_be_empty(data) and data.is_cpu and not empty_weights.is_empty(data):
             data = empty_weights.make(data.shape, data.dtype)
         return original(cls, data, requires_grad)
 
@@ -54,7 +54,7 @@ def _build_empty_weights() -> None:
         original: Callable[..., torch.Tensor], tensor: torch.Tensor, *args: Any, **kwargs: Any
     ) -> torch.Tensor:
         """Skip a write to an empty weight, such as each layer's constructor makes."""
-        if empty_weights.is_blank(tensor):
+        if empty_weights.is_empty(tensor):
             return tensor
         return original(tensor, *args, **kwargs)
 
@@ -67,7 +67,7 @@ def _build_empty_weights() -> None:
         **kwargs: Any,
     ) -> torch.Tensor:
         """Skip a copy into an empty weight, as by `load_state_dict`, or from one to the device."""
-        if empty_weights.is_blank(tensor) or (tensor.is_xla and empty_weights.is_blank(source)):
+        if empty_weights.is_empty(tensor) or (tensor.is_xla and empty_weights.is_empty(source)):
             return tensor
         return original(tensor, source, *args, **kwargs)
 
@@ -76,7 +76,7 @@ def _build_empty_weights() -> None:
         original: Callable[..., Any], tensor: torch.Tensor, *args: Any, **kwargs: Any
     ) -> Any:
         """Duplicate an empty weight as another one, where torch would write out its zeros."""
-        if empty_weights.is_blank(tensor) and not tensor.requires_grad:
+        if empty_weights.is_empty(tensor) and not tensor.requires_grad:
             return empty_weights.make(tensor.shape, tensor.dtype)
         return original(tensor, *args, **kwargs)
 
@@ -94,7 +94,7 @@ def _build_empty_weights() -> None:
         """
 
         def make(old: torch.Tensor) -> torch.Tensor:
-            if empty_weights.is_worth_it(old):
+            if empty_weights.may_be_empty(old):
                 on_host: torch.Tensor = empty_weights.make(old.shape, old.dtype)
             else:
                 on_host = torch.zeros(old.shape, dtype=old.dtype, device="cpu")
@@ -110,8 +110,8 @@ def _save_shapes(on_saving: Callable[[], None]) -> None:
     @wrap(torch.Tensor, "__reduce_ex__")
     def reduce(original: Callable[..., Any], tensor: torch.Tensor, protocol: int) -> Any:
         """Pickle a tensor that has no real values as its shape, where torch would write them."""
-        is_large_on_device = empty_weights.is_worth_it(tensor) and tensor.is_xla
-        if not (is_large_on_device or empty_weights.is_blank(tensor)):
+        is_large_on_device = empty_weights.may_be_empty(tensor) and tensor.is_xla
+        if not (is_large_on_device or empty_weights.is_empty(tensor)):
             return original(tensor, protocol)
         on_saving()
         return empty_weights.make, (tuple(tensor.shape), tensor.dtype)

@@ -16,7 +16,7 @@ from xla_magics.cluster.kernel.interrupts import counting_presses
 from xla_magics.errors import XlaMagicsError
 from xla_magics.notebook.magics.arguments import parse_line, positive_number, unquoted
 from xla_magics.notebook.session import Session
-from xla_magics.watch.log import Log, read_log, write_csv
+from xla_magics.watch.log import SampleLog, read_log, write_csv
 from xla_magics.watch.timeline import Timeline, host_warning
 
 if TYPE_CHECKING:
@@ -116,7 +116,7 @@ class WatchMagics(Magics):
     def _start(self, interval: float | None, window: float | None, log: str, widget: bool) -> None:
         monitor = self._monitor
         self._seen_run = self._session.last_run
-        monitor.start(interval, Log(log) if log else None)
+        monitor.start(interval, SampleLog(log) if log else None)
         if not self._has_front_end:
             self._print_gauges()
             return

@@ -12,12 +12,12 @@ from xla_magics.base.figures import did_you_mean, join_names
 from xla_magics.errors import XlaMagicsError
 from xla_magics.sharing.kernel.shared_state import Plan
 from xla_magics.source.cell import Cell
-from xla_magics.source.names import Names, Read, globals_read, nested_code
+from xla_magics.source.names import FirstRead, NameUsage, globals_read, nested_code
 from xla_magics.source.scripts import RUNNER
 
 
 def check_out_name(
-    name: str, cell: Cell, names: Names, notebook: dict[str, Any], on_cores: set[str]
+    name: str, cell: Cell, names: NameUsage, notebook: dict[str, Any], on_cores: set[str]
 ) -> None:
     """Raises if nothing could give this `--out` name a value.
 
@@ -25,7 +25,7 @@ def check_out_name(
     """
     known = {*names.stores, *on_cores}
     if name in notebook and name not in names.stores:  # say, a list that a function fills
-        names.reads.setdefault(name, Read(1, frozenset()))
+        names.reads.setdefault(name, FirstRead(1, frozenset()))
     elif RUNNER in names.reads:  # the cell runs a script, which may assign it
         return
     elif name not in known and name not in _assigned_by_functions(cell, notebook):
@@ -76,7 +76,7 @@ def remarks_on_shadowing(
     return []
 
 
-def remarks_on_older_code(cell: Cell, names: Names) -> list[str]:
+def remarks_on_older_code(cell: Cell, names: NameUsage) -> list[str]:
     """Returns a note for each bfloat16 environment variable that the cell sets too late."""
     if not names.attributes & {"environ", "putenv"}:
         return []

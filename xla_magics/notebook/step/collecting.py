@@ -20,7 +20,7 @@ from xla_magics.sharing.changes.shipment import Shipment
 from xla_magics.sharing.kernel.shared_state import Plan
 from xla_magics.sharing.values import switches
 from xla_magics.sharing.values.arrays import is_weight
-from xla_magics.source.names import Names
+from xla_magics.source.names import NameUsage
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ class _Settlement:
         self._outcome = outcome
         self._presses = presses
 
-    def settle(self, source: str, names: Names, independent: bool) -> Restart | None:
+    def settle(self, source: str, names: NameUsage, independent: bool) -> Restart | None:
         """Records the run and brings its changes home. Returns a `Restart` if the cores went."""
         shared_state, plan, outcome = self._shared_state, self._plan, self._outcome
         reports = [report for _, report in sorted(outcome.finished.items()) if report.inventory]

@@ -13,7 +13,7 @@ from xla_magics.notebook.step.checks import check_out_name
 from xla_magics.sharing.changes.following import GIVEN
 from xla_magics.sharing.kernel.shared_state import Plan
 from xla_magics.source.cell import Cell
-from xla_magics.source.names import Read
+from xla_magics.source.names import FirstRead
 from xla_magics.watch.findings import WOULD_NOT_FIT
 
 
@@ -69,7 +69,7 @@ class StepContext:
         for name in self.options.out:
             if shared_state.spare_of(name) and name not in names.stores:
                 # It was rescued from cores that have gone. As a read, it is sent to the new ones.
-                names.reads.setdefault(name, Read(1, frozenset()))
+                names.reads.setdefault(name, FirstRead(1, frozenset()))
             else:
                 notebook = {**self.session.shell.user_ns, **self.local}
                 check_out_name(name, self.cell, names, notebook, on_cores)

@@ -27,7 +27,7 @@ from xla_magics.notebook.step.view import render_findings
 from xla_magics.sharing.values.placeholders import Placeholder
 from xla_magics.source import scripts
 from xla_magics.source.cell import Cell, gather_sources
-from xla_magics.training.budget.skipped_code import Skipped
+from xla_magics.training.budget.skipped_code import SkippedCode
 from xla_magics.training.budget.stopped_state import (
     Kept,
     TrainedWeights,
@@ -41,7 +41,7 @@ from xla_magics.training.events import Activity, Stopped
 from xla_magics.training.gathering.sampler_pass import SamplerPass
 from xla_magics.watch.finding import Finding, KernelFacts
 from xla_magics.watch.mistakes import not_finite
-from xla_magics.watch.training import Training
+from xla_magics.watch.training import TrainingRecord
 
 if TYPE_CHECKING:
     import torch
@@ -64,7 +64,7 @@ class InKernel(LoopContext, ast.NodeTransformer):
         self._local = local
         self._namespace = session.shell.user_ns
         self._cell = Cell.parse(source)[0]
-        self._training = Training()
+        self._training = TrainingRecord()
         self._weights: dict[int, torch.Tensor] = {}  # by optimizer, one weight that it trains
         self._trained = TrainedWeights()
         asks = asks_the_time(self._cell, self._namespace)
@@ -249,7 +249,7 @@ class InKernel(LoopContext, ast.NodeTransformer):
     def _skip_from(self, line: int, assigned: set[str], saved: list[SavedModel]) -> list[str]:
         """Unsets what the cell would have assigned from this line on, and says so."""
         session, cell = self._session, self._cell
-        skipped = Skipped(cell, line, self._namespace)
+        skipped = SkippedCode(cell, line, self._namespace)
         results = {
             name
             for name in skipped.results - assigned

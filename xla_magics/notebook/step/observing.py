@@ -9,7 +9,7 @@ from xla_magics.notebook.step.facts import device_choice
 from xla_magics.notebook.step.forecast import Forecast
 from xla_magics.watch.finding import Finding
 from xla_magics.watch.findings import REPLICA_KINDS, WOULD_NOT_FIT, find
-from xla_magics.watch.training import Training
+from xla_magics.watch.training import TrainingRecord
 
 
 class RunObserver:
@@ -20,7 +20,7 @@ class RunObserver:
         self._monitor = step.session.monitor
         self._kinds_seen: set[str] = set()  # of the urgent findings
         self.forecast = Forecast(step.target, step.layout)
-        self.training = Training(step.options.flags.independent)
+        self.training = TrainingRecord(step.options.flags.independent)
 
     def observe(self, outcome: Outcome) -> bool:
         """Takes in what is new since the last poll. Returns whether to ask for memory readings."""
@@ -46,7 +46,7 @@ class RunObserver:
             ignored |= REPLICA_KINDS
         readings = [report.memory for report in outcome.finished.values() if report.memory]
         kernel_facts = dataclasses.replace(
-            self._monitor.surroundings(readings[0] if readings else None),
+            self._monitor.kernel_facts(readings[0] if readings else None),
             device_choice=functools.partial(device_choice, step.cell, step.session.shell),
         )
         found = self.forecast.finding(), *find(outcome.activities, kernel_facts)

@@ -11,13 +11,13 @@ from xla_magics.notebook.step.model_files import SavedModel
 from xla_magics.sharing.changes.following import GIVEN, IPYTHON_OWN
 from xla_magics.source.cell import Cell
 from xla_magics.source.loop_variables import loop_variables
-from xla_magics.training.budget.skipped_code import Skipped
+from xla_magics.training.budget.skipped_code import SkippedCode
 
 
 def skip(session: Session, source: str, options: Options) -> None:
     """Skips a cell for which no time is left. No core is started to find that out."""
     cell = Cell.parse(source)[0]
-    skipped = Skipped(cell, 0, session.shell.user_ns)
+    skipped = SkippedCode(cell, 0, session.shell.user_ns)
     copies = session.shared_state.copies()
     if options.flags.cores == 0:
         unset = unset_in_the_kernel(session, cell, skipped.results, options.out)
@@ -53,7 +53,7 @@ def withhold(
         session.shared_state.withhold(name, cell.source, on_kept)
 
 
-def describe_ending(session: Session, skipped: Skipped, unset: list[str], step: int) -> str:
+def describe_ending(session: Session, skipped: SkippedCode, unset: list[str], step: int) -> str:
     """Returns the note for a cell that the budget ended in the kernel, or before it began."""
     saves = [*dict.fromkeys(ast.unparse(call) for _, call in skipped.saves)]
     unfinished = sorted(skipped.changes.keys() & session.shell.user_ns.keys() - {*unset})

@@ -8,7 +8,7 @@ from xla_magics.diagnose.model import Diagnosis
 from xla_magics.notebook.step.result import Estimate, RunResult, RunStatus
 from xla_magics.training.events import Activity
 from xla_magics.watch.finding import Finding
-from xla_magics.watch.training import Training
+from xla_magics.watch.training import TrainingRecord
 
 
 def of_run_on_cores(
@@ -17,7 +17,7 @@ def of_run_on_cores(
     has_failed: bool,
     seconds: float,
     findings: tuple[Finding, ...],
-    training: Training,
+    training: TrainingRecord,
     diagnosis: Diagnosis | None,
     estimate: Estimate | None,
 ) -> RunResult:
@@ -54,7 +54,7 @@ def of_run_in_kernel(
     has_failed: bool,
     seconds: float,
     findings: tuple[Finding, ...],
-    training: Training,
+    training: TrainingRecord,
     budget_line: int | None,
     unset: Iterable[str],
 ) -> RunResult:

@@ -11,7 +11,7 @@ from xla_magics.sharing.changes.change_scan import ChangeScan
 from xla_magics.sharing.changes.heap import Node
 from xla_magics.sharing.changes.offers import Links
 from xla_magics.sharing.values.identity import CLASS, FUNCTION, is_code
-from xla_magics.source.names import Names, Read, globals_read, nested_code
+from xla_magics.source.names import FirstRead, NameUsage, globals_read, nested_code
 
 GIVEN = frozenset({"device", "rank", "world_size"})  # the names that each core provides
 UNNAMED = "(unnamed)"  # stands for what a cell may use without a name: see `SharedState.plan`
@@ -23,7 +23,7 @@ _LOOKUPS = ("eval", "exec", "globals", "vars", "locals")  # these can read a nam
 class NameUse:
     """Where and how a cell comes to read a name."""
 
-    read: Read
+    read: FirstRead
     user: str | None = None  # the name whose code reads it
     is_guess: bool = False  # it may not be read at all
 
@@ -57,7 +57,7 @@ class Followed:
 
 
 def follow(
-    names: Names,
+    names: NameUsage,
     guesses: Iterable[str],
     given: Collection[str],
     scope: Mapping[str, Any],
@@ -71,7 +71,7 @@ def follow(
     links of its value if only the cores have that.
     """
     found = Followed()
-    anywhere = NameUse(Read(line=1, assigned_before=frozenset()), is_guess=True)
+    anywhere = NameUse(FirstRead(line=1, assigned_before=frozenset()), is_guess=True)
     waiting = [(name, NameUse(read)) for name, read in names.reads.items()]
     guessed = [(name, anywhere) for name in guesses if name in scope]
     while waiting or guessed:

@@ -47,7 +47,7 @@ def listen(shared_state: "SharedState | None") -> None:
     patching.add(builtins, **{MARKER: assigns, _PART_MARKER: assigns_part})
 
 
-class PartMarking(ast.NodeTransformer):
+class PartAssignmentMarker(ast.NodeTransformer):
     """Marks the assignments to attributes and keys with these labels, outside functions."""
 
     def __init__(self, labels: Collection[Hashable]) -> None:
@@ -69,7 +69,7 @@ class PartMarking(ast.NodeTransformer):
     visit_AsyncFunctionDef = visit_ClassDef = visit_FunctionDef
 
 
-class Marking(ast.NodeTransformer):
+class AssignmentMarker(ast.NodeTransformer):
     """Marks a cell's assignments to names. `owned` has the names that a step has assigned.
 
     It leaves alone all classes, and the functions that run no cell magic.

@@ -21,7 +21,7 @@ from xla_magics.sharing.values.placeholders import (
     holds_placeholder,
     without_placeholders,
 )
-from xla_magics.source.names import Names
+from xla_magics.source.names import NameUsage
 
 _BY_RANK = "was asked for with `--out`, as a list by rank, and has changed on the cores since"
 _UNSET = "is unset, since the budget ended the step that was to assign it"
@@ -369,7 +369,7 @@ class NameOwnership:
             return self._followed[name]
         return scan.box(name, scope[name]) if name in scope else None
 
-    def notes_on_names(self, names: Names, found: Followed) -> Iterator[str]:
+    def notes_on_names(self, names: NameUsage, found: Followed) -> Iterator[str]:
         """Yields what to tell the user about the names that a run is about to read."""
         read = {name: self._owned[name] for name in found.uses if name in self._owned}
         lost = {name: owned for name, owned in read.items() if owned.is_lost}

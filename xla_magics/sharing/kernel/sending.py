@@ -26,7 +26,7 @@ from xla_magics.sharing.values.identity import (
     TENSOR,
 )
 from xla_magics.sharing.values.kinds import WHOLE, Fields, Part
-from xla_magics.source.names import Names
+from xla_magics.source.names import NameUsage
 
 _PACKED_APART = frozenset(
     {Part.ELEMENTS, Part.SHELL}
@@ -70,7 +70,7 @@ class Sending:
         if error_type:
             self.scan.close()
 
-    def pack(self, names: Names, bound: Mapping[str, Node] = {}) -> set[str]:
+    def pack(self, names: NameUsage, bound: Mapping[str, Node] = {}) -> set[str]:
         """Fill the parcel, and return the names that it had to leave out.
 
         Those cannot be sent, and the cell can do without them. It raises for one that the cell

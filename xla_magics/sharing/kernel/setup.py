@@ -17,7 +17,7 @@ from xla_magics.sharing.values.pickling import digest_of
 from xla_magics.sharing.values.placeholders import without_placeholders
 from xla_magics.sharing.values.settings import Settings
 from xla_magics.source.cell import Cell
-from xla_magics.source.names import Names
+from xla_magics.source.names import NameUsage
 
 
 @dataclass(eq=False)
@@ -28,7 +28,7 @@ class Setup:
     """
 
     cell: Cell
-    names: Names
+    names: NameUsage
     # The values and settings that it found in the notebook, so that it does the same on the cores.
     inputs: dict[str, Any]
     settings: Settings

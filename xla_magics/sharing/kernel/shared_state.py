@@ -23,7 +23,7 @@ from xla_magics.sharing.kernel.sending import Sending
 from xla_magics.sharing.values.identity import ATOMS, is_users_module
 from xla_magics.sharing.values.kinds import Part
 from xla_magics.sharing.values.placeholders import UNBOUND, without_placeholders
-from xla_magics.source.names import Names
+from xla_magics.source.names import NameUsage
 
 _CHEAP = ATOMS | {types.ModuleType}  # an outdated name of these is refreshed, and not removed
 
@@ -33,7 +33,7 @@ class Plan:
     """What was worked out before a run, and is needed again to record its results."""
 
     sending: Sending
-    names: Names  # what the cell's own code reads and assigns
+    names: NameUsage  # what the cell's own code reads and assigns
     scope: Mapping[str, Any]  # the values that its names have in the notebook
     local: Collection[str]  # the variables of the function that runs the cell
     notes: list[str]  # for the user
@@ -54,7 +54,7 @@ class SharedState(NameOwnership):
 
     def plan(
         self,
-        names: Names,
+        names: NameUsage,
         given: Collection[str],
         local: Mapping[str, Any] | None = None,
         source: str | None = None,
@@ -172,7 +172,7 @@ class SharedState(NameOwnership):
         keys = [key for name in names for key in self.links_of(name).keys]
         linked = [*nodes, *self.heap.find(keys)]
         with Sending(self.heap, lambda scan: Followed(linked=linked)) as sending:
-            sending.pack(Names())
+            sending.pack(NameUsage())
         return sending
 
     def record_survey(
@@ -201,7 +201,7 @@ class SharedState(NameOwnership):
         """Yields what to tell the user about the objects that are about to be sent."""
         return notes.on_objects(sending, self.bound, self.heap.stale)
 
-    def _unnamed_code(self, names: Names) -> tuple[Any, ...]:
+    def _unnamed_code(self, names: NameUsage) -> tuple[Any, ...]:
         """Returns the code that a cell may use though no name of the notebook leads to it.
 
         That is the user's modules that it imports, and what the setup cell may have registered.

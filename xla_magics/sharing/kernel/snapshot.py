@@ -50,7 +50,7 @@ class _SnapshotKernelHeap(KernelHeap):
     def withholds(self, node: Node) -> bool:
         """Whether a tensor goes as an empty weight: a large one that is or shares a weight."""
         value = node.value
-        if not (arrays.is_tensor(value) and empty_weights.is_worth_it(value)):
+        if not (arrays.is_tensor(value) and empty_weights.may_be_empty(value)):
             return False
         if arrays.is_weight(value) and value.is_cpu:
             self._weights.add(arrays.span_of(value))  # a `state_dict` has views of it

@@ -7,7 +7,7 @@ from typing import Any
 from xla_magics.errors import XlaMagicsError
 from xla_magics.sharing.changes.following import NameUse
 from xla_magics.sharing.values.placeholders import UNBOUND, Placeholder, holds_placeholder
-from xla_magics.source.names import Names
+from xla_magics.source.names import NameUsage
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,9 @@ class UnsetNames:
         ]
         return "\n".join(filter(None, sentences))
 
-    def check_step(self, name: str, use: NameUse, names: Names, is_on_cores: bool) -> Iterator[str]:
+    def check_step(
+        self, name: str, use: NameUse, names: NameUsage, is_on_cores: bool
+    ) -> Iterator[str]:
         """Refuses a step that reads a withheld name. Yields a note where it only may read it."""
         if use.is_guess:
             return

@@ -33,12 +33,12 @@ def make(shape: Sequence[int], dtype: "torch.dtype") -> "torch.Tensor":
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, tuple(shape))
 
 
-def is_blank(tensor: "torch.Tensor") -> bool:
+def is_empty(tensor: "torch.Tensor") -> bool:
     """Whether a tensor is an empty weight, or a view of one."""
     return _is_dense(tensor) and tensor.is_cpu and tensor.untyped_storage().data_ptr() in _memories
 
 
-def is_worth_it(tensor: "torch.Tensor") -> bool:
+def may_be_empty(tensor: "torch.Tensor") -> bool:
     """Whether a tensor may be replaced by an empty weight: it is large and holds floats.
 
     Integers may be indices, and a small weight may be a setting, such as a temperature.

@@ -35,7 +35,7 @@ _SAVING = {
 }
 
 
-class Skipped:
+class SkippedCode:
     """What a cell would have assigned, changed and saved, from the statement around `line` on."""
 
     def __init__(self, cell: Cell, line: int, namespace: dict[str, Any]) -> None:

@@ -15,9 +15,10 @@ from typing import Any, NoReturn
 
 from xla_magics.base.debug_log import Suppressed
 from xla_magics.base.frames import frames
-from xla_magics.base.patching import add, wrap
+from xla_magics.base.patching import wrap
 from xla_magics.fit.trace.sandbox import landlock
 from xla_magics.fit.trace.sandbox.overlay import WRITE_FLAGS, Overlay, real_path
+from xla_magics.integrations.registry import INTEGRATIONS
 
 # For each audit event that changes a file, the positions of its paths and of their `dir_fd`.
 _FILE_EVENTS: dict[str, tuple[tuple[int, int | None], ...]] = {
@@ -53,9 +54,6 @@ _OUTWARD_EVENTS = {
     **dict.fromkeys(_NETWORK_EVENTS, "opens a connection"),
 }
 _LOADER_MODULES = {"torch.utils.data.dataloader", "torch.utils.data._utils.pin_memory"}
-# The variables that name a library's home, and the folders in it that are caches.
-_CACHES_IN_HOMES = {"HF_HOME": ("hub", "datasets", "modules", "xet"), "TORCH_HOME": ("hub",)}
-_HUB_CONSTANTS = "huggingface_hub.constants"
 
 
 class Guard:
@@ -93,7 +91,8 @@ class Guard:
         self._caches = []
         landlock.allow_writes_only_in([self._folder, "/dev"])
         _shut_connections()
-        _take_hub_offline()
+        for library in INTEGRATIONS:
+            library.go_offline()
         self._halt = halt
 
     def _may_write(self, name: str) -> bool:
@@ -126,15 +125,12 @@ def _make_cache_folders() -> list[str]:
 
     These are not diverted, since a library's native code must find a download at its real path.
     """
-    folders = [
-        os.environ.get("XDG_CACHE_HOME") or "~/.cache",
-        os.environ.get("HF_HUB_CACHE"),
-        os.environ.get("HF_DATASETS_CACHE"),
-    ]
-    for variable, caches in _CACHES_IN_HOMES.items():
-        if home := os.environ.get(variable):
-            folders += [os.path.join(home, cache) for cache in caches]
-    real = [os.path.realpath(os.path.expanduser(folder)) for folder in folders if folder]
+    folders = [os.environ.get("XDG_CACHE_HOME") or "~/.cache"]
+    if torch_home := os.environ.get("TORCH_HOME"):
+        folders.append(os.path.join(torch_home, "hub"))
+    for library in INTEGRATIONS:
+        folders += library.cache_folders()
+    real = [os.path.realpath(os.path.expanduser(folder)) for folder in folders]
     # One that holds the working folder would expose the user's own files.
     real = [folder for folder in real if not f"{os.getcwd()}/".startswith(f"{folder}/")]
     for folder in real:
@@ -146,16 +142,6 @@ def _make_cache_folders() -> list[str]:
 def _is_loading_data() -> bool:
     """Whether the caller is inside a DataLoader, which may start workers and fetch its data."""
     return any(frame.f_globals.get("__name__") in _LOADER_MODULES for frame in frames())
-
-
-def _take_hub_offline() -> None:
-    """Have a model that is built again find its config without a connection.
-
-    huggingface_hub 2.8 reads this variable only when it is imported, so its copy is set too.
-    """
-    os.environ["HF_HUB_OFFLINE"] = "1"
-    if constants := sys.modules.get(_HUB_CONSTANTS):
-        add(constants, HF_HUB_OFFLINE=True)
 
 
 def _shut_connections() -> None:
