@@ -1,8 +1,10 @@
 """The environment variables for a child process that imports torch_xla or loads libtpu."""
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
-from xla_magics.base.hardware import Layout
+if TYPE_CHECKING:  # it brings psutil, which `explain` must do without
+    from xla_magics.base.hardware import Layout
 
 # With either of these set, torch_xla keeps float32 tensors as bfloat16 on the device.
 BFLOAT16_SWITCHES = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
@@ -45,7 +47,7 @@ _FLAGS_ADDED_ON_IMPORT = {
 }
 
 
-def core_environment(layout: Layout, notebook: Mapping[str, str]) -> dict[str, str]:
+def core_environment(layout: "Layout", notebook: Mapping[str, str]) -> dict[str, str]:
     """Return the environment that the cores start with, given the notebook's own."""
     # Otherwise importing torch_xla starts a pool of processes for a compiler that XLA does not use.
     environment = {"TORCH_WARM_POOL": "0", **notebook}
