@@ -3,6 +3,7 @@
 python benchmarks/speed.py [PART ...]    # the functions that are listed at the end
 """
 
+import compileall
 import contextlib
 import json
 import statistics
@@ -71,7 +72,7 @@ def own_time(device, width, steps, logs=False):
 PLAIN = "torch_xla.debug.profiler.maybe_get_jax = lambda **_: None\n%unload_ext xla_magics"
 ROUNDS = 21
 LOGGED = 384  # the width at which a step takes about 25 ms
-RELEASE = "6591307"
+RELEASE, RELEASE_COMMIT = "0.2.0", "6591307"
 RESNET = "import torchvision; model = torchvision.models.resnet50()"
 
 
@@ -111,9 +112,10 @@ def released_tree():
     """A folder with the latest release, from this repository's history."""
     with tempfile.TemporaryDirectory() as folder:
         archive = subprocess.check_output(
-            ["git", "archive", RELEASE], cwd=Path(__file__).parents[1]
+            ["git", "archive", RELEASE_COMMIT], cwd=Path(__file__).parents[1]
         )
         subprocess.run(["tar", "-xC", folder], input=archive, check=True)
+        compileall.compile_dir(f"{folder}/xla_magics", quiet=1)  # as ours is
         yield folder
 
 

@@ -2,11 +2,13 @@
 
 import ast
 import collections
+import re
 from pathlib import Path
 
 import xla_magics
 
-MODULES = sorted(Path(xla_magics.__file__).parent.rglob("*.py"))
+PACKAGE = Path(xla_magics.__file__).parent
+MODULES = sorted(PACKAGE.rglob("*.py"))
 MOST_FILES_IN_A_FOLDER = 25
 
 
@@ -22,3 +24,9 @@ def test_no_two_public_classes_share_a_name():
 def test_no_folder_is_crowded():
     counts = collections.Counter(path.parent for path in MODULES)
     assert [folder for folder, count in counts.items() if count > MOST_FILES_IN_A_FOLDER] == []
+
+
+def test_the_architecture_page_names_files_that_exist():
+    page = (PACKAGE.parent / "docs" / "architecture.md").read_text()
+    named = re.findall(r"`(\w+/[\w/]+\.py)`", page)
+    assert named and [name for name in named if not (PACKAGE / name).exists()] == []
