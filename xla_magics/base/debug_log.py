@@ -13,9 +13,9 @@ else:
     logger.setLevel(logging.WARNING)  # a notebook that debugs its own code should not hear ours
 
 
-def log_suppressed(doing: str) -> None:
-    """In an `except` block, log the error that is being dropped, and what we were doing."""
-    logger.debug("xla_magics ignored an error while %s", doing, exc_info=True)
+def log_suppressed(doing: str, error: BaseException | None = None) -> None:
+    """Log a dropped error, by default the one being handled, and what we were doing."""
+    logger.debug("xla_magics ignored an error while %s", doing, exc_info=error or True)
 
 
 class Suppressed:

@@ -28,7 +28,7 @@ class CellHooks(ast.NodeTransformer):
         self._session.monitor.mark("cell")
 
     def visit(self, node: ast.AST) -> Any:
-        """Brings home what this code reads, and marks its assignments and its stale reads.
+        """Brings home what this code reads, and marks its assignments to names and stale parts.
 
         IPython shows its transformers all code that it is about to run, under `%%time` too. The
         marks are needed because `best = 0`, run again, changes nothing that could be seen

@@ -51,7 +51,7 @@ class InKernel(LoopContext, ast.NodeTransformer):
     """One cell that runs in the kernel, and the context that `log` and `Checkpoint` see there.
 
     For as long as the cell runs, torch's samplers are patched so that `gather` knows their order.
-    These are the only patches that the kernel ever gets, and they go when the cell ends.
+    The patches go when the cell ends.
     """
 
     def __init__(

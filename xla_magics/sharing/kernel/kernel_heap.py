@@ -280,10 +280,9 @@ def _write_all(new: dict[Node, Elements]) -> list[Node]:
             writes |= {node: pool.submit(_write_elements, node, new[node]) for node in nodes}
     failed = []
     for node, write in writes.items():
-        try:
-            write.result()
-        except Exception:
-            log_suppressed("writing the elements that came from the cores")
+        # Raising it here would put this frame in its traceback, and keep the callers' values alive.
+        if error := write.exception():
+            log_suppressed("writing the elements that came from the cores", error)
             failed.append(node)
     return failed
 

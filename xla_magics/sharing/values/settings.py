@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from xla_magics.base import patching
+from wrapt import register_post_import_hook
+
 from xla_magics.sharing.values import switches
 
 # The runtime reads these once, or sets them for each core: they never follow the notebook.
@@ -60,7 +61,7 @@ class _Logger:
         logger.setLevel(self.level)
         if self.handlers is None:  # it may set a level of its own when it is imported
             package = logger.name.partition(".")[0]
-            patching.on_import(package, lambda _: logger.setLevel(self.level))
+            register_post_import_hook(lambda _: logger.setLevel(self.level), package)
         else:
             logger.propagate = self.propagate
             for old in logger.handlers:

@@ -6,7 +6,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from xla_magics.base import patching
+from wrapt import register_post_import_hook
 
 Switches = dict[tuple[str, str], Any]  # by module and setter
 
@@ -37,7 +37,8 @@ def write(switches: Switches) -> None:
 def write_once_imported(switches: Switches) -> None:
     """Set each switch once its module is imported: the kernel imports only what the user does."""
     for (module_name, setter), value in switches.items():
-        patching.on_import(module_name, functools.partial(_write_one, module_name, setter, value))
+        write_it = functools.partial(_write_one, module_name, setter, value)
+        register_post_import_hook(write_it, module_name)
 
 
 def _write_one(module_name: str, setter: str, value: object, module: ModuleType) -> None:
