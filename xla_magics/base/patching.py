@@ -13,6 +13,7 @@ only keeps the two built-in names through which its cells report their assignmen
 
 import contextlib
 import functools
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -294,6 +295,8 @@ def _if_the_patch_fails(undo: Callable[..., object], *args: object) -> None:
 _warned: list[str] = []
 _unheard: list[str] = []  # the warnings that came while nobody listened
 _listeners: list[Callable[[str], None]] = []
+# A DataLoader's worker must not write to its core's channel, so it prints its warnings.
+os.register_at_fork(after_in_child=_listeners.clear)
 
 
 def warn_of_missing(target: str, without_it: str) -> None:
@@ -321,7 +324,8 @@ def warning_through(tell: Callable[[str], None]) -> Iterator[None]:
             tell(warning)
         yield
     finally:
-        _listeners.remove(tell)
+        if tell in _listeners:  # or else the cell has forked
+            _listeners.remove(tell)
 
 
 def _describe_failure(target: str, problem: str, without_it: str) -> str:

@@ -47,7 +47,7 @@ class Tracer:
             )
 
     def trace(self, trace_subject: TraceSubject, setting: TraceSetting) -> Capture:
-        """Trace the cell with this setting. Any failure is raised as an `XlaMagicsError`."""
+        """Trace the cell with this setting. Its failure is raised as an `XlaMagicsError`."""
         files = self._folder / "files"  # all that the cell writes goes here
         shutil.rmtree(files, ignore_errors=True)
         files.mkdir(exist_ok=True)

@@ -1,9 +1,7 @@
 """Rewrites the user's code so that a trace can steer its loops, and see its branches.
 
 A loop takes its items through the `run` method of `HOOK`, and an `if` that may turn later gives its
-test to `decide`. fit/trace/loops.py has those methods. It cuts a loop short only when that calls
-the same model again, runs a backward pass or takes a loader's batches: cutting a loop over layers
-would change the answer.
+test to `decide`. fit/trace/loops.py has those methods. It decides when to cut a loop short.
 """
 
 import ast

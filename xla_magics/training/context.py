@@ -59,7 +59,7 @@ class LoopContext:
 
     @contextlib.contextmanager
     def counting_steps(self, on_update: Callable[[Any], None] | None = None) -> Iterator[None]:
-        """Count the steps meanwhile, where no core's probe does, and call `on_update` for each."""
+        """Count the steps meanwhile, where no core's probe does. `on_update` hears each update."""
         from torch.optim.optimizer import register_optimizer_step_post_hook
 
         def count(optimizer: "torch.optim.Optimizer", *_: object) -> None:

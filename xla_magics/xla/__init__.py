@@ -1,7 +1,8 @@
 """All that touches torch_xla: the device, its memory, collectives, fixes and the rehearsal.
 
 Only this package and the fit's tracer import torch_xla. Importing this file imports neither torch
-nor torch_xla, so the kernel may, and it uses only the calls below.
+nor torch_xla, so the kernel may, and it uses only the calls below. It also reads the plain records
+in `graph_records` and `launch_records`.
 """
 
 import sys

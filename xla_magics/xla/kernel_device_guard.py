@@ -12,7 +12,9 @@ from collections.abc import Callable, Collection, Iterator
 from types import CodeType
 from typing import Any
 
-from xla_magics.base.patching import on_import, replace, wrap
+from wrapt import register_post_import_hook
+
+from xla_magics.base.patching import replace, wrap
 
 # Those of `_XLAC`'s functions that start the runtime, and need no tensor on the device.
 _STARTERS = re.compile(
@@ -60,7 +62,8 @@ def _refusing_the_device() -> Iterator[None]:
             stack.enter_context(_refusing_tensors())
 
     with contextlib.ExitStack() as stack:
-        on_import("torch_xla", guard)
+        # Not `on_import`, which would let the cell go on unguarded if this failed.
+        register_post_import_hook(guard, "torch_xla")
         try:
             yield
         finally:

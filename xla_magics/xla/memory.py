@@ -118,7 +118,7 @@ class MemoryMeter:
             self.read()
 
     def read(self) -> DeviceMemory | None:
-        """Take a reading, on the core's own thread."""
+        """Take a reading. In a rehearsal, only the core's own thread may."""
         if self._on_tpu:
             self._last = measure_tpu(self.device)
         elif not self._own_devices:  # a count would touch the tensors of another running thread

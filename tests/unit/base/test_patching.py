@@ -1,6 +1,7 @@
 """A patch is checked and recorded, and an untested version is named."""
 
 import importlib
+import multiprocessing
 import sys
 import types
 import uuid
@@ -151,3 +152,15 @@ def test_a_newer_torch_xla_gets_one_warning(monkeypatch, capsys, version, warnin
     for _ in range(2):
         installation.check_installation()
     assert capsys.readouterr().err.count(f"torch_xla {version} is newer") == warnings
+
+
+def test_a_forked_worker_prints_its_warning_and_leaves_its_core_s_listener_alone(tmp_path, capfd):
+    heard = tmp_path / "heard"
+    worker = multiprocessing.get_context("fork").Process(
+        target=patching.warn_of_missing, args=("library.moved", "Flipping will not work.")
+    )
+    with patching.warning_through(heard.write_text):
+        heard.unlink(missing_ok=True)
+        worker.start()
+        worker.join()
+    assert "Flipping will not work." in capfd.readouterr().err and not heard.exists()

@@ -1,4 +1,4 @@
-"""Installs every patch of a core process, and tells each how to find what it needs of its core.
+"""Installs the features' patches in a core process, and gives each what it needs of its core.
 
 The features in `training` and `xla` know nothing of `Core`. Each declares a small protocol, which
 `Core` or `CoreRun` meets, or takes a few callables. The order matters where two patches wrap the

@@ -1,9 +1,10 @@
 """Run the user's loops only for the passes that can show something new.
 
 A trace rewrites the user's loops and branches (`source/loop_rewriting.py`), so that they call
-`Loops`. A loop is cut once it only repeats itself: it calls the same model again, runs a backward
-pass or takes a loader's batches. Cutting any other, such as one over layers, would change the
-answer. The rest of a cut loop is *skimmed*: its items are looked at, and a few of them are run.
+`Loops`. A loop is cut once it only repeats itself, as when it calls the same model again, runs a
+backward pass or takes a loader's batches. `LoopActivity` has all the cases. Cutting a loop over
+layers would change the answer. The rest of a cut loop is *skimmed*: its items are looked at, and a
+few of them are run.
 """
 
 import itertools

@@ -1,7 +1,7 @@
 """The `Checkpoint` class, which keeps the loop's position and decides where it is saved.
 
-A save is taken where one of our generators is resumed, between two batches or two epochs. It is
-only taken after an update, so that the gradients which led to it need not be saved. When a
+A save is taken where one of our generators is resumed, between two batches or two epochs. While
+gradients may be pending, it waits for the next update, so that they need not be saved. When a
 generator is closed instead, leaving.py tells a `break`, which saves, from an error, which does not.
 """
 

@@ -175,7 +175,7 @@ class _SeededDataset(wrapt.ObjectProxy):  # type: ignore[type-arg]
     A `worker_init_fn` can treat it as the data set.
     """
 
-    seeds_its_batches = True  # tells xla/loaders.py not to seed them again
+    seeds_its_batches = True  # tells xla/loaders/data_loaders.py not to seed them again
 
     def __init__(self, dataset: Any, fetcher: _SeededFetcher) -> None:
         super().__init__(dataset)
