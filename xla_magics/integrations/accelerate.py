@@ -14,15 +14,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from xla_magics.base.environment import BFLOAT16_SWITCHES
-from xla_magics.base.patching import (
-    Original,
-    UnsafeMethods,
-    on_import,
-    replace,
-    require,
-    wrap,
-    wrap_everywhere,
-)
+from xla_magics.base.import_patches import UnsafeMethods, on_import
+from xla_magics.base.patching import Original, replace, require, wrap, wrap_everywhere
 from xla_magics.integrations.interface import Runtime, TrainingFramework
 
 if TYPE_CHECKING:

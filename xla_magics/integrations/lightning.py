@@ -8,7 +8,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from xla_magics.base.patching import Original, on_import, replace, warn_of_missing, wrap
+from xla_magics.base.import_patches import on_import, warn_of_missing
+from xla_magics.base.patching import Original, replace, wrap
 from xla_magics.integrations.interface import Runtime, TraceControls, TrainingFramework
 
 if TYPE_CHECKING:

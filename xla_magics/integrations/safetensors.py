@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterable
 from types import ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from xla_magics.base.patching import Original, on_import, wrap_everywhere
+from xla_magics.base.import_patches import on_import
+from xla_magics.base.patching import Original, wrap_everywhere
 from xla_magics.base.type_checks import is_a
 from xla_magics.integrations.interface import Integration, NativeFileCall, TraceControls
 

@@ -3,7 +3,8 @@
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from xla_magics.base.patching import on_import, replace
+from xla_magics.base.import_patches import on_import
+from xla_magics.base.patching import replace
 from xla_magics.integrations.interface import Integration, TraceControls
 
 if TYPE_CHECKING:

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from xla_magics.base.patching import Original, on_import, replace, wrap
+from xla_magics.base.import_patches import on_import
+from xla_magics.base.patching import Original, replace, wrap
 from xla_magics.integrations.interface import Integration
 
 

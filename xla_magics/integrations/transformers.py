@@ -14,14 +14,8 @@ from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from xla_magics.base.patching import (
-    Original,
-    UnsafeMethods,
-    on_import,
-    replace,
-    warn_of_missing,
-    wrap,
-)
+from xla_magics.base.import_patches import UnsafeMethods, on_import, warn_of_missing
+from xla_magics.base.patching import Original, replace, wrap
 from xla_magics.base.type_checks import has_weights_on_device, is_a
 from xla_magics.errors import XlaMagicsError
 from xla_magics.integrations.interface import Runtime, TraceControls, TrainingFramework

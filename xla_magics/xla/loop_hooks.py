@@ -12,7 +12,8 @@ import torch_xla.core.xla_model as xm
 from torch_xla import _XLAC
 from torch_xla.distributed.parallel_loader import PerDeviceLoader
 
-from xla_magics.base.patching import on_import, wrap
+from xla_magics.base.import_patches import on_import
+from xla_magics.base.patching import wrap
 from xla_magics.training import observer
 from xla_magics.training.accumulation import hooks
 

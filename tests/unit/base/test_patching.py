@@ -9,7 +9,7 @@ import uuid
 import pytest
 
 from xla_magics import XlaMagicsError
-from xla_magics.base import installation, patching
+from xla_magics.base import import_patches, installation, patching
 
 
 @pytest.fixture
@@ -60,8 +60,9 @@ def package(tmp_path, monkeypatch):
     (tmp_path / name / "scores.py").write_text(SCORES)
     (tmp_path / name / "rows.py").write_text("count = 1")
     monkeypatch.syspath_prepend(tmp_path)
-    for state, empty in (("targets", set()), ("_warned", []), ("_unheard", [])):
-        monkeypatch.setattr(patching, state, empty)
+    monkeypatch.setattr(patching, "targets", set())
+    monkeypatch.setattr(import_patches, "_warned", [])
+    monkeypatch.setattr(import_patches, "_unheard", [])
     yield name
     for module in [each for each in sys.modules if each.startswith(name)]:
         del sys.modules[module]
@@ -72,11 +73,13 @@ def patch_what_has_moved(module):
 
 
 def test_a_patch_waits_for_the_import(package):
-    patching.on_import(f"{package}.rows", lambda rows: patching.replace(rows, count=2), "Lost.")
+    import_patches.on_import(
+        f"{package}.rows", lambda rows: patching.replace(rows, count=2), "Lost."
+    )
     importlib.import_module(package)
     assert f"{package}.rows" not in sys.modules
     assert importlib.import_module(f"{package}.rows").count == 2
-    assert patching.warnings_so_far() == []
+    assert import_patches.warnings_so_far() == []
 
 
 @pytest.mark.parametrize("fail", [patch_what_has_moved, lambda module: module.moved])
@@ -88,12 +91,12 @@ def test_a_patch_that_fails_is_undone_and_the_import_goes_on(package, fail):
         patching.add(module, added=1)
         fail(module)
 
-    patching.on_import(f"{package}.scores", patch, "Scores will be slow.")
+    import_patches.on_import(f"{package}.scores", patch, "Scores will be slow.")
     scores = importlib.import_module(f"{package}.scores")
     assert (scores.Scorer().size(), scores.Scorer().name(), scores.double(2)) == (1, "base", 4)
     assert "name" not in vars(scores.Scorer) and not hasattr(scores, "added")
     assert patching.targets == set()
-    [warning] = patching.warnings_so_far()
+    [warning] = import_patches.warnings_so_far()
     assert warning.startswith("Scores will be slow.") and "moved" in warning
 
 
@@ -102,29 +105,29 @@ def test_a_failure_leaves_the_patches_that_its_imports_set_off(package):
         importlib.import_module(f"{package}.rows")
         patch_what_has_moved(module)
 
-    patching.on_import(f"{package}.rows", lambda rows: patching.replace(rows, count=2))
-    patching.on_import(f"{package}.scores", patch)
+    import_patches.on_import(f"{package}.rows", lambda rows: patching.replace(rows, count=2))
+    import_patches.on_import(f"{package}.scores", patch)
     importlib.import_module(f"{package}.scores")
-    assert sys.modules[f"{package}.rows"].count == 2 and len(patching.warnings_so_far()) == 1
+    assert sys.modules[f"{package}.rows"].count == 2 and len(import_patches.warnings_so_far()) == 1
 
 
 def test_a_module_that_has_moved_is_noticed_unless_it_is_optional(package):
-    patching.on_import(f"{package}.optional", print)
-    patching.on_import(f"{package}.older.scores", print, "Lost.")
-    assert patching.warnings_so_far() == []
+    import_patches.on_import(f"{package}.optional", print)
+    import_patches.on_import(f"{package}.older.scores", print, "Lost.")
+    assert import_patches.warnings_so_far() == []
     importlib.import_module(package)
-    [warning] = patching.warnings_so_far()
+    [warning] = import_patches.warnings_so_far()
     assert f"`{package}.older.scores`" in warning
 
 
 @pytest.mark.parametrize("order", [("rows", "scores"), ("scores", "rows")])
 @pytest.mark.parametrize("has_moved", [False, True])
 def test_only_a_call_that_would_go_wrong_is_refused(package, order, has_moved):
-    unsafe = patching.UnsafeMethods(
+    unsafe = import_patches.UnsafeMethods(
         f"{package}.scores", "Scorer", ("score",), lambda scorer: scorer.drops_rows
     )
     patch = patch_what_has_moved if has_moved else id
-    patching.on_import(f"{package}.rows", patch, "Rows are lost.", unsafe)
+    import_patches.on_import(f"{package}.rows", patch, "Rows are lost.", unsafe)
     for name in order:
         importlib.import_module(f"{package}.{name}")
     scorer = sys.modules[f"{package}.scores"].Scorer()
@@ -139,11 +142,11 @@ def test_only_a_call_that_would_go_wrong_is_refused(package, order, has_moved):
 
 def test_a_warning_waits_for_a_listener_and_is_told_once(package):
     heard = []
-    patching.warn_of_missing("library.early", "Lost.")
+    import_patches.warn_of_missing("library.early", "Lost.")
     for _ in range(2):
-        with patching.warning_through(heard.append):
-            patching.warn_of_missing("library.late", "Lost.")
-    assert heard == patching.warnings_so_far() and len(heard) == 2
+        with import_patches.warning_through(heard.append):
+            import_patches.warn_of_missing("library.late", "Lost.")
+    assert heard == import_patches.warnings_so_far() and len(heard) == 2
 
 
 @pytest.mark.parametrize(("version", "warnings"), [("2.9.1", 0), ("2.10.0+git1a", 1), ("3.0", 1)])
@@ -157,9 +160,9 @@ def test_a_newer_torch_xla_gets_one_warning(monkeypatch, capsys, version, warnin
 def test_a_forked_worker_prints_its_warning_and_leaves_its_core_s_listener_alone(tmp_path, capfd):
     heard = tmp_path / "heard"
     worker = multiprocessing.get_context("fork").Process(
-        target=patching.warn_of_missing, args=("library.moved", "Flipping will not work.")
+        target=import_patches.warn_of_missing, args=("library.moved", "Flipping will not work.")
     )
-    with patching.warning_through(heard.write_text):
+    with import_patches.warning_through(heard.write_text):
         heard.unlink(missing_ok=True)
         worker.start()
         worker.join()

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from xla_magics.base.patching import add, on_import, replace
+from xla_magics.base.import_patches import on_import
+from xla_magics.base.patching import add, replace
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"  # a core's widgets reach no browser
 _publishers: list[Callable[..., None]] = []  # each takes a Display's fields, but for its rank

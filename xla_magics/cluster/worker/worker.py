@@ -9,7 +9,7 @@ import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from xla_magics.base import patching
+from xla_magics.base import import_patches
 from xla_magics.base.debug_log import Suppressed
 from xla_magics.base.frames import is_users_file, labels
 from xla_magics.cluster import messages
@@ -183,7 +183,7 @@ class Worker:
                 if run.is_skipped:
                     gate.is_over_budget = True
                     gate.stop()
-                with core_run.context.running(), patching.warning_through(self.core.note):
+                with core_run.context.running(), import_patches.warning_through(self.core.note):
                     exec(statements, namespace)
                     result = eval(expression, namespace) if expression else None
                     return _Ending(has_ended=True, result=result)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch_xla import _XLAC
 
-from xla_magics.base import patching
+from xla_magics.base import import_patches
 from xla_magics.base.figures import KIB, MIB
 from xla_magics.base.frames import frames, is_users_file, package_of
 from xla_magics.base.patching import add, replace, wrap
@@ -189,7 +189,7 @@ class Recorder(Listener):
         graphs = tuple(step.graph for step in steps)
         main = max(steps, key=lambda step: (bool(step.work), step.prepared.unfused_bytes))
         self._caveats += self.loaders.describe(varying=True)
-        self._caveats += patching.warnings_so_far()
+        self._caveats += import_patches.warnings_so_far()
         self._caveats += caveats.about_steps(graphs, progress.now.passes > 0)
         self._caveats += caveats.about_unsharded(
             holdings_counter.unsharded_weights, [*holdings_counter.unsharded_inputs]

@@ -6,7 +6,8 @@ torch_xla 2.8 imports JAX on every batch to name a scope, and warns each time if
 import sys
 from types import ModuleType
 
-from xla_magics.base.patching import on_import, replace
+from xla_magics.base.import_patches import on_import
+from xla_magics.base.patching import replace
 
 
 def install() -> None:
