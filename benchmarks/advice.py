@@ -17,7 +17,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from xla_magics.advice.explain import explain
 from xla_magics.base.figures import GIB
 from xla_magics.base.targets import TARGETS
-from xla_magics.fit.hlo.libtpu.compiler import Compiler
+from xla_magics.fit.hlo.tpu_compiler.compiler import Compiler
 from xla_magics.fit.process_limits import ProcessLimits
 from xla_magics.fit.request import Request
 from xla_magics.fit.run import open_judge

@@ -16,7 +16,7 @@ from xla_magics.base.figures import GIB
 from xla_magics.base.installation import has_libtpu
 from xla_magics.base.targets import TARGETS
 from xla_magics.fit.hlo import estimate
-from xla_magics.fit.hlo.libtpu.compiler import Compiler
+from xla_magics.fit.hlo.tpu_compiler.compiler import Compiler
 from xla_magics.fit.process_limits import ProcessLimits
 from xla_magics.fit.request import Request
 from xla_magics.fit.run import open_judge

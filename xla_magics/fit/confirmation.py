@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from xla_magics.base.debug_log import Suppressed
-from xla_magics.fit.hlo.libtpu.compiler import Compiler, CompilerOutOfRam
+from xla_magics.fit.hlo.tpu_compiler.compiler import Compiler, CompilerOutOfRam
 from xla_magics.fit.need import with_need, with_refusal
 from xla_magics.fit.request import Request
 from xla_magics.fit.result import Candidate

@@ -11,7 +11,7 @@ from xla_magics.diagnose.batch_memory import keep_global_batch
 from xla_magics.errors import XlaMagicsError
 from xla_magics.fit.confirmation import with_compile
 from xla_magics.fit.estimator import with_estimate
-from xla_magics.fit.hlo.libtpu.compiler import Compiler
+from xla_magics.fit.hlo.tpu_compiler.compiler import Compiler
 from xla_magics.fit.partitioner import Partitioner
 from xla_magics.fit.phases import with_phases
 from xla_magics.fit.request import Request

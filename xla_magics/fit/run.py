@@ -12,7 +12,7 @@ from xla_magics.base.installation import check_installation, has_libtpu
 from xla_magics.errors import XlaMagicsError
 from xla_magics.fit import search
 from xla_magics.fit.conclusions import Conclusions
-from xla_magics.fit.hlo.libtpu.compiler import Compiler
+from xla_magics.fit.hlo.tpu_compiler.compiler import Compiler
 from xla_magics.fit.judge import Judge
 from xla_magics.fit.partitioner import Partitioner
 from xla_magics.fit.process_limits import NoAnswer, ProcessLimits

@@ -12,7 +12,7 @@ from kernel import NO_COMPILER
 from xla_magics import XlaMagicsError, explain
 from xla_magics.base.targets import TARGETS
 from xla_magics.fit.hlo import traced_module
-from xla_magics.fit.hlo.libtpu.compiler import Compiler
+from xla_magics.fit.hlo.tpu_compiler.compiler import Compiler
 from xla_magics.fit.process_limits import ProcessLimits
 
 TRACE = """

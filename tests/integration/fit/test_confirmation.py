@@ -9,7 +9,7 @@ from kernel import NO_COMPILER
 from xla_magics.base.targets import TARGETS
 from xla_magics.fit import run
 from xla_magics.fit.hlo import estimate
-from xla_magics.fit.hlo.libtpu.compiler import Compiled
+from xla_magics.fit.hlo.tpu_compiler.compiler import Compiled
 from xla_magics.fit.process_limits import NoAnswer, ProcessLimits
 from xla_magics.fit.request import Request
 from xla_magics.fit.views.progress import ProgressDisplay

@@ -9,7 +9,7 @@ import pytest
 
 from xla_magics.base.figures import MIB
 from xla_magics.base.flags import RunFlags
-from xla_magics.fit.hlo.libtpu import assignment
+from xla_magics.fit.hlo.tpu_compiler import assignment
 from xla_magics.fit.picture import make_picture
 
 SETUP = """

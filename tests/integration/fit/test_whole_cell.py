@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from xla_magics.fit.hlo.libtpu import stages
+from xla_magics.fit.hlo.tpu_compiler import stages
 from xla_magics.source.named_variable import Variable
 
 GIB = 2**30

@@ -2,7 +2,7 @@
 
 import pytest
 
-from xla_magics.fit.hlo.libtpu import assignment
+from xla_magics.fit.hlo.tpu_compiler import assignment
 from xla_magics.fit.picture import MemoryPicture, MemoryPoint, Share, make_picture
 from xla_magics.fit.trace_records import Graph, Origin
 from xla_magics.fit.views.picture import picture_html, picture_text

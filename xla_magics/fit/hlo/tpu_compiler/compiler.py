@@ -24,10 +24,10 @@ from xla_magics.base.figures import format_bytes
 from xla_magics.base.installation import packaged_libtpu
 from xla_magics.base.processes import describe_exit, end_child, start_child
 from xla_magics.base.targets import Target
-from xla_magics.fit.hlo.libtpu import stages
-from xla_magics.fit.hlo.libtpu.cache import Cache
-from xla_magics.fit.hlo.libtpu.stages import CompileStage
 from xla_magics.fit.hlo.live_ranges import Assignment, Buffer, Memory, Moment
+from xla_magics.fit.hlo.tpu_compiler import stages
+from xla_magics.fit.hlo.tpu_compiler.cache import Cache
+from xla_magics.fit.hlo.tpu_compiler.stages import CompileStage
 from xla_magics.fit.process_limits import NoAnswer, OutOfRam, ProcessLimits
 
 _ANSWER_FORMAT = 2  # part of the cache key, so that an answer with other fields is a miss
@@ -138,7 +138,7 @@ class Compiler:
             (folder / "job.json").write_text(json.dumps(job))
             with open(folder / "log", "wb") as log:
                 process = start_child(
-                    "xla_magics.fit.hlo.libtpu.pjrt",
+                    "xla_magics.fit.hlo.tpu_compiler.pjrt",
                     folder,
                     self._environment(folder, stage),
                     stderr=log,

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from xla_magics.base.figures import GIB
-from xla_magics.fit.hlo.libtpu import assignment
+from xla_magics.fit.hlo.tpu_compiler import assignment
 
 DUMPS = "dumps"  # a relative path, since a flag cannot hold one that has a space
 
