@@ -212,6 +212,12 @@ def test_a_fit_s_line_does_without_a_variable_that_is_gone(shell, parse):
     assert parse(new_line).flags == flags == RunFlags(cores=1, spmd=True)
 
 
+@pytest.mark.parametrize("line", ["", "--independent", "--spmd"])
+def test_a_fit_of_the_last_step_cannot_be_both_spmd_and_independent(shell, parse, line):
+    with pytest.raises(UsageError, match="--independent"):
+        fit_of_last_step(shell, parse(line), "--spmd --independent")
+
+
 @pytest.mark.parametrize("magic", ["tpu_step", "tpu_fit"])
 def test_spmd_cannot_be_independent(shell, magic):
     error = shell.run_cell(f"%%{magic} --spmd --independent\npass").error_in_exec

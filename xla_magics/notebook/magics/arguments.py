@@ -40,13 +40,12 @@ def read_run_flags(
     for `--spmd` together with `--independent`.
     """
     defaults = inherited or RunFlags()
-    independent = args.independent or defaults.independent
-    if inherited and args.spmd:
-        independent = False  # the user asks how the same cell would do under SPMD
+    # With `--spmd`, the user asks how an independent cell would do under SPMD instead.
+    inherits_independent = defaults.independent and not args.spmd
     flags = RunFlags(
         cores=defaults.cores if args.cores is None else args.cores,
         spmd=args.spmd or defaults.spmd,
-        independent=independent,
+        independent=args.independent or inherits_independent,
         accumulate=args.accumulate or defaults.accumulate,
         bf16=args.bf16 or defaults.bf16,
     )
