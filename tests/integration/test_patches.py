@@ -23,8 +23,21 @@ if importlib.util.find_spec("lightning"):
 IN_A_TRACE = """
 if importlib.util.find_spec("lightning"):
     import timm, torchvision, transformers.modeling_utils, transformers.trainer_callback
+    from xla_magics.integrations.huggingface_hub import HuggingFaceHub
+    from xla_magics.sharing.values.reductions import new_instance
+    HuggingFaceHub().go_offline()
+    new_instance(transformers.modeling_utils.PreTrainedModel)
 """
-OPTIONAL = ("accelerate", "lightning", "safetensors", "timm", "torchvision", "tqdm", "transformers")
+OPTIONAL = (
+    "accelerate",
+    "huggingface_hub",
+    "lightning",
+    "safetensors",
+    "timm",
+    "torchvision",
+    "tqdm",
+    "transformers",
+)
 FOR_TORCHVISION = "torch.nn.modules.module.Module.load_state_dict"
 
 
@@ -38,6 +51,8 @@ def test_every_patch_finds_its_target_and_is_listed(tmp_path):
         nb.run(f"os.environ['XDG_CACHE_HOME'] = '{tmp_path}/cache'")  # where a trace may write
         report = f"\nopen('cache/traced', 'w').write('\\n'.join({TARGETS}))"
         assert "ran no step" in nb.fail(f"%%tpu_fit{TOUCH_EVERYTHING}{IN_A_TRACE}{report}").text
+        nb.step("pass", cores=0)
+        found |= set(nb.value(TARGETS))  # the kernel's own
     found |= set((tmp_path / "cache/traced").read_text().splitlines())
     found = {t for t in found if not t.startswith("IPython.core")}  # where depends on its version
     absent = tuple(name for name in OPTIONAL if not importlib.util.find_spec(name))

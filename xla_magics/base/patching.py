@@ -14,7 +14,7 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from xla_magics.errors import XlaMagicsError
@@ -106,7 +106,10 @@ _temporary_blocks: list[contextlib.ExitStack] = []
 
 @contextlib.contextmanager
 def for_a_while() -> Iterator[None]:
-    """Put back, at the end of the block, whatever `wrap` has changed within it."""
+    """Put back, at the end of the block, whatever `wrap` has changed within it.
+
+    Unlike `all_or_nothing`, it leaves other changes alone, because a user's cell runs in the block.
+    """
     with contextlib.ExitStack() as stack:
         _temporary_blocks.append(stack)
         stack.callback(_temporary_blocks.pop)
@@ -116,8 +119,8 @@ def for_a_while() -> Iterator[None]:
 def _full_name(owner: object, name: str) -> str:
     if isinstance(owner, ModuleType):
         return f"{owner.__name__}.{name}"
-    kind = owner if isinstance(owner, type) else type(owner)
-    return f"{kind.__module__}.{kind.__name__}.{name}"
+    named = owner if isinstance(owner, type | FunctionType) else type(owner)
+    return f"{named.__module__}.{named.__name__}.{name}"
 
 
 def _assign(owner: object, name: str, value: object) -> None:

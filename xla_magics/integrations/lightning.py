@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from xla_magics.base.import_patches import on_import, warn_of_missing
-from xla_magics.base.patching import Original, replace, wrap
+from xla_magics.base.patching import Original, replace, require, wrap
 from xla_magics.integrations.interface import Runtime, TraceControls, TrainingFramework
 
 if TYPE_CHECKING:
@@ -155,10 +155,11 @@ def _adapt_new_trainers(runtime: Runtime, module: ModuleType) -> None:
     """
     from lightning_utilities.core.rank_zero import rank_zero_only
 
+    require(rank_zero_only, "rank")  # which is how Lightning itself sets the rank
+
     @wrap(module.Trainer, "__init__")
     def build(original: Original, trainer: object, *args: Any, **kwargs: Any) -> None:
-        # This attribute is how Lightning itself sets the rank.
-        rank_zero_only.rank = runtime.rank()  # type: ignore[attr-defined]
+        replace(rank_zero_only, rank=runtime.rank())
         if kwargs.pop("tpu_cores", None):
             kwargs["accelerator"] = "tpu"
         original(trainer, *args, **kwargs)

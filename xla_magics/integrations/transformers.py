@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from xla_magics.base.import_patches import UnsafeMethods, on_import, warn_of_missing
-from xla_magics.base.patching import Original, replace, wrap
+from xla_magics.base.patching import MissingTarget, Original, replace, require, wrap
 from xla_magics.base.type_checks import has_weights_on_device, is_a
 from xla_magics.errors import XlaMagicsError
 from xla_magics.integrations.interface import Runtime, TraceControls, TrainingFramework
@@ -75,15 +75,15 @@ class Transformers(TrainingFramework):
 
     def register_model_class(self, kind: type) -> None:
         """Register the class as its constructor would, or the model returns no hidden states."""
-        registry = getattr(sys.modules[_MODELS], "_CAN_RECORD_REGISTRY", None)
         outputs = getattr(kind, "_can_record_outputs", None)
-        if registry is not None:
-            registry.setdefault(str(kind), outputs)
-        elif outputs:
-            warn_of_missing(
-                f"{_MODELS}._CAN_RECORD_REGISTRY",
-                "A model may return hidden states and attentions only where it was built.",
-            )
+        try:
+            require(sys.modules[_MODELS], "_CAN_RECORD_REGISTRY").setdefault(str(kind), outputs)
+        except MissingTarget as error:
+            if outputs:
+                warn_of_missing(
+                    error.target,
+                    "A model may return hidden states and attentions only where it was built.",
+                )
 
     def patch_for_xla(self, runtime: Runtime) -> None:
         global _runtime
