@@ -11,7 +11,8 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping
+import traceback
+from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -48,6 +49,20 @@ def end_child(process: subprocess.Popen[bytes]) -> None:
     if process.returncode is None:  # not reaped, so the id is still ours
         kill_group(process.pid)
     process.wait()
+
+
+def run_in_fork(job: Callable[[], None]) -> int:
+    """Call `job` in a fork that dies with this process, and return the fork's exit code."""
+    parent = os.getpid()
+    if child := os.fork():
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    try:
+        die_with_parent(parent)
+        job()
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
 
 
 def end_forks(server: subprocess.Popen[bytes], connection: Connection) -> None:

@@ -34,3 +34,4 @@ def test_the_user_hears_once_and_only_a_wrong_result_is_refused(tmp_path):
         assert "`accelerate.data_loader`" in refusal
         assert nb.value("__import__('accelerate').Accelerator().gather_for_metrics([1])") == [1]
         assert nb.fit(TRAINING).text.count(MOVED) == 1
+        assert nb.fail("%%tpu_fit\nfrom accelerate import notebook_launcher").text.count(MOVED) == 1

@@ -6,14 +6,14 @@ The kernel asks for this to size a graph, and a trace under SPMD waits for it to
 shardings XLA chooses.
 """
 
+import functools
 import importlib
 import os
-import traceback
 from concurrent.futures import ThreadPoolExecutor, wait
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from xla_magics.base.processes import die_with_parent
+from xla_magics.base.processes import die_with_parent, run_in_fork
 from xla_magics.fit.hlo import traced_module
 
 # The folder is relative, since a flag cannot hold a path with a space.
@@ -27,20 +27,9 @@ def main(parent: int, descriptor: str) -> None:
     os.environ["XLA_FLAGS"] = _FLAGS
     importlib.import_module("xla_magics.fit.trace.recorder")  # torch_xla reads the flags here
     connection = Connection(int(descriptor))
-    server = os.getpid()
     while True:
         folder = connection.recv()
-        child = os.fork()
-        if child == 0:
-            try:
-                die_with_parent(server)
-                _partition(folder)
-            except BaseException:
-                traceback.print_exc()
-                os._exit(1)
-            os._exit(0)
-        _, status = os.waitpid(child, 0)
-        connection.send(os.waitstatus_to_exitcode(status))
+        connection.send(run_in_fork(functools.partial(_partition, folder)))
 
 
 def _partition(folder: Path) -> None:

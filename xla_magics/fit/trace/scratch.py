@@ -6,6 +6,7 @@ process dies with the kernel, and each child with the scratch process.
 
 import ast
 import dataclasses
+import functools
 import gc
 import importlib
 import numbers
@@ -19,8 +20,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from xla_magics.base import import_patches
 from xla_magics.base.frames import is_users_file
-from xla_magics.base.processes import die_with_parent
+from xla_magics.base.processes import die_with_parent, run_in_fork
 from xla_magics.errors import XlaMagicsError
 from xla_magics.fit.trace.sandbox.guard import Guard
 from xla_magics.fit.trace_jobs import ShardingQuestion, TraceServices, TraceSetting, TraceSubject
@@ -44,7 +46,7 @@ def main(parent: int, descriptor: str) -> None:
     """Serve the kernel's requests for traces, and answer each with its child's exit code."""
     die_with_parent(parent)
     importlib.import_module("xla_magics.fit.trace.recorder")  # slow, so before any fork
-    connection, server = Connection(int(descriptor)), os.getpid()
+    connection = Connection(int(descriptor))
     while True:
         folder, modules, subject, setting = connection.recv()
         if (folder / "modules").exists():  # what one run has needed, the later ones inherit
@@ -52,22 +54,16 @@ def main(parent: int, descriptor: str) -> None:
         preload(modules)
         # Each step boundary searches the collector's objects, of which imports make a million.
         gc.freeze()
-        child = os.fork()
-        if child == 0:
-            try:
-                die_with_parent(server)
-                _answer(connection, pickle.loads(subject), pickle.loads(setting), folder)
-            except BaseException:
-                traceback.print_exc()
-                os._exit(1)
-            os._exit(0)
-        connection.send(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        trace = functools.partial(_answer, connection, subject, setting, folder)
+        connection.send(run_in_fork(trace))
 
 
 def _answer(
-    connection: Connection, subject: TraceSubject, setting: TraceSetting, folder: Path
+    connection: Connection, pickled_subject: bytes, pickled_setting: bytes, folder: Path
 ) -> None:
     """Trace the cell inside the sandbox, and write the capture or the error to `folder`."""
+    subject: TraceSubject = pickle.loads(pickled_subject)
+    setting: TraceSetting = pickle.loads(pickled_setting)
 
     def ask(question: ShardingQuestion) -> tuple[str, ...]:
         connection.send(question)
@@ -81,7 +77,8 @@ def _answer(
         try:
             pickle.dump(_run(subject, setting, TraceServices(ask, guard.close_off)), answer)
         except XlaMagicsError as error:
-            pickle.dump(str(error), answer)
+            # A patch that did not apply may be the very cause.
+            pickle.dump("\n".join([str(error), *import_patches.warnings_so_far()]), answer)
         print(*sys.modules, file=modules)
 
 
