@@ -97,8 +97,13 @@ def step_time(nb, cell):
 
 
 def compare_in_turns(what, ours, theirs, target="1.02", rounds=ROUNDS):
-    """In turns, so that the machine's drift reaches both alike."""
-    compare_pairs(what, [(ours(), theirs()) for _ in range(rounds)], target)
+    """In turns, so that the machine's drift reaches both alike. They also swap who goes first."""
+    pairs = []
+    for number in range(rounds):
+        order = (ours, theirs) if number % 2 == 0 else (theirs, ours)
+        times = {measure: measure() for measure in order}
+        pairs.append((times[ours], times[theirs]))
+    compare_pairs(what, pairs, target)
 
 
 def compare_pairs(what, pairs, target):
@@ -128,7 +133,7 @@ def release():
                 return seconds(nb, step_cell("pass", cores=8))
 
         what, first_of_theirs = f"; the same at {RELEASE}", lambda: first_cell(PYTHONPATH=folder)
-        compare_in_turns(f"first cell{what}", first_cell, first_of_theirs, "1", rounds=7)
+        compare_in_turns(f"first cell{what}", first_cell, first_of_theirs, "1")
         with notebook() as ours, notebook(PYTHONPATH=folder) as theirs:
             assert theirs.value("__import__('xla_magics').__file__").startswith(folder)
             for name, before, cell in (
