@@ -21,6 +21,7 @@ from xla_magics.errors import XlaMagicsError
 
 Original = Callable[..., Any]  # a library's function, as it was before a patch
 Wrapper = Callable[..., Any]  # takes the original, and then the arguments of the call
+Wrapping = tuple[object, str, Wrapper]  # a function's owner and name, and its wrapper
 
 targets: set[str] = set()  # all that this process has changed, or counts on
 
@@ -80,14 +81,14 @@ def wrap(owner: object, *names: str) -> Callable[[Wrapper], None]:
     return install
 
 
-def wrap_everywhere(wrappers: Iterable[tuple[object, str, Wrapper]]) -> None:
+def wrap_everywhere(wrappings: Iterable[Wrapping]) -> None:
     """Wrap functions as `wrap` does, in every module that has imported them by name.
 
-    This searches all modules. In a fork, the search copies the pages that it shares with its
-    parent, so do it before the fork where possible.
+    Each call searches all modules, which takes over 10 ms. In a fork, the search also copies the
+    pages that it shares with its parent. So make one call, before the fork, where possible.
     """
     wrapped_by_id = {}
-    for owner, name, wrapper in wrappers:
+    for owner, name, wrapper in wrappings:
         original = require(owner, name)
         wrapped_by_id[id(original)] = _WrappedFunction(wrapper, original)
     for module in list(sys.modules.values()):

@@ -15,6 +15,7 @@ import torch
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from xla_magics.base.hardware import Layout
+from xla_magics.base.patching import wrap_everywhere
 from xla_magics.cluster.worker.core import Core
 from xla_magics.cluster.worker.core_listener import CoreListener, run_step_closures
 from xla_magics.cluster.worker.current import current_core, current_run, nearest_core, register
@@ -32,9 +33,14 @@ def install_before_fork() -> None:
 
     The launcher does this: in a core, the search would copy the pages that the cores share.
     """
-    written_files.install(current_run)
-    gradient_checkpointing.install()
-    hooks.hook_clipping(_accumulator)
+    wrap_everywhere(
+        [
+            *written_files.wrappings(current_run),
+            *gradient_checkpointing.wrappings(),
+            *hooks.clipping_wrappings(_accumulator),
+        ]
+    )
+    written_files.observe_libraries(current_run)
 
 
 def start_cores(

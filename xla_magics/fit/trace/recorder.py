@@ -10,7 +10,7 @@ from torch_xla import _XLAC
 from xla_magics.base import import_patches
 from xla_magics.base.figures import KIB, MIB
 from xla_magics.base.frames import frames, is_users_file, package_of
-from xla_magics.base.patching import add, replace, wrap
+from xla_magics.base.patching import add, replace, wrap, wrap_everywhere
 from xla_magics.errors import XlaMagicsError
 from xla_magics.fit.hlo import traced_module
 from xla_magics.fit.trace import caveats, libraries, placeholders, resize, weightless
@@ -140,7 +140,7 @@ class Recorder(Listener):
         loop_hooks.observe_loop(self, hooks.AccumulationListener(self._accumulating))
         observer.publish_batches(TracedPass, "__next__", lambda each: each.source)
         loop_hooks.hold_back_updates(self._accumulating)
-        hooks.hook_clipping(self._accumulating)
+        wrap_everywhere(hooks.clipping_wrappings(self._accumulating))
         # On this thread, the backward pass has the user's frames above it.
         torch.autograd.set_multithreading_enabled(False)
 

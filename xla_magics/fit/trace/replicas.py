@@ -7,7 +7,7 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 
-from xla_magics.base.patching import replace
+from xla_magics.base.patching import replace, wrap_everywhere
 from xla_magics.integrations.registry import INTEGRATIONS
 from xla_magics.xla.fixes import common, gradient_checkpointing
 from xla_magics.xla.given_names import given_names
@@ -30,7 +30,7 @@ def become_rank_zero(cores: int, spmd: bool, independent: bool) -> dict[str, Any
     )
     for library in INTEGRATIONS:
         library.patch_file_writers(note_written=lambda path: None)
-    gradient_checkpointing.install()
+    wrap_everywhere(gradient_checkpointing.wrappings())
     if spmd:
         xr.use_spmd()
         return given_names(0, 1, with_mesh=True)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from xla_magics.base.patching import replace, require, wrap, wrap_everywhere
+from xla_magics.base.patching import Wrapping, replace, require, wrap
 from xla_magics.training.accumulation.accumulator import Accumulator
 from xla_magics.training.observer import Listener, Run
 
@@ -73,8 +73,8 @@ def hook_reduction(owner: object, name: str, current: CurrentAccumulator) -> Non
             call()
 
 
-def hook_clipping(current: CurrentAccumulator) -> None:
-    """Put off the clipping of gradients until the update. torch 2.8 has no hook for it."""
+def clipping_wrappings(current: CurrentAccumulator) -> list[Wrapping]:
+    """Return what puts off the clipping of gradients until the update. torch 2.8 has no hook."""
 
     def clip(original: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
         if (accumulator := current()) is None:
@@ -92,13 +92,11 @@ def hook_clipping(current: CurrentAccumulator) -> None:
 
     # torch_xla has put a `clip_grad_norm_` of its own in one of the two places.
     utilities = torch.nn.utils
-    wrap_everywhere(
-        [
-            (utilities, "clip_grad_norm_", clip),
-            (utilities.clip_grad, "clip_grad_norm_", clip),
-            (utilities, "clip_grad_value_", clip),
-        ]
-    )
+    return [
+        (utilities, "clip_grad_norm_", clip),
+        (utilities.clip_grad, "clip_grad_norm_", clip),
+        (utilities, "clip_grad_value_", clip),
+    ]
 
 
 def _listed(tensors: Any) -> list[torch.Tensor]:

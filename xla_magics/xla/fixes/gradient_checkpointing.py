@@ -15,14 +15,15 @@ import torch.utils.checkpoint
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch_xla.utils.checkpoint import checkpoint
 
-from xla_magics.base.patching import wrap_everywhere
+from xla_magics.base.patching import Wrapping
 from xla_magics.errors import XlaMagicsError
 
 _OPTIONS = ("use_reentrant", "context_fn", "determinism_check", "debug", "early_stop")
 
 
-def install() -> None:
-    wrap_everywhere([(torch.utils.checkpoint, "checkpoint", _checkpoint)])
+def wrappings() -> list[Wrapping]:
+    """Return this fix, to give to `wrap_everywhere`."""
+    return [(torch.utils.checkpoint, "checkpoint", _checkpoint)]
 
 
 def _checkpoint(original: Callable[..., Any], function: Any, *args: Any, **kwargs: Any) -> Any:

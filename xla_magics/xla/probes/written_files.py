@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import IO, Any, Protocol
 
 from xla_magics.base.frames import cell_line
-from xla_magics.base.patching import wrap_everywhere
+from xla_magics.base.patching import Wrapping
 from xla_magics.integrations.registry import INTEGRATIONS
 from xla_magics.training.events import Activity
 
@@ -23,8 +23,8 @@ class WritingRun(Protocol):
     open_files: weakref.WeakSet[IO[Any]]  # a stop reports those that it has cut short
 
 
-def install(run_here: Callable[[], WritingRun | None]) -> None:
-    """Observe `open`, and the libraries that write without it.
+def wrappings(run_here: Callable[[], WritingRun | None]) -> list[Wrapping]:
+    """Return what observes `open`, to give to `wrap_everywhere`.
 
     Python's audit event for `open` comes before the file exists, and does not give its object.
     """
@@ -37,7 +37,11 @@ def install(run_here: Callable[[], WritingRun | None]) -> None:
             note_written(run_here(), file, opened)
         return opened
 
-    wrap_everywhere([(builtins, "open", open_file)])
+    return [(builtins, "open", open_file)]
+
+
+def observe_libraries(run_here: Callable[[], WritingRun | None]) -> None:
+    """Observe the libraries that write without `open`."""
     for library in INTEGRATIONS:
         library.patch_file_writers(lambda path: note_written(run_here(), path))
 
