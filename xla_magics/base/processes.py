@@ -7,12 +7,14 @@ name, so that no other process can be hit.
 
 import contextlib
 import ctypes
+import gc
+import importlib
 import os
 import signal
 import subprocess
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -21,6 +23,8 @@ import psutil
 # Options of Linux's prctl call, from linux/prctl.h.
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+# Python rounds a chunk of its stack up to a power of two, so about as many again stay free.
+_RESERVED_STACK_SLOTS = 2**15
 
 
 def start_child(
@@ -32,7 +36,7 @@ def start_child(
     """
     code = (
         "import sys; argument, *sys.path[:] = sys.argv[1:]; del sys.argv[1:]\n"
-        f"from {module} import main; main({os.getpid()}, argument)"
+        f"from {__name__} import call_main; call_main({module!r}, {os.getpid()}, argument)"
     )
     return subprocess.Popen(
         [sys.executable, "-u", "-c", code, str(argument), *map(str, sys.path)],
@@ -42,6 +46,36 @@ def start_child(
         start_new_session=True,  # the stop button signals the kernel's whole group
         **options,
     )
+
+
+def call_main(module: str, parent: int, argument: str) -> None:
+    """Call a module's `main`, in a child from `start_child`, with room for deep calls.
+
+    Python keeps its frames in chunks of 16 KiB, and 3.12 maps and unmaps one for each call that
+    crosses a chunk's end (CPython issue 142183). That happens about 10,000 times in an import of
+    torch_xla, and slows it by 4%. A frame that claims to be large gets one chunk for all above it.
+    """
+
+    def call() -> None:
+        importlib.import_module(module).main(parent, argument)
+
+    call.__code__ = call.__code__.replace(co_stacksize=_RESERVED_STACK_SLOTS)
+    call()
+
+
+@contextlib.contextmanager
+def importing_for_forks() -> Iterator[None]:
+    """Keep the garbage collector from this block's imports, now and in all later forks.
+
+    It would slow the imports by a tenth. In a fork it would write to, and so copy, every shared
+    page, and each search of its objects would go through the million that the imports make.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def end_child(process: subprocess.Popen[bytes]) -> None:

@@ -10,7 +10,6 @@ ever ended by process id.
 """
 
 import contextlib
-import gc
 import os
 import shutil
 import signal
@@ -22,7 +21,12 @@ from multiprocessing.reduction import recv_handle
 import psutil
 
 from xla_magics import xla
-from xla_magics.base.processes import adopt_orphans, die_with_parent, kill_group
+from xla_magics.base.processes import (
+    adopt_orphans,
+    die_with_parent,
+    importing_for_forks,
+    kill_group,
+)
 from xla_magics.cluster.messages import Exited, Fork, Forked, Kill, StartFailed
 from xla_magics.cluster.worker import core_process
 from xla_magics.integrations.preload import preload
@@ -83,16 +87,14 @@ class Launcher:
             [recv_handle(self._kernel) for _ in range(DESCRIPTORS_PER_PROCESS)]
             for _ in range(request.layout.processes)
         ]
-        gc.disable()  # it would only slow the imports, by a tenth
         try:
-            _import_shared(request.preload)
+            with importing_for_forks():
+                _import_shared(request.preload)
         except Exception as error:
             self._kernel.send(StartFailed("".join(traceback.format_exception_only(error))))
             raise EOFError from None  # which ends `main`
         shutil.rmtree(self._folder, ignore_errors=True)
         self._folder = tempfile.mkdtemp(prefix="xla_magics-")
-        gc.freeze()  # the collector would otherwise write to, and so copy, every shared page
-        gc.enable()
         pids = [self._fork_one(request, index, descriptors) for index in range(len(descriptors))]
         for descriptor in (fd for own in descriptors for fd in own):
             os.close(descriptor)

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from xla_magics.base.processes import die_with_parent, run_in_fork
+from xla_magics.base.processes import die_with_parent, importing_for_forks, run_in_fork
 from xla_magics.fit.hlo import traced_module
 
 # The folder is relative, since a flag cannot hold a path with a space.
@@ -25,7 +25,8 @@ def main(parent: int, descriptor: str) -> None:
     """Partition the graph in each folder that the kernel names, and answer with an exit code."""
     die_with_parent(parent)
     os.environ["XLA_FLAGS"] = _FLAGS
-    importlib.import_module("xla_magics.fit.trace.recorder")  # torch_xla reads the flags here
+    with importing_for_forks():
+        importlib.import_module("xla_magics.fit.trace.recorder")  # torch_xla reads the flags here
     connection = Connection(int(descriptor))
     while True:
         folder = connection.recv()

@@ -7,7 +7,6 @@ process dies with the kernel, and each child with the scratch process.
 import ast
 import dataclasses
 import functools
-import gc
 import importlib
 import numbers
 import os
@@ -22,7 +21,7 @@ from typing import TYPE_CHECKING, Any
 
 from xla_magics.base import import_patches
 from xla_magics.base.frames import is_users_file
-from xla_magics.base.processes import die_with_parent, run_in_fork
+from xla_magics.base.processes import die_with_parent, importing_for_forks, run_in_fork
 from xla_magics.errors import XlaMagicsError
 from xla_magics.fit.trace.sandbox.guard import Guard
 from xla_magics.fit.trace_jobs import ShardingQuestion, TraceServices, TraceSetting, TraceSubject
@@ -45,15 +44,15 @@ _SHOWN_FRAMES = 4
 def main(parent: int, descriptor: str) -> None:
     """Serve the kernel's requests for traces, and answer each with its child's exit code."""
     die_with_parent(parent)
-    importlib.import_module("xla_magics.fit.trace.recorder")  # slow, so before any fork
+    with importing_for_forks():
+        importlib.import_module("xla_magics.fit.trace.recorder")
     connection = Connection(int(descriptor))
     while True:
         folder, modules, subject, setting = connection.recv()
         if (folder / "modules").exists():  # what one run has needed, the later ones inherit
             modules = (folder / "modules").read_text().split()
-        preload(modules)
-        # Each step boundary searches the collector's objects, of which imports make a million.
-        gc.freeze()
+        with importing_for_forks():
+            preload(modules)
         trace = functools.partial(_answer, connection, subject, setting, folder)
         connection.send(run_in_fork(trace))
 
