@@ -52,13 +52,14 @@ def timed_loop(device, width, steps, logs=False):
 OWN_TIME = """
 def own_time(device, width, steps, logs=False):
     import collections, linecache, signal
+    passing_on = ("original(", "exec(", "run()", "launch()", "fetch()")
     spent, last = collections.Counter(), [time.thread_time()]
     def sample(_, frame):
         took = time.thread_time() - last[0]
         while frame and frame.f_globals.get("__name__", "").partition(".")[0] != "xla_magics":
             frame = frame.f_back
         line = frame and linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
-        if line and not any(word in line for word in ("original(", "exec(", "run()")):
+        if line and not any(word in line for word in passing_on):
             spent[f"{frame.f_code.co_name}: {line.strip()}"] += took / steps
         last[0] = time.thread_time()
         signal.setitimer(signal.ITIMER_REAL, 0.0003)  # a repeating one would interrupt this
